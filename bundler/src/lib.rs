@@ -1,0 +1,21 @@
+//! The bundle format, `rockrun.toml`, and `pack`. Packing runs no test binary.
+
+mod arguments;
+mod artifact;
+mod bundle;
+mod cmake_regex;
+mod config;
+mod error;
+mod pack;
+mod rules;
+mod suite;
+mod toml_file;
+pub mod userland;
+
+pub use bundle::{Alias, Artifact, Base, Bundle, Module, PolicyRef};
+pub use cmake_regex::cmake_regex;
+pub use config::Project;
+pub use error::{Error, Result};
+pub use pack::{Packed, Packer};
+pub use rules::PolicySource;
+pub use suite::{Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, replace_path};

@@ -1,0 +1,121 @@
+//! Reads the TOML files that people write, and points at their mistakes.
+
+use std::{
+    fmt::Display,
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::Spanned;
+
+use crate::{Error, Result};
+
+const MAX_BYTES: u64 = 64 << 20;
+
+pub(crate) struct TomlFile {
+    pub path: PathBuf,
+    text: String,
+    line_starts: Vec<usize>,
+}
+
+/// One string, or a list of them.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub(crate) enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Default for Strings {
+    fn default() -> Self {
+        Self::Many(Vec::new())
+    }
+}
+
+impl From<Strings> for Vec<String> {
+    fn from(strings: Strings) -> Self {
+        match strings {
+            Strings::One(only) => vec![only],
+            Strings::Many(all) => all,
+        }
+    }
+}
+
+/// Reads a file that people edit.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let unreadable = |why: &dyn Display| Error::input(format!("cannot read {}: {why}", path.display()));
+    if fs::metadata(path).map_err(|why| unreadable(&why))?.len() > MAX_BYTES {
+        return Err(unreadable(&format!("it is larger than {} MiB", MAX_BYTES >> 20)));
+    }
+    let text = fs::read_to_string(path).map_err(|why| unreadable(&why))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The text of a value where a number or a switch is as natural as a string.
+pub(crate) fn scalar(value: &toml::Value) -> Option<String> {
+    match value {
+        toml::Value::String(text) => Some(text.clone()),
+        toml::Value::Integer(_) | toml::Value::Boolean(_) | toml::Value::Datetime(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+impl TomlFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        Ok(Self { path: path.to_owned(), text, line_starts })
+    }
+
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(&self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
+    }
+
+    /// Counted from 1.
+    pub fn line(&self, span: &Range<usize>) -> usize {
+        self.line_starts.partition_point(|&start| start <= span.start)
+    }
+
+    pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
+        let line = self.line(&span);
+        let shown: String =
+            self.text[self.line_starts[line - 1]..].lines().next().unwrap_or_default().chars().take(160).collect();
+        Error::input(format!("{}:{line}: {message}\n  {line} | {shown}", self.path.display()))
+    }
+
+    /// A path on disk, which is relative to this file.
+    pub fn beside(&self, path: &str) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    /// Seconds, or a text such as `90s` or `10m`.
+    pub fn duration(&self, value: &Spanned<toml::Value>) -> Result<Duration> {
+        let duration = match value.get_ref() {
+            toml::Value::String(text) => humantime::parse_duration(text).ok(),
+            toml::Value::Integer(seconds) => u64::try_from(*seconds).ok().map(Duration::from_secs),
+            toml::Value::Float(seconds) => Duration::try_from_secs_f64(*seconds).ok(),
+            _ => None,
+        };
+        let invalid =
+            || self.error(value.span(), "this is not a length of time").hint("write it like \"90s\" or \"10m\"");
+        duration.filter(|duration| duration.as_millis() > 0).ok_or_else(invalid)
+    }
+
+    /// A table of variables.
+    pub fn variables(&self, table: &Variables) -> Result<Vec<(String, String)>> {
+        let variable = |(name, value): (&String, &Spanned<toml::Value>)| match scalar(value.get_ref()) {
+            Some(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
+                Ok((name.clone(), text))
+            }
+            _ => {
+                Err(self.error(value.span(), format!("{name:?} cannot be set to this")).hint("write NAME = \"value\""))
+            }
+        };
+        table.iter().map(variable).collect()
+    }
+}
+
+pub(crate) type Variables = std::collections::BTreeMap<String, Spanned<toml::Value>>;

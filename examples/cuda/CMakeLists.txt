@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.24)
+set(CMAKE_CUDA_ARCHITECTURES native CACHE STRING "")
+project(rand CXX CUDA)
+find_package(CUDAToolkit REQUIRED)
+find_package(GTest REQUIRED)
+
+add_executable(rand_test rand_test.cu)
+target_link_libraries(rand_test CUDA::curand GTest::gtest_main)
+set_target_properties(rand_test PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS rand_test)

@@ -1,0 +1,181 @@
+//! The host's one copy of each file, and the stamps that say which are still sound.
+
+use std::{
+    fs::File,
+    io,
+    os::unix::fs::{FileExt, PermissionsExt},
+    sync::Mutex,
+};
+
+use cap_std::{
+    ambient_authority,
+    fs::{Dir, OpenOptions},
+};
+use foldhash::HashMap;
+use rayon::prelude::*;
+use rustix::fs::AtFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::{Context, Digest, Node, Result, Store, Tree, codec::Format, fixed_times, stamp::Stamp};
+
+const FORMAT: Format = Format { kind: *b"stmp", version: 1 };
+const STAMPS: &str = "files/stamps";
+
+/// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes
+/// two paths to one inode for one library, so equal files in a tree each get a copy of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Slot {
+    pub digest: Digest,
+    pub size: u64,
+    pub executable: bool,
+    pub copy: u32,
+}
+
+impl Slot {
+    /// The slot of each of the tree's entries. Empty files have none.
+    pub fn of(tree: &Tree) -> Vec<Option<Self>> {
+        let mut copies = HashMap::default();
+        let slot = |node: &Node| match *node {
+            Node::File { digest, size, executable } if size > 0 => {
+                let copy = *copies.entry((digest, executable)).and_modify(|copy| *copy += 1).or_insert(0);
+                Some(Self { digest, size, executable, copy })
+            }
+            _ => None,
+        };
+        tree.entries().iter().map(|entry| &entry.node).map(slot).collect()
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
+    }
+}
+
+pub(crate) fn file_mode(executable: bool) -> u32 {
+    if executable { 0o755 } else { 0o644 }
+}
+
+pub(crate) struct Cache<'a> {
+    store: &'a Store,
+    pub dir: Dir,
+    stamps: HashMap<Slot, Stamp>,
+    /// Taken since the table was read.
+    fresh: Mutex<HashMap<Slot, Stamp>>,
+}
+
+impl<'a> Cache<'a> {
+    pub fn open(store: &'a Store) -> Result<Self> {
+        let dir =
+            Dir::open_ambient_dir(store.path().join("files"), ambient_authority()).doing(|| "open the file cache")?;
+        Ok(Self { store, dir, stamps: store.read_note(STAMPS, FORMAT).unwrap_or_default(), fresh: Mutex::default() })
+    }
+
+    /// Whether a file that looks like this now is the one that was verified for `slot`.
+    pub fn vouches_for(&self, slot: &Slot, stamp: Stamp) -> bool {
+        self.stamps.get(slot) == Some(&stamp) || self.fresh.lock().unwrap().get(slot) == Some(&stamp)
+    }
+
+    fn stat(&self, slot: &Slot) -> Option<Stamp> {
+        rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW).ok().map(Stamp::from)
+    }
+
+    /// Whether the slot holds the right bytes, hashing it again if its stamp has changed.
+    pub fn is_sound(&self, slot: &Slot) -> bool {
+        self.stat(slot).is_some_and(|stamp| self.vouches_for(slot, stamp) || self.rehash(slot) == Some(true))
+    }
+
+    /// Hashes the slot whatever its stamp says. `None` if it is empty.
+    pub fn rehash(&self, slot: &Slot) -> Option<bool> {
+        let stamp = self.stat(slot)?;
+        let matches = |file: &File| Digest::of_file(file).is_ok_and(|digest| digest == slot.digest);
+        let plausible = stamp.kind().is_file() && stamp.size == slot.size;
+        Some(plausible && self.read(slot).is_ok_and(|file| matches(&file) && self.seal(slot, &file).is_ok()))
+    }
+
+    pub fn unsound(&self, slots: impl IntoIterator<Item = Slot>) -> Vec<Slot> {
+        slots.into_iter().collect::<Vec<_>>().into_par_iter().filter(|slot| !self.is_sound(slot)).collect()
+    }
+
+    /// Some slot that holds this content, whichever tree it came with.
+    pub fn holder(&self, digest: Digest, size: u64) -> Option<Slot> {
+        let slots = [false, true].map(|executable| Slot { digest, size, executable, copy: 0 });
+        slots.into_iter().find(|slot| self.is_sound(slot))
+    }
+
+    pub fn read(&self, slot: &Slot) -> Result<File> {
+        self.dir.open(slot.name()).map(|file| file.into_std()).doing(|| format!("read the cached file {}", slot.digest))
+    }
+
+    /// What an interrupted transfer left in the slot, if no tree links to it.
+    pub fn leftover(&self, slot: &Slot) -> Option<File> {
+        let stat = rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        let usable = stat.st_nlink == 1 && stat.st_size as u64 == slot.size && Stamp::from(stat).kind().is_file();
+        usable.then(|| self.read(slot).ok())?
+    }
+
+    /// Puts a new, empty inode in the slot. The caller holds the fetch lock.
+    pub fn create(&self, slot: &Slot) -> Result<File> {
+        let create = || self.dir.open_with(slot.name(), OpenOptions::new().write(true).create_new(true));
+        let created = create().or_else(|_| self.discard(slot).and_then(|()| create()));
+        created.map(|file| file.into_std()).doing(|| self.writing())
+    }
+
+    pub fn discard(&self, slot: &Slot) -> io::Result<()> {
+        match self.dir.remove_file(slot.name()) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Writes into a slot that [`create`](Self::create) made, and returns the open file.
+    pub fn write_at(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<File> {
+        let file = self.dir.open_with(slot.name(), OpenOptions::new().write(true)).doing(|| self.writing())?.into_std();
+        file.write_all_at(bytes, offset).doing(|| self.writing())?;
+        Ok(file)
+    }
+
+    pub fn writing(&self) -> String {
+        format!("write to the file cache in {}", self.store.path().display())
+    }
+
+    pub fn copy(&self, from: &Slot, to: &Slot) -> Result<()> {
+        let mut file = self.create(to)?;
+        io::copy(&mut self.read(from)?, &mut file).doing(|| self.writing())?;
+        self.seal(to, &file)
+    }
+
+    /// Gives a file whose bytes are verified its fixed mode and time, and vouches for it.
+    pub fn seal(&self, slot: &Slot, file: &File) -> Result<()> {
+        file.set_permissions(PermissionsExt::from_mode(file_mode(slot.executable))).doing(|| self.writing())?;
+        rustix::fs::futimens(file, &fixed_times()).doing(|| self.writing())?;
+        let stamp = rustix::fs::fstat(file).doing(|| self.writing())?.into();
+        self.fresh.lock().unwrap().insert(*slot, stamp);
+        Ok(())
+    }
+
+    /// Runs `change`, which links or unlinks the slot's inode and so moves its ctime, and keeps
+    /// vouching for the slot if it was sound before.
+    pub fn relinking(&self, slot: &Slot, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let before = self.stat(slot).filter(|stamp| self.vouches_for(slot, *stamp));
+        change()?;
+        let same_but_ctime =
+            |after: &Stamp| before.is_some_and(|before| before == Stamp { ctime: before.ctime, ..*after });
+        if let Some(after) = self.stat(slot).filter(same_but_ctime) {
+            self.fresh.lock().unwrap().insert(*slot, after);
+        }
+        Ok(())
+    }
+
+    /// Adds the stamps taken here to the store's table. The caller holds the cache lock.
+    pub fn save(&self, keep: impl Fn(&Slot) -> bool) -> Result<()> {
+        let mut stamps: HashMap<Slot, Stamp> = self.store.read_note(STAMPS, FORMAT).unwrap_or_default();
+        for (slot, stamp) in self.fresh.lock().unwrap().iter() {
+            // Another process may have linked and stamped the same inode since.
+            let known = stamps.entry(*slot).or_insert(*stamp);
+            if known.inode != stamp.inode || known.ctime <= stamp.ctime {
+                *known = *stamp;
+            }
+        }
+        stamps.retain(|slot, _| keep(slot));
+        self.store.write_note(STAMPS, FORMAT, &stamps)
+    }
+}

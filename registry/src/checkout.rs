@@ -1,0 +1,161 @@
+//! A tree as a folder of hard links into the cache, built once and checked before every use.
+
+use std::{
+    ffi::OsStr,
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use bstr::{BStr, ByteSlice};
+use cap_std::{ambient_authority, fs::Dir};
+use foldhash::HashMap;
+use rayon::prelude::*;
+use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps};
+
+use crate::{
+    Context, Digest, Entry, Error, Fetcher, Node, Object, Result, Tree,
+    cache::{Cache, Slot, file_mode},
+    stamp::Stamp,
+};
+
+/// The time of every file, symlink and folder that a test sees: 2000-01-01, in seconds since 1970.
+pub const FIXED_MTIME: i64 = 946_684_800;
+
+pub fn fixed_times() -> Timestamps {
+    let time = Timespec { tv_sec: FIXED_MTIME, tv_nsec: 0 };
+    Timestamps { last_access: time, last_modification: time }
+}
+
+/// A tree, with the cache slot of each file.
+struct Layout<'a> {
+    folders: Vec<(&'a BStr, Vec<&'a Entry>)>,
+    slots: HashMap<&'a BStr, Slot>,
+}
+
+fn os_path(path: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(if path.is_empty() { b"." } else { path }))
+}
+
+fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    path.rsplit_once_str("/").unwrap_or((b"", path))
+}
+
+impl Fetcher<'_> {
+    /// A folder that holds exactly `tree`, every byte verified. `tree` is made of the stored trees
+    /// `layers`, from which whatever is missing or damaged is fetched. Nothing may write there.
+    pub fn checkout(&self, tree: &Tree, layers: &[Digest]) -> Result<PathBuf> {
+        let name = match layers {
+            [only] => *only,
+            _ => Object::encode(tree)?.digest(),
+        };
+        let path = self.store.path().join("trees").join(name.to_string());
+        let slots =
+            tree.entries().iter().zip(Slot::of(tree)).filter_map(|(entry, slot)| Some((entry.path.as_bstr(), slot?)));
+        let layout = Layout { folders: tree.folders(), slots: slots.collect() };
+        if layout.is_at(&path, &Cache::open(self.store)?) {
+            return Ok(path);
+        }
+        self.fill(layers, layout.slots.values().copied().collect())?;
+
+        let _lock = self.store.lock("cache")?;
+        let cache = Cache::open(self.store)?;
+        if let Some(slot) = cache.unsound(layout.slots.values().copied()).first() {
+            return Err(Error::corrupt(
+                format!("the cached file {}", slot.digest),
+                "it changed as soon as it was written",
+            ));
+        }
+        if !layout.is_at(&path, &cache) {
+            let building = || format!("build {}", path.display());
+            let scratch = self.store.scratch("tmp")?;
+            let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
+            if path.symlink_metadata().is_ok() {
+                fs::rename(&path, &old).doing(building)?;
+                // Unlinking moves ctimes too, so this comes before the files are stamped afresh.
+                unlink_all(&old, &layout, &cache);
+            }
+            layout.build(&new, &cache).and_then(|()| fs::rename(&new, &path)).doing(building)?;
+            scratch.remove()?;
+        }
+        cache.save(|_| true)?;
+        Ok(path)
+    }
+}
+
+/// Unlinks a checkout's files while keeping their stamps good. What it misses is only hashed again.
+pub(crate) fn unlink_tree(path: &Path, tree: &Tree, cache: &Cache) {
+    let slots =
+        tree.entries().iter().zip(Slot::of(tree)).filter_map(|(entry, slot)| Some((entry.path.as_bstr(), slot?)));
+    unlink_all(path, &Layout { folders: Vec::new(), slots: slots.collect() }, cache);
+}
+
+fn unlink_all(path: &Path, layout: &Layout, cache: &Cache) {
+    let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return };
+    for (path, slot) in &layout.slots {
+        let _ = cache.relinking(slot, || root.remove_file(os_path(path)));
+    }
+}
+
+impl Layout<'_> {
+    /// Whether `path` holds these entries and no others, each file still as it was when hashed.
+    fn is_at(&self, path: &Path, cache: &Cache) -> bool {
+        let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return false };
+        let mut subfolders = HashMap::<&[u8], usize>::default();
+        for (folder, _) in &self.folders[1..] {
+            *subfolders.entry(split(folder).0).or_default() += 1;
+        }
+        let check = |folder: &BStr, entries: &[&Entry]| -> io::Result<bool> {
+            let own = Stamp::from(rustix::fs::statat(&root, os_path(folder), AtFlags::SYMLINK_NOFOLLOW)?);
+            let dir = root.open_dir(os_path(folder))?;
+            let expected = entries.len() + subfolders.get(folder.as_bytes()).unwrap_or(&0);
+            Ok(own.kind().is_dir()
+                && (own.mode & 0o7777, own.mtime) == (0o755, FIXED_MTIME * 1_000_000_000)
+                && dir.entries()?.count() == expected
+                && entries.iter().all(|entry| self.holds(&dir, entry, cache).unwrap_or(false)))
+        };
+        self.folders.par_iter().all(|(folder, entries)| check(folder, entries).unwrap_or(false))
+    }
+
+    fn holds(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<bool> {
+        let name = os_path(split(&entry.path).1);
+        let stamp = Stamp::from(rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?);
+        Ok(match &entry.node {
+            Node::Symlink(target) => dir.read_link_contents(name)?.as_os_str().as_bytes() == target.as_bytes(),
+            Node::File { size: 0, executable, .. } => {
+                stamp.kind().is_file() && stamp.size == 0 && stamp.mode & 0o7777 == file_mode(*executable)
+            }
+            _ => cache.vouches_for(&self.slots[entry.path.as_bstr()], stamp),
+        })
+    }
+
+    fn build(&self, path: &Path, cache: &Cache) -> io::Result<()> {
+        fs::create_dir(path)?;
+        let root = Dir::open_ambient_dir(path, ambient_authority())?;
+        for (folder, _) in &self.folders[1..] {
+            root.create_dir(os_path(folder))?;
+        }
+        self.folders.par_iter().try_for_each(|(folder, entries)| {
+            let dir = root.open_dir(os_path(folder))?;
+            entries.iter().try_for_each(|entry| self.place(&dir, entry, cache))?;
+            rustix::fs::chmodat(&dir, ".", Mode::from(0o755), AtFlags::empty())?;
+            Ok(rustix::fs::utimensat(&dir, ".", &fixed_times(), AtFlags::empty())?)
+        })
+    }
+
+    fn place(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<()> {
+        let name = os_path(split(&entry.path).1);
+        match &entry.node {
+            Node::Symlink(target) => dir.symlink_contents(os_path(target), name)?,
+            Node::File { size: 0, executable, .. } => {
+                let file = rustix::fs::openat(dir, name, OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::RUSR)?;
+                rustix::fs::fchmod(file, Mode::from(file_mode(*executable)))?;
+            }
+            _ => {
+                let slot = &self.slots[entry.path.as_bstr()];
+                return cache.relinking(slot, || cache.dir.hard_link(slot.name(), dir, name));
+            }
+        }
+        Ok(rustix::fs::utimensat(dir, name, &fixed_times(), AtFlags::SYMLINK_NOFOLLOW)?)
+    }
+}

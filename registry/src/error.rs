@@ -1,0 +1,48 @@
+//! What can go wrong with stored content.
+
+use std::{fmt::Display, io};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The caller's input cannot be stored or understood.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{what} is corrupt: {why}")]
+    Corrupt { what: String, why: String },
+    #[error("{what} is not in {place}")]
+    Missing { what: String, place: String },
+    #[error("{what} has format version {found}, and this rockrun reads up to {supported}")]
+    TooNew { what: String, found: u16, supported: u16 },
+    /// A remote understood the request and said no.
+    #[error("{0}")]
+    Refused(String),
+    /// A remote did not answer properly; trying again may work.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("cannot {action}: {cause}")]
+    Io { action: String, cause: io::Error },
+}
+
+impl Error {
+    pub fn corrupt(what: impl Display, why: impl Display) -> Self {
+        Self::Corrupt { what: what.to_string(), why: why.to_string() }
+    }
+
+    pub fn missing(what: impl Display, place: impl Display) -> Self {
+        Self::Missing { what: what.to_string(), place: place.to_string() }
+    }
+}
+
+/// Says what was being done when I/O failed.
+pub trait Context<T> {
+    /// `action` completes the sentence "cannot …".
+    fn doing<D: Display>(self, action: impl FnOnce() -> D) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn doing<D: Display>(self, action: impl FnOnce() -> D) -> Result<T> {
+        self.map_err(|cause| Error::Io { action: action().to_string(), cause: cause.into() })
+    }
+}

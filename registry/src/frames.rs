@@ -1,0 +1,130 @@
+//! Reads many extents from packs at once: merged range requests, on several threads.
+
+use std::{
+    cell::RefCell,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+};
+
+use bytes::Bytes;
+
+use crate::{
+    Area, Digest, Error, Progress, Result, Tree,
+    index::{Extent, Frame, Index, Part, SEGMENT},
+    remote::{Remote, retrying},
+};
+
+/// Neighbours this close are fetched in one request, up to this size.
+const MAX_GAP: u32 = 64 << 10;
+const MAX_REQUEST: u32 = 4 << 20;
+
+/// Threads for work that only computes. The cap bounds memory on very large hosts.
+pub(crate) fn workers() -> usize {
+    rayon::current_num_threads().min(48)
+}
+
+/// Runs `work` on each item from `threads` threads, in order of arrival, and stops at the first error.
+pub(crate) fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    let threads = threads.min(items.len());
+    let (queue, failed) = (Mutex::new(items.into_iter()), AtomicBool::new(false));
+    let next = || queue.lock().unwrap().next().filter(|_| !failed.load(Ordering::Relaxed));
+    let drain = || std::iter::from_fn(next).try_for_each(&work).inspect_err(|_| failed.store(true, Ordering::Relaxed));
+    thread::scope(|scope| {
+        let others: Vec<_> = (1..threads).map(|_| scope.spawn(drain)).collect();
+        others.into_iter().fold(drain(), |first, other| first.and(other.join().unwrap()))
+    })
+}
+
+/// Calls `each` with the stored bytes of every extent, once they match its checksum.
+pub(crate) fn read_extents<T: Send>(
+    source: &dyn Remote,
+    packs: &[Digest],
+    wanted: Vec<(Extent, T)>,
+    progress: &dyn Progress,
+    each: impl Fn(T, Bytes, Digest) -> Result<()> + Sync,
+) -> Result<()> {
+    progress.expect(wanted.iter().map(|(extent, _)| u64::from(extent.len)).sum());
+    in_parallel(requests(wanted), workers().max(source.connections()), |request| {
+        let pack = packs[request[0].0.pack as usize];
+        let extents: Vec<_> = request.iter().map(|(extent, _)| *extent).collect();
+        let stored = read_together(source, pack, &extents)?;
+        request.into_iter().zip(stored).try_for_each(|((extent, item), bytes)| {
+            each(item, bytes, pack).inspect(|()| progress.advance(extent.len.into()))
+        })
+    })
+}
+
+fn requests<T>(mut wanted: Vec<(Extent, T)>) -> Vec<Vec<(Extent, T)>> {
+    wanted.sort_by_key(|(extent, _)| (extent.pack, extent.offset));
+    let mut requests: Vec<Vec<(Extent, T)>> = Vec::new();
+    for (extent, item) in wanted {
+        let joins = |request: &&mut Vec<(Extent, T)>| {
+            let (first, last) = (request[0].0, request[request.len() - 1].0);
+            first.pack == extent.pack
+                && extent.offset.saturating_sub(last.offset + last.len) <= MAX_GAP
+                && extent.offset + extent.len - first.offset <= MAX_REQUEST
+        };
+        match requests.last_mut().filter(joins) {
+            Some(request) => request.push((extent, item)),
+            None => requests.push(vec![(extent, item)]),
+        }
+    }
+    requests
+}
+
+/// Reads extents of one pack, sorted by offset, in one request.
+pub(crate) fn read_together(source: &dyn Remote, pack: Digest, extents: &[Extent]) -> Result<Vec<Bytes>> {
+    let key = Area::Packs.key(pack);
+    let start = extents[0].offset;
+    let end = extents.iter().map(|extent| extent.offset + extent.len).max().unwrap_or(start);
+    let corrupt = |why: String| Error::corrupt(format!("{key} in {source}"), why);
+    retrying(source, || {
+        let bytes = source.get_range(&key, start.into()..end.into())?;
+        if bytes.len() != (end - start) as usize {
+            return Err(corrupt(format!("it ends before byte {end}")));
+        }
+        let cut = |extent: &Extent| {
+            let stored = bytes.slice((extent.offset - start) as usize..).slice(..extent.len as usize);
+            let sound = Digest::of(&stored) == extent.check;
+            sound.then_some(stored).ok_or_else(|| corrupt(format!("the frame at byte {} has changed", extent.offset)))
+        };
+        extents.iter().map(cut).collect()
+    })
+}
+
+/// Decompresses one frame, and calls `each` with the parts of files in it once they are verified.
+pub(crate) fn open_frame(
+    tree: &Tree,
+    frame: &Frame,
+    stored: &[u8],
+    pack: Digest,
+    each: impl FnMut(Part) -> Result<()>,
+) -> Result<()> {
+    thread_local! {
+        static DECODER: RefCell<(zstd::bulk::Decompressor<'static>, Vec<u8>)> =
+            RefCell::new((Default::default(), Vec::with_capacity(SEGMENT as usize)));
+    }
+    DECODER.with_borrow_mut(|(decoder, raw)| {
+        // The buffer never grows, so a decompression bomb stops at one segment.
+        let size = decoder.decompress_to_buffer(stored, raw).map_err(|why| why.to_string());
+        let parts = size.and_then(|size| frame.content.parts(tree, &raw[..size]));
+        parts.map_err(|why| Error::corrupt(Area::Packs.key(pack), why))?.into_iter().try_for_each(each)
+    })
+}
+
+/// Calls `each` with the verified parts of files in `frames`.
+pub(crate) fn read_parts<'a>(
+    source: &dyn Remote,
+    (tree, index): (&Tree, &Index),
+    frames: impl IntoIterator<Item = &'a Frame>,
+    progress: &dyn Progress,
+    each: impl Fn(Part) -> Result<()> + Sync,
+) -> Result<()> {
+    let wanted = frames.into_iter().map(|frame| (frame.extent, frame)).collect();
+    read_extents(source, &index.packs, wanted, progress, |frame, stored, pack| {
+        open_frame(tree, frame, &stored, pack, &each)
+    })
+}

@@ -1,0 +1,43 @@
+//! Content by hash: digests, trees, packs, the local store, remotes and the server.
+//!
+//! This crate knows nothing of tests. Every [`Object`] lists the hashes that it refers to, so
+//! transfer and clean-up walk them without knowing what a bundle or a run is.
+//! `docs/format.md` specifies the stored forms.
+
+mod cache;
+mod checkout;
+pub mod codec;
+mod digest;
+mod error;
+mod fetch;
+mod frames;
+mod index;
+mod key;
+mod object;
+mod pack;
+mod progress;
+mod push;
+pub mod remote;
+mod scan;
+pub mod server;
+mod stamp;
+mod store;
+mod tag;
+mod tree;
+mod verify;
+mod writer;
+
+pub use checkout::{FIXED_MTIME, fixed_times};
+pub use digest::Digest;
+pub use error::{Context, Error, Result};
+pub use fetch::Fetcher;
+pub use key::{Area, Key};
+pub use object::{Object, Stored};
+pub use progress::{Progress, Silent};
+pub use push::{Pushed, push};
+pub use scan::{Scanned, scan};
+pub use store::{Pin, Scratch, Store, reclaim, remove_folder};
+pub use tag::{Tag, TagEntry};
+pub use tree::{Change, Conflict, Entry, Node, Tree};
+pub use verify::{Verified, verify_local, verify_remote};
+pub use writer::{DiskFile, TreeWriter};

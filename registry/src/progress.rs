@@ -1,0 +1,16 @@
+//! How long transfers tell their caller where they are.
+
+/// Receives byte counts from worker threads. The library itself prints nothing.
+pub trait Progress: Sync {
+    /// `bytes` more are known to lie ahead.
+    fn expect(&self, bytes: u64);
+    fn advance(&self, bytes: u64);
+}
+
+/// Ignores progress.
+pub struct Silent;
+
+impl Progress for Silent {
+    fn expect(&self, _: u64) {}
+    fn advance(&self, _: u64) {}
+}

@@ -1,0 +1,162 @@
+//! `rockrun serve`, or any static web server in front of a folder registry.
+
+use std::{
+    error::Error as _,
+    fmt,
+    io::{self, Read},
+    ops::Range,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use bytes::Bytes;
+use reqwest::{
+    Method, StatusCode, Url,
+    blocking::{Client, RequestBuilder, Response},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE},
+};
+
+use super::{Access, Item, Remote, oversized};
+use crate::{Area, Error, Key, Result, codec::MAX_BYTES};
+
+/// The media type of a listing, which tells `rockrun serve` from other servers.
+pub(crate) const LISTING: &str = "text/x-rockrun-listing";
+
+/// A download that delivers nothing for this long has stalled.
+const STALL: Duration = Duration::from_secs(30);
+
+/// An upload gets this long, which allows 64 MiB at under 1 Mbit/s.
+const UPLOAD: Duration = Duration::from_secs(15 * 60);
+
+pub struct Http {
+    client: Client,
+    base: Url,
+    access: Access,
+}
+
+impl Http {
+    pub fn new(address: &str, access: &Access) -> Result<Self> {
+        let invalid = |why| Error::Invalid(format!("the registry's address is not a URL: {why}"));
+        let base = Url::parse(&format!("{}/", address.trim_end_matches('/'))).map_err(invalid)?;
+        let client = Client::builder().user_agent("rockrun").timeout(STALL).build();
+        let client = client.map_err(|why| Error::Refused(format!("cannot set up HTTP: {}", causes(why))))?;
+        Ok(Self { client, base, access: access.clone() })
+    }
+
+    /// The client drops the token if a redirect leads to another host.
+    fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
+        let Access { token, read_token } = &self.access;
+        let token = if method.is_safe() { read_token.as_ref().or(token.as_ref()) } else { token.as_ref() };
+        let request = self.client.request(method, format!("{}{path}", self.base));
+        match token {
+            Some(token) => request.bearer_auth(token),
+            None => request,
+        }
+    }
+
+    /// `None` for 404.
+    fn send(&self, request: RequestBuilder, what: impl fmt::Display) -> Result<Option<Response>> {
+        let response =
+            request.send().map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))?;
+        let status = response.status();
+        if status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE {
+            return Ok(Some(response));
+        } else if status == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        let mut message = format!("{self} answered {status} for {what}");
+        if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain")) {
+            let detail = self.body(response, 500, &what).unwrap_or_default();
+            message += &format!(": {}", String::from_utf8_lossy(&detail).trim().replace(char::is_control, " "));
+        }
+        let passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..=504);
+        Err(if passing { Error::Unavailable(message) } else { Error::Refused(message) })
+    }
+
+    fn body(&self, response: Response, limit: u64, what: impl fmt::Display) -> Result<Bytes> {
+        let mut bytes = Vec::with_capacity(response.content_length().unwrap_or(0).min(limit) as usize);
+        response.take(limit).read_to_end(&mut bytes).map_err(|why| self.broken(what, &why))?;
+        Ok(bytes.into())
+    }
+
+    fn broken(&self, what: impl fmt::Display, why: &io::Error) -> Error {
+        Error::Unavailable(format!("the transfer of {what} from {self} broke off: {why}"))
+    }
+
+    fn write(&self, method: Method, key: &Key, bytes: Bytes) -> Result<()> {
+        let done = self.send(self.request(method, key).timeout(UPLOAD).body(bytes), key)?;
+        done.map(drop).ok_or_else(|| Error::Refused(format!("{self} takes no writes")))
+    }
+}
+
+/// An error with its causes, and without the URL, which may hold a password or a signature.
+fn causes(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let chain = std::iter::successors(error.source(), |&cause| cause.source());
+    chain.last().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+impl fmt::Display for Http {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.base.origin().ascii_serialization(), self.base.path().trim_end_matches('/'))
+    }
+}
+
+impl Remote for Http {
+    fn get(&self, key: &Key) -> Result<Option<Bytes>> {
+        let Some(response) = self.send(self.request(Method::GET, key), key)? else { return Ok(None) };
+        if response.content_length().is_some_and(|len| len > MAX_BYTES as u64) {
+            return Err(oversized(key));
+        }
+        let bytes = self.body(response, MAX_BYTES as u64 + 1, key)?;
+        if bytes.len() > MAX_BYTES { Err(oversized(key)) } else { Ok(Some(bytes)) }
+    }
+
+    fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
+        let request = self.request(Method::GET, key).header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
+        let mut response = self.send(request, key)?.ok_or_else(|| Error::missing(key, self))?;
+        match response.status() {
+            StatusCode::PARTIAL_CONTENT => {}
+            StatusCode::RANGE_NOT_SATISFIABLE => return Ok(Bytes::new()),
+            // A server may ignore the range.
+            _ => drop(
+                io::copy(&mut response.by_ref().take(range.start), &mut io::sink())
+                    .map_err(|why| self.broken(key, &why))?,
+            ),
+        }
+        self.body(response, range.end - range.start, key)
+    }
+
+    fn size(&self, key: &Key) -> Result<Option<u64>> {
+        let length = |response: Response| response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+        Ok(self.send(self.request(Method::HEAD, key), key)?.map(|response| length(response).unwrap_or(0)))
+    }
+
+    fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
+        self.write(Method::PUT, key, bytes)
+    }
+
+    fn append(&self, key: &Key, line: &str) -> Result<()> {
+        self.write(Method::POST, key, Bytes::copy_from_slice(line.as_bytes()))
+    }
+
+    fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
+        let response = self.send(self.request(Method::GET, format!("{}/?{prefix}", area.name())), "a listing")?;
+        let response =
+            response.filter(|response| response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LISTING));
+        let response =
+            response.ok_or_else(|| Error::Refused(format!("{self} cannot list; give a whole hash or a tag")))?;
+        let item = |line: &str| {
+            let mut fields = line.split(' ');
+            let (key, size) = (area.checked(fields.next()?)?, fields.next()?.parse().ok()?);
+            Some(Item {
+                key,
+                size,
+                modified: UNIX_EPOCH.checked_add(Duration::from_secs(fields.next()?.parse().ok()?))?,
+            })
+        };
+        Ok(String::from_utf8_lossy(&self.body(response, MAX_BYTES as u64, "a listing")?)
+            .lines()
+            .filter_map(item)
+            .collect())
+    }
+}

@@ -1,0 +1,109 @@
+//! Places that hold a registry. A new kind is one file behind [`Remote`].
+
+mod folder;
+mod http;
+
+use std::{
+    any::Any,
+    fmt::Display,
+    ops::Range,
+    thread,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+
+pub(crate) use self::http::LISTING;
+pub use self::{folder::Folder, http::Http};
+use crate::{Area, Digest, Error, Key, Object, Result};
+
+/// One stored item, as a listing shows it.
+#[derive(Clone, Debug)]
+pub struct Item {
+    pub key: Key,
+    pub size: u64,
+    pub modified: SystemTime,
+}
+
+/// Storage by key. Nothing that it returns is trusted. Its `Display` never shows a credential.
+pub trait Remote: Display + Send + Sync {
+    /// A whole item of at most [`MAX_BYTES`](crate::codec::MAX_BYTES).
+    fn get(&self, key: &Key) -> Result<Option<Bytes>>;
+
+    /// Part of an item; less if it ends sooner.
+    fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes>;
+
+    fn size(&self, key: &Key) -> Result<Option<u64>>;
+
+    /// Readers see the whole item or none of it.
+    fn put(&self, key: &Key, bytes: Bytes) -> Result<()>;
+
+    /// Adds a line to a log. Racing writers lose no line.
+    fn append(&self, key: &Key, line: &str) -> Result<()>;
+
+    fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>>;
+
+    /// Keeps clean-up away until the result is dropped.
+    fn hold(&self) -> Result<Box<dyn Any>> {
+        Ok(Box::new(()))
+    }
+
+    /// How many requests are worth having in flight; 1 where no network is crossed.
+    fn connections(&self) -> usize {
+        16
+    }
+}
+
+/// What a client needs besides the address.
+#[derive(Clone, Default)]
+pub struct Access {
+    pub token: Option<String>,
+    pub read_token: Option<String>,
+}
+
+/// Opens a folder or an `http(s)://` address.
+pub fn open(address: &str, access: &Access) -> Result<Box<dyn Remote>> {
+    match address.split_once("://") {
+        None => Ok(Box::new(Folder::shared(address.into()))),
+        Some(("file", path)) => Ok(Box::new(Folder::shared(path.into()))),
+        Some(("http" | "https", _)) => Ok(Box::new(Http::new(address, access)?)),
+        Some((scheme, _)) => {
+            Err(Error::Invalid(format!("`{scheme}://` is not a kind of registry; use a folder or http(s)://")))
+        }
+    }
+}
+
+/// Repeats `attempt`, with growing pauses, while a network might be at fault.
+pub(crate) fn retrying<T>(remote: &dyn Remote, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut pauses = [50, 200, 800, 2000, 4000].into_iter().enumerate();
+    loop {
+        match (attempt(), pauses.next().filter(|_| remote.connections() > 1)) {
+            (Err(Error::Unavailable(_)), Some((_, pause))) | (Err(Error::Corrupt { .. }), Some((0..3, pause))) => {
+                thread::sleep(Duration::from_millis(pause));
+            }
+            (result, _) => return result,
+        }
+    }
+}
+
+impl dyn Remote + '_ {
+    pub fn has(&self, key: &Key) -> Result<bool> {
+        Ok(retrying(self, || self.size(key))?.is_some())
+    }
+
+    /// Gets and checks an item, again if it may have been damaged on the way.
+    pub fn read<T>(&self, key: &Key, check: impl Fn(Bytes) -> Result<T>) -> Result<Option<T>> {
+        retrying(self, || self.get(key)?.map(&check).transpose()).map_err(|error| match error {
+            Error::Corrupt { what, why } => Error::corrupt(format!("{what} in {self}"), why),
+            other => other,
+        })
+    }
+
+    pub fn object(&self, digest: Digest) -> Result<Option<Object>> {
+        self.read(&Area::Objects.key(digest), |bytes| Object::verify(digest, bytes))
+    }
+}
+
+fn oversized(key: &Key) -> Error {
+    Error::Refused(format!("{key} is larger than the limit of {} MiB", crate::codec::MAX_BYTES >> 20))
+}

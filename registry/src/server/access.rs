@@ -1,0 +1,61 @@
+//! Who may read and write.
+
+use std::net::IpAddr;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bstr::ByteSlice;
+use hyper::{Request, StatusCode, header, http::uri::Authority};
+
+use super::Refusal;
+use crate::remote::Access;
+
+pub struct Rules {
+    pub access: Access,
+    /// Anyone may read.
+    pub public: bool,
+    /// The server listens on loopback alone.
+    pub loopback: bool,
+}
+
+/// A bearer token, or the password that a browser asked its user for.
+fn presented<B>(request: &Request<B>) -> Option<Vec<u8>> {
+    let (scheme, value) = request.headers().get(header::AUTHORIZATION)?.as_bytes().split_once_str(" ")?;
+    if scheme.eq_ignore_ascii_case(b"basic") {
+        return Some(BASE64_STANDARD.decode(value).ok()?.split_once_str(":")?.1.to_vec());
+    }
+    scheme.eq_ignore_ascii_case(b"bearer").then(|| value.to_vec())
+}
+
+/// False when a proxy, or a web page whose name has been pointed at loopback, made the request.
+fn addressed_locally<B>(request: &Request<B>) -> bool {
+    let authority = request.headers().get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    authority.is_none_or(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    })
+}
+
+impl Rules {
+    pub(super) fn admit<B>(&self, request: &Request<B>) -> Result<(), Refusal> {
+        // Comparing BLAKE3 hashes takes constant time.
+        let presented = presented(request).map(|token| blake3::hash(&token));
+        let holds = |token: &Option<String>| {
+            token.as_ref().is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
+        };
+        let Access { token, read_token } = &self.access;
+        let refuse = |status, why: &str| Err(Refusal(status, why.to_owned()));
+        if holds(token) {
+            Ok(())
+        } else if request.method().is_safe() {
+            let local = self.loopback && read_token.is_none() && addressed_locally(request);
+            if self.public || local || holds(read_token) {
+                return Ok(());
+            }
+            refuse(StatusCode::UNAUTHORIZED, "reading needs a token; set ROCKRUN_READ_TOKEN")
+        } else if token.is_none() {
+            refuse(StatusCode::FORBIDDEN, "this server takes no writes; start it with ROCKRUN_TOKEN set")
+        } else {
+            refuse(StatusCode::UNAUTHORIZED, "writing needs the server's token; set ROCKRUN_TOKEN")
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Downloads, listings and pages.
+
+use std::{fmt::Write, ops::Range, sync::Arc, time::UNIX_EPOCH};
+
+use futures_util::stream;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{
+    Method, Request, StatusCode,
+    body::{Frame, Incoming},
+    header::{self, HeaderValue},
+};
+
+use super::{Refusal, Response, Shared, not_found, respond};
+use crate::{Area, Error, Key, remote::LISTING};
+
+const BINARY: &str = "application/octet-stream";
+
+/// The single range that a request asks for. Any other form is answered with the whole item.
+fn requested(request: &Request<Incoming>, size: u64) -> Option<Range<u64>> {
+    let (first, last) = request.headers().get(header::RANGE)?.to_str().ok()?.strip_prefix("bytes=")?.split_once('-')?;
+    let end = if last.is_empty() { size } else { last.parse::<u64>().ok()?.saturating_add(1).min(size) };
+    Some(first.parse().ok()?..end)
+}
+
+impl Shared {
+    pub(super) async fn item(self: Arc<Self>, key: Key, request: &Request<Incoming>) -> Result<Response, Refusal> {
+        let wanted = key.clone();
+        if request.method() == Method::GET && !matches!(key.area(), Area::Packs | Area::Objects) {
+            // These can be replaced, so each is read in one piece.
+            return Ok(respond(
+                BINARY,
+                self.blocking(move |server| server.registry.get(&wanted)).await?.ok_or_else(not_found)?,
+            ));
+        }
+        let size = self.blocking(move |server| server.registry.size(&wanted)).await?.ok_or_else(not_found)?;
+        let mut response = respond(BINARY, "");
+        let range = match requested(request, size) {
+            None => 0..size,
+            Some(range) if range.is_empty() => {
+                return Err(Refusal(StatusCode::RANGE_NOT_SATISFIABLE, "no such bytes".into()));
+            }
+            Some(range) => {
+                let shown = format!("bytes {}-{}/{size}", range.start, range.end - 1);
+                response.headers_mut().insert(header::CONTENT_RANGE, shown.try_into().expect("plain ASCII"));
+                *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+                range
+            }
+        };
+        response.headers_mut().insert(header::CONTENT_LENGTH, (range.end - range.start).into());
+        response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+        if request.method() == Method::GET {
+            // One piece at a time, as the client takes them, which bounds the memory of each.
+            let step = if self.server.registry.connections() > 1 { 1 << 20 } else { 256 << 10 };
+            let pieces = stream::try_unfold((self, key, range), move |(shared, key, range)| async move {
+                if range.is_empty() {
+                    return Ok(None);
+                }
+                let (wanted, piece) = (key.clone(), range.start..range.end.min(range.start + step));
+                let rest = piece.end..range.end;
+                let bytes = shared.blocking(move |server| server.registry.get_range(&wanted, piece)).await?;
+                Ok::<_, Error>(Some((Frame::data(bytes), (shared, key, rest))))
+            });
+            *response.body_mut() = StreamBody::new(pieces).boxed();
+        }
+        Ok(response)
+    }
+
+    pub(super) async fn list(self: Arc<Self>, area: Area, prefix: String) -> Result<Response, Refusal> {
+        let mut lines = String::new();
+        for item in self.blocking(move |server| server.registry.list(area, &prefix)).await? {
+            let time = item.modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            let _ = writeln!(lines, "{} {} {time}", item.key.name(), item.size);
+        }
+        Ok(respond(LISTING, lines))
+    }
+
+    pub(super) async fn page(self: Arc<Self>, path: String) -> Result<Response, Refusal> {
+        let page = self.blocking(move |server| (server.pages)(&*server.registry, &path)).await?;
+        Ok(respond("text/html; charset=utf-8", page.ok_or_else(not_found)?))
+    }
+}

@@ -1,0 +1,83 @@
+//! Uploads. Nothing is stored unless it matches its name and all that it refers to is here.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::{
+    Request, StatusCode,
+    body::{Body, Incoming},
+};
+
+use super::{Refusal, Response, Shared, respond};
+use crate::{
+    Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree, codec::MAX_BYTES, index::Index, pack::MAX_PACK,
+    remote::Remote, verify::verify_frames,
+};
+
+/// Bytes of uploads in memory at once; further uploads wait.
+pub(super) const UPLOAD_ROOM: usize = 512 << 20;
+
+const STALL: Duration = Duration::from_secs(60);
+
+impl Shared {
+    pub(super) async fn upload(self: Arc<Self>, key: Key, request: Request<Incoming>) -> Result<Response, Refusal> {
+        let limit = match key.area() {
+            Area::Packs => MAX_PACK,
+            area if area.is_log() => 16 << 10,
+            _ => MAX_BYTES as u64,
+        };
+        let mut body = request.into_body();
+        let len =
+            body.size_hint().exact().ok_or(Refusal(StatusCode::LENGTH_REQUIRED, "give a Content-Length".into()))?;
+        if len > limit {
+            return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, format!("the limit for {key} is {limit} bytes")));
+        }
+        let _room = self.upload_room.acquire_many(len as u32).await;
+        let mut bytes = Vec::with_capacity(len as usize);
+        let broken = || Refusal(StatusCode::REQUEST_TIMEOUT, "the upload broke off".into());
+        while let Some(frame) = tokio::time::timeout(STALL, body.frame()).await.map_err(|_| broken())? {
+            bytes.extend_from_slice(&frame.map_err(|_| broken())?.into_data().unwrap_or_default());
+        }
+        self.blocking(move |server| accept(&*server.registry, &key, bytes.into())).await?;
+        Ok(respond("text/plain", ""))
+    }
+}
+
+/// An object is whole once it is stored, except a tree, which also needs its index.
+fn require(registry: &dyn Remote, digest: Digest) -> Result<()> {
+    let whole = registry.has(&Area::Indexes.key(digest))?
+        || registry.object(digest)?.is_some_and(|object| !object.is::<Tree>());
+    if whole { Ok(()) } else { Err(Error::missing(format!("object {digest}"), "this registry")) }
+}
+
+fn stored_tree(registry: &dyn Remote, digest: Digest) -> Result<Tree> {
+    registry.object(digest)?.ok_or_else(|| Error::missing(format!("object {digest}"), "this registry"))?.decode()
+}
+
+fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
+    let _not_collected = registry.hold()?;
+    if key.area().is_log() {
+        let invalid = || Error::Invalid(format!("that is not a line of {key}"));
+        let line = str::from_utf8(&bytes).ok().filter(|line| !line.contains(char::is_control)).ok_or_else(invalid)?;
+        let subject =
+            if key.area() == Area::Signatures { key.digest() } else { TagEntry::parse(line).map(|entry| entry.digest) };
+        require(registry, subject.ok_or_else(invalid)?)?;
+        return registry.append(key, line);
+    }
+    let digest = key.digest().expect("only logs have other names");
+    match key.area() {
+        Area::Packs if Digest::of(&bytes) != digest => {
+            return Err(Error::corrupt(key, "its bytes do not match its hash"));
+        }
+        Area::Objects => {
+            Object::verify(digest, bytes.clone())?.links().iter().try_for_each(|link| require(registry, *link))?
+        }
+        Area::Indexes => {
+            let tree = stored_tree(registry, digest)?;
+            verify_frames(registry, &tree, &Index::decode_for(&bytes, digest, &tree)?, &Silent)?;
+        }
+        _ => {}
+    }
+    registry.put(key, bytes)
+}

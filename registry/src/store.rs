@@ -1,0 +1,206 @@
+//! The local store: a folder registry, plus a cache of verified files and a few private notes.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder, File},
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::UNIX_EPOCH,
+};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Area, Context, Digest, Object, Result, Stored,
+    codec::Format,
+    remote::{Folder, Item, Remote},
+    stamp::Stamp,
+};
+
+pub struct Store {
+    folder: Folder,
+}
+
+/// A working folder in the store that is locked while its owner lives, so that whoever comes
+/// later can tell that it was abandoned. It is not removed unless asked.
+pub struct Scratch {
+    path: PathBuf,
+    _lock: File,
+}
+
+/// An object in the store, not yet verified.
+pub struct Listed {
+    pub digest: Digest,
+    pub kind: [u8; 4],
+    /// When it was stored, in seconds since 1970.
+    pub time: u64,
+}
+
+/// See [`Store::pin`].
+pub struct Pin(Scratch);
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        // One that stays behind is unlocked, so counts for nothing.
+        let _ = remove_folder(&self.0.path);
+    }
+}
+
+impl Store {
+    /// Opens the store, creating it if need be. Only its owner can enter a new one.
+    pub fn open(path: &Path) -> Result<Self> {
+        let opening = || format!("open the local store {}", path.display());
+        DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
+        let store = Self { folder: Folder::local(path.canonicalize().doing(opening)?) };
+        // The folder may be one that the user made, with a laxer mode.
+        for area in Area::ALL.map(Area::name).into_iter().chain(["files", "locks", "sources", "tmp", "trees"]) {
+            store.private(area)?;
+        }
+        Ok(store)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// The store, seen as a registry.
+    pub fn registry(&self) -> &Folder {
+        &self.folder
+    }
+
+    /// A folder in the store that only its owner can enter.
+    pub fn private(&self, name: &str) -> Result<PathBuf> {
+        let path = self.path().join(name);
+        DirBuilder::new().recursive(true).mode(0o700).create(&path).doing(|| format!("create {}", path.display()))?;
+        Ok(path)
+    }
+
+    pub fn put<T: Stored>(&self, value: &T) -> Result<Digest> {
+        let object = Object::encode(value)?;
+        self.keep(&object).map(|()| object.digest())
+    }
+
+    pub(crate) fn keep(&self, object: &Object) -> Result<()> {
+        self.folder.put(&Area::Objects.key(object.digest()), object.bytes())
+    }
+
+    /// Every object here, oldest first.
+    pub fn objects(&self) -> Result<Vec<Listed>> {
+        let mut items = self.folder.list(Area::Objects, "")?;
+        items.sort_by_key(|item| item.modified);
+        let listed = |item: &Item| {
+            let format = Format::read(&self.folder.get_range(&item.key, 0..16).ok()?, "").ok()?.0;
+            Some(Listed {
+                digest: item.key.digest()?,
+                kind: format.kind,
+                time: item.modified.duration_since(UNIX_EPOCH).ok()?.as_secs(),
+            })
+        };
+        Ok(items.iter().filter_map(listed).collect())
+    }
+
+    /// Reads a note that only saves time: one that is absent or damaged is `None`.
+    pub fn read_note<T: DeserializeOwned>(&self, name: &str, format: Format) -> Option<T> {
+        format.unseal(&fs::read(self.path().join(name)).ok()?, name).ok()
+    }
+
+    pub fn write_note(&self, name: &str, format: Format, value: &impl Serialize) -> Result<()> {
+        self.folder.replace(&self.path().join(name), &format.seal(value))
+    }
+
+    /// Waits for a named lock, which is held until the file is dropped or the process dies.
+    pub(crate) fn lock(&self, name: &str) -> Result<File> {
+        let file = self.folder.lock_file(name)?;
+        file.lock().doing(|| format!("lock {}", self.path().display()))?;
+        Ok(file)
+    }
+
+    /// The hashes of files outside the store, each read only if it has changed since it last was.
+    pub fn digests_of<'p>(&self, paths: impl IntoIterator<Item = &'p PathBuf>) -> Result<Vec<Digest>> {
+        const FORMAT: Format = Format { kind: *b"host", version: 1 };
+        let mut known: BTreeMap<Vec<u8>, (Stamp, Digest)> = self.read_note("sources/host", FORMAT).unwrap_or_default();
+        let mut changed = false;
+        let mut digest = |path: &PathBuf| {
+            let file = File::open(path)?;
+            let (name, stamp) = (path.as_os_str().as_encoded_bytes(), Stamp::from(rustix::fs::fstat(&file)?));
+            if known.get(name).is_none_or(|(was, _)| *was != stamp) {
+                known.insert(name.to_vec(), (stamp, Digest::of_file(&file)?));
+                changed = true;
+            }
+            std::io::Result::Ok(known[name].1)
+        };
+        let digests = paths.into_iter().map(|path| digest(path).doing(|| format!("read {}", path.display()))).collect();
+        if changed {
+            self.write_note("sources/host", FORMAT, &known)?;
+        }
+        digests
+    }
+
+    /// Keeps clean-up away from these objects, and all that they need, until the pin is dropped.
+    pub fn pin(&self, roots: impl IntoIterator<Item = Digest>) -> Result<Pin> {
+        let _not_collecting = self.folder.hold()?;
+        let scratch = self.scratch("pins")?;
+        roots
+            .into_iter()
+            .try_for_each(|root| fs::write(scratch.path.join(root.to_string()), ""))
+            .doing(|| "pin a bundle")?;
+        Ok(Pin(scratch))
+    }
+
+    pub fn scratch(&self, area: &str) -> Result<Scratch> {
+        let parent = self.private(area)?;
+        let creating = || format!("create a folder in {}", parent.display());
+        let _nobody_looks = self.lock("scratch")?;
+        let path = tempfile::Builder::new().prefix("work-").tempdir_in(&parent).doing(creating)?.keep();
+        let lock = File::open(&path).and_then(|file| file.lock().map(|()| file)).doing(creating)?;
+        Ok(Scratch { path, _lock: lock })
+    }
+
+    /// Takes over the scratch folders in `area` whose owners have died.
+    pub fn abandoned(&self, area: &str) -> Result<Vec<Scratch>> {
+        let parent = self.private(area)?;
+        let _nobody_creates = self.lock("scratch")?;
+        let claim = |entry: fs::DirEntry| {
+            let lock =
+                File::open(entry.path()).ok().filter(|_| entry.file_name().as_encoded_bytes().starts_with(b"work-"))?;
+            lock.try_lock().ok().map(|()| Scratch { path: entry.path(), _lock: lock })
+        };
+        Ok(fs::read_dir(&parent).doing(|| format!("read {}", parent.display()))?.flatten().filter_map(claim).collect())
+    }
+}
+
+impl Scratch {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn remove(self) -> Result<()> {
+        remove_folder(&self.path)
+    }
+}
+
+/// Gives the owner access to everything under `path`, whatever modes a test left there.
+pub fn reclaim(path: &Path) {
+    let Ok(metadata) = path.symlink_metadata() else { return };
+    let needed = if metadata.is_dir() { 0o700 } else { 0o400 };
+    let mode = metadata.permissions().mode();
+    if !metadata.is_symlink() && mode & needed != needed {
+        // What this cannot mend, the caller's own attempt reports.
+        let _ = fs::set_permissions(path, fs::Permissions::from_mode(mode | needed));
+    }
+    if metadata.is_dir() {
+        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| reclaim(&entry.path()));
+    }
+}
+
+/// Removes a folder and all that it holds, if it exists.
+pub fn remove_folder(path: &Path) -> Result<()> {
+    let removed = fs::remove_dir_all(path).or_else(|_| {
+        reclaim(path);
+        fs::remove_dir_all(path)
+    });
+    match removed {
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        other => other.doing(|| format!("remove {}", path.display())),
+    }
+}

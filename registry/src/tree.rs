@@ -1,0 +1,319 @@
+//! A folder's content, without owners or times.
+
+use std::cmp::Ordering;
+
+use bstr::{BStr, BString, ByteSlice};
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, Error, Result, Stored, codec::Format};
+
+/// Limits that keep a tree usable on every Linux file system.
+const MAX_PATH: usize = 3072;
+const MAX_NAME: usize = 255;
+pub(crate) const MAX_DEPTH: usize = 128;
+const MAX_FILE: u64 = 1 << 40;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Node {
+    File {
+        digest: Digest,
+        size: u64,
+        executable: bool,
+    },
+    /// The target is text: rockrun never follows it on the host.
+    Symlink(BString),
+    /// An empty folder. Others are implied by what they hold.
+    Folder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: BString,
+    pub node: Node,
+}
+
+impl Entry {
+    /// The digest and size of a regular file.
+    pub fn file(&self) -> Option<(Digest, u64)> {
+        match self.node {
+            Node::File { digest, size, .. } => Some((digest, size)),
+            _ => None,
+        }
+    }
+}
+
+/// Entries in the one order that is hashed: by path, component by component.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tree {
+    entries: Vec<Entry>,
+}
+
+/// Two layers that disagree on a path.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Conflict {
+    pub path: BString,
+    pub layers: (usize, usize),
+}
+
+/// One path that differs between two trees.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Change<'a> {
+    pub path: &'a BStr,
+    pub before: Option<&'a Node>,
+    pub after: Option<&'a Node>,
+}
+
+pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
+    let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
+    match a.iter().zip(b).find(|(x, y)| x != y) {
+        Some((&x, &y)) => rank(x).cmp(&rank(y)),
+        None => a.len().cmp(&b.len()),
+    }
+}
+
+fn is_inside(path: &[u8], folder: &[u8]) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
+}
+
+pub(crate) fn check_path(path: &[u8]) -> Result<(), String> {
+    let bad_name = |name: &[u8]| matches!(name, b"" | b"." | b"..") || name.contains(&0);
+    let why = if path.split_str("/").any(bad_name) {
+        "is not a plain relative path".to_owned()
+    } else if path.len() > MAX_PATH || path.split_str("/").any(|name| name.len() > MAX_NAME) {
+        format!("is too long (the limits are {MAX_PATH} bytes, and {MAX_NAME} for one name)")
+    } else if path.split_str("/").count() > MAX_DEPTH {
+        format!("is more than {MAX_DEPTH} folders deep")
+    } else {
+        return Ok(());
+    };
+    Err(format!("{:?} {why}", path.as_bstr()))
+}
+
+impl Tree {
+    /// Sorts `entries`, and drops the folders that other entries imply.
+    pub fn new(entries: Vec<Entry>) -> Result<Self> {
+        let layered = entries.into_iter().map(|entry| (entry, 0)).collect();
+        let tree = Self::combine(layered).map_err(|conflict| {
+            Error::Invalid(format!("{:?} is given twice, with different content", conflict.path))
+        })?;
+        tree.validate().map_err(Error::Invalid)?;
+        Ok(tree)
+    }
+
+    /// Lays trees over one another. They may share a path only if they agree on it.
+    pub fn merge<'a>(layers: impl IntoIterator<Item = &'a Tree>) -> Result<Self, Conflict> {
+        let numbered = layers.into_iter().enumerate();
+        Self::combine(
+            numbered.flat_map(|(at, tree)| tree.entries.iter().map(move |entry| (entry.clone(), at))).collect(),
+        )
+    }
+
+    fn combine(mut layered: Vec<(Entry, usize)>) -> Result<Self, Conflict> {
+        layered.sort_by(|a, b| path_order(&a.0.path, &b.0.path));
+        let mut entries = Vec::<Entry>::with_capacity(layered.len());
+        let mut last_layer = 0;
+        for (entry, layer) in layered {
+            if let Some(last) = entries.last() {
+                let inside = is_inside(&entry.path, &last.path);
+                if *last == entry {
+                    continue;
+                } else if inside && last.node == Node::Folder {
+                    entries.pop();
+                } else if inside || last.path == entry.path {
+                    let layers = (last_layer.min(layer), last_layer.max(layer));
+                    return Err(Conflict { path: last.path.clone(), layers });
+                }
+            }
+            entries.push(entry);
+            last_layer = layer;
+        }
+        Ok(Self { entries })
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn position(&self, path: &[u8]) -> Option<usize> {
+        self.entries.binary_search_by(|entry| path_order(&entry.path, path)).ok()
+    }
+
+    pub fn get(&self, path: &[u8]) -> Option<&Node> {
+        self.position(path).map(|at| &self.entries[at].node)
+    }
+
+    /// All that lies in a folder, at any depth. The empty path is the root.
+    pub fn under(&self, folder: &[u8]) -> &[Entry] {
+        let rest = &self.entries[self.entries.partition_point(|entry| path_order(&entry.path, folder).is_le())..];
+        &rest[..rest.partition_point(|entry| folder.is_empty() || is_inside(&entry.path, folder))]
+    }
+
+    /// Whether `path` is a folder, listed or implied.
+    pub fn has_folder(&self, path: &[u8]) -> bool {
+        path.is_empty() || !self.under(path).is_empty() || self.get(path) == Some(&Node::Folder)
+    }
+
+    /// Follows symlinks inside the tree, as if it were the root folder. `None` if nothing is there.
+    pub fn resolve(&self, path: &[u8]) -> Option<BString> {
+        let mut done: Vec<&[u8]> = Vec::new();
+        let mut todo: Vec<&[u8]> = path.rsplit_str("/").collect();
+        let mut links = 0;
+        while let Some(name) = todo.pop() {
+            match name {
+                b"" | b"." => continue,
+                b".." => {
+                    done.pop()?;
+                    continue;
+                }
+                _ => done.push(name),
+            }
+            if let Some(Node::Symlink(target)) = self.get(&done.join(&b'/')) {
+                links += 1;
+                if links > 40 {
+                    return None;
+                }
+                done.truncate(if target.starts_with(b"/") { 0 } else { done.len() - 1 });
+                todo.extend(target.rsplit_str("/"));
+            }
+        }
+        let path = done.join(&b'/');
+        (self.get(&path).is_some() || self.has_folder(&path)).then(|| path.into())
+    }
+
+    /// The number of regular files, and their total size.
+    pub fn totals(&self) -> (u64, u64) {
+        self.entries.iter().filter_map(Entry::file).fold((0, 0), |(files, bytes), (_, size)| (files + 1, bytes + size))
+    }
+
+    /// Every folder's path with the entries directly in it, parents first. The root's path is empty.
+    pub fn folders(&self) -> Vec<(&BStr, Vec<&Entry>)> {
+        let mut folders = vec![(b"".as_bstr(), Vec::new())];
+        let mut open = vec![0];
+        for entry in &self.entries {
+            while open.len() > 1 && !is_inside(&entry.path, folders[open[open.len() - 1]].0) {
+                open.pop();
+            }
+            let slashes = entry.path.find_iter("/").chain((entry.node == Node::Folder).then_some(entry.path.len()));
+            for end in slashes.skip(open.len() - 1) {
+                open.push(folders.len());
+                folders.push((entry.path[..end].as_bstr(), Vec::new()));
+            }
+            if entry.node != Node::Folder {
+                folders[open[open.len() - 1]].1.push(entry);
+            }
+        }
+        folders
+    }
+
+    pub fn diff<'a>(&'a self, after: &'a Tree) -> Vec<Change<'a>> {
+        let change = |entry: &'a Entry| {
+            let (before, after) = (self.get(&entry.path), after.get(&entry.path));
+            (before != after).then(|| Change { path: entry.path.as_bstr(), before, after })
+        };
+        let added = after.entries.iter().filter(|entry| self.get(&entry.path).is_none());
+        let mut changes: Vec<_> = self.entries.iter().chain(added).filter_map(change).collect();
+        changes.sort_by(|a, b| path_order(a.path, b.path));
+        changes
+    }
+}
+
+impl Stored for Tree {
+    const FORMAT: Format = Format { kind: *b"tree", version: 1 };
+
+    fn links(&self) -> Vec<Digest> {
+        Vec::new()
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        let mut sizes = foldhash::HashMap::default();
+        for entry in &self.entries {
+            check_path(&entry.path)?;
+            match &entry.node {
+                Node::File { size, .. } if *size > MAX_FILE => return Err(format!("{:?} is over 1 TiB", entry.path)),
+                Node::File { digest, size, .. }
+                    if *sizes.entry(digest).or_insert(size) != size || (*size == 0 && *digest != Digest::of(b"")) =>
+                {
+                    return Err(format!("the size of {:?} contradicts its hash", entry.path));
+                }
+                Node::Symlink(target) if target.is_empty() || target.len() > 4095 || target.contains(&0) => {
+                    return Err(format!("the symlink {:?} has an impossible target", entry.path));
+                }
+                _ => {}
+            }
+        }
+        let disordered = |pair: &&[Entry]| {
+            path_order(&pair[0].path, &pair[1].path).is_ge() || is_inside(&pair[1].path, &pair[0].path)
+        };
+        match self.entries.windows(2).find(disordered) {
+            Some(pair) => Err(format!("{:?} cannot follow {:?}", pair[1].path, pair[0].path)),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Object;
+
+    fn file(path: &str, content: &str) -> Entry {
+        let node = Node::File { digest: Digest::of(content.as_bytes()), size: content.len() as u64, executable: false };
+        Entry { path: path.into(), node }
+    }
+
+    fn link(path: &str, target: &str) -> Entry {
+        Entry { path: path.into(), node: Node::Symlink(target.into()) }
+    }
+
+    fn folder(path: &str) -> Entry {
+        Entry { path: path.into(), node: Node::Folder }
+    }
+
+    #[test]
+    fn order_and_implied_folders_do_not_change_the_tree() {
+        let mut entries = vec![file("a/b", "1"), file("a.b", "2"), folder("a"), folder("e/f"), file("a/c/d", "3")];
+        let expected = Tree::new(entries.clone()).unwrap();
+        let paths: Vec<_> = expected.entries().iter().map(|entry| entry.path.to_string()).collect();
+        assert_eq!(paths, ["a/b", "a/c/d", "a.b", "e/f"]);
+        let folders: Vec<_> = expected.folders().iter().map(|(path, held)| (path.to_string(), held.len())).collect();
+        assert_eq!(folders, [("", 1), ("a", 1), ("a/c", 1), ("e", 0), ("e/f", 0)].map(|(p, n)| (p.to_owned(), n)));
+        for seed in 0..20 {
+            fastrand::Rng::with_seed(seed).shuffle(&mut entries);
+            assert_eq!(Tree::new(entries.clone()).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn stored_trees_that_could_escape_do_not_decode() {
+        let hostile = [
+            vec![file("../x", "")],
+            vec![file("/etc/x", "")],
+            vec![file("a/../../x", "")],
+            vec![link("a", "/etc"), file("a/passwd", "")],
+            vec![link("a", "/etc"), file("a.b", ""), file("a/passwd", "")],
+            vec![link("a", "/etc/passwd"), file("a", "")],
+        ];
+        for entries in hostile {
+            let object = Object::encode(&Tree { entries }).unwrap();
+            assert!(matches!(object.decode::<Tree>(), Err(Error::Corrupt { .. })));
+        }
+    }
+
+    #[test]
+    fn merging_names_both_layers_of_a_conflict() {
+        let tree = |entries| Tree::new(entries).unwrap();
+        let layers =
+            [tree(vec![file("x", "1")]), tree(vec![file("x", "1"), file("y/z", "")]), tree(vec![link("y", "x")])];
+        assert_eq!(Tree::merge(&layers[..2]).unwrap(), layers[1]);
+        assert_eq!(Tree::merge(&layers), Err(Conflict { path: "y".into(), layers: (1, 2) }));
+    }
+
+    #[test]
+    fn resolving_follows_links_and_stays_inside() {
+        let entries = vec![file("usr/lib/a.1", ""), link("usr/lib/a", "a.1"), link("lib", "/usr/lib"), link("o", "o")];
+        let tree = Tree::new(entries).unwrap();
+        assert_eq!(tree.resolve(b"lib/../lib/a").unwrap(), "usr/lib/a.1");
+        assert_eq!(tree.resolve(b"./lib").unwrap(), "usr/lib");
+        assert_eq!([b"o".as_slice(), b"../lib", b"lib/b"].map(|path| tree.resolve(path)), [None, None, None]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Checks every byte of a stored copy, trusting no stamp.
+
+use rayon::prelude::*;
+
+use crate::{
+    Area, Context, Digest, Error, Progress, Result, Store, Tree,
+    cache::{Cache, Slot},
+    frames::read_parts,
+    index::Index,
+    object::closure,
+    remote::Remote,
+};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Verified {
+    pub objects: u64,
+    pub files: u64,
+    pub bytes: u64,
+    /// Objects and trees that this copy does not hold in full. Always zero for a registry.
+    pub absent: u64,
+}
+
+impl Verified {
+    fn count(&mut self, tree: &Tree) {
+        let (files, bytes) = tree.totals();
+        self.files += files;
+        self.bytes += bytes;
+    }
+}
+
+pub(crate) fn verify_frames(source: &dyn Remote, tree: &Tree, index: &Index, progress: &dyn Progress) -> Result<()> {
+    read_parts(source, (tree, index), &index.frames, progress, |_| Ok(()))
+}
+
+/// Reads all of `root` from a registry, keeping nothing.
+pub fn verify_remote(remote: &dyn Remote, root: Digest, progress: &dyn Progress) -> Result<Verified> {
+    let require =
+        |digest| remote.object(digest)?.map(Some).ok_or_else(|| Error::missing(format!("object {digest}"), remote));
+    let objects = closure(root, require)?;
+    let mut verified = Verified { objects: objects.len() as u64, ..Verified::default() };
+    for object in objects.iter().filter(|object| object.is::<Tree>()) {
+        let (digest, tree) = (object.digest(), object.decode()?);
+        let index =
+            Index::load(remote, digest, &tree)?.ok_or_else(|| Error::missing(Area::Indexes.key(digest), remote))?;
+        verify_frames(remote, &tree, &index, progress)?;
+        verified.count(&tree);
+    }
+    Ok(verified)
+}
+
+/// Hashes whatever the local store holds of `root`: objects, packs and cached files. A corrupt
+/// cached file is reported and dropped, so that its next use fetches it again.
+pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Result<Verified> {
+    let registry: &dyn Remote = store.registry();
+    let mut absent = 0;
+    let objects =
+        closure(root, |digest| registry.object(digest).inspect(|found| absent += u64::from(found.is_none())))?;
+    let mut verified = Verified { objects: objects.len() as u64, absent, ..Verified::default() };
+    let _no_transfer = store.lock("fetch")?;
+    let _lock = store.lock("cache")?;
+    let cache = Cache::open(store)?;
+    for object in objects.iter().filter(|object| object.is::<Tree>()) {
+        let tree: Tree = object.decode()?;
+        let index = Index::load(registry, object.digest(), &tree)?;
+        if let Some(index) = &index {
+            verify_frames(registry, &tree, index, progress)?;
+        }
+        let slots: Vec<_> =
+            tree.entries().iter().zip(Slot::of(&tree)).filter_map(|(entry, slot)| Some((entry, slot?))).collect();
+        progress.expect(tree.totals().1);
+        let check = |slot: &Slot| (cache.rehash(slot), progress.advance(slot.size)).0;
+        let states: Vec<Option<bool>> = slots.par_iter().map(|(_, slot)| check(slot)).collect();
+        let corrupt: Vec<_> =
+            slots.iter().zip(&states).filter(|(_, state)| **state == Some(false)).map(|(slot, _)| slot).collect();
+        corrupt.iter().try_for_each(|(_, slot)| cache.discard(slot)).doing(|| cache.writing())?;
+        cache.save(|slot| corrupt.iter().all(|(_, bad)| bad != slot))?;
+        if let Some((entry, slot)) = corrupt.first() {
+            let why = format!("its bytes do not match its hash ({} such, dropped from the cache)", corrupt.len());
+            return Err(Error::corrupt(format!("the cached file {} ({})", slot.digest, entry.path), why));
+        }
+        if index.is_some() || states.iter().all(Option::is_some) {
+            verified.count(&tree);
+        } else {
+            verified.absent += 1;
+        }
+    }
+    Ok(verified)
+}

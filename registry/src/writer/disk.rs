@@ -1,0 +1,66 @@
+//! A file that is read when a worker gets to it.
+
+use std::{
+    ffi::OsStr,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bstr::BString;
+use cap_std::{ambient_authority, fs::Dir};
+
+use crate::{Context, Error, Result, stamp::Stamp};
+
+/// A regular file as it was when it was listed.
+#[derive(Clone)]
+pub struct DiskFile {
+    root: Arc<(Dir, PathBuf)>,
+    path: BString,
+    pub(crate) stamp: Stamp,
+}
+
+impl DiskFile {
+    pub(crate) fn new(root: Arc<(Dir, PathBuf)>, path: BString, stamp: Stamp) -> Self {
+        Self { root, path, stamp }
+    }
+
+    /// The regular files that `paths` lead to, following symlinks.
+    pub fn all_at<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Result<Vec<Self>> {
+        let root = Arc::new((Dir::open_ambient_dir("/", ambient_authority()).doing(|| "read /")?, "/".into()));
+        let locate = |path: &Path| {
+            let reading = || format!("read {}", path.display());
+            let real = path.canonicalize().doing(reading)?;
+            let stamp = Stamp::from(rustix::fs::stat(&real).doing(reading)?);
+            if !stamp.kind().is_file() {
+                return Err(Error::Invalid(format!("{} is not a regular file", path.display())));
+            }
+            Ok(Self::new(root.clone(), real.as_os_str().as_bytes()[1..].into(), stamp))
+        };
+        paths.into_iter().map(locate).collect()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.stamp.size
+    }
+
+    pub fn is_executable(&self) -> bool {
+        self.stamp.mode & 0o111 != 0
+    }
+
+    pub fn location(&self) -> PathBuf {
+        self.root.1.join(OsStr::from_bytes(&self.path))
+    }
+
+    /// Fills `buffer` from `offset`, and fails if the file's content has changed since it was listed.
+    pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        let reading = || format!("read {}", self.location().display());
+        let file = self.root.0.open(OsStr::from_bytes(&self.path)).doing(reading)?.into_std();
+        let read = file.read_exact_at(buffer, offset);
+        let now = Stamp::from(rustix::fs::fstat(&file).doing(reading)?);
+        if (Stamp { ctime: self.stamp.ctime, ..now }) != self.stamp {
+            return Err(Error::Invalid(format!("{} changed while it was being packed", self.location().display())));
+        }
+        read.doing(reading)
+    }
+}

@@ -1,0 +1,128 @@
+//! The worker side of writing a tree: read, hash, and compress what is new.
+
+use std::sync::Mutex;
+
+use foldhash::HashMap;
+
+use super::{DiskFile, previous::Previous};
+use crate::{
+    Context, Digest, Progress, Result, Store,
+    frames::read_together,
+    index::{Extent, SEGMENT, group_id, segment_chain},
+    pack::PackWriter,
+};
+
+const LEVEL: i32 = 3;
+
+pub(super) enum Input {
+    Disk(DiskFile),
+    Memory(Vec<u8>),
+}
+
+/// A small file, or one segment of a large one.
+pub(super) struct Piece {
+    /// The file's number, in order of arrival.
+    pub file: u32,
+    /// `None` for a whole small file.
+    pub segment: Option<u32>,
+    pub len: usize,
+    pub input: Input,
+    /// Its hash or chaining value, if the file is unchanged since the last pack.
+    pub known: Option<Digest>,
+}
+
+/// A finished frame: each piece's file, segment number and hash, and where the frame lies.
+pub(super) struct Encoded {
+    pub pieces: Vec<(u32, Option<u32>, Digest)>,
+    pub extent: Extent,
+}
+
+/// Shared by all workers.
+pub(super) struct Encoder<'a> {
+    pub previous: Previous,
+    pub packs: PackWriter<'a>,
+    pub progress: &'a dyn Progress,
+    pub written: Mutex<HashMap<Digest, Extent>>,
+}
+
+/// One worker's buffers.
+pub(super) struct Workspace {
+    compressor: zstd::bulk::Compressor<'static>,
+    raw: Vec<u8>,
+    stored: Vec<u8>,
+}
+
+impl Workspace {
+    pub fn new() -> Self {
+        let compressor = zstd::bulk::Compressor::new(LEVEL).expect("the level is valid");
+        Self {
+            compressor,
+            raw: vec![0; SEGMENT as usize],
+            stored: Vec::with_capacity(zstd::zstd_safe::compress_bound(SEGMENT as usize)),
+        }
+    }
+}
+
+fn frame_id(pieces: &[Piece], hashes: &[Digest]) -> Digest {
+    if pieces[0].segment.is_some() { hashes[0] } else { group_id(hashes.iter().copied()) }
+}
+
+impl Encoder<'_> {
+    pub fn encode(&self, pieces: &[Piece], workspace: &mut Workspace) -> Result<Encoded> {
+        let known: Option<Vec<Digest>> = pieces.iter().map(|piece| piece.known).collect();
+        let unchanged = known.and_then(|hashes| Some((self.existing(frame_id(pieces, &hashes))?, hashes)));
+        let (extent, hashes) = match unchanged {
+            Some(found) => found,
+            None => self.read_and_store(pieces, workspace)?,
+        };
+        self.progress.advance(pieces.iter().map(|piece| piece.len as u64).sum());
+        Ok(Encoded {
+            pieces: pieces.iter().zip(hashes).map(|(piece, hash)| (piece.file, piece.segment, hash)).collect(),
+            extent,
+        })
+    }
+
+    /// Writes a frame of small files again with only some of them, given each one's size and whether to keep it.
+    pub fn without_dropped(
+        &self,
+        store: &Store,
+        extent: Extent,
+        files: impl Iterator<Item = (usize, bool)>,
+    ) -> Result<Extent> {
+        let pack = self.packs.finish()?[extent.pack as usize];
+        let stored = read_together(store.registry(), pack, &[extent])?.remove(0);
+        let raw = zstd::bulk::decompress(&stored, SEGMENT as usize).doing(|| "decompress")?;
+        let mut rest = raw.as_slice();
+        let kept: Vec<&[u8]> = files.filter_map(|(size, keep)| rest.split_off(..size).filter(|_| keep)).collect();
+        self.packs.add(&zstd::bulk::compress(&kept.concat(), LEVEL).doing(|| "compress")?)
+    }
+
+    fn existing(&self, id: Digest) -> Option<Extent> {
+        let earlier = self.previous.frames.get(&id).map(|&(pack, extent)| self.packs.reuse(pack, extent));
+        earlier.or_else(|| self.written.lock().unwrap().get(&id).copied())
+    }
+
+    fn read_and_store(&self, pieces: &[Piece], workspace: &mut Workspace) -> Result<(Extent, Vec<Digest>)> {
+        let (mut hashes, mut filled) = (Vec::with_capacity(pieces.len()), 0);
+        for piece in pieces {
+            let bytes = &mut workspace.raw[filled..][..piece.len];
+            match &piece.input {
+                Input::Disk(file) => file.read_at(bytes, u64::from(piece.segment.unwrap_or(0)) * SEGMENT)?,
+                Input::Memory(held) => bytes.copy_from_slice(held),
+            }
+            hashes.push(piece.segment.map_or_else(|| Digest::of(bytes), |number| segment_chain(bytes, number)));
+            filled += piece.len;
+        }
+        let id = frame_id(pieces, &hashes);
+        if let Some(extent) = self.existing(id) {
+            return Ok((extent, hashes));
+        }
+        workspace
+            .compressor
+            .compress_to_buffer(&workspace.raw[..filled], &mut workspace.stored)
+            .doing(|| "compress")?;
+        let extent = self.packs.add(&workspace.stored)?;
+        self.written.lock().unwrap().insert(id, extent);
+        Ok((extent, hashes))
+    }
+}

@@ -1,0 +1,271 @@
+//! Turns files into a stored tree in one pass: each byte is read once, and only its compressed
+//! form is written.
+
+mod disk;
+mod encode;
+mod previous;
+
+use std::{
+    io::Read,
+    mem,
+    sync::Mutex,
+    thread,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use bstr::BString;
+use crossbeam_channel::{Sender, bounded};
+use foldhash::{HashMap, HashSet};
+
+pub use self::disk::DiskFile;
+use self::{
+    encode::{Encoded, Encoder, Input, Piece, Workspace},
+    previous::Previous,
+};
+use crate::{
+    Area, Context, Digest, Entry, Error, Node, Progress, Result, Scanned, Store, Tree,
+    frames::workers,
+    index::{Content, Frame, Index, SEGMENT, join_chains},
+    pack::PackWriter,
+    remote::Remote,
+    stamp::Stamp,
+    tree::check_path,
+};
+
+/// A file changed this recently could change again within the same tick of a coarse file-system
+/// clock, so its stamp proves nothing.
+const TOO_FRESH: Duration = Duration::from_secs(2);
+
+/// Receives a tree's entries, in any order. See [`Store::write_tree`].
+pub struct TreeWriter<'a> {
+    encoder: &'a Encoder<'a>,
+    jobs: Sender<Vec<Piece>>,
+    group: Vec<Piece>,
+    group_len: u64,
+    listing: Listing,
+}
+
+#[derive(Default)]
+struct Listing {
+    /// Each file's size and stamp, by number.
+    files: Vec<(u64, Option<Stamp>)>,
+    entries: HashMap<BString, Listed>,
+}
+
+#[derive(Clone)]
+enum Listed {
+    File { number: u32, executable: bool },
+    Other(Node),
+}
+
+impl TreeWriter<'_> {
+    pub fn folder(&mut self, path: BString) -> Result<()> {
+        self.list(path, Listed::Other(Node::Folder))
+    }
+
+    pub fn symlink(&mut self, path: BString, target: BString) -> Result<()> {
+        self.list(path, Listed::Other(Node::Symlink(target)))
+    }
+
+    /// Gives an earlier entry a second path. A tree does not record that the two shared an inode.
+    pub fn hard_link(&mut self, path: BString, existing: &BString) -> Result<()> {
+        let missing =
+            || Error::Invalid(format!("{path:?} is a hard link to {existing:?}, which does not come before it"));
+        let listed = self.listing.entries.get(existing).ok_or_else(missing)?.clone();
+        self.list(path, listed)
+    }
+
+    pub fn file(&mut self, path: BString, file: DiskFile) -> Result<()> {
+        let previous = &self.encoder.previous;
+        let digest = previous.digest(&path, file.stamp);
+        self.add(path, file.is_executable(), file.size(), Some(file.stamp), |segment, _| {
+            let known = match segment {
+                None => digest,
+                Some(number) => digest.and_then(|digest| previous.chains.get(&digest)?.get(number as usize).copied()),
+            };
+            Ok((Input::Disk(file.clone()), known))
+        })
+    }
+
+    /// Reads exactly `size` bytes from `content`.
+    pub fn stream(&mut self, path: BString, executable: bool, size: u64, content: &mut dyn Read) -> Result<()> {
+        self.add(path.clone(), executable, size, None, |_, len| {
+            let mut bytes = vec![0; len];
+            content.read_exact(&mut bytes).doing(|| format!("read {path:?}"))?;
+            Ok((Input::Memory(bytes), None))
+        })
+    }
+
+    /// Adds what [`scan`](crate::scan) found. Special files are left out.
+    pub fn scanned(&mut self, path: BString, item: Scanned) -> Result<()> {
+        match item {
+            Scanned::File(file) => self.file(path, file),
+            Scanned::Symlink(target) => self.symlink(path, target),
+            Scanned::Folder => self.folder(path),
+            Scanned::Special => Ok(()),
+        }
+    }
+
+    /// Takes back the entries that `unwanted` picks, as a later image layer does.
+    pub fn remove(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
+        self.listing.entries.retain(|path, _| !unwanted(path));
+    }
+
+    /// A path given twice keeps its last content.
+    fn list(&mut self, path: BString, listed: Listed) -> Result<()> {
+        check_path(&path).map_err(Error::Invalid)?;
+        self.listing.entries.insert(path, listed);
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        path: BString,
+        executable: bool,
+        size: u64,
+        stamp: Option<Stamp>,
+        mut input: impl FnMut(Option<u32>, usize) -> Result<(Input, Option<Digest>)>,
+    ) -> Result<()> {
+        let file = self.listing.files.len() as u32;
+        // Cutting at certain names lets groups line up again after one file changes size.
+        let cut = self.group_len + size > SEGMENT || (self.group_len > SEGMENT / 2 && Digest::of(&path).0[0] < 4);
+        self.list(path, Listed::File { number: file, executable })?;
+        self.listing.files.push((size, stamp));
+        self.encoder.progress.expect(size);
+        let mut piece = |segment, len: u64| {
+            input(segment, len as usize).map(|(input, known)| Piece { file, segment, len: len as usize, input, known })
+        };
+        if size > SEGMENT {
+            for (number, offset) in (0..).zip((0..size).step_by(SEGMENT as usize)) {
+                self.send(vec![piece(Some(number), (size - offset).min(SEGMENT))?])?;
+            }
+        } else if size > 0 {
+            if cut {
+                self.flush()?;
+            }
+            self.group.push(piece(None, size)?);
+            self.group_len += size;
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.group_len = 0;
+        let group = mem::take(&mut self.group);
+        if group.is_empty() { Ok(()) } else { self.send(group) }
+    }
+
+    fn send(&self, job: Vec<Piece>) -> Result<()> {
+        // A worker's own error is reported in place of this one.
+        self.jobs.send(job).map_err(|_| Error::Invalid("the workers stopped".into()))
+    }
+}
+
+impl Store {
+    /// Stores the tree that `fill` describes. `source` names where it comes from: files that are
+    /// unchanged since the last tree of that source are not read again.
+    pub fn write_tree<E: From<Error>>(
+        &self,
+        source: Option<&[u8]>,
+        progress: &dyn Progress,
+        fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
+    ) -> Result<(Digest, Tree), E> {
+        let settled = (SystemTime::now() - TOO_FRESH).duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+        let encoder = Encoder {
+            previous: source.and_then(|source| Previous::load(self, source)).unwrap_or_default(),
+            packs: PackWriter::new(self.registry()),
+            progress,
+            written: Mutex::default(),
+        };
+        let (listing, encoded) = encode_all(&encoder, fill)?;
+        let (tree, frames) = listing.assemble(self, &encoder, encoded)?;
+        let packs = encoder.packs.finish()?;
+        let index = Index { tree: self.put(&tree)?, packs, frames };
+        self.registry().put(&Area::Indexes.key(index.tree), index.encode().into())?;
+        if let Some(source) = source {
+            let stamp = |entry: &Entry| match listing.entries[&entry.path] {
+                Listed::File { number, .. } => listing.files[number as usize].1.filter(|stamp| stamp.ctime < settled),
+                Listed::Other(_) => None,
+            };
+            Previous::save(self, source, &index, tree.entries().iter().map(stamp).collect())?;
+        }
+        Ok((index.tree, tree))
+    }
+}
+
+fn encode_all<E: From<Error>>(
+    encoder: &Encoder,
+    fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
+) -> Result<(Listing, Vec<Encoded>), E> {
+    let (jobs, queue) = bounded::<Vec<Piece>>(4);
+    // Taken by the first worker to fail, which stops the others and then the producer.
+    let queue = Mutex::new(Some(queue));
+    let work = || {
+        let mut workspace = None;
+        let next = || queue.lock().unwrap().as_ref()?.recv().ok();
+        let encoded =
+            std::iter::from_fn(next).map(|job| encoder.encode(&job, workspace.get_or_insert_with(Workspace::new)));
+        encoded.collect::<Result<Vec<_>>>().inspect_err(|_| *queue.lock().unwrap() = None)
+    };
+    thread::scope(|scope| {
+        let workers: Vec<_> = (0..workers()).map(|_| scope.spawn(work)).collect();
+        let mut writer = TreeWriter { encoder, jobs, group: Vec::new(), group_len: 0, listing: Listing::default() };
+        let filled = fill(&mut writer).and_then(|()| Ok(writer.flush()?));
+        drop(writer.jobs);
+        let mut encoded = Vec::new();
+        for worker in workers {
+            encoded.extend(worker.join().unwrap()?);
+        }
+        encoded.sort_by_key(|frame| frame.pieces[0]);
+        filled.map(|()| (writer.listing, encoded))
+    })
+}
+
+impl Listing {
+    fn assemble(&self, store: &Store, encoder: &Encoder, encoded: Vec<Encoded>) -> Result<(Tree, Vec<Frame>)> {
+        let mut hashes = vec![Vec::new(); self.files.len()];
+        for &(file, _, hash) in encoded.iter().flat_map(|frame| &frame.pieces) {
+            hashes[file as usize].push(hash);
+        }
+        let whole = |hashes: &Vec<Digest>| match hashes.as_slice() {
+            [] => Digest::of(b""),
+            [only] => *only,
+            chains => join_chains(chains),
+        };
+        let digests: Vec<Digest> = hashes.iter().map(whole).collect();
+        let entry = |(path, listed): (&BString, &Listed)| {
+            let node = match *listed {
+                Listed::File { number, executable } => {
+                    Node::File { digest: digests[number as usize], size: self.files[number as usize].0, executable }
+                }
+                Listed::Other(ref node) => node.clone(),
+            };
+            Entry { path: path.clone(), node }
+        };
+        let tree = Tree::new(self.entries.iter().map(entry).collect())?;
+        let numbered = tree.entries().iter().zip(0..);
+        let positions: HashMap<Digest, u32> = numbered.filter_map(|(entry, at)| Some((entry.file()?.0, at))).collect();
+        let position = |file: u32| positions.get(&digests[file as usize]).copied();
+
+        let (mut frames, mut segments) = (Vec::new(), HashSet::default());
+        for Encoded { pieces, mut extent } in encoded {
+            if let [(file, Some(number), chain)] = pieces[..] {
+                let entry = position(file).filter(|&entry| segments.insert((entry, number)));
+                frames.extend(entry.map(|entry| Frame { content: Content::Segment { entry, number, chain }, extent }));
+                continue;
+            }
+            let entries: Vec<u32> = pieces.iter().filter_map(|piece| position(piece.0)).collect();
+            if entries.is_empty() {
+                continue;
+            }
+            if entries.len() < pieces.len() {
+                // Bytes that were taken back must not travel with their neighbours.
+                let sizes =
+                    pieces.iter().map(|piece| (self.files[piece.0 as usize].0 as usize, position(piece.0).is_some()));
+                extent = encoder.without_dropped(store, extent, sizes)?;
+            }
+            frames.push(Frame { content: Content::Files(entries), extent });
+        }
+        Ok((tree, frames))
+    }
+}

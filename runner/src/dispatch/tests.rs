@@ -1,0 +1,161 @@
+//! Drives the dispatcher through simulated time.
+
+use super::*;
+
+struct Simulation<'a> {
+    dispatcher: Dispatcher<'a>,
+    startup: f64,
+    now: f64,
+    starts: Vec<Batch>,
+    ran: Vec<u32>,
+}
+
+fn queue(stage: u32, cases: std::ops::Range<u32>, needs: Needs) -> Queue {
+    let work = cases.map(|case| Work { case, ..Work::default() }).collect();
+    Queue { stage, suite: stage, needs, max_batch: usize::MAX, work, ..Queue::default() }
+}
+
+impl<'a> Simulation<'a> {
+    fn new(queues: Vec<Queue>, stages: Vec<Stage>, startup: f64, places: Places, retries: u32) -> Self {
+        let paces = queues.iter().map(|queue| (queue.suite, Pace::new(startup))).collect();
+        let dispatcher =
+            Dispatcher::new(queues, stages, paces, places, move |_, verdict| verdict.is_bad().then_some(retries));
+        Self { dispatcher, startup, now: 0.0, starts: Vec::new(), ran: Vec::new() }
+    }
+
+    /// `behave` gives a case's time and verdict, and whether it kills its GPU. A crash ends its batch.
+    fn run(
+        &mut self,
+        mut behave: impl FnMut(u32, &Batch) -> (f64, Verdict, bool),
+        mut check: impl FnMut(&[&Batch]),
+    ) -> Vec<Aftermath> {
+        let (mut running, mut aftermaths) = (Vec::<(f64, Batch, Results)>::new(), Vec::new());
+        loop {
+            while let Some(batch) = self.dispatcher.next(self.now) {
+                let mut results = Results { startup: self.startup, duration: self.startup, ..Results::default() };
+                for &case in &batch.cases {
+                    let (seconds, verdict, kills) = behave(case, &batch);
+                    results.duration += seconds;
+                    results.verdicts.push((case, verdict));
+                    results.lost.extend(batch.seat.devices.iter().filter(|_| kills));
+                    self.ran.push(case);
+                    if verdict == Verdict::Crashed {
+                        break;
+                    }
+                }
+                self.starts.push(batch.clone());
+                running.push((self.now + results.duration, batch, results));
+            }
+            check(&running.iter().map(|(_, batch, _)| batch).collect::<Vec<_>>());
+            running.sort_by(|a, b| b.0.total_cmp(&a.0));
+            let Some((end, batch, results)) = running.pop() else { return aftermaths };
+            self.now = end;
+            aftermaths.push(self.dispatcher.finish(&batch, &results));
+        }
+    }
+}
+
+fn simple(queue: Queue, startup: f64, jobs: u32, seconds: impl Fn(u32) -> f64) -> Simulation<'static> {
+    let mut simulation = Simulation::new(vec![queue], vec![Stage::default()], startup, Places::new(jobs, 0, 1), 0);
+    simulation.run(|case, _| (seconds(case), Verdict::Passed, false), |_| {});
+    simulation
+}
+
+#[test]
+fn lanes_end_together_however_the_slow_cases_lie() {
+    let patterns: [fn(u32) -> bool; 4] =
+        [|case| case % 16 == 0, |case| case < 25, |case| case % 4 == 1 && case > 300, |case| case % 13 == 5];
+    for slow in patterns {
+        let seconds = |case| if slow(case) { 0.2 } else { 0.005 };
+        let ideal = 0.3 + (0..400).map(seconds).sum::<f64>() / 4.0;
+        let took = simple(queue(0, 0..400, Needs::default()), 0.3, 4, seconds).now;
+        assert!(took < ideal * 1.25, "{took} against {ideal}");
+    }
+}
+
+#[test]
+fn a_slow_start_is_paid_once_for_each_lane() {
+    assert_eq!(simple(queue(0, 0..100_000, Needs::default()), 60.0, 8, |_| 0.01).starts.len(), 8);
+    assert_eq!(simple(queue(0, 0..100, Needs::default()), 0.3, 1, |_| 0.005).starts.len(), 1);
+}
+
+#[test]
+fn remembered_times_balance_giants_and_spare_needless_starts() {
+    let seconds = |case: u32| if case % 10 == 0 { 20.0 + f64::from(case) } else { 0.5 };
+    let mut known = queue(0, 0..120, Needs::default());
+    known.work.iter_mut().for_each(|work| work.estimate = Some(seconds(work.case) as f32));
+    let ideal = 5.0 + (0..120).map(seconds).sum::<f64>() / 4.0;
+    assert!(simple(known.clone(), 5.0, 4, seconds).now < ideal * 1.15);
+    known.work.iter_mut().for_each(|work| work.estimate = Some(0.001));
+    assert_eq!(simple(known, 5.0, 4, |_| 0.001).starts.len(), 1);
+}
+
+#[test]
+fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
+    for seed in 0..200 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (jobs, gpus, per_gpu) = (rng.u32(1..7), rng.usize(2..5), rng.u32(1..3));
+        let needs = |_| Needs {
+            slots: rng.u32(0..2),
+            gpus: rng.u32(0..3),
+            serial: rng.u8(..6) == 0,
+            exclusive: rng.bool(),
+            locks: ["a", "b"].into_iter().filter(|_| rng.u8(..4) == 0).map(Into::into).collect(),
+            resources: Vec::new(),
+        };
+        let needs: Vec<Needs> = (0..6).map(needs).collect();
+        let queues = (0..6).map(|at| queue(at, at * 30..at * 30 + 30, needs[at as usize].clone())).collect();
+        let stages: Vec<Stage> = (0..6)
+            .map(|at| Stage { after: (0..at).filter(|_| rng.u8(..5) == 0).collect(), set_up_by: Vec::new() })
+            .collect();
+        let mut simulation = Simulation::new(queues, stages.clone(), 0.01, Places::new(jobs, gpus, per_gpu), 0);
+        let check = |running: &[&Batch]| {
+            assert!(running.len() <= jobs as usize);
+            for (a, b) in running
+                .iter()
+                .flat_map(|a| running.iter().map(move |b| (a, b)))
+                .filter(|(a, b)| a.seat.slot != b.seat.slot)
+            {
+                let (own, other) = (&needs[a.suite as usize], &needs[b.suite as usize]);
+                let shares_gpu = a.seat.devices.iter().any(|device| b.seat.devices.contains(device));
+                assert!(!own.serial && !own.locks.iter().any(|lock| other.locks.contains(lock)), "seed {seed}");
+                assert!(!shares_gpu || (per_gpu > 1 && !own.exclusive), "seed {seed}");
+                assert!(!stages[a.suite as usize].after.contains(&b.suite), "seed {seed}");
+                assert_eq!(a.seat.devices.len(), own.gpus as usize);
+            }
+        };
+        simulation
+            .run(|_, _| (rng.f64(), if rng.u8(..10) == 0 { Verdict::Crashed } else { Verdict::Passed }, false), check);
+        simulation.ran.sort_unstable();
+        assert_eq!(simulation.ran, (0..180).collect::<Vec<_>>(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_case_that_kills_gpus_moves_once_and_the_rest_go_on() {
+    let on_gpu = || vec![queue(0, 0..40, Needs { gpus: 1, ..Needs::default() })];
+    let behave = |case, _: &Batch| (0.1, if case == 7 { Verdict::Crashed } else { Verdict::Passed }, case == 7);
+    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Places::new(8, 3, 1), 0);
+    let voided: Vec<u32> = simulation.run(behave, |_| {}).into_iter().flat_map(|aftermath| aftermath.voided).collect();
+    assert_eq!((voided, simulation.ran.len(), simulation.dispatcher.places.usable_gpus()), (vec![7], 41, 1));
+    assert!(simulation.dispatcher.stranded().is_none());
+
+    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Places::new(8, 1, 1), 0);
+    simulation.run(behave, |_| {});
+    assert!(simulation.dispatcher.stranded().is_some());
+}
+
+#[test]
+fn a_set_up_that_fails_all_its_retries_blocks_its_users_but_not_its_clean_up() {
+    let queues = (0..3).map(|at| queue(at, at..at + 1, Needs::default())).collect();
+    let stages = vec![
+        Stage::default(),
+        Stage { after: vec![0], set_up_by: vec![0] },
+        Stage { after: vec![0, 1], set_up_by: vec![] },
+    ];
+    let mut simulation = Simulation::new(queues, stages, 0.0, Places::new(4, 0, 1), 2);
+    let aftermaths =
+        simulation.run(|case, _| (1.0, if case == 0 { Verdict::Failed } else { Verdict::Passed }, false), |_| {});
+    assert_eq!(simulation.ran, [0, 0, 0, 2]);
+    assert_eq!(aftermaths[2].blocked, [(1, 0)]);
+}

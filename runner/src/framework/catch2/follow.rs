@@ -1,0 +1,153 @@
+//! Turns Catch2's XML into verdicts and readable output.
+
+use std::{mem, time::Duration};
+
+use quick_xml::events::BytesStart;
+
+use super::xml::{Token, Tokens, attribute};
+use crate::{
+    capture::Capture,
+    framework::{Finish, Folder, Follower, Report, Ticket, Tracker},
+    record::{Detail, Verdict},
+    sandbox::Ending,
+};
+
+/// Version 3's exit code when every case skipped itself.
+const ALL_SKIPPED: i32 = 4;
+
+#[derive(Default)]
+pub(super) struct Follow<'a> {
+    tokens: Tokens,
+    running: Option<Running<'a>>,
+    skips: u32,
+    done: bool,
+}
+
+struct Running<'a> {
+    ticket: Ticket,
+    output: Capture<'a>,
+    site: String,
+    result: Option<(Verdict, Duration)>,
+    /// Catch2 caught a signal; it closes its report, and then dies of it.
+    fatal: bool,
+    /// Text is being copied, and whether any has been.
+    copying: Option<bool>,
+    /// Blanks that are copied only if more text follows them.
+    blanks: Vec<u8>,
+}
+
+impl Running<'_> {
+    fn open(&mut self, tag: &BytesStart) {
+        let value = |name| attribute(tag, name);
+        let place = || format!("{}:{}", value("filename"), value("line"));
+        let mut failed = |what: &str| {
+            if self.site.is_empty() {
+                self.site = place();
+            }
+            format!("{}: {what}", place())
+        };
+        let (heading, copies) = match tag.name().as_ref() {
+            b"Section" => (format!("section: {}\n", value("name")), false),
+            b"Expression" if value("success") == "false" => (failed(&format!("{} failed\n", value("type"))), false),
+            b"Expression" => (format!("{}: {} passed\n", place(), value("type")), false),
+            b"Original" => ("  ".into(), true),
+            b"Expanded" => ("  with expansion: ".into(), true),
+            b"Info" => ("message: ".into(), true),
+            b"Warning" => ("warning: ".into(), true),
+            b"Skip" => (format!("{}: skipped: ", place()), true),
+            b"Failure" => (failed("failed: "), true),
+            b"Exception" => (failed("unexpected exception: "), true),
+            b"FatalErrorCondition" => (self.fatal = true, (failed("last assertion before: "), true)).1,
+            b"StdOut" | b"StdErr" => (String::new(), true),
+            b"OverallResult" => {
+                let verdict = match (value("success").as_str(), value("skips").as_str()) {
+                    ("true", "" | "0") => Verdict::Passed,
+                    ("true", _) => Verdict::Skipped,
+                    _ => Verdict::Failed,
+                };
+                let duration = value("durationInSeconds")
+                    .parse()
+                    .ok()
+                    .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+                self.result = Some((verdict, duration.unwrap_or_default()));
+                return;
+            }
+            _ => return,
+        };
+        self.output.write(heading.as_bytes());
+        self.copying = copies.then_some(false);
+    }
+
+    /// Copies text without the indentation that the XML writer puts around it.
+    fn text(&mut self, text: &[u8]) {
+        let Some(started) = &mut self.copying else { return };
+        let text = if *started { text } else { text.trim_ascii_start() };
+        let (words, blanks) = text.split_at(text.trim_ascii_end().len());
+        if !words.is_empty() || self.blanks.len() > 1 << 20 {
+            *started = true;
+            self.output.write(&mem::take(&mut self.blanks));
+            self.output.write(words);
+        }
+        self.blanks.extend(blanks);
+    }
+}
+
+impl<'a> Follow<'a> {
+    fn token(&mut self, token: Token, tracker: &mut Tracker<'a>) {
+        match (token, &mut self.running) {
+            (Token::Open(tag), None) if tag.name().as_ref() == b"TestCase" => {
+                let (ticket, output) = (tracker.claim(attribute(tag, "name").trim()), tracker.capture());
+                self.running = Some(Running {
+                    ticket,
+                    output,
+                    site: String::new(),
+                    result: None,
+                    fatal: false,
+                    copying: None,
+                    blanks: Vec::new(),
+                });
+            }
+            (Token::Close(b"Catch" | b"Catch2TestRun"), None) => self.done = true,
+            (Token::Open(tag), Some(case)) => case.open(tag),
+            (Token::Text(text), Some(case)) => case.text(text),
+            (Token::Close(b"TestCase"), Some(Running { result: Some((verdict, duration)), fatal: false, .. })) => {
+                let (verdict, duration) = (*verdict, *duration);
+                let Running { ticket, output, site, .. } = self.running.take().expect("just matched");
+                let site = if verdict.is_bad() { site } else { String::new() };
+                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.is_bad()) };
+                self.skips += u32::from(verdict == Verdict::Skipped);
+                tracker.end(ticket, Report { verdict, duration, detail });
+                tracker.restart_clock(None);
+            }
+            (Token::Close(_), Some(case)) => {
+                if case.copying.take().is_some() {
+                    case.blanks.clear();
+                    case.output.write(b"\n");
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Follower<'a> for Follow<'a> {
+    /// Catch2 collects the C++ streams itself. What goes around them is buffered, and cannot be placed.
+    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        tracker.outside.write(bytes);
+    }
+
+    fn channel(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        let mut tokens = mem::take(&mut self.tokens);
+        tokens.feed(bytes, |token| self.token(token, tracker));
+        self.tokens = tokens;
+    }
+
+    fn finish(&mut self, ending: &Ending, _: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+        if let Some(Running { ticket, output, site, .. }) = self.running.take() {
+            tracker.charge(ticket, ending, output, site);
+        }
+        // With failures, the exit code is a count or a constant, depending on the version.
+        let fits = |code: i32| tracker.failures > 0 || code == 0 || (code == ALL_SKIPPED && self.skips > 0);
+        Finish { clean: self.done && matches!(*ending, Ending::Exit(code) if fits(code)), shared: true }
+    }
+}

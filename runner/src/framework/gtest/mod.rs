@@ -1,0 +1,103 @@
+//! GoogleTest.
+//!
+//! Verdicts come from gtest's event stream, which reaches rockrun over loopback: tests cannot
+//! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
+//! The printed markers only say which case wrote what.
+
+mod follow;
+mod json;
+mod list;
+mod marker;
+mod names;
+
+use rockrun_bundler::Suite;
+use rockrun_policy::sdk::{GlobSet, glob_matches};
+
+use super::{Flags, Follower, Framework, ListError, Lister, Listing, Member};
+use crate::{
+    record::{Channel, Launch},
+    sandbox::{IO, PORT},
+};
+
+/// Each of these can drop cases or change how they are reported.
+const UNSAFE_VARIABLES: [&str; 18] = [
+    "GTEST_TOTAL_SHARDS",
+    "GTEST_SHARD_INDEX",
+    "GTEST_SHARD_STATUS_FILE",
+    "GTEST_FILTER",
+    "GTEST_FAIL_FAST",
+    "GTEST_FLAGFILE",
+    "GTEST_OUTPUT",
+    "GTEST_STREAM_RESULT_TO",
+    "GTEST_COLOR",
+    "GTEST_BRIEF",
+    "GTEST_PRINT_TIME",
+    "GTEST_LIST_TESTS",
+    "GTEST_REPEAT",
+    "GTEST_RANDOM_SEED",
+    "TESTBRIDGE_TEST_ONLY",
+    "TESTBRIDGE_TEST_RUNNER_FAIL_FAST",
+    "XML_OUTPUT_FILE",
+    "TEST_PREMATURE_EXIT_FILE",
+];
+
+/// gtest's report costs more than an empty case does. A larger batch goes without, and runs again
+/// the few cases that only the report could have settled.
+const MAX_REPORTED: usize = 20_000;
+
+const REPORT: &str = "report.json";
+
+pub(super) struct Gtest;
+
+impl Framework for Gtest {
+    fn prepare(&self, launch: &mut Launch, seed: u64) {
+        launch.drop_variables(&UNSAFE_VARIABLES);
+        // gtest takes seeds from 1 to 99,999, and reads 0 as "use the clock".
+        launch.argv.push(format!("--gtest_random_seed={}", seed.wrapping_sub(1) % 99_999 + 1));
+    }
+
+    fn list(&self, _: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+        list::list(launch, lister)
+    }
+
+    fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
+        let patterns = || cases.iter().map(|case| names::pattern(case.flags.own_name(case.name)));
+        let mut filter = String::from("--gtest_filter=");
+        patterns().for_each(|pattern| filter.extend([&pattern, ":"]));
+        filter.pop();
+        // A name that needs wildcards may match others, which are then ruled out by name.
+        let loose: Vec<_> = patterns().filter(|pattern| pattern.contains(['*', '?'])).collect();
+        if !loose.is_empty() {
+            let own: foldhash::HashSet<&str> = cases.iter().map(|case| case.flags.own_name(case.name)).collect();
+            let loose = GlobSet::new(loose);
+            let others = listed.iter().map(|case| case.flags.own_name(case.name));
+            let strangers = others
+                .filter(|name| !own.contains(name) && !loose.matches(&names::example(name)).is_empty())
+                .map(names::pattern);
+            let harmless =
+                strangers.filter(|pattern| !own.iter().any(|name| glob_matches(pattern, &names::example(name))));
+            filter += &format!("-{}", harmless.collect::<Vec<_>>().join(":"));
+        }
+        launch.files.push(("flags".into(), (filter + "\n").into()));
+        launch
+            .argv
+            .extend([format!("--gtest_flagfile={IO}/flags"), format!("--gtest_stream_result_to=127.0.0.1:{PORT}")]);
+        launch.argv.extend((cases.len() <= MAX_REPORTED).then(|| format!("--gtest_output=json:{IO}/{REPORT}")));
+        launch.argv.extend(
+            cases.iter().any(|case| case.flags.has(Flags::DISABLED)).then(|| "--gtest_also_run_disabled_tests".into()),
+        );
+        launch.channel = Channel::Socket;
+    }
+
+    fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
+        Box::new(follow::Follow::default())
+    }
+
+    fn fixture<'n>(&self, name: &'n str) -> &'n str {
+        name.split_once('.').map_or(name, |(suite, _)| suite)
+    }
+}
+
+pub(super) fn needs_wildcards(name: &str) -> bool {
+    matches!(names::pattern(name), std::borrow::Cow::Owned(pattern) if pattern.contains(['*', '?']))
+}

@@ -1,0 +1,93 @@
+//! The cases that a suite turned out to have.
+
+use foldhash::{HashMap, HashSet};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Flags(u8);
+
+impl Flags {
+    /// gtest runs it only if told to.
+    pub const DISABLED: Self = Self(1);
+    /// Catch2 leaves it out unless a filter picks it.
+    pub const HIDDEN: Self = Self(2);
+    /// Another case has the same name. Asking for one runs them all.
+    pub const TWIN: Self = Self(4);
+    /// A twin after the first, which has ` #N` added to its name.
+    pub const NUMBERED: Self = Self(8);
+
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    pub fn with(self, flag: Self, on: bool) -> Self {
+        Self(self.0 | if on { flag.0 } else { 0 })
+    }
+
+    /// The name by which the framework knows a case.
+    pub(crate) fn own_name(self, name: &str) -> &str {
+        name.rsplit_once(" #").filter(|_| self.has(Self::NUMBERED)).map_or(name, |(own, _)| own)
+    }
+}
+
+/// Names lie end to end, since there can be millions.
+#[derive(Default)]
+pub(crate) struct Listing {
+    names: String,
+    /// Where each name ends, its tags' position in `tag_sets`, and its flags.
+    items: Vec<(usize, u32, Flags)>,
+    pub tag_sets: Vec<Vec<String>>,
+    known_tags: HashMap<Vec<String>, u32>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Listed<'a> {
+    pub name: &'a str,
+    pub tags: u32,
+    pub flags: Flags,
+}
+
+impl Listing {
+    pub fn push(&mut self, name: &str, tags: Vec<String>, flags: Flags) {
+        let same_as_last = self.items.last().map(|item| item.1).filter(|&last| self.tag_sets[last as usize] == tags);
+        let tags = same_as_last.unwrap_or_else(|| {
+            *self.known_tags.entry(tags).or_insert_with_key(|tags| {
+                self.tag_sets.push(tags.clone());
+                self.tag_sets.len() as u32 - 1
+            })
+        });
+        self.names.push_str(name);
+        self.items.push((self.names.len(), tags, flags));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
+        let mut start = 0;
+        self.items.iter().map(move |&(end, tags, flags)| Listed {
+            name: &self.names[std::mem::replace(&mut start, end)..end],
+            tags,
+            flags,
+        })
+    }
+
+    /// Gives cases that share a name each one of their own, numbered in the order in which they run.
+    pub fn number_twins(self) -> Self {
+        let mut seen = HashSet::with_capacity_and_hasher(self.items.len(), Default::default());
+        let mut twins: HashMap<&str, u32> =
+            self.iter().filter(|case| !seen.insert(case.name)).map(|case| (case.name, 0)).collect();
+        if twins.is_empty() {
+            return self;
+        }
+        let mut numbered = Self::default();
+        for case in self.iter() {
+            let number = twins.get_mut(case.name).map_or(0, |count| (*count += 1, *count).1);
+            let name = if number > 1 { format!("{} #{number}", case.name) } else { case.name.to_owned() };
+            let flags = case.flags.with(Flags::TWIN, number > 0).with(Flags::NUMBERED, number > 1);
+            numbered.push(&name, self.tag_sets[case.tags as usize].clone(), flags);
+        }
+        numbered
+    }
+}

@@ -1,0 +1,139 @@
+//! Test frameworks. Each can list a suite's cases, ask for some of them, and follow a process that runs those.
+
+mod catch2;
+mod command;
+mod gtest;
+mod lines;
+mod listing;
+mod pytest;
+mod tracker;
+
+use std::{
+    fs::File,
+    io::{self, BufReader},
+    path::{Path, PathBuf},
+};
+
+use cap_std::{ambient_authority, fs::Dir};
+use rockrun_bundler::{Kind, Suite};
+
+pub(crate) use self::{
+    listing::{Flags, Listing},
+    tracker::{Member, Report, Ticket, Tracker},
+};
+use crate::{
+    record::Launch,
+    sandbox::{Ending, open_untrusted},
+};
+
+/// The name of a [`Channel::Fifo`](crate::record::Channel::Fifo) in a process's folder.
+pub(crate) const FIFO: &str = "channel";
+
+pub(crate) trait Framework: Sync {
+    /// Adjusts what every process of the suite starts with.
+    fn prepare(&self, launch: &mut Launch, seed: u64);
+
+    /// Finds the suite's cases, by as many processes as that takes.
+    fn list(&self, suite: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError>;
+
+    /// Makes `launch` run these cases and no others. There is at least one.
+    fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing);
+
+    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a>;
+
+    /// Cases with the same fixture share set-up, and are kept together when that costs little.
+    fn fixture<'n>(&self, name: &'n str) -> &'n str {
+        name
+    }
+
+    fn max_batch(&self) -> usize {
+        usize::MAX
+    }
+}
+
+pub(crate) fn of(kind: Kind) -> &'static dyn Framework {
+    match kind {
+        Kind::Gtest => &gtest::Gtest,
+        Kind::Catch2 => &catch2::Catch2,
+        Kind::Pytest => &pytest::Pytest,
+        Kind::Command => &command::Command,
+    }
+}
+
+/// Turns what a process writes into verdicts.
+pub(crate) trait Follower<'a> {
+    /// Its stdout and stderr, which are one pipe.
+    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>);
+
+    fn channel(&mut self, _bytes: &[u8], _tracker: &mut Tracker<'a>) {}
+
+    /// All output that was written before the channel's last bytes has now been delivered.
+    fn caught_up(&mut self, _tracker: &mut Tracker<'a>) {}
+
+    /// The channel closed, and the process lives on.
+    fn channel_lost(&mut self, _tracker: &mut Tracker<'a>) {}
+
+    /// Settles all that is open. A case that was running goes to [`Tracker::charge`].
+    fn finish(&mut self, ending: &Ending, folder: &Folder, tracker: &mut Tracker<'a>) -> Finish;
+}
+
+/// What a follower makes of a process as a whole.
+pub(crate) struct Finish {
+    /// The framework reached its normal end, with an exit code that fits its results.
+    pub clean: bool,
+    /// Cases' output could not be told apart.
+    pub shared: bool,
+}
+
+/// A process's own folder on disk.
+pub(crate) struct Folder(pub PathBuf);
+
+impl Folder {
+    /// A file that the process wrote in its `io` folder.
+    pub fn written(&self, name: &str) -> io::Result<BufReader<File>> {
+        let io = Dir::open_ambient_dir(self.0.join("io"), ambient_authority())?;
+        open_untrusted(&io, Path::new(name)).map(|file| BufReader::with_capacity(1 << 16, file))
+    }
+
+    /// Where the output of a process that lists cases goes.
+    pub fn printed_path(&self) -> PathBuf {
+        self.0.join("printed")
+    }
+
+    pub fn printed(&self) -> io::Result<BufReader<File>> {
+        File::open(self.printed_path()).map(|file| BufReader::with_capacity(1 << 16, file))
+    }
+}
+
+/// Runs the processes that list cases.
+pub(crate) trait Lister {
+    /// Runs `launch` until it ends, or until `enough`, which is asked now and then, says to stop it.
+    fn run(&mut self, launch: &Launch, enough: &mut dyn FnMut(&Folder) -> bool)
+    -> Result<(Ending, &Folder), ListError>;
+}
+
+pub(crate) enum ListError {
+    /// The suite's own fault, as the end of a sentence that starts "cannot list its cases: ".
+    Suite(String),
+    Other(crate::Error),
+}
+
+impl From<io::Error> for ListError {
+    fn from(why: io::Error) -> Self {
+        Self::Suite(why.to_string())
+    }
+}
+
+/// The error for a listing process that did not end well.
+fn expect_success(ending: &Ending) -> Result<(), ListError> {
+    match ending {
+        Ending::Exit(0) => Ok(()),
+        Ending::Exit(_) | Ending::Signal(_) => Err(ListError::Suite(format!("it ended with {ending}"))),
+        other => Err(ListError::Suite(other.to_string())),
+    }
+}
+
+/// Whether selecting this case takes knowledge of the suite's other names.
+pub(crate) fn needs_wildcards(name: &str) -> bool {
+    gtest::needs_wildcards(name)
+}

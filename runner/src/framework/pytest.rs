@@ -1,0 +1,132 @@
+//! pytest, through a small plugin that marks each case in the output.
+
+use std::{io::BufRead, time::Duration};
+
+use bstr::ByteSlice;
+use rockrun_bundler::{ROOT, Suite};
+use serde::Deserialize;
+
+use super::{
+    Finish, Flags, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
+    expect_success, lines::Lines,
+};
+use crate::{
+    capture::Capture,
+    record::{Detail, Launch, Verdict},
+    sandbox::{Ending, IO},
+};
+
+const PLUGIN: &str = include_str!("rockrun_pytest.py");
+
+/// Starts each of the plugin's lines.
+const MARK: &[u8] = b"\x1e\x1frockrun\x1f";
+
+/// pytest's exit code when it collected nothing.
+const NO_TESTS: i32 = 5;
+
+pub(super) struct Pytest;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Message {
+    Start(String),
+    End { verdict: Verdict, seconds: f64, site: String },
+    Done,
+}
+
+impl Framework for Pytest {
+    fn prepare(&self, launch: &mut Launch, seed: u64) {
+        launch.drop_variables(&["PYTEST_ADDOPTS"]);
+        let path = launch.env.get("PYTHONPATH").map_or_else(|| IO.into(), |own| format!("{own}:{IO}"));
+        // Without a fixed hash seed, ids that come from sets would differ between processes.
+        let variables = [
+            ("PYTHONPATH", path),
+            ("PYTHONHASHSEED", (seed as u32).to_string()),
+            ("PYTHONDONTWRITEBYTECODE", "1".into()),
+            ("PYTHONUNBUFFERED", "1".into()),
+        ];
+        launch.env.extend(variables.map(|(name, value)| (name.to_owned(), value)));
+        // rockrun does the capturing, so that output survives a crash and costs bounded memory.
+        launch
+            .argv
+            .extend(["-p", "rockrun_pytest", "-p", "no:cacheprovider", "--capture=no", "--color=no"].map(String::from));
+        launch.argv.push(format!("--rootdir={ROOT}"));
+        launch.files.push(("rockrun_pytest.py".into(), PLUGIN.into()));
+    }
+
+    fn list(&self, _: &Suite, mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+        launch.argv.extend(["--collect-only", "-qq"].map(String::from));
+        let (ending, folder) = lister.run(&launch, &mut |_| false)?;
+        if ending != Ending::Exit(NO_TESTS) {
+            expect_success(&ending)?;
+        }
+        let mut listing = Listing::default();
+        for line in folder.written("list")?.lines() {
+            let (name, markers): (String, Vec<String>) = serde_json::from_str(&line?).map_err(std::io::Error::from)?;
+            listing.push(&name, markers, Flags::default());
+        }
+        Ok(listing)
+    }
+
+    fn select(&self, launch: &mut Launch, cases: &[Member], _: &Listing) {
+        let names: Vec<&str> = cases.iter().map(|case| case.flags.own_name(case.name)).collect();
+        launch.files.push(("selection".into(), serde_json::to_vec(&names).expect("strings always encode").into()));
+    }
+
+    fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
+        Box::new(Follow::default())
+    }
+
+    fn fixture<'n>(&self, name: &'n str) -> &'n str {
+        name.split_once("::").map_or(name, |(module, _)| module)
+    }
+}
+
+#[derive(Default)]
+struct Follow<'a> {
+    lines: Lines,
+    running: Option<(Ticket, Capture<'a>)>,
+    done: bool,
+}
+
+impl<'a> Follow<'a> {
+    fn read(&mut self, at_end: bool, tracker: &mut Tracker<'a>) {
+        while let Some(line) = self.lines.peek(at_end) {
+            let marked = line
+                .split_once_str(MARK)
+                .and_then(|(text, message)| Some((text, Some(serde_json::from_slice(message).ok()?))));
+            let (text, message) = marked.unwrap_or((line, None));
+            self.running.as_mut().map_or(&mut tracker.outside, |(_, output)| output).write(text);
+            match (message, self.running.take()) {
+                (Some(Message::Start(name)), None) => self.running = Some((tracker.claim(&name), tracker.capture())),
+                (Some(Message::End { verdict, seconds, site }), Some((ticket, output))) => {
+                    let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.is_bad()) };
+                    tracker.end(
+                        ticket,
+                        Report { verdict, duration: Duration::try_from_secs_f64(seconds).unwrap_or_default(), detail },
+                    );
+                    tracker.restart_clock(None);
+                }
+                (Some(Message::Done), None) => self.done = true,
+                (_, running) => self.running = running,
+            }
+            let len = line.len();
+            self.lines.advance(len);
+        }
+    }
+}
+
+impl<'a> Follower<'a> for Follow<'a> {
+    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        self.lines.push(bytes);
+        self.read(false, tracker);
+    }
+
+    fn finish(&mut self, ending: &Ending, _: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+        self.read(true, tracker);
+        if let Some((ticket, output)) = self.running.take() {
+            tracker.charge(ticket, ending, output, String::new());
+        }
+        Finish { clean: self.done && *ending == Ending::Exit((tracker.failures > 0).into()), shared: false }
+    }
+}

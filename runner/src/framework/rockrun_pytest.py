@@ -1,0 +1,118 @@
+"""The pytest plugin through which rockrun lists, selects and follows cases."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent
+MARK = b"\x1e\x1frockrun\x1f"
+
+# A copy of stdout that tests cannot redirect, and the process that may write marks to it.
+OUT = os.dup(1)
+OWNER = os.getpid()
+
+SELECTION = FOLDER / "selection"
+WANTED: set[str] | None = set(json.loads(SELECTION.read_text())) if SELECTION.exists() else None
+FILES = {name.partition("::")[0] for name in WANTED or ()}
+REPORTS: list[pytest.TestReport] = []
+
+
+def write(data: bytes) -> None:
+    if os.getpid() == OWNER:
+        with open(OUT, "wb", closefd=False) as out:
+            out.write(data)
+
+
+def mark(message: object) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if not stream.closed:
+            stream.flush()
+    write(MARK + json.dumps(message).encode() + b"\n")
+
+
+def name_of(node_id: str) -> str:
+    return node_id.encode(errors="replace").decode()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, None]:
+    # rockrun spreads the cases itself, and must see each of them end.
+    for option, value in (("numprocesses", 0), ("dist", "no"), ("maxfail", 0)):
+        if hasattr(config.option, option):
+            setattr(config.option, option, value)
+    yield
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """Saves importing modules that hold none of this batch's cases."""
+    if WANTED is None or collection_path.suffix != ".py" or collection_path.name == "__init__.py":
+        return None
+    return None if os.path.relpath(collection_path, config.rootpath) in FILES else True
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, object, None]:
+    yield
+    if WANTED is not None:
+        items[:] = [item for item in items if name_of(item.nodeid) in WANTED]
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if WANTED is None:
+        with open(FOLDER / "list", "w") as out:
+            for item in session.items:
+                markers = sorted({marker.name for marker in item.iter_markers()} - {"parametrize"})
+                print(json.dumps([name_of(item.nodeid), markers]), file=out)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, None]:
+    """Mutes the progress letters and percentages, which would land in each case's output."""
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None:
+        yield
+        return
+    with open(os.devnull, "w") as nowhere:
+        shown, terminal._tw._file = terminal._tw._file, nowhere
+        yield
+        terminal._tw._file = shown
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logstart(nodeid: str) -> None:
+    if not REPORTS:
+        mark({"start": name_of(nodeid)})
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    REPORTS.append(report)
+    if report.failed or report.skipped:
+        skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
+        text = skip or getattr(report, "wasxfail", None) or report.longreprtext
+        write(f"{text}\n".encode(errors="replace"))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol() -> Generator[None, pytest.Item, None]:
+    outcome = yield
+    if getattr(outcome, "excinfo", None) or not REPORTS:
+        return
+    failed = next((report for report in REPORTS if report.failed), None)
+    passed = any(report.when == "call" and report.passed for report in REPORTS)
+    crash = getattr(failed and failed.longrepr, "reprcrash", None)
+    site = f"{os.path.relpath(crash.path, os.environ['ROCKRUN_ROOT'])}:{crash.lineno}" if crash else ""
+    verdict = "failed" if failed else "passed" if passed else "skipped"
+    mark({"end": {"verdict": verdict, "seconds": sum(report.duration for report in REPORTS), "site": site}})
+    REPORTS.clear()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish() -> None:
+    if WANTED is not None:
+        mark("done")

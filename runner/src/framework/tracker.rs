@@ -1,0 +1,267 @@
+//! Keeps account of one process's cases, whatever its framework.
+//!
+//! A case passes only by being claimed and then ended here. One that is never mentioned gets no
+//! verdict at all, and the dispatcher sees to it.
+
+use std::{
+    cell::OnceCell,
+    io, mem,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use rockrun_policy::sdk::glob_matches;
+
+use super::{Finish, Flags};
+use crate::{
+    capture::{Capture, Log, Secrets},
+    record::{Attempt, Detail, Event, Output, Problem, Verdict},
+    sandbox::Ending,
+};
+
+/// What GPU runtimes print before they abort, and what to call it.
+const GPU_FAULTS: [(&str, &str); 4] = [
+    ("GPU Hang", "GPU hang"),
+    ("HW Exception by GPU", "GPU hardware exception"),
+    ("Memory access fault by GPU", "GPU memory fault"),
+    ("DEVICE_LOST", "GPU reset"),
+];
+
+/// Work between cases, such as a suite's set-up, gets the limit of a case, but no less than this.
+const MIN_BETWEEN: Duration = Duration::from_secs(10);
+
+/// A case of a batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Member<'a> {
+    pub id: u32,
+    pub name: &'a str,
+    pub flags: Flags,
+    pub timeout: Duration,
+}
+
+/// One start of a case by the framework.
+#[derive(Clone, Debug)]
+pub(crate) enum Ticket {
+    Member {
+        at: u32,
+        order: u32,
+    },
+    /// The framework ran something that was not asked for.
+    Stranger(Box<str>),
+}
+
+/// What came of a case.
+pub(crate) struct Report {
+    pub verdict: Verdict,
+    pub duration: Duration,
+    pub detail: Detail,
+}
+
+pub(crate) struct Tracker<'a> {
+    pub members: &'a [Member<'a>],
+    /// What belongs to no case.
+    pub outside: Capture<'a>,
+    pub events: Vec<Event>,
+    /// When the first case began.
+    pub first_start: Option<Instant>,
+    /// How many cases went wrong, strangers included.
+    pub failures: u32,
+    pub has_problem: bool,
+    /// Why output could not be stored.
+    pub broken: Option<io::Error>,
+    suite: u32,
+    process: u32,
+    log: &'a Log,
+    secrets: &'a Secrets,
+    by_name: OnceCell<HashMap<&'a str, u32>>,
+    claimed: Vec<bool>,
+    claims: u32,
+    /// Cases usually run in the order in which they were listed.
+    expected: usize,
+    repeats: HashMap<String, u32>,
+    /// The limit on what is running now, and since when. No limit stands for between cases.
+    clock: (Option<Duration>, Option<Instant>),
+    between: Duration,
+    charged: bool,
+}
+
+impl<'a> Tracker<'a> {
+    pub fn new(members: &'a [Member<'a>], (suite, process): (u32, u32), log: &'a Log, secrets: &'a Secrets) -> Self {
+        Self {
+            members,
+            outside: Capture::new(secrets),
+            events: Vec::new(),
+            first_start: None,
+            failures: 0,
+            has_problem: false,
+            broken: None,
+            suite,
+            process,
+            log,
+            secrets,
+            by_name: OnceCell::new(),
+            claimed: vec![false; members.len()],
+            claims: 0,
+            expected: 0,
+            repeats: HashMap::default(),
+            clock: (None, None),
+            between: members.iter().map(|member| member.timeout).max().unwrap_or_default().max(MIN_BETWEEN),
+            charged: false,
+        }
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        if self.members.get(self.expected).is_some_and(|member| member.name == name) {
+            return Some(self.expected);
+        }
+        let by_name = self.by_name.get_or_init(|| self.members.iter().map(|member| member.name).zip(0..).collect());
+        by_name.get(name).map(|&at| at as usize)
+    }
+
+    /// Whether the batch has a case of this name that has not started.
+    pub fn awaits(&self, name: &str) -> bool {
+        self.position(name).is_some_and(|at| !self.claimed[at])
+    }
+
+    pub fn awaited(&self) -> Vec<&'a str> {
+        self.members
+            .iter()
+            .zip(&self.claimed)
+            .filter(|(_, claimed)| !**claimed)
+            .map(|(member, _)| member.name)
+            .collect()
+    }
+
+    /// Notes that the framework has started a case, and starts its clock.
+    pub fn claim(&mut self, name: &str) -> Ticket {
+        let first = self.position(name);
+        let at = first.filter(|&at| !self.claimed[at]).or_else(|| {
+            let times = self.repeats.entry(name.to_owned()).or_insert(u32::from(first.is_some()));
+            *times += 1;
+            let twin = format!("{name} #{times}");
+            self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.has(Flags::NUMBERED))
+        });
+        self.first_start.get_or_insert_with(Instant::now);
+        self.clock = (at.map(|at| self.members[at].timeout), None);
+        let Some(at) = at else { return Ticket::Stranger(name.into()) };
+        (self.claimed[at], self.expected, self.claims) = (true, at + 1, self.claims + 1);
+        Ticket::Member { at: at as u32, order: self.claims - 1 }
+    }
+
+    /// Restarts the clock: for a case with this limit, or for what lies between cases.
+    pub fn restart_clock(&mut self, limit: Option<Duration>) {
+        self.clock = (limit, None);
+    }
+
+    /// Why the process has taken too long, if it has. Reading the time here, and not for each case, keeps cases cheap.
+    pub fn overdue(&mut self, began: Instant, startup: Duration) -> Option<String> {
+        let shown = humantime::format_duration;
+        let elapsed = self.clock.1.get_or_insert_with(Instant::now).elapsed();
+        match (self.first_start, self.clock.0) {
+            (None, _) => (began.elapsed() > startup).then(|| format!("started no case within {}", shown(startup))),
+            (_, Some(limit)) => (elapsed > limit).then(|| format!("timed out after {}", shown(limit))),
+            (_, None) => (elapsed > self.between).then(|| format!("hung for {} outside any case", shown(self.between))),
+        }
+    }
+
+    pub fn capture(&self) -> Capture<'a> {
+        Capture::new(self.secrets)
+    }
+
+    /// Moves output to the log. More of it is kept if it is `important`.
+    pub fn store(&mut self, capture: Capture, important: bool) -> Option<Output> {
+        capture.store(self.log, important).unwrap_or_else(|why| self.broken.replace(why).and(None))
+    }
+
+    /// Gives a case its verdict.
+    pub fn end(&mut self, ticket: Ticket, Report { verdict, duration, mut detail }: Report) {
+        self.failures += u32::from(verdict.is_bad());
+        match ticket {
+            Ticket::Member { at, order } => {
+                let has_detail = detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
+                let detail = has_detail.then(|| {
+                    (detail.cause, detail.site) = (self.secrets.masked(detail.cause), self.secrets.masked(detail.site));
+                    Box::new(detail)
+                });
+                let (case, microseconds) = (self.members[at as usize].id, duration.as_micros() as u64);
+                self.events.push(Event::Attempt(Attempt {
+                    case,
+                    process: self.process,
+                    order,
+                    verdict,
+                    microseconds,
+                    detail,
+                    void: false,
+                }));
+            }
+            Ticket::Stranger(name) if verdict.is_bad() && !self.came_along(&name) => {
+                self.problem(format!("{name} failed, having run unasked or a second time"), detail.output);
+            }
+            Ticket::Stranger(_) => {}
+        }
+    }
+
+    /// Whether the framework cannot tell this name from one that was asked for. Such a case gets
+    /// its own verdict elsewhere, if it is planned at all.
+    fn came_along(&self, stranger: &str) -> bool {
+        self.members.iter().any(|member| {
+            let own = member.flags.own_name(member.name);
+            let loose = own.to_lowercase().replace(['-', ':'], "?").replace("_idxid", "_id*");
+            (own != stranger || member.flags.has(Flags::TWIN)) && glob_matches(&loose, &stranger.to_lowercase())
+        })
+    }
+
+    /// Blames the end of the process on a case that was running.
+    pub fn charge(&mut self, ticket: Ticket, ending: &Ending, output: Capture, site: String) {
+        if *ending == Ending::Stopped {
+            return;
+        }
+        let fault = GPU_FAULTS.iter().find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
+        let cause = match (fault, ending) {
+            (Some((_, fault)), _) => format!("{fault}, {ending}"),
+            (None, Ending::Exit(_)) => format!("{ending} in the middle of the case"),
+            (None, _) => ending.to_string(),
+        };
+        let verdict = match ending {
+            Ending::TimedOut(_) => Verdict::TimedOut,
+            Ending::NotStarted(_) => Verdict::Failed,
+            _ => Verdict::Crashed,
+        };
+        self.charged |= matches!(ticket, Ticket::Member { .. });
+        let (duration, output) =
+            (self.clock.1.map(|since| since.elapsed()).unwrap_or_default(), self.store(output, true));
+        self.end(ticket, Report { verdict, duration, detail: Detail { cause, site, output } });
+    }
+
+    /// Records a failure that is no case's.
+    pub fn problem(&mut self, message: String, output: Option<Output>) {
+        self.has_problem = true;
+        let message = self.secrets.masked(message);
+        self.events.push(Event::Problem(Problem { suite: self.suite, process: Some(self.process), message, output }));
+    }
+
+    /// Judges the process itself, and returns what it printed outside its cases.
+    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Option<Output> {
+        let (unreported, stopped) = (self.awaited(), *ending == Ending::Stopped);
+        // A failed case would otherwise explain the exit code that a sanitizer's report also gives.
+        let leaked = *ending != Ending::Exit(0) && self.outside.mentions("ERROR: LeakSanitizer");
+        let how = match ending {
+            Ending::Exit(_) | Ending::Signal(_) => format!("the process ended with {ending}"),
+            Ending::TimedOut(why) => format!("the process {why}"),
+            _ => ending.to_string(),
+        };
+        if stopped || self.charged {
+        } else if self.claims == 0 && !self.has_problem {
+            self.problem(
+                format!("{how}, and reported none of its {} cases, such as {}", unreported.len(), unreported[0]),
+                None,
+            );
+        } else if leaked {
+            self.problem(format!("a leak was reported at exit, and {how}"), None);
+        } else if !finish.clean && !self.has_problem {
+            self.problem(format!("{how}, and no case accounts for that"), None);
+        }
+        let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
+        self.store(outside, self.failures > 0 || self.has_problem)
+    }
+}

@@ -1,0 +1,107 @@
+//! Intel GPUs, from their render nodes in sysfs.
+
+use std::{path::Path, sync::Arc};
+
+use super::{Device, Gpu, Host, Surroundings, Vendor, attribute, driver_version, numbered};
+
+pub(super) struct Intel;
+
+/// Sysfs gives only a PCI id.
+fn platform(device_id: u32) -> String {
+    match device_id {
+        0x0b69 | 0x0b6e | 0x0bd0..=0x0bdb => "pvc".into(),
+        0x4f80..=0x4f88 | 0x5690..=0x56c2 => "dg2".into(),
+        0xe202..=0xe223 => "bmg".into(),
+        0x7d40 | 0x7d45 | 0x7d55 | 0x7d60 | 0x7dd5 => "mtl".into(),
+        0x6420 | 0x64a0 | 0x64b0 => "lnl".into(),
+        _ => format!("intel_{device_id:04x}"),
+    }
+}
+
+/// How many devices Level Zero makes of the card in its flat mode.
+fn tiles(pci: &Path, arch: &str) -> usize {
+    let card = numbered(&pci.join("drm"), "card").first().map(|card| pci.join(format!("drm/card{card}/gt")));
+    let units = numbered(pci, "tile").len().max(card.map_or(0, |folder| numbered(&folder, "gt").len()));
+    // On other platforms a second unit is the media engine.
+    if arch == "pvc" { units.max(1) } else { 1 }
+}
+
+impl Vendor for Intel {
+    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host) {
+        let class = around.root.join("sys/class/drm");
+        let mut cards: Vec<(Device, usize)> = Vec::new();
+        for minor in numbered(&class, "renderD") {
+            let id = format!("renderD{minor}");
+            let (pci, node) = (class.join(&id).join("device"), Path::new("/dev/dri").join(&id));
+            let uevent = attribute(pci.join("uevent"));
+            let field = |key: &str| uevent.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+            if attribute(pci.join("vendor")) != "0x8086"
+                || !["i915", "xe"].contains(&field("DRIVER="))
+                || !host.can_open(&node)
+            {
+                continue;
+            }
+            let device_id =
+                u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16).unwrap_or(0);
+            let (arch, name) = (platform(device_id), format!("Intel device {device_id:04x}"));
+            let tiles = tiles(&pci, &arch);
+            let link =
+                (format!("/dev/dri/by-path/pci-{}-render", field("PCI_SLOT_NAME=")).into(), Path::new("..").join(&id));
+            let gpu = Gpu {
+                vendor: "intel".into(),
+                id,
+                arch,
+                name,
+                driver: driver_version(&around.root, field("DRIVER=")),
+                ..Gpu::default()
+            };
+            host.probed_nodes.push(node.clone());
+            cards.push((
+                Device {
+                    gpu,
+                    nodes: vec![node],
+                    links: vec![link],
+                    selector: cards.len().to_string(),
+                    vendor: self.clone(),
+                },
+                tiles,
+            ));
+        }
+        let mask = around.env.get("ZE_AFFINITY_MASK").filter(|mask| !mask.is_empty());
+        let composite = around.env.get("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode == "COMPOSITE");
+        let mut first_tile = 0;
+        for (card, (device, tiles)) in cards.into_iter().enumerate() {
+            let lists = |word: String| mask.is_none_or(|mask| mask.split(',').any(|listed| listed.trim() == word));
+            let allowed = |tile: usize| {
+                if composite {
+                    lists(card.to_string()) || lists(format!("{card}.{tile}"))
+                } else {
+                    lists((first_tile + tile).to_string())
+                }
+            };
+            if (0..tiles).all(allowed) {
+                host.devices.push(device);
+            } else {
+                host.obstruct(
+                    format!("ZE_AFFINITY_MASK leaves out all or part of {}", device.gpu.id),
+                    "rockrun uses whole cards only",
+                );
+            }
+            first_tile += tiles;
+        }
+    }
+
+    /// Neither driver publishes its state, so being able to open the node is the whole check.
+    fn fault(&self, _: &Path, _: &Device) -> Option<String> {
+        None
+    }
+
+    fn selection_variable(&self) -> &'static str {
+        "ZE_AFFINITY_MASK"
+    }
+
+    /// One device for each card; and SYCL fails, rather than taking the CPU, if the GPU is gone.
+    fn defaults(&self) -> &'static [(&'static str, &'static str)] {
+        &[("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE"), ("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")]
+    }
+}

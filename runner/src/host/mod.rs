@@ -1,0 +1,286 @@
+//! The machine that tests run on: its GPUs, and what a replay needs to know of the rest.
+
+mod amd;
+mod facts;
+mod intel;
+mod nvidia;
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
+
+pub use facts::{Difference, HostFacts};
+use rockrun_bundler::Suite;
+use rockrun_policy::sdk::{self, arch_matches};
+use serde::{Deserialize, Serialize};
+
+/// A driver that takes longer than this to answer has hung.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Variables by which a scheduler or a user hands out GPUs.
+pub const ALLOCATION_VARIABLES: [&str; 5] =
+    ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"];
+
+/// What detection may look at.
+#[derive(Clone, Debug)]
+pub struct Surroundings {
+    /// The folder that holds `sys` and `dev`.
+    pub root: PathBuf,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub vendor: String,
+    /// The name of its device node, such as `renderD128` or `nvidia0`.
+    pub id: String,
+    /// The target with its features, such as `gfx90a:xnack-`.
+    pub arch: String,
+    pub name: String,
+    /// In bytes; zero if not known.
+    pub memory: u64,
+    pub driver: String,
+    pub firmware: String,
+}
+
+/// A GPU that this process may use.
+#[derive(Clone)]
+pub struct Device {
+    pub gpu: Gpu,
+    /// Its device nodes, shared ones included, as absolute paths under the root.
+    pub(crate) nodes: Vec<PathBuf>,
+    /// Symlinks under `/dev`, with their targets.
+    pub(crate) links: Vec<(PathBuf, PathBuf)>,
+    /// What picks it in its runtime's variable, when every node is visible.
+    selector: String,
+    vendor: Arc<dyn Vendor>,
+}
+
+/// A maker of GPUs.
+trait Vendor: Send + Sync {
+    /// Adds its usable GPUs, and says what is wrong with the others.
+    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host);
+
+    /// Why the device can no longer be trusted with tests.
+    fn fault(&self, root: &Path, device: &Device) -> Option<String>;
+
+    /// The variable that limits its runtime to some devices.
+    fn selection_variable(&self) -> &'static str;
+
+    /// Variables that a test gets unless its suite says otherwise.
+    fn defaults(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+}
+
+/// Something that keeps a GPU from being used, and the way out.
+#[derive(Clone, Debug, Serialize)]
+pub struct Obstacle {
+    pub problem: String,
+    pub fix: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Host {
+    pub devices: Vec<Device>,
+    pub obstacles: Vec<Obstacle>,
+    pub(crate) root: PathBuf,
+    /// Every node that a runtime opens while it counts devices, allocated to this process or not.
+    pub(crate) probed_nodes: Vec<PathBuf>,
+}
+
+/// Runs `work`, giving up on it if it blocks in a driver.
+fn patiently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(PATIENCE).ok()
+}
+
+impl Host {
+    pub fn detect(around: &Surroundings) -> Self {
+        let mut host = Self { root: around.root.clone(), ..Self::default() };
+        let vendors: [Arc<dyn Vendor>; 3] =
+            [Arc::new(amd::Amd), Arc::new(nvidia::Nvidia::default()), Arc::new(intel::Intel)];
+        for vendor in vendors {
+            let (around, mut next) = (around.clone(), host.clone());
+            match patiently(move || (vendor.find(&around, &mut next), next).1) {
+                Some(next) => host = next,
+                None => host
+                    .obstruct("a GPU driver does not answer", "look in the kernel's log; the machine may need a reset"),
+            }
+        }
+        host
+    }
+
+    fn obstruct(&mut self, problem: impl Into<String>, fix: impl Into<String>) {
+        self.obstacles.push(Obstacle { problem: problem.into(), fix: fix.into() });
+    }
+
+    /// Opens a node, as only that shows what a device cgroup allows.
+    fn can_open(&mut self, node: &Path) -> bool {
+        let Err(cause) = open_node(&self.root, node) else { return true };
+        let fix = match cause.raw_os_error() {
+            Some(libc::EACCES) => "join the group that owns it, usually `render` or `video`",
+            Some(libc::ENOENT) => "load the driver, or pass the device into this container",
+            _ => "none is needed if it belongs to another job",
+        };
+        self.obstruct(format!("cannot open {}: {cause}", node.display()), fix);
+        false
+    }
+
+    /// Keeps the devices that `variable` lists, in its order. As in the runtimes, a word that names
+    /// no device ends the list.
+    fn allocate(
+        &mut self,
+        devices: Vec<Device>,
+        variable: &str,
+        list: &str,
+        named: impl Fn(&str) -> Option<usize>,
+    ) -> Vec<Device> {
+        let mut chosen = Vec::new();
+        for word in list.split(',').map(str::trim) {
+            match word.parse().ok().or_else(|| named(word)).filter(|at| *at < devices.len() && !chosen.contains(at)) {
+                Some(at) => chosen.push(at),
+                None => break,
+            }
+        }
+        if chosen.len() < devices.len() {
+            let problem =
+                format!("{variable}={list} leaves out {} of {} GPUs", devices.len() - chosen.len(), devices.len());
+            self.obstruct(problem, "none is needed if that is the allocation");
+        }
+        chosen.into_iter().map(|at| devices[at].clone()).collect()
+    }
+
+    /// Why the device is no longer fit for tests, if it is not.
+    pub(crate) fn fault(&self, device: &Device) -> Option<String> {
+        let (root, device) = (self.root.clone(), device.clone());
+        let check = move || {
+            let closed = |node: &PathBuf| {
+                open_node(&root, node).err().map(|why| format!("cannot open {}: {why}", node.display()))
+            };
+            device.nodes.iter().find_map(closed).or_else(|| device.vendor.fault(&root, &device))
+        };
+        patiently(check).unwrap_or_else(|| Some("its driver does not answer".into()))
+    }
+
+    /// Narrows the host to GPUs of one kind, so that one policy decision holds for all of them:
+    /// the kind that most suites can use, and then the one with the most memory.
+    pub(crate) fn keep_one_kind(&mut self, suites: &[&Suite]) {
+        let rank =
+            |device: &&Device| (suites.iter().filter(|suite| device.gpu.suits(suite)).count(), device.gpu.memory);
+        if let Some(best) = self.devices.iter().rev().max_by_key(rank).map(|device| device.gpu.clone()) {
+            self.devices.retain(|device| (&device.gpu.arch, &device.gpu.name) == (&best.arch, &best.name));
+        }
+    }
+
+    pub fn gpus(&self) -> Vec<Gpu> {
+        self.devices.iter().map(|device| device.gpu.clone()).collect()
+    }
+}
+
+impl Device {
+    pub(crate) fn defaults(&self) -> &'static [(&'static str, &'static str)] {
+        self.vendor.defaults()
+    }
+
+    /// The variable that shows a runtime these devices alone.
+    pub(crate) fn selection(devices: &[&Device]) -> Option<(&'static str, String)> {
+        let selectors: Vec<&str> = devices.iter().map(|device| device.selector.as_str()).collect();
+        Some((devices.first()?.vendor.selection_variable(), selectors.join(",")))
+    }
+}
+
+impl Gpu {
+    /// A stand-in for previews, of which only the target is known.
+    pub fn assumed(arch: &str) -> Self {
+        let vendor = match arch.get(..3) {
+            Some("gfx") => "amd",
+            Some("sm_") => "nvidia",
+            _ => "intel",
+        };
+        Self { vendor: vendor.into(), arch: arch.into(), ..Self::default() }
+    }
+
+    pub fn target(&self) -> &str {
+        self.arch.split(':').next().unwrap_or_default()
+    }
+
+    /// `gfx94X` for `gfx942`. Other vendors' targets stand for themselves.
+    pub fn family(&self) -> String {
+        match self.target() {
+            target if target.starts_with("gfx") && !target.contains('X') => format!("{}X", &target[..target.len() - 1]),
+            target => target.split('-').next().unwrap_or_default().into(),
+        }
+    }
+
+    /// The runtime through which a suite would use it.
+    pub(crate) fn backend(&self, suite: &Suite) -> Option<&'static str> {
+        let native = match self.vendor.as_str() {
+            "amd" => "hip",
+            "nvidia" => "cuda",
+            _ => "level-zero",
+        };
+        [native, "opencl"]
+            .into_iter()
+            .find(|name| suite.backends.is_empty() || suite.backends.iter().any(|used| used == name))
+    }
+
+    /// Whether the suite has a runtime and code for it.
+    pub(crate) fn suits(&self, suite: &Suite) -> bool {
+        let level = |name: &str, prefix| name.strip_prefix(prefix)?.trim_end_matches(['a', 'f']).parse::<u32>().ok();
+        let runs = |target: &String| match (level(&self.arch, "sm_"), level(target, "sm_"), level(target, "compute_")) {
+            (Some(have), Some(built), _) => have / 10 == built / 10 && have >= built,
+            (Some(have), _, Some(built)) => have >= built,
+            // A process chooses its own features, through HSA_XNACK.
+            _ => arch_matches(target.split(':').next().unwrap_or_default(), &self.arch),
+        };
+        self.backend(suite).is_some() && (suite.targets.is_empty() || suite.targets.iter().any(runs))
+    }
+
+    /// GPUs of one kind, as a policy sees them from a process whose `HSA_XNACK` is `xnack`.
+    pub(crate) fn for_policy(gpus: &[Self], xnack: Option<&str>) -> Option<sdk::Gpu> {
+        let Self { vendor, arch, name, driver, firmware, .. } = gpus.first()?.clone();
+        let arch = match xnack {
+            Some("1") => arch.replace("xnack-", "xnack+"),
+            Some("0") => arch.replace("xnack+", "xnack-"),
+            _ => arch,
+        };
+        let memory = gpus.iter().map(|gpu| gpu.memory).min()?;
+        Some(sdk::Gpu { vendor, arch, name, count: gpus.len() as u32, memory, driver, firmware })
+    }
+}
+
+/// An absolute path, under another root.
+pub(crate) fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
+    root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+}
+
+fn open_node(root: &Path, node: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).open(under(root, node))
+}
+
+/// A one-line file of sysfs; empty if there is none.
+fn attribute(path: PathBuf) -> String {
+    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+/// The numbers that follow `prefix` in a folder's names, in order.
+fn numbered(folder: &Path, prefix: &str) -> Vec<u32> {
+    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
+    let mut numbers: Vec<u32> = folder.read_dir().into_iter().flatten().flatten().filter_map(number).collect();
+    numbers.sort_unstable();
+    numbers
+}
+
+/// A kernel module's own version, or else the kernel's.
+fn driver_version(root: &Path, module: &str) -> String {
+    let version = attribute(root.join("sys/module").join(module).join("version"));
+    if version.is_empty() { rustix::system::uname().release().to_string_lossy().into_owned() } else { version }
+}

@@ -1,0 +1,31 @@
+//! Plans, sandboxes, runs, records and replays the tests of a bundle.
+//!
+//! ```text
+//! session → discover → plan → dispatch ⇄ process → events → record → reports
+//!                               ↑                             │
+//!                               └────────── replay ───────────┘
+//! ```
+
+mod capture;
+pub mod diff;
+mod discover;
+mod dispatch;
+mod engine;
+mod error;
+mod framework;
+pub mod host;
+mod launch;
+pub mod plan;
+mod process;
+pub mod record;
+pub mod replay;
+pub mod report;
+mod run;
+pub mod sandbox;
+mod session;
+mod timings;
+
+pub use engine::{Observer, Quiet};
+pub use error::{Error, ErrorKind, Result};
+pub use run::{RunOptions, run};
+pub use session::{Session, Setup, Variables, probe_sandbox};

@@ -1,0 +1,157 @@
+//! Which cases run, and how. A plan is fixed before the first test starts, and stored with the run.
+
+mod build;
+mod check;
+mod entries;
+mod expression;
+mod order;
+mod select;
+mod shard;
+
+use std::time::Duration;
+
+use rockrun_policy::sdk::{Action, Ruling};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::order::Order;
+pub use self::{
+    build::{PlanOptions, Planned},
+    check::{Finding, check_policy},
+    expression::Expression,
+    select::Selection,
+};
+use crate::framework::{Flags, Member};
+
+/// Marks a case that is in a plan only to keep its batch whole.
+pub(crate) const NO_SHARD: u32 = u32::MAX;
+
+/// Field order is the stored format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    /// One for each of the bundle's suites.
+    pub suites: Vec<PlannedSuite>,
+    /// Every case's name, end to end.
+    names: String,
+    pub cases: Vec<PlannedCase>,
+    pub decisions: Vec<Decision>,
+    pub tag_sets: Vec<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedSuite {
+    pub name: String,
+    /// How many times each of its cases runs.
+    pub rounds: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlannedCase {
+    name_len: u32,
+    name_start: u32,
+    pub suite: u32,
+    pub decision: u32,
+    pub tags: u32,
+    pub shard: u32,
+    pub(crate) flags: Flags,
+}
+
+/// What the policy, the suite and the options together say of a case.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Decision {
+    pub excluded: bool,
+    pub timeout: Duration,
+    pub retries: u32,
+    pub rulings: Vec<Ruling>,
+}
+
+/// Which ways of going wrong, or right, a known failure allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Known {
+    pub crash: bool,
+    pub timeout: bool,
+    pub flaky: bool,
+}
+
+impl Plan {
+    pub fn name(&self, case: u32) -> &str {
+        let case = &self.cases[case as usize];
+        &self.names[case.name_start as usize..][..case.name_len as usize]
+    }
+
+    pub fn suite(&self, case: u32) -> &PlannedSuite {
+        &self.suites[self.cases[case as usize].suite as usize]
+    }
+
+    pub fn decision(&self, case: u32) -> &Decision {
+        &self.decisions[self.cases[case as usize].decision as usize]
+    }
+
+    pub fn tags(&self, case: u32) -> &[String] {
+        &self.tag_sets[self.cases[case as usize].tags as usize]
+    }
+
+    pub fn ids(&self) -> std::ops::Range<u32> {
+        0..self.cases.len() as u32
+    }
+
+    /// The cases that a shard runs.
+    pub fn runnable(&self, shard: u32) -> impl Iterator<Item = u32> + '_ {
+        self.ids().filter(move |&id| self.cases[id as usize].shard == shard && !self.decision(id).excluded)
+    }
+
+    pub(crate) fn member(&self, id: u32) -> Member<'_> {
+        Member { id, name: self.name(id), flags: self.cases[id as usize].flags, timeout: self.decision(id).timeout }
+    }
+
+    /// Checks a stored plan's references.
+    pub(crate) fn validate(&self) -> Result<(), &'static str> {
+        let sound = |case: &PlannedCase| {
+            self.names.get(case.name_start as usize..).is_some_and(|rest| rest.is_char_boundary(case.name_len as usize))
+                && (case.suite as usize) < self.suites.len()
+                && (case.decision as usize) < self.decisions.len()
+                && (case.tags as usize) < self.tag_sets.len()
+        };
+        let rounds = self.suites.iter().all(|suite| suite.rounds > 0);
+        if rounds && self.cases.iter().all(sound) { Ok(()) } else { Err("its plan refers to what it does not hold") }
+    }
+}
+
+impl Decision {
+    pub fn actions(&self) -> impl DoubleEndedIterator<Item = &Action> {
+        self.rulings.iter().map(|ruling| &ruling.action)
+    }
+
+    /// Several rules together allow what any of them does.
+    pub fn known_failure(&self) -> Option<Known> {
+        let known = self.actions().filter_map(|action| match *action {
+            Action::KnownFailure { crash, timeout, flaky } => Some(Known { crash, timeout, flaky }),
+            _ => None,
+        });
+        known.reduce(|a, b| Known {
+            crash: a.crash || b.crash,
+            timeout: a.timeout || b.timeout,
+            flaky: a.flaky || b.flaky,
+        })
+    }
+
+    pub fn allows_flaky(&self) -> bool {
+        self.actions().any(|action| matches!(action, Action::AllowFlaky | Action::KnownFailure { flaky: true, .. }))
+    }
+
+    /// The ruling that excludes the case, or else the one that makes it a known failure.
+    pub fn deciding(&self) -> Option<&Ruling> {
+        self.rulings.iter().find(|ruling| match ruling.action {
+            Action::Skip => self.excluded,
+            Action::KnownFailure { .. } => !self.excluded,
+            _ => false,
+        })
+    }
+
+    /// That ruling's reason, with its link and source.
+    pub fn reason(&self) -> String {
+        let Some(Ruling { reason, source, link, .. }) = self.deciding() else { return String::new() };
+        let details: Vec<&str> =
+            [link, source].into_iter().filter(|text| !text.is_empty()).map(String::as_str).collect();
+        if details.is_empty() { reason.clone() } else { format!("{reason} ({})", details.join(", ")) }
+    }
+}

@@ -1,0 +1,160 @@
+//! The options that choose cases.
+
+use std::fmt;
+
+use foldhash::{HashMap, HashSet};
+use regex::bytes::Regex;
+use rockrun_bundler::{Bundle, Entry, Kind, Suite, cmake_regex};
+use rockrun_policy::sdk::glob_matches;
+
+use super::Expression;
+use crate::{Error, Result};
+
+const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];
+
+/// Labels of this form mark the entry that stands in for another on some GPUs.
+const GPU_LABEL: &str = "ex_gpu_";
+
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub keyword: Option<Expression>,
+    /// Globs on suites' names.
+    pub suites: Vec<String>,
+    /// As in CTest: each expression must match a label; and an entry is left out if each of the others does.
+    pub labels: Vec<String>,
+    pub exclude_labels: Vec<String>,
+    /// Expressions on an entry's name, or on the case's where there is no entry.
+    pub names: Option<String>,
+    pub exclude_names: Option<String>,
+    pub tier: Option<String>,
+    /// Run what the policy skips, and disabled cases.
+    pub run_excluded: bool,
+}
+
+/// A selection, applied to one bundle on one architecture.
+pub(crate) struct Selector<'a> {
+    selection: &'a Selection,
+    labels: Vec<Regex>,
+    exclude_labels: Vec<Regex>,
+    names: Option<Regex>,
+    exclude_names: Option<Regex>,
+    /// The tier, if the bundle's labels have tiers at all. Otherwise it only informs the policy.
+    tier: Option<&'a str>,
+    /// For each suite's name, the GPU label that fits best.
+    gpu_labels: HashMap<&'a str, String>,
+}
+
+fn labels_of(suite: &Suite) -> impl Iterator<Item = &String> {
+    suite.labels.iter().chain(suite.entries.iter().flat_map(|entry| &entry.labels))
+}
+
+/// The tiers that a bundle's labels name.
+pub(super) fn tiers(bundle: &Bundle) -> Vec<&'static str> {
+    let labels: HashSet<&str> = bundle.suites.iter().flat_map(labels_of).map(String::as_str).collect();
+    TIERS.into_iter().filter(|tier| labels.contains(tier)).collect()
+}
+
+/// The architectures for which a bundle has entries of their own.
+pub(super) fn labelled_architectures(bundle: &Bundle) -> impl Iterator<Item = &str> {
+    bundle.suites.iter().flat_map(labels_of).filter_map(|label| label.strip_prefix(GPU_LABEL))
+}
+
+/// The exact name, and then ever wider families: `gfx1151`, `gfx115X`, `gfx11X`.
+fn widening(arch: &str) -> Vec<String> {
+    let arch = arch.split([':', '-']).next().unwrap_or_default();
+    let families = (5..arch.len()).rev().filter_map(|len| Some(format!("{}X", arch.get(..len)?)));
+    [arch.to_owned()].into_iter().chain(families).collect()
+}
+
+impl<'a> Selector<'a> {
+    pub fn new(selection: &'a Selection, bundle: &'a Bundle, arch: Option<&str>) -> Result<Self> {
+        let compile = |expression: &String| cmake_regex(expression).map_err(Error::input);
+        let is_label = |tier: &str| bundle.suites.iter().flat_map(labels_of).any(|label| label == tier);
+        let tier = selection.tier.as_deref().filter(|tier| is_label(tier) || !tiers(bundle).is_empty());
+        let mut gpu_labels = HashMap::default();
+        // The narrowest comes last, and wins.
+        for name in arch.map(widening).unwrap_or_default().into_iter().rev().filter(|_| tier.is_some()) {
+            let label = format!("{GPU_LABEL}{name}");
+            let having = bundle.suites.iter().filter(|suite| labels_of(suite).any(|own| *own == label));
+            gpu_labels.extend(having.map(|suite| (suite.name.as_str(), label.clone())));
+        }
+        Ok(Self {
+            selection,
+            labels: selection.labels.iter().map(compile).collect::<Result<_>>()?,
+            exclude_labels: selection.exclude_labels.iter().map(compile).collect::<Result<_>>()?,
+            names: selection.names.as_ref().map(compile).transpose()?,
+            exclude_names: selection.exclude_names.as_ref().map(compile).transpose()?,
+            tier,
+            gpu_labels,
+        })
+    }
+
+    /// False if it is certain, without listing its cases, that none of the suite's is selected.
+    pub fn may_select(&self, suite: &Suite) -> bool {
+        let globs = &self.selection.suites;
+        let has_tags = matches!(suite.kind, Kind::Catch2 | Kind::Pytest);
+        let known = [&suite.name].into_iter().chain(&suite.labels).map(|text| text.to_lowercase()).collect::<Vec<_>>();
+        let by_keyword = self
+            .selection
+            .keyword
+            .as_ref()
+            .is_none_or(|keyword| keyword.may_match(&known.iter().map(String::as_str).collect::<Vec<_>>()));
+        let whole = [Entry::default()];
+        let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
+        // An entry of CTest's is judged by its own labels alone.
+        let open = |entry: &Entry| (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[]);
+        (globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
+            && by_keyword
+            && entries.iter().any(open)
+    }
+
+    /// Judges an entry by its name and labels. Where it has no name, the case's tags count as labels.
+    pub fn admits_entry(&self, suite: &Suite, entry: &Entry, tags: &[String]) -> bool {
+        let tags = if entry.name.is_empty() { tags } else { &[] };
+        let labels = || suite.labels.iter().chain(&entry.labels).chain(tags);
+        let found = |regex: &Regex| labels().any(|label| regex.is_match(label.as_bytes()));
+        let in_tier = |tier: &str| {
+            let excludes = |label: &String| {
+                ["_exclude", "_therock_ci_exclude"].iter().any(|suffix| label.contains(&format!("{tier}{suffix}")))
+            };
+            let fits_gpu = match self.gpu_labels.get(suite.name.as_str()) {
+                Some(wanted) => labels().any(|label| label == wanted),
+                None => !labels().any(|label| label.contains("ex_gpu")),
+            };
+            labels().any(|label| label == tier) && !labels().any(excludes) && fits_gpu
+        };
+        self.labels.iter().all(found)
+            && (self.exclude_labels.is_empty() || !self.exclude_labels.iter().all(found))
+            && self.tier.is_none_or(in_tier)
+            && (entry.name.is_empty() || self.admits_name(&entry.name))
+    }
+
+    pub fn admits_name(&self, name: &str) -> bool {
+        self.names.as_ref().is_none_or(|regex| regex.is_match(name.as_bytes()))
+            && !self.exclude_names.as_ref().is_some_and(|regex| regex.is_match(name.as_bytes()))
+    }
+
+    /// `around` is the suite's name and the labels, in lower case, a line each.
+    pub fn admits_keyword(&self, around: &str, name: &str) -> bool {
+        self.selection.keyword.as_ref().is_none_or(|keyword| keyword.matches(&[around, &name.to_lowercase()]))
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let keyword = self.keyword.as_ref().map(ToString::to_string).filter(|text| !text.is_empty());
+        let options: [(&str, &[String]); 7] = [
+            ("-k", keyword.as_slice()),
+            ("--suite", &self.suites),
+            ("-L", &self.labels),
+            ("--label-exclude", &self.exclude_labels),
+            ("-R", self.names.as_slice()),
+            ("-E", self.exclude_names.as_slice()),
+            ("--tier", self.tier.as_slice()),
+        ];
+        let words = options.into_iter().flat_map(|(flag, values)| {
+            values.iter().map(move |value| format!("{flag} {}", crate::report::shell_word(value)))
+        });
+        f.write_str(&words.chain(self.run_excluded.then(|| "--run-excluded".into())).collect::<Vec<_>>().join(" "))
+    }
+}

@@ -1,0 +1,165 @@
+//! Joins shards into one run, and proves that together they ran the whole plan.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use foldhash::HashMap;
+use rockrun_registry::{Area, Digest, Fetcher, Tag};
+
+use super::{Header, Record, Run};
+use crate::{Error, Result, plan::Plan};
+
+/// How many names an error shows.
+const SHOWN: usize = 10;
+
+fn some_of(names: &[String]) -> String {
+    let more = if names.len() > SHOWN { format!(", and {} more", names.len() - SHOWN) } else { String::new() };
+    names[..names.len().min(SHOWN)].join(", ") + &more
+}
+
+/// Adds shards to the record of the first.
+pub(super) struct Joiner {
+    plan: Arc<Plan>,
+}
+
+impl Joiner {
+    pub fn new(plan: Arc<Plan>) -> Self {
+        Self { plan }
+    }
+
+    /// The number that each case of `other` has in the first plan. Hosts may list cases in different orders.
+    fn renumber(&self, other: &Plan, shards: [&Header; 2]) -> Result<Vec<u32>> {
+        let ids = || 0..other.cases.len() as u32;
+        if *self.plan == *other {
+            return Ok(ids().collect());
+        }
+        fn key(plan: &Plan, id: u32) -> (u32, &str) {
+            (plan.cases[id as usize].suite, plan.name(id))
+        }
+        let label = |plan: &Plan, id| format!("{} {}", plan.suite(id).name, plan.name(id));
+        let mut unmatched: HashMap<_, u32> =
+            (0..self.plan.cases.len() as u32).map(|id| (key(&self.plan, id), id)).collect();
+        let (mut numbers, mut strangers, mut moved) = (Vec::new(), Vec::new(), Vec::new());
+        for id in ids() {
+            let Some(own) = unmatched.remove(&key(other, id)) else {
+                strangers.push(label(other, id));
+                continue;
+            };
+            let place = |plan: &Plan, id: u32| {
+                (plan.cases[id as usize].shard, plan.decision(id).excluded, plan.decision(id).known_failure())
+            };
+            if place(&self.plan, own) != place(other, id) {
+                moved.push(label(other, id));
+            }
+            numbers.push(own);
+        }
+        strangers.extend(unmatched.into_values().collect::<BTreeSet<_>>().into_iter().map(|id| label(&self.plan, id)));
+        let [first, second] = shards.map(|header| header.shard);
+        if !strangers.is_empty() {
+            return Err(Error::cannot_run(format!(
+                "shards {first} and {second} do not have the same cases; only one has {}",
+                some_of(&strangers)
+            )));
+        }
+        if !moved.is_empty() || self.plan.suites != other.suites {
+            let message = format!(
+                "shards {first} and {second} do not have the same plan; they split or judge these differently: {}",
+                some_of(&moved)
+            );
+            return Err(Error::cannot_run(message)
+                .hint("give every shard the same --timings and --repeat, and the same kind of GPU"));
+        }
+        Ok(numbers)
+    }
+
+    pub fn join(&self, whole: &mut Record, mut other: Record) -> Result<()> {
+        let (ours, theirs) = (whole.header(), other.header());
+        let aspects = |header: &Header| {
+            let family = header.host.gpus.first().map_or_else(|| "none".into(), |gpu| gpu.family());
+            let changed = header.patch.map_or_else(|| "none".into(), |patch| patch.short());
+            [
+                ("bundle", header.bundle.short()),
+                ("selection", format!("`{}`", header.selection)),
+                ("total", header.shard.total.to_string()),
+                ("GPU family", family),
+                ("altered files", changed),
+            ]
+        };
+        if let Some(((what, a), (_, b))) = aspects(ours).into_iter().zip(aspects(theirs)).find(|(a, b)| a != b) {
+            return Err(Error::cannot_run(format!(
+                "shards {} and {} differ in {what}: {a} and {b}",
+                ours.shard, theirs.shard
+            )));
+        }
+        let numbers = self.renumber(&other.plan, [ours, theirs])?;
+        let (part, first_process) = (whole.parts.len() as u32, whole.processes.len() as u32);
+        for mut process in other.processes {
+            process.part = part;
+            process.start.cases.iter_mut().for_each(|case| *case = numbers[*case as usize]);
+            whole.processes.push(process);
+        }
+        for attempt in &mut other.attempts {
+            (attempt.case, attempt.process) = (numbers[attempt.case as usize], attempt.process + first_process);
+        }
+        whole.attempts.append(&mut other.attempts);
+        for mut problem in other.problems {
+            problem.process = problem.process.map(|process| process + first_process);
+            // Every shard lists every suite, so each meets the same trouble there.
+            if problem.process.is_none() {
+                problem.output = None;
+                if whole.problems.iter().any(|known| (known.suite, &known.message) == (problem.suite, &problem.message))
+                {
+                    continue;
+                }
+            }
+            whole.problems.push(problem);
+        }
+        other.notes.retain(|note| !whole.notes.contains(note));
+        whole.notes.append(&mut other.notes);
+        whole.parts.extend(other.parts.into_iter().map(|part| super::Part { first_process, ..part }));
+        Ok(())
+    }
+}
+
+/// The shards that were run with `--group`, here or in the registry.
+pub fn group_members(fetcher: &Fetcher, group: &str) -> Result<Vec<Digest>> {
+    let key = Area::Groups.named(&Tag::any(group)?);
+    let mut members = Vec::new();
+    for source in fetcher.sources() {
+        members.extend(source.history(&key)?.iter().map(|entry| entry.digest));
+    }
+    if members.is_empty() {
+        return Err(Error::cannot_run(format!("no run belongs to the group `{group}`"))
+            .hint("run the shards with --group and --publish"));
+    }
+    Ok(members)
+}
+
+/// Stores one run made of `runs`, which must between them hold every shard.
+pub fn merge(fetcher: &Fetcher, runs: &[Digest]) -> Result<(Digest, Record)> {
+    let mut parts = BTreeSet::new();
+    for &digest in runs {
+        let object = fetcher.object(digest)?;
+        let run = object.is::<Run>().then(|| object.decode::<Run>()).transpose()?.filter(|run| !run.summary.is_replay);
+        let run = run.ok_or_else(|| Error::input(format!("{} is not a shard of a run", digest.short())))?;
+        parts.extend(
+            run.parts.into_iter().map(|part| (run.summary.shard.map(|shard| shard.index), run.summary.started, part)),
+        );
+    }
+    let mut seen = BTreeSet::new();
+    let parts: Vec<Digest> = parts.into_iter().map(|(.., part)| part).filter(|part| seen.insert(*part)).collect();
+    let record = Record::from_parts(fetcher, &parts)?;
+    let total = record.header().shard.total;
+    let missing: BTreeSet<u32> =
+        (0..total).filter(|&index| record.parts.iter().all(|part| part.header.shard.index != index)).collect();
+    if !missing.is_empty() {
+        let shards: Vec<String> = missing.iter().map(|index| format!("{}/{total}", index + 1)).collect();
+        let left =
+            (0..record.plan.cases.len() as u32).filter(|&id| missing.contains(&record.plan.cases[id as usize].shard));
+        let names: Vec<String> =
+            left.map(|id| format!("{} {}", record.plan.suite(id).name, record.plan.name(id))).collect();
+        let message =
+            format!("missing shard {}; {} cases have no result: {}", some_of(&shards), names.len(), some_of(&names));
+        return Err(Error::cannot_run(message).hint("run what is missing, and merge again"));
+    }
+    Ok((Run::store(fetcher.store, &record)?, record))
+}

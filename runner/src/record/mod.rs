@@ -1,0 +1,332 @@
+//! A run's record: its plan, and its events folded together. Every report is a view of it.
+
+mod event;
+mod journal;
+mod merge;
+mod status;
+mod stored;
+
+use std::{fs::File, os::unix::fs::FileExt, path::PathBuf, sync::Arc, time::Duration};
+
+use bstr::ByteSlice;
+use rockrun_registry::{Digest, Tree, codec};
+
+pub(crate) use self::journal::Journal;
+pub use self::{
+    event::*,
+    journal::recover,
+    merge::{group_members, merge},
+    status::{Counts, Outcome, Status},
+    stored::{Run, SuiteSummary, Summary, publish, runs_of},
+};
+use crate::{
+    Result,
+    plan::{Decision, Expression, Plan},
+};
+
+/// How much of a process's shared output is shown with each of its failures.
+const SHARED_TAIL: usize = 16 << 10;
+
+pub struct Record {
+    pub plan: Arc<Plan>,
+    /// One for each host that took part: several if shards were merged.
+    pub parts: Vec<Part>,
+    pub processes: Vec<Process>,
+    /// In order of arrival while the run lasts, and then by case.
+    attempts: Vec<Attempt>,
+    pub problems: Vec<Problem>,
+    pub notes: Vec<String>,
+}
+
+pub struct Part {
+    pub header: Header,
+    pub duration: Duration,
+    pub stop: Option<Stop>,
+    log: File,
+    /// The stored tree with the log and the kept files.
+    pub files: Option<(Digest, Tree)>,
+    /// Where those files can be read.
+    folder: PathBuf,
+    /// The number that its first process has in the record.
+    first_process: u32,
+}
+
+pub struct Process {
+    pub part: u32,
+    pub start: Start,
+    launch: Option<Span>,
+    /// Absent if rockrun was killed first.
+    pub end: Option<End>,
+}
+
+/// One case of a record.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub id: u32,
+    pub suite: &'a str,
+    pub name: &'a str,
+    pub status: Status,
+    pub decision: &'a Decision,
+    pub attempts: &'a [Attempt],
+    /// It makes the run fail.
+    pub fails: bool,
+}
+
+impl Record {
+    fn new(plan: Arc<Plan>, header: Header, log: File, folder: PathBuf) -> Self {
+        // Until it says otherwise, a run was killed.
+        let part = Part {
+            header,
+            duration: Duration::ZERO,
+            stop: Some(Stop::Interrupted),
+            log,
+            files: None,
+            folder,
+            first_process: 0,
+        };
+        Self {
+            plan,
+            parts: vec![part],
+            processes: Vec::new(),
+            attempts: Vec::new(),
+            problems: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Folds an event in. `None` if it refers to what does not exist.
+    fn apply(&mut self, event: Event) -> Option<()> {
+        let is_case = |case: &u32| (*case as usize) < self.plan.cases.len();
+        let is_suite = |suite: u32| (suite as usize) < self.plan.suites.len();
+        let is_process = |process: u32| (process as usize) < self.processes.len();
+        match event {
+            Event::Started(start) if is_suite(start.suite) && start.cases.iter().all(is_case) => {
+                self.processes.push(Process { part: 0, start, launch: None, end: None });
+            }
+            Event::Launched { process, launch } => self.processes.get_mut(process as usize)?.launch = Some(launch),
+            Event::Attempt(attempt) if is_case(&attempt.case) && is_process(attempt.process) => {
+                self.attempts.push(attempt)
+            }
+            Event::Problem(problem) if is_suite(problem.suite) && problem.process.is_none_or(is_process) => {
+                self.problems.push(problem)
+            }
+            Event::Ended { process, end } => {
+                let process = self.processes.get_mut(process as usize)?;
+                self.parts[0].duration = self.parts[0].duration.max(process.start.at.saturating_add(end.duration));
+                process.end = Some(end);
+            }
+            Event::DeviceLost { process, device, why, voided } => {
+                let voided: foldhash::HashSet<u32> = voided.into_iter().collect();
+                let own = self.attempts.iter_mut().filter(|attempt| attempt.process == process);
+                own.for_each(|attempt| attempt.void |= voided.contains(&attempt.case));
+                self.problems.retain(|problem| problem.process != Some(process));
+                self.notes.push(format!("the GPU {device} was retired: {why}"));
+            }
+            Event::Note(note) => self.notes.push(note),
+            Event::Finished { duration, stop } => (self.parts[0].duration, self.parts[0].stop) = (duration, stop),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Sorts the attempts by case, which all that reads a record relies on.
+    pub(crate) fn settle(&mut self) {
+        self.attempts
+            .sort_by_cached_key(|attempt| (attempt.case, self.processes[attempt.process as usize].start.round));
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.parts[0].header
+    }
+
+    pub fn process(&self, number: u32) -> &Process {
+        &self.processes[number as usize]
+    }
+
+    pub fn part_of(&self, process: u32) -> &Part {
+        &self.parts[self.process(process).part as usize]
+    }
+
+    /// Every attempt of one process, in the order in which they ran.
+    pub fn attempts_of(&self, process: u32) -> Vec<&Attempt> {
+        let cases = self.process(process).start.cases.iter().map(|&case| self.attempts_at(case));
+        let mut attempts: Vec<_> = cases.flatten().filter(|attempt| attempt.process == process).collect();
+        attempts.sort_by_key(|attempt| attempt.order);
+        attempts
+    }
+
+    fn attempts_at(&self, case: u32) -> &[Attempt] {
+        let rest = &self.attempts[self.attempts.partition_point(|attempt| attempt.case < case)..];
+        &rest[..rest.iter().take_while(|attempt| attempt.case == case).count()]
+    }
+
+    pub fn case(&self, id: u32) -> Case<'_> {
+        self.view(id, self.attempts_at(id))
+    }
+
+    /// The cases that this run answers for, in the plan's order.
+    pub fn cases(&self) -> impl Iterator<Item = Case<'_>> {
+        let mut shards: Vec<u32> = self.parts.iter().map(|part| part.header.shard.index).collect();
+        shards.sort_unstable();
+        let mut rest = self.attempts.as_slice();
+        (0..self.plan.cases.len() as u32).filter_map(move |id| {
+            let attempts = rest.split_off(..rest.iter().take_while(|attempt| attempt.case == id).count())?;
+            shards.binary_search(&self.plan.cases[id as usize].shard).is_ok().then(|| self.view(id, attempts))
+        })
+    }
+
+    /// The cases that `keyword` matches. A whole name means that case, and not also those whose names contain it.
+    pub fn named(&self, keyword: &Expression) -> Vec<Case<'_>> {
+        let matches = |case: &Case| {
+            let texts = [case.suite, case.name].into_iter().chain(self.plan.tags(case.id).iter().map(String::as_str));
+            keyword.matches(&[&texts.collect::<Vec<_>>().join("\n").to_lowercase()])
+        };
+        let (mut named, text): (Vec<Case>, _) = (self.cases().filter(matches).collect(), keyword.to_string());
+        if named.iter().any(|case| Expression::quote(case.name) == text) {
+            named.retain(|case| Expression::quote(case.name) == text);
+        }
+        named
+    }
+
+    fn view<'a>(&'a self, id: u32, attempts: &'a [Attempt]) -> Case<'a> {
+        let (decision, suite) = (self.plan.decision(id), self.plan.suite(id));
+        let round = |attempt: &Attempt| (self.process(attempt.process).start.round, self.process(attempt.process).part);
+        let rounds = attempts.chunk_by(|a, b| round(a) == round(b));
+        let statuses =
+            rounds.map(|attempts| Status::of_round(attempts.iter().filter(|attempt| !attempt.void), decision));
+        // A shard that ran twice counts once: its worse result stands, unless that is only an attempt cut short.
+        let (worst, done) = statuses
+            .filter(|status| *status != Status::NotRun)
+            .fold((Status::Excluded, 0), |(worst, done), status| (worst.min(status), done + 1));
+        let status = match decision.excluded {
+            true => Status::Excluded,
+            false if done < suite.rounds => worst.min(Status::NotRun),
+            false => worst,
+        };
+        let tolerated = self.header().allow_flaky || decision.allows_flaky();
+        let fails = status.is_failure() || (worst == Status::Flaky && !tolerated);
+        Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails }
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        self.cases().for_each(|case| counts.add(case.status));
+        counts
+    }
+
+    /// Why cases were left, if some were.
+    pub fn stop(&self) -> Option<&Stop> {
+        let made_up_for = |part: &Part| {
+            self.parts.iter().any(|other| other.header.shard == part.header.shard && other.stop.is_none())
+        };
+        let stops = self.parts.iter().filter(|part| !made_up_for(part)).filter_map(|part| part.stop.as_ref());
+        stops.min_by_key(|stop| **stop == Stop::FailFast)
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        let (mut counts, mut failed) = (Counts::default(), !self.problems.is_empty());
+        for case in self.cases() {
+            counts.add(case.status);
+            failed |= case.fails;
+        }
+        let ran = counts.total() - counts.of(Status::Excluded) - counts.of(Status::Skipped);
+        match self.stop() {
+            Some(Stop::Interrupted | Stop::CannotRun(_)) => Outcome::CouldNotRun,
+            _ if failed => Outcome::Failed,
+            _ if counts.of(Status::NotRun) > 0 => Outcome::CouldNotRun,
+            // More shards than cases leaves some with nothing to do, and that is no fault of theirs.
+            _ if self.plan.cases.is_empty() => Outcome::NothingRan,
+            _ if ran == 0 && counts.of(Status::Skipped) > 0 && self.is_whole() => Outcome::NothingRan,
+            _ => Outcome::Passed,
+        }
+    }
+
+    /// Whether it covers every shard.
+    pub fn is_whole(&self) -> bool {
+        (0..self.header().shard.total).all(|index| self.parts.iter().any(|part| part.header.shard.index == index))
+    }
+
+    /// What was kept of some output of `process`, or of the run itself.
+    pub fn text(&self, process: Option<u32>, output: Option<&Output>) -> Vec<u8> {
+        let part = process.map_or(&self.parts[0], |process| self.part_of(process));
+        output.map(|output| part.read(output.span)).unwrap_or_default()
+    }
+
+    /// What an attempt printed. For a failure whose framework mixes its cases' output, the end of that too.
+    pub fn output(&self, attempt: &Attempt) -> String {
+        let mut text = self.text(Some(attempt.process), attempt.output());
+        let end = self.process(attempt.process).end.as_ref().filter(|end| end.shared && attempt.verdict.is_bad());
+        let shared = self.text(Some(attempt.process), end.and_then(|end| end.output.as_ref()));
+        if !shared.trim_ascii().is_empty() {
+            text.extend(b"\n[printed by its process, whichever case was running]\n");
+            text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
+        }
+        text.to_str_lossy().into_owned()
+    }
+
+    pub fn problem_output(&self, problem: &Problem) -> String {
+        let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
+        [of_process, problem.output.as_ref()]
+            .map(|output| self.text(problem.process, output))
+            .concat()
+            .to_str_lossy()
+            .into_owned()
+    }
+
+    pub fn launch(&self, process: u32) -> Result<Launch> {
+        Ok(codec::decode(
+            &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
+            "a recorded launch",
+        )?)
+    }
+
+    /// The files that a process left in `ROCKRUN_OUTPUT`: name, hash, and where each can be read.
+    pub fn kept_files(&self, process: u32) -> Vec<(&[u8], Digest, PathBuf)> {
+        let part = self.part_of(process);
+        let prefix = format!("output/{}/", process - part.first_process);
+        let entries =
+            part.files.as_ref().map_or(&[][..], |(_, tree)| tree.under(prefix.trim_end_matches('/').as_bytes()));
+        let located = entries.iter().filter_map(|entry| {
+            Some((&entry.path[prefix.len()..], entry.file()?.0, part.folder.join(entry.path.to_path().ok()?)))
+        });
+        located.collect()
+    }
+}
+
+impl Part {
+    /// A span that lies outside the log reads as nothing.
+    fn read(&self, span: Span) -> Vec<u8> {
+        let size = self.log.metadata().map_or(0, |metadata| metadata.len());
+        let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
+        self.log.read_exact_at(&mut bytes, span.offset).map(|()| bytes).unwrap_or_default()
+    }
+}
+
+impl<'a> Case<'a> {
+    /// The attempt that explains the status: the first that went wrong, or else the last.
+    pub fn telling(&self) -> Option<&'a Attempt> {
+        let mut counted = self.attempts.iter().filter(|attempt| !attempt.void);
+        let bad = counted
+            .clone()
+            .filter(|attempt| attempt.verdict.is_bad())
+            .min_by_key(|attempt| attempt.verdict == Verdict::Unclear);
+        let passed = counted.clone().find(|attempt| attempt.verdict == Verdict::Passed);
+        match self.status {
+            Status::UnexpectedPass => passed,
+            Status::Skipped => counted.next_back(),
+            _ => bad.or(counted.next_back()),
+        }
+    }
+
+    pub fn duration(&self) -> Duration {
+        Duration::from_micros(self.attempts.iter().fold(0, |sum, attempt| sum.saturating_add(attempt.microseconds)))
+    }
+
+    /// One line on why the case has its status; empty if there is nothing to add.
+    pub fn explanation(&self) -> String {
+        let seen = self.telling().map(|attempt| [attempt.cause(), attempt.site()]).unwrap_or_default();
+        let ruled = matches!(self.status, Status::Excluded | Status::KnownFailure | Status::UnexpectedPass);
+        let reason = if ruled { self.decision.reason() } else { String::new() };
+        seen.into_iter().chain([reason.as_str()]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("; ")
+    }
+}

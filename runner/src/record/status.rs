@@ -1,0 +1,142 @@
+//! From attempts to the one status of a case, and from statuses to the outcome of a run.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attempt, Verdict};
+use crate::plan::Decision;
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Crashed,
+    TimedOut,
+    Failed,
+    UnexpectedPass,
+    NotRun,
+    Flaky,
+    KnownFailure,
+    Passed,
+    Skipped,
+    Excluded,
+}
+
+/// How many cases have each status.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts([u64; 10]);
+
+/// What a run comes to. The command line turns it into an exit code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Passed,
+    Failed,
+    CouldNotRun,
+    NothingRan,
+}
+
+impl Status {
+    pub const ALL: [Self; 10] = [
+        Self::Crashed,
+        Self::TimedOut,
+        Self::Failed,
+        Self::UnexpectedPass,
+        Self::NotRun,
+        Self::Flaky,
+        Self::KnownFailure,
+        Self::Passed,
+        Self::Skipped,
+        Self::Excluded,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Crashed => "crashed",
+            Self::TimedOut => "timed-out",
+            Self::Failed => "failed",
+            Self::UnexpectedPass => "unexpected-pass",
+            Self::NotRun => "not-run",
+            Self::Flaky => "flaky",
+            Self::KnownFailure => "known-failure",
+            Self::Passed => "passed",
+            Self::Skipped => "skipped",
+            Self::Excluded => "excluded",
+        }
+    }
+
+    /// It fails the run whatever the options.
+    pub fn is_failure(self) -> bool {
+        self < Self::NotRun
+    }
+
+    /// The status that one attempt would give on its own.
+    pub fn of_verdict(verdict: Verdict, decision: &Decision) -> Self {
+        let known = decision.known_failure();
+        match verdict {
+            Verdict::Skipped => Self::Skipped,
+            Verdict::Passed if known.is_some_and(|known| !known.flaky) => Self::UnexpectedPass,
+            Verdict::Passed => Self::Passed,
+            Verdict::Crashed if known.is_none_or(|known| !known.crash) => Self::Crashed,
+            Verdict::TimedOut if known.is_none_or(|known| !known.timeout) => Self::TimedOut,
+            _ if known.is_some() => Self::KnownFailure,
+            _ => Self::Failed,
+        }
+    }
+
+    /// The status of one round: a first attempt and its retries, in order.
+    pub(super) fn of_round<'a>(attempts: impl Iterator<Item = &'a Attempt>, decision: &Decision) -> Self {
+        let mut earlier: Option<(Self, Verdict)> = None;
+        for attempt in attempts {
+            let status = match (earlier, Self::of_verdict(attempt.verdict, decision)) {
+                (Some((before, _)), Self::Passed) if before.is_failure() => Self::Flaky,
+                // Skipping on a retry does not undo a failure.
+                (Some((before, verdict)), Self::Skipped) if verdict != Verdict::Unclear => before,
+                (_, status) => status,
+            };
+            earlier = Some((status, attempt.verdict));
+        }
+        earlier.map_or(Self::NotRun, |(status, _)| status)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Counts {
+    pub fn add(&mut self, status: Status) {
+        self.0[status as usize] += 1;
+    }
+
+    pub fn of(&self, status: Status) -> u64 {
+        self.0[status as usize]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.present().filter(|(status, _)| status.is_failure()).map(|(_, count)| count).sum()
+    }
+
+    /// The statuses that occur, the worst first.
+    pub fn present(&self) -> impl Iterator<Item = (Status, u64)> + '_ {
+        Status::ALL.into_iter().zip(self.0).filter(|(_, count)| *count > 0)
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, more)| *own = own.saturating_add(more));
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts: Vec<String> = self.present().map(|(status, count)| format!("{count} {status}")).collect();
+        f.write_str(&if parts.is_empty() { "no cases".into() } else { parts.join(", ") })
+    }
+}

@@ -1,0 +1,171 @@
+//! The object that names a run.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use rockrun_registry::{
+    Area, Digest, Fetcher, Key, Pushed, Store, Stored, Tag, Tree, codec::Format, push, remote::Remote,
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Counts, Outcome, Record, Shard, Status, journal, merge};
+use crate::Result;
+
+/// A summary names at most this many cases.
+const NAMED: usize = 2_000;
+
+/// Field and variant order is the stored format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub bundle: Digest,
+    /// A tree for each host that took part, with its `plan`, `journal`, `log` and `output/`.
+    pub parts: Vec<Digest>,
+    /// Files that stood in for the bundle's.
+    pub patch: Option<Digest>,
+    pub summary: Summary,
+}
+
+/// Enough to list a run, and to show it among others, without fetching it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub bundle_name: String,
+    /// Seconds since 1970.
+    pub started: u64,
+    pub duration: Duration,
+    /// The GPU's family; empty for none.
+    pub family: String,
+    /// `None` if the run covers every shard.
+    pub shard: Option<Shard>,
+    pub group: Option<String>,
+    pub selection: String,
+    pub is_replay: bool,
+    pub outcome: Outcome,
+    pub suites: BTreeMap<String, SuiteSummary>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SuiteSummary {
+    pub counts: Counts,
+    pub problems: u32,
+    /// The first of its failed and flaky cases.
+    pub notable: Vec<(String, Status)>,
+}
+
+impl Stored for Run {
+    const FORMAT: Format = Format { kind: *b"run ", version: 1 };
+
+    fn links(&self) -> Vec<Digest> {
+        [self.bundle].into_iter().chain(self.parts.iter().copied()).chain(self.patch).collect()
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        if self.parts.is_empty() { Err("it has no parts".into()) } else { Ok(()) }
+    }
+}
+
+impl Summary {
+    pub fn of(record: &Record) -> Self {
+        let header = record.header();
+        let (mut suites, mut named) = (BTreeMap::<&str, SuiteSummary>::new(), 0);
+        for case in record.cases() {
+            let suite = suites.entry(case.suite).or_default();
+            suite.counts.add(case.status);
+            if (case.status.is_failure() || case.status == Status::Flaky) && named < NAMED {
+                suite.notable.push((case.name.to_owned(), case.status));
+                named += 1;
+            }
+        }
+        for problem in &record.problems {
+            suites.entry(&record.plan.suites[problem.suite as usize].name).or_default().problems += 1;
+        }
+        Self {
+            bundle_name: header.bundle_name.clone(),
+            started: record.parts.iter().map(|part| part.header.started).min().unwrap_or_default(),
+            duration: record.parts.iter().map(|part| part.duration).max().unwrap_or_default(),
+            family: header.host.gpus.first().map(|gpu| gpu.family()).unwrap_or_default(),
+            shard: (!record.is_whole()).then_some(header.shard),
+            group: header.group.clone(),
+            selection: header.selection.clone(),
+            is_replay: header.replay_of.is_some(),
+            outcome: record.outcome(),
+            suites: suites.into_iter().map(|(name, suite)| (name.to_owned(), suite)).collect(),
+        }
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        self.suites.values().for_each(|suite| counts.merge(&suite.counts));
+        counts
+    }
+}
+
+/// The log of a bundle's runs.
+pub fn runs_of(bundle: Digest) -> Key {
+    Area::Runs.key(bundle)
+}
+
+impl Run {
+    /// Stores the run of a record whose parts are stored.
+    pub(super) fn store(store: &Store, record: &Record) -> Result<Digest> {
+        let parts = record.parts.iter().filter_map(|part| Some(part.files.as_ref()?.0)).collect();
+        let run =
+            Self { bundle: record.header().bundle, parts, patch: record.header().patch, summary: Summary::of(record) };
+        let digest = store.put(&run)?;
+        run.announce(store.registry(), digest)?;
+        Ok(digest)
+    }
+
+    /// Lists the run under its bundle, and a shard under its group.
+    fn announce(&self, registry: &dyn Remote, digest: Digest) -> Result<()> {
+        let group = self.summary.group.as_ref().filter(|_| self.parts.len() == 1 && !self.summary.is_replay);
+        for key in [
+            Some(runs_of(self.bundle)),
+            group.map(|group| Tag::any(group)).transpose()?.map(|group| Area::Groups.named(&group)),
+        ]
+        .into_iter()
+        .flatten()
+        {
+            if registry.history(&key)?.iter().all(|entry| entry.digest != digest) {
+                registry.record(&key, digest)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Pushes a bundle, or a run with its bundle.
+pub fn publish(local: &Fetcher, registry: &dyn Remote, digest: Digest, tag: Option<&Tag>) -> Result<Pushed> {
+    let pushed = push(local, registry, digest, tag)?;
+    let object = local.object(digest)?;
+    if object.is::<Run>() {
+        object.decode::<Run>()?.announce(registry, digest)?;
+    }
+    Ok(pushed)
+}
+
+impl Record {
+    /// Fetches a stored run. Its bundle is not needed.
+    pub fn open(fetcher: &Fetcher, digest: Digest) -> Result<Self> {
+        let object = fetcher.object(digest)?;
+        if !object.is::<Run>() {
+            return Err(crate::Error::input(format!("{} is not a run", digest.short()))
+                .hint("`rockrun show` lists the runs in the local store"));
+        }
+        Self::from_parts(fetcher, &object.decode::<Run>()?.parts)
+    }
+
+    pub(super) fn from_parts(fetcher: &Fetcher, parts: &[Digest]) -> Result<Self> {
+        let read = |&digest: &Digest| {
+            let tree: Tree = fetcher.get(digest)?;
+            journal::read(&fetcher.checkout(&tree, &[digest])?, Some((digest, tree)))
+        };
+        let mut whole = read(&parts[0])?;
+        let mut joiner = None;
+        for part in &parts[1..] {
+            joiner.get_or_insert_with(|| merge::Joiner::new(whole.plan.clone())).join(&mut whole, read(part)?)?;
+        }
+        if parts.len() > 1 {
+            whole.settle();
+        }
+        Ok(whole)
+    }
+}

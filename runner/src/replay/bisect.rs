@@ -1,0 +1,141 @@
+//! Searches a tag's history for the bundle in which cases began to fail.
+
+use std::fmt;
+
+use rockrun_registry::Digest;
+
+use crate::{
+    Error, ErrorKind, Result, RunOptions, Session, Setup,
+    record::{Outcome, Record, Status},
+    run,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Good,
+    /// With the run that shows it.
+    Bad(Digest),
+    /// It says nothing either way, for this reason.
+    Skipped(String),
+}
+
+/// Positions are in the history, oldest first.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Bisection {
+    /// Any bundles between the two could not run, and each may be the first bad one.
+    Found {
+        good: usize,
+        bad: usize,
+        run: Digest,
+    },
+    /// The newest bundle that can run is good.
+    NotFailing(usize),
+    /// So is the oldest that can run.
+    NeverPassed(usize),
+    NoneRan,
+}
+
+fn judge(digest: Digest, record: &Record) -> Probe {
+    let counts = record.counts();
+    let in_process = record.problems.iter().any(|problem| problem.process.is_some());
+    let failed = [Status::Crashed, Status::TimedOut, Status::Failed, Status::Flaky, Status::KnownFailure]
+        .iter()
+        .any(|&status| counts.of(status) > 0);
+    match record.problems.first() {
+        _ if record.outcome() == Outcome::CouldNotRun => Probe::Skipped("it could not finish".into()),
+        _ if failed || in_process => Probe::Bad(digest),
+        _ if counts.of(Status::Passed) + counts.of(Status::UnexpectedPass) > 0 => Probe::Good,
+        Some(problem) => Probe::Skipped(problem.message.clone()),
+        None => Probe::Skipped("no such case ran".into()),
+    }
+}
+
+/// `seen` hears of each bundle that is tried.
+pub fn bisect(
+    setup: &Setup,
+    history: &[Digest],
+    options: &RunOptions,
+    mut seen: impl FnMut(usize, &Probe),
+) -> Result<Bisection> {
+    search(history.len(), |at| {
+        let probe = match Session::open(setup, history[at]).and_then(|mut session| run(&mut session, options)) {
+            _ if setup.interrupt.load(std::sync::atomic::Ordering::Relaxed) => {
+                return Err(Error::cannot_run("interrupted"));
+            }
+            Ok((digest, record)) => judge(digest, &record),
+            Err(error) if error.kind == ErrorKind::CannotRun => Probe::Skipped(error.message),
+            Err(error) => return Err(error),
+        };
+        seen(at, &probe);
+        Ok(probe)
+    })
+}
+
+/// Gallops back from the newest, since a failure is usually young and old bundles cost a download,
+/// and then halves.
+fn search(len: usize, mut probe: impl FnMut(usize) -> Result<Probe>) -> Result<Bisection> {
+    // The positions between the good and the bad one that have not been tried.
+    let mut open: Vec<usize> = (0..len).collect();
+    let (mut good, mut bad, mut stride) = (None, None, 1);
+    while !open.is_empty() {
+        let pick = if good.is_some() { open.len() / 2 } else { open.len().saturating_sub(stride) };
+        match probe(open[pick])? {
+            Probe::Skipped(_) => drop(open.remove(pick)),
+            Probe::Good if bad.is_none() => return Ok(Bisection::NotFailing(open[pick])),
+            Probe::Good => good = open.drain(..=pick).next_back(),
+            Probe::Bad(run) => {
+                stride *= if bad.is_some() { 2 } else { 1 };
+                bad = open.drain(pick..).next().map(|at| (at, run));
+            }
+        }
+    }
+    Ok(match (good, bad) {
+        (Some(good), Some((bad, run))) => Bisection::Found { good, bad, run },
+        (None, Some((bad, _))) => Bisection::NeverPassed(bad),
+        (_, None) => Bisection::NoneRan,
+    })
+}
+
+impl fmt::Display for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Good => f.write_str("good"),
+            Self::Bad(_) => f.write_str("bad"),
+            Self::Skipped(why) => write!(f, "stepped over: {why}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn finds_the_neighbours_of_the_change_among_those_that_run() {
+        for seed in 0..500 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let len = rng.usize(1..200);
+            let (first_bad, broken) =
+                (rng.usize(..=len), (0..len).map(|_| seed % 2 == 0 && rng.u8(..4) == 0).collect::<Vec<_>>());
+            let mut probes = 0;
+            let found = search(len, |at| {
+                probes += usize::from(!broken[at]);
+                Ok(if broken[at] {
+                    Probe::Skipped(String::new())
+                } else if at < first_bad {
+                    Probe::Good
+                } else {
+                    Probe::Bad(Digest::default())
+                })
+            });
+            let expected = match ((0..first_bad).rfind(|&at| !broken[at]), (first_bad..len).find(|&at| !broken[at])) {
+                (Some(good), Some(bad)) => Bisection::Found { good, bad, run: Digest::default() },
+                (Some(good), None) => Bisection::NotFailing(good),
+                (None, Some(bad)) => Bisection::NeverPassed(bad),
+                (None, None) => Bisection::NoneRan,
+            };
+            assert_eq!(found.unwrap(), expected, "seed {seed}");
+            assert!(probes <= 17, "{probes} probes of {len}");
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Views of a record. Names and output are text in all of them, whatever bytes they hold.
+
+mod export;
+mod json;
+mod junit;
+
+use std::borrow::Cow;
+
+use rockrun_registry::Digest;
+
+pub use self::{export::export, json::write_json, junit::write_junit};
+use crate::{
+    host::Difference,
+    plan::Expression,
+    record::{Case, Record},
+    replay::Comparison,
+};
+
+/// A stored run, with what a report may add to it.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub digest: Digest,
+    pub record: &'a Record,
+    /// If it is a replay that has just been made.
+    pub replay: Option<(&'a [Comparison], &'a [Difference])>,
+    /// An earlier run, to say what is new.
+    pub baseline: Option<(Digest, &'a Record)>,
+}
+
+/// Quotes a word for a POSIX shell, if it needs that.
+pub fn shell_word(word: &str) -> String {
+    shlex::try_quote(&word.replace('\0', "")).expect("only NUL cannot be quoted").into_owned()
+}
+
+/// Text that is safe on a terminal, and in XML: control characters become visible escapes.
+/// Newlines and tabs stay only if `lines`.
+pub fn printable(text: &str, lines: bool) -> Cow<'_, str> {
+    let is_unsafe =
+        |c: char| (c.is_control() && !(lines && matches!(c, '\n' | '\t'))) || matches!(c, '\u{fffe}' | '\u{ffff}');
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let shown = |c: char| if is_unsafe(c) { c.escape_default().collect::<String>() } else { c.into() };
+    text.replace("\r\n", "\n").chars().map(shown).collect::<String>().into()
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(digest: Digest, record: &'a Record) -> Self {
+        Self { digest, record, replay: None, baseline: None }
+    }
+
+    /// The command that replays a case, or with none, all that went wrong. The hash is whole, since not every registry can complete a prefix.
+    pub fn replay_command(&self, case: Option<&Case>) -> String {
+        // What cannot be typed is left out, and the longest piece that can still finds the case.
+        let name =
+            case.map(|case| case.name.split(char::is_control).max_by_key(|piece| piece.len()).unwrap_or_default());
+        let keyword = name.map(|name| format!(" -k {}", shell_word(&Expression::quote(name))));
+        format!("rockrun replay {}{}", self.digest, keyword.unwrap_or_default())
+    }
+}

@@ -1,0 +1,137 @@
+//! The supervisor's handle on one helper.
+
+use std::{
+    fmt, io,
+    net::{Shutdown, TcpListener},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Command, Stdio},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    HELPER_ARGUMENT,
+    protocol::{Reply, Request, receive, send},
+};
+
+/// How a test's process ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Exit(i32),
+    Signal(i32),
+    NotStarted(String),
+    /// rockrun killed it, for the reason given.
+    TimedOut(String),
+    /// rockrun killed it because the run was over.
+    Stopped,
+}
+
+pub(crate) struct Child {
+    helper: std::process::Child,
+    socket: UnixStream,
+    pub listener: Option<TcpListener>,
+}
+
+impl Child {
+    /// Starts a helper, and waits until it has done what `request` asks short of running a test.
+    /// With no `output`, it shares this process's.
+    pub(super) fn ask(
+        request: &Request,
+        descriptors: &[BorrowedFd],
+        output: Option<OwnedFd>,
+    ) -> io::Result<(Self, Vec<OwnedFd>)> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("rockrun").arg(HELPER_ARGUMENT).env_clear().stdin(OwnedFd::from(theirs));
+        if let Some(output) = output {
+            command.stdout(output.try_clone()?).stderr(Stdio::from(output));
+        }
+        let mut child = Self { helper: command.spawn()?, socket, listener: None };
+        drop(command);
+        match send(&child.socket, request, descriptors).and_then(|()| receive(&child.socket)) {
+            Ok((Reply::Ready, descriptors)) => Ok((child, descriptors)),
+            other => {
+                child.reap();
+                Err(other.map_or_else(|why| why, |(reply, _)| reply.into()))
+            }
+        }
+    }
+
+    /// Blocks until the test's first process has ended. The socket becomes readable then.
+    pub fn ending(&self) -> io::Result<Ending> {
+        match receive(&self.socket)?.0 {
+            Reply::Ended(ending) => Ok(ending),
+            other => Err(other.into()),
+        }
+    }
+
+    pub fn signal(&self, number: i32) {
+        // It may have ended already.
+        let _ = send(&self.socket, &Request::Signal(number), &[]);
+    }
+
+    pub fn kill(&self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+
+    /// Waits for the helper, which leaves only once nothing of the test is left. The socket closes then.
+    pub fn reap(&mut self) {
+        self.kill();
+        let _ = self.helper.wait();
+    }
+}
+
+impl AsFd for Child {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl From<Reply> for io::Error {
+    fn from(reply: Reply) -> Self {
+        match reply {
+            Reply::Failed(why) => Self::other(why),
+            other => Self::other(format!("the sandbox's helper said {other:?} out of turn")),
+        }
+    }
+}
+
+const SIGNALS: [(i32, &str); 16] = [
+    (libc::SIGHUP, "SIGHUP"),
+    (libc::SIGINT, "SIGINT"),
+    (libc::SIGQUIT, "SIGQUIT"),
+    (libc::SIGILL, "SIGILL"),
+    (libc::SIGTRAP, "SIGTRAP"),
+    (libc::SIGABRT, "SIGABRT"),
+    (libc::SIGBUS, "SIGBUS"),
+    (libc::SIGFPE, "SIGFPE"),
+    (libc::SIGKILL, "SIGKILL"),
+    (libc::SIGUSR1, "SIGUSR1"),
+    (libc::SIGSEGV, "SIGSEGV"),
+    (libc::SIGUSR2, "SIGUSR2"),
+    (libc::SIGPIPE, "SIGPIPE"),
+    (libc::SIGALRM, "SIGALRM"),
+    (libc::SIGTERM, "SIGTERM"),
+    (libc::SIGSYS, "SIGSYS"),
+];
+
+pub(crate) fn signal_number(name: &str) -> Option<i32> {
+    SIGNALS.iter().find(|(_, known)| *known == name).map(|(number, _)| *number)
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Exit(code) => write!(f, "exit code {code}"),
+            Self::Signal(number) => match SIGNALS.iter().find(|(known, _)| known == number) {
+                Some((_, name)) => f.write_str(name),
+                None => write!(f, "signal {number}"),
+            },
+            Self::NotStarted(why) | Self::TimedOut(why) => f.write_str(why),
+            Self::Stopped => f.write_str("stopped"),
+        }
+    }
+}

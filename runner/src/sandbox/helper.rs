@@ -1,0 +1,162 @@
+//! The helper: it confines one test process, outlives all that the test starts, and says how it ended.
+
+use std::{
+    fs, io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    process::{Command, ExitCode, Stdio},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid, kill_process, wait},
+};
+
+use super::{
+    Ending, landlock, mounts,
+    protocol::{Confinement, Program, Reply, Request, receive, send},
+    sys,
+};
+
+/// The first argument that makes the `rockrun` binary call [`helper_main`].
+pub const HELPER_ARGUMENT: &str = "--sandbox-helper";
+
+/// Call this before any thread is started.
+pub fn helper_main() -> ExitCode {
+    let Ok(socket) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { return ExitCode::FAILURE };
+    match serve(&socket) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(why) => {
+            // If nobody is listening, nobody needs to know.
+            let _ = send(&socket, &Reply::Failed(why.to_string()), &[]);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve(socket: &UnixStream) -> io::Result<()> {
+    let children = sys::watch_children()?;
+    let (request, mut descriptors) = receive(socket)?;
+    rustix::process::umask(0o022.into());
+    let (confinement, program) = match request {
+        Request::Prepare(path) => {
+            let handles = mounts::prepare(&path.get())?;
+            return send(socket, &Reply::Ready, &handles.each_ref().map(AsFd::as_fd));
+        }
+        Request::Share(overlay) => {
+            mounts::join(&descriptors)?;
+            mounts::mount_overlay(&overlay)?;
+            return send(socket, &Reply::Ready, &[]);
+        }
+        Request::Start(confinement, program) => (confinement, program),
+        Request::Signal(_) => return Ok(()),
+    };
+    let terminal = descriptors.pop_if(|_| program.as_ref().is_some_and(|program| program.interactive));
+    if terminal.is_none() {
+        rustix::process::setsid()?;
+    }
+    let mut listener = None;
+    if let Confinement::Namespaces(layout) = &confinement {
+        mounts::join(&descriptors)?;
+        mounts::separate(layout)?;
+        // The child is process 1, whose end takes every other process with it.
+        if let Some(init) = sys::fork()? {
+            return rustix::process::waitpid(Some(init), WaitOptions::empty()).map(drop).map_err(Into::into);
+        }
+        listener = mounts::enter(layout)?;
+        if terminal.is_none() {
+            rustix::process::setsid()?;
+        }
+    }
+    drop(descriptors);
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    let restriction = match &confinement {
+        Confinement::Landlock(allowed) => Some(landlock::Restriction::new(allowed)?),
+        _ => None,
+    };
+    send(socket, &Reply::Ready, listener.take().as_ref().map(AsFd::as_fd).as_slice())?;
+    let Some(program) = program else { return restriction.map_or(Ok(()), landlock::Restriction::apply) };
+    let ending = match start(&program, terminal, restriction) {
+        Ok(test) => supervise(test, socket, &children)?,
+        Err(why) => Ending::NotStarted(why),
+    };
+    if getpid() != Pid::INIT {
+        kill_descendants();
+    }
+    send(socket, &Reply::Ended(ending), &[])
+}
+
+fn start(
+    program: &Program,
+    terminal: Option<OwnedFd>,
+    mut restriction: Option<landlock::Restriction>,
+) -> Result<Pid, String> {
+    std::env::set_current_dir(&program.cwd).map_err(|why| format!("cannot enter {}: {why}", program.cwd))?;
+    let mut command = Command::new(&program.argv[0]);
+    command.args(&program.argv[1..]).env_clear().envs(program.env.iter().cloned());
+    command.stdin(terminal.map_or_else(Stdio::null, Stdio::from));
+    let (limits, interactive) = (program.limits.clone(), program.interactive);
+    sys::before_exec(&mut command, move || {
+        sys::forget_inheritance();
+        // Where this is refused, the run's record says so.
+        let _ = sys::fix_addresses();
+        if !interactive {
+            rustix::process::setpgid(None, None)?;
+        }
+        limits.iter().try_for_each(super::Limit::apply)?;
+        rustix::thread::set_no_new_privs(true)?;
+        restriction.take().map_or(Ok(()), landlock::Restriction::apply)?;
+        Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+    });
+    command
+        .spawn()
+        .map(|child| Pid::from_child(&child))
+        .map_err(|why| format!("cannot start {}: {why}", program.argv[0]))
+}
+
+/// Reaps orphans and passes signals on, until the test's first process ends.
+fn supervise(test: Pid, socket: &UnixStream, children: &OwnedFd) -> io::Result<Ending> {
+    let mut heard = true;
+    loop {
+        let mut watched = [PollFd::new(children, PollFlags::IN), PollFd::new(socket, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched[..1 + usize::from(heard)], None))?;
+        if !watched[1].revents().is_empty() {
+            let signal = match receive(socket) {
+                Ok((Request::Signal(number), _)) => Signal::from_named_raw(number),
+                _ => None,
+            };
+            heard = signal.is_some();
+            let _ = kill_process(test, signal.unwrap_or(Signal::KILL));
+        }
+        let _ = rustix::io::read(children, &mut [0; 1024]);
+        while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
+            if pid == test {
+                return Ok(status
+                    .exit_status()
+                    .map_or_else(|| Ending::Signal(status.terminating_signal().unwrap_or(0)), Ending::Exit));
+            }
+        }
+    }
+}
+
+/// As a subreaper, this process inherits the children of each process that it kills.
+fn kill_descendants() {
+    let own = getpid().as_raw_nonzero().to_string();
+    let child = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.to_owned();
+        (parent == own).then_some(pid)
+    };
+    while let Ok(reaped) = wait(WaitOptions::NOHANG) {
+        if reaped.is_none() {
+            for pid in fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}

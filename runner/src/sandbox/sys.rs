@@ -1,0 +1,110 @@
+//! The system calls that have no safe wrapper. All of the runner's `unsafe` is here.
+#![expect(unsafe_code, reason = "raw system calls")]
+
+use std::{
+    io, mem,
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
+    ptr,
+};
+
+use rustix::{
+    net::{AddressFamily, SocketType},
+    process::Pid,
+    thread::UnshareFlags,
+};
+
+fn checked(result: impl Into<i64>) -> io::Result<i64> {
+    let result = result.into();
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+pub(super) fn unshare(flags: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the danger is in unsharing the descriptor table, which is masked out.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags - UnshareFlags::FILES) }?)
+}
+
+/// `None` in the child. Only the helper calls this.
+pub(super) fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: the helper never starts a thread, so the child finds no lock held.
+    checked(unsafe { libc::fork() }).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// Runs `prepare` in the child, just before it executes. Only the helper calls this.
+pub(super) fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    // SAFETY: the helper never starts a thread, so the child may do anything that its parent could.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Blocks every signal, and returns a descriptor that becomes readable when a child changes state.
+pub(super) fn watch_children() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before each use, and `signalfd` returns a new descriptor.
+    unsafe {
+        let mut set: libc::sigset_t = mem::zeroed();
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::sigfillset(&mut set);
+        libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))? as i32))
+    }
+}
+
+/// Undoes what a process inherits without being told: ignored and blocked signals, and open descriptors.
+pub(super) fn forget_inheritance() {
+    // SAFETY: restoring default dispositions installs no handler, and the descriptors are only
+    // marked, to be closed by `exec`.
+    unsafe {
+        for signal in 1..=libc::SIGRTMAX() {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        let mut set: libc::sigset_t = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+    }
+}
+
+/// Turns address randomisation off for this thread and what it executes, and clears any other personality.
+pub(super) fn fix_addresses() -> io::Result<()> {
+    // SAFETY: takes no pointer, and changes only later calls of `exec`.
+    checked(unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as libc::c_ulong) }).map(drop)
+}
+
+/// Makes a detached mount, and all under it, read-only.
+pub(super) fn make_read_only(mount: BorrowedFd) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: both pointers outlive the call, and the size is the structure's own.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &attributes,
+            size_of_val(&attributes),
+        )
+    };
+    checked(result).map(drop)
+}
+
+pub(super) fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    // SAFETY: all zeroes is a valid `ifreq`, and the request only reads it.
+    unsafe {
+        let mut request: libc::ifreq = mem::zeroed();
+        request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+        request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as _;
+        checked(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request)).map(drop)
+    }
+}
+
+/// The kernel's Landlock version; zero if it has none.
+pub(super) fn landlock_version() -> u32 {
+    // SAFETY: with a null pointer and this flag, the call only reports the version.
+    checked(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, 1) }).unwrap_or(0) as u32
+}

@@ -1,0 +1,372 @@
+//! A bundle made ready on this host: its verified trees, the GPUs, and a sandbox.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
+    thread,
+    time::Duration,
+};
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+use rockrun_bundler::{
+    Base, Bundle, Module, Suite,
+    userland::{HostLibraries, Linker, TreeView, is_driver_library},
+};
+use rockrun_policy::{Policy, sdk::arch_matches};
+use rockrun_registry::{Context, Digest, Entry, Fetcher, Pin, Scratch, Store, Tree};
+
+use crate::{
+    Error, Observer, Result,
+    capture::Secrets,
+    discover::Discovered,
+    framework::Folder,
+    host::{Host, HostFacts, Surroundings},
+    record::Run,
+    sandbox::{Access, Checkout, Level, Limit, Sandbox},
+};
+
+/// The variables that the user gives to tests.
+#[derive(Clone, Debug, Default)]
+pub struct Variables {
+    /// Stored with the run.
+    pub recorded: BTreeMap<String, String>,
+    /// Only their names are stored, and their values are masked in output.
+    pub passed: BTreeMap<String, String>,
+}
+
+/// What the command line settles once, for every command that starts tests.
+#[derive(Clone)]
+pub struct Setup<'a> {
+    pub fetcher: Fetcher<'a>,
+    pub surroundings: Surroundings,
+    pub access: Access,
+    pub variables: Variables,
+    /// Processes at once; by default, as many as there are cores or places on GPUs.
+    pub jobs: Option<u32>,
+    pub per_gpu: u32,
+    pub no_gpu: bool,
+    /// GPUs not to use, by id or by position.
+    pub exclude_gpus: Vec<String>,
+    pub startup_timeout: Duration,
+    /// Set by a signal handler.
+    pub interrupt: &'a AtomicBool,
+    pub observer: &'a dyn Observer,
+}
+
+pub struct Session<'a> {
+    pub digest: Digest,
+    pub bundle: Arc<Bundle>,
+    pub host: Host,
+    pub(crate) setup: &'a Setup<'a>,
+    pub(crate) fetcher: Fetcher<'a>,
+    pub(crate) variables: &'a Variables,
+    pub(crate) secrets: Secrets,
+    pub(crate) sandbox: Sandbox,
+    /// Files that stand in for the bundle's.
+    pub(crate) patch: Option<Digest>,
+    /// Listings to use again, once someone asks for that.
+    pub(crate) listings: Option<HashMap<u32, Discovered>>,
+    /// By the artifacts that they are made of.
+    trees: HashMap<Vec<u32>, Checkout>,
+    base: Option<Checkout>,
+    /// For each suite, if fixtures make it share a tree that needs more than it does.
+    needs: HashMap<u32, Vec<u32>>,
+    folders: AtomicU32,
+    scratch: Option<Scratch>,
+    _pin: Pin,
+}
+
+impl Variables {
+    pub(crate) fn get(&self, name: &str) -> Option<&String> {
+        self.recorded.get(name).or(self.passed.get(name))
+    }
+}
+
+pub(crate) fn load_policy(fetcher: &Fetcher, module: Digest) -> Result<Policy> {
+    Ok(Policy::load(&fetcher.get::<Module>(module)?.0, &fetcher.store.private("compiled")?)?)
+}
+
+/// The level that a run would get, and why namespaces are refused if they are.
+pub fn probe_sandbox(store: &Store, access: Access) -> Result<(Level, Option<String>, Vec<Limit>)> {
+    let scratch = store.scratch("tmp")?;
+    let found =
+        Sandbox::new(access, scratch.path(), &[]).map(|sandbox| (sandbox.level, sandbox.refusal, sandbox.limits));
+    scratch.remove()?;
+    found
+}
+
+/// NVIDIA's libraries, which must match its kernel module, and its monitoring tool.
+fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+    let Some(folder) =
+        libraries.candidates("libcuda.so.1").find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
+    else {
+        return Vec::new();
+    };
+    let named = |entry: std::fs::DirEntry| {
+        Some((entry.file_name().into_string().ok().filter(|name| is_driver_library(name))?, entry.path()))
+    };
+    let tool = [folder.join("../bin/nvidia-smi"), "/usr/bin/nvidia-smi".into()].into_iter().find(|path| path.is_file());
+    let files = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(named)
+        .chain(tool.map(|path| ("nvidia-smi".into(), path)));
+    files
+        .filter_map(|(name, path)| Some((name, path.canonicalize().ok()?)))
+        .collect::<BTreeMap<_, _>>()
+        .into_iter()
+        .collect()
+}
+
+impl<'a> Setup<'a> {
+    /// Finds the GPUs that the user allows.
+    pub fn detect(&self) -> Result<Host> {
+        if self.no_gpu {
+            return Ok(Host { root: self.surroundings.root.clone(), ..Host::default() });
+        }
+        let mut around = self.surroundings.clone();
+        around.env.extend(
+            self.variables
+                .recorded
+                .iter()
+                .chain(&self.variables.passed)
+                .map(|(name, value)| (name.clone(), value.clone())),
+        );
+        let mut host = Host::detect(&around);
+        let position = |word: &String| {
+            word.parse()
+                .ok()
+                .filter(|at| *at < host.devices.len())
+                .or_else(|| host.devices.iter().position(|device| device.gpu.id == *word))
+        };
+        let unknown =
+            |word| Error::input(format!("there is no GPU `{word}` to leave out")).hint("`rockrun host` lists them");
+        let left_out = self
+            .exclude_gpus
+            .iter()
+            .map(|word| position(word).ok_or_else(|| unknown(word)))
+            .collect::<Result<Vec<usize>>>()?;
+        host.devices = host
+            .devices
+            .into_iter()
+            .enumerate()
+            .filter(|(at, _)| !left_out.contains(at))
+            .map(|(_, device)| device)
+            .collect();
+        Ok(host)
+    }
+
+    fn library_path(&self) -> Vec<PathBuf> {
+        self.surroundings
+            .env
+            .get("LD_LIBRARY_PATH")
+            .map(|list| std::env::split_paths(list).collect())
+            .unwrap_or_default()
+    }
+}
+
+impl<'a> Session<'a> {
+    pub fn open(setup: &'a Setup<'a>, digest: Digest) -> Result<Self> {
+        Self::reopen(setup, digest, &[], None)
+    }
+
+    /// As a recorded run had it.
+    pub(crate) fn reopen(
+        setup: &'a Setup<'a>,
+        digest: Digest,
+        limits: &[Limit],
+        patch: Option<Digest>,
+    ) -> Result<Self> {
+        let fetcher = setup.fetcher;
+        let pin = fetcher.store.pin([digest].into_iter().chain(patch))?;
+        let object = fetcher.object(digest)?;
+        if !object.is::<Bundle>() {
+            let hint = if object.is::<Run>() {
+                "it is a run: try `rockrun replay`"
+            } else {
+                "`rockrun show` lists the bundles in the local store"
+            };
+            return Err(Error::input(format!("{} is not a bundle", digest.short())).hint(hint));
+        }
+        let bundle: Arc<Bundle> = Arc::new(object.decode()?);
+        let scratch = fetcher.store.scratch("tmp")?;
+        let (host, sandbox) = thread::scope(|scope| {
+            let host = scope.spawn(|| setup.detect());
+            let sandbox = Sandbox::new(setup.access.clone(), scratch.path(), limits);
+            (host.join().unwrap(), sandbox)
+        });
+        let (host, mut sandbox) = (host?, sandbox?);
+        (sandbox.aliases, sandbox.device_root, sandbox.probed_nodes) =
+            (bundle.aliases.clone(), host.root.clone(), host.probed_nodes.clone());
+        sandbox.driver = driver_files(&HostLibraries::new(setup.library_path()));
+
+        let workspaces = crate::plan::Order::new(&bundle.suites).workspace;
+        let mut shared = HashMap::<u32, std::collections::BTreeSet<u32>>::default();
+        for (suite, workspace) in
+            bundle.suites.iter().zip(&workspaces).filter_map(|(suite, workspace)| Some((suite, (*workspace)?)))
+        {
+            shared.entry(workspace).or_default().extend(&suite.needs);
+        }
+        let needs = workspaces
+            .iter()
+            .zip(0..)
+            .filter_map(|(workspace, at)| Some((at, shared[&(*workspace)?].iter().copied().collect())))
+            .collect();
+        Ok(Self {
+            digest,
+            bundle,
+            host,
+            setup,
+            fetcher,
+            variables: &setup.variables,
+            secrets: Secrets::new(setup.variables.passed.values()),
+            sandbox,
+            patch,
+            listings: None,
+            trees: HashMap::default(),
+            base: None,
+            needs,
+            folders: AtomicU32::new(0),
+            scratch: Some(scratch),
+            _pin: pin,
+        })
+    }
+
+    pub(crate) fn choose_gpus(&mut self, suites: &[&Suite], arch: Option<&str>) {
+        let fits = |device: &crate::host::Device| arch.is_none_or(|arch| arch_matches(arch, &device.gpu.arch));
+        if self.host.devices.iter().any(fits) {
+            self.host.devices.retain(fits);
+        }
+        self.host.keep_one_kind(suites);
+    }
+
+    pub(crate) fn remember_listings(&mut self) {
+        self.listings.get_or_insert_default();
+    }
+
+    pub fn jobs(&self) -> u32 {
+        let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+        self.setup.jobs.unwrap_or(cores.max(self.host.devices.len() as u32 * self.setup.per_gpu))
+    }
+
+    pub(crate) fn interrupted(&self) -> bool {
+        self.setup.interrupt.load(Ordering::Relaxed)
+    }
+
+    fn needs_of(&self, suite: u32) -> &Vec<u32> {
+        self.needs.get(&suite).unwrap_or(&self.bundle.suites[suite as usize].needs)
+    }
+
+    /// Fetches and verifies what these suites need, and no more.
+    pub(crate) fn load(&mut self, suites: impl IntoIterator<Item = u32>) -> Result<()> {
+        if !["", std::env::consts::ARCH].contains(&self.bundle.machine.as_str()) {
+            return Err(Error::cannot_run(format!(
+                "the bundle is built for {}, and this host is {}",
+                self.bundle.machine,
+                std::env::consts::ARCH
+            )));
+        }
+        for suite in suites {
+            if !self.trees.contains_key(self.needs_of(suite)) {
+                let needs = self.needs_of(suite).clone();
+                let checkout =
+                    self.check_out(needs.iter().map(|&at| self.bundle.artifacts[at as usize].tree).collect(), "tree")?;
+                self.trees.insert(needs, checkout);
+            }
+            if let Some(base) = self
+                .bundle
+                .base
+                .tree()
+                .filter(|_| self.base.is_none() && !self.bundle.suites[suite as usize].host_userland)
+            {
+                if matches!(self.bundle.base, Base::Image { .. }) && self.sandbox.level != Level::Namespaces {
+                    return Err(self.sandbox.needs_namespaces("a base image"));
+                }
+                self.base = Some(self.check_out(vec![base], "base")?);
+            }
+        }
+        Ok(())
+    }
+
+    /// `part` is the folder of the patch that applies.
+    fn check_out(&self, mut layers: Vec<Digest>, part: &str) -> Result<Checkout> {
+        let mut trees = layers.par_iter().map(|&layer| self.fetcher.get(layer)).collect::<Result<Vec<Tree>, _>>()?;
+        let conflict = |conflict: rockrun_registry::Conflict| {
+            Error::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
+        };
+        let mut tree = if trees.len() == 1 { trees.remove(0) } else { Tree::merge(&trees).map_err(conflict)? };
+        if let Some(digest) = self.patch {
+            let patch: Tree = self.fetcher.get(digest)?;
+            let moved = |entry: &Entry| Entry { path: entry.path[part.len() + 1..].into(), node: entry.node.clone() };
+            let patch = Tree::new(patch.under(part.as_bytes()).iter().map(moved).collect())?;
+            let kept = tree.entries().iter().filter(|entry| patch.get(&entry.path).is_none());
+            tree = Tree::new(kept.chain(patch.entries()).cloned().collect())?;
+            layers.push(digest);
+        }
+        let tree = Arc::new(tree);
+        let (path, anticipated) = thread::scope(|scope| {
+            let anticipating = scope.spawn(|| self.sandbox.anticipate(&tree));
+            (self.fetcher.checkout(&tree, &layers), anticipating.join().unwrap())
+        });
+        anticipated.doing(|| "prepare the sandbox")?;
+        Ok(Checkout { tree, path: path? })
+    }
+
+    /// The tree of a suite that has been loaded, and its base unless that is the host's.
+    pub(crate) fn files_of(&self, suite: u32) -> (&Checkout, Option<&Checkout>) {
+        (
+            &self.trees[self.needs_of(suite)],
+            self.base.as_ref().filter(|_| !self.bundle.suites[suite as usize].host_userland),
+        )
+    }
+
+    /// A new folder for one process.
+    pub(crate) fn folder(&self) -> Result<Folder> {
+        let scratch = self.scratch.as_ref().expect("it lives as long as the session").path();
+        let path = scratch.join(format!("{:08}", self.folders.fetch_add(1, Ordering::Relaxed)));
+        std::fs::create_dir_all(path.join("io")).doing(|| format!("create {}", path.display()))?;
+        Ok(Folder(path))
+    }
+
+    /// This host, with the hashes of the libraries that these suites take from it.
+    pub(crate) fn facts(&self, suites: &[u32]) -> Result<HostFacts> {
+        let (host, mut used) = (HostLibraries::new(Vec::new()), BTreeMap::new());
+        let has_cuda = self.host.devices.iter().any(|device| device.gpu.vendor == "nvidia");
+        used.extend(self.sandbox.driver.iter().filter(|(name, _)| has_cuda && name == "libcuda.so.1").cloned());
+        let mut programs = BTreeMap::<&Vec<u32>, (u32, std::collections::BTreeSet<&String>)>::new();
+        for &suite in
+            suites.iter().filter(|&&suite| self.sandbox.level != Level::Namespaces || self.files_of(suite).1.is_none())
+        {
+            programs
+                .entry(self.needs_of(suite))
+                .or_insert((suite, Default::default()))
+                .1
+                .insert(&self.bundle.suites[suite as usize].command[0]);
+        }
+        for (suite, programs) in programs.into_values() {
+            let checkout = self.files_of(suite).0;
+            let on_disk = |path: &[u8]| Some(checkout.path.join(bstr::ByteSlice::to_path(path).ok()?));
+            let linker = Linker::new(
+                TreeView { tree: &checkout.tree, on_disk: Box::new(on_disk), aliases: self.bundle.aliases.clone() },
+                &host,
+            );
+            used.extend(programs.into_iter().flat_map(|program| linker.host_files(program)));
+        }
+        let libraries = used.keys().cloned().zip(self.fetcher.store.digests_of(used.values())?).collect();
+        Ok(HostFacts::here(self.host.gpus(), self.sandbox.level, self.sandbox.limits.clone(), libraries))
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        // What this fails to remove, a later command will.
+        let _ = self.scratch.take().map(Scratch::remove);
+    }
+}

@@ -1,0 +1,80 @@
+//! `rockrun bisect`.
+
+use std::sync::atomic::Ordering;
+
+use clap::Args;
+use rockrun_registry::{Digest, Tag};
+use rockrun_runner::{
+    Error, Result, RunOptions,
+    diff::BundleDiff,
+    replay::{Bisection, bisect},
+};
+
+use super::run::AttemptArgs;
+use crate::{
+    args::{HostArgs, SelectionArgs},
+    context::Context,
+    exit::Exit,
+    terminal::{self, count, date, out},
+};
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  rockrun bisect nightly -k Scan.Large --seed 81723   with the seed of the run that failed"
+)]
+pub struct Bisect {
+    /// The tag whose history to search
+    tag: Tag,
+    #[command(flatten)]
+    attempts: AttemptArgs,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+impl Bisect {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let (setup, selection, history) =
+            (context.setup(&self.host)?, self.selection.selection(), context.fetcher().history(&self.tag)?);
+        let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), None);
+        let bundles: Vec<Digest> = history.iter().map(|entry| entry.digest).collect();
+        let shown = |at: usize| format!("{} ({})", history[at].digest, date(history[at].time));
+        terminal::status(format_args!(
+            "searching {} of {}, with seed {}",
+            count(bundles.len(), "bundle"),
+            self.tag,
+            plan.seed
+        ));
+        context.display.brief.store(true, Ordering::Relaxed);
+        let seen = |at: usize, probe: &_| {
+            terminal::status(format_args!("{} {} {probe}", bundles[at].short(), date(history[at].time)))
+        };
+        match bisect(&setup, &bundles, &RunOptions { plan, group: None, fail_fast: false, allow_flaky: false }, seen)? {
+            Bisection::Found { good, bad, run } => {
+                out(format_args!("first bad bundle: {}\nlast good bundle: {}", shown(bad), shown(good)));
+                (good + 1..bad).for_each(|at| out(format_args!("could not run, so may be the first: {}", shown(at))));
+                let fetcher = context.fetcher();
+                super::diff::print_bundles(&BundleDiff::new(
+                    &fetcher,
+                    &fetcher.get(bundles[good])?,
+                    &fetcher.get(bundles[bad])?,
+                )?);
+                out(format_args!("rockrun replay {run}"));
+                Ok(Exit::Success)
+            }
+            Bisection::NotFailing(at) => {
+                out(format_args!(
+                    "nothing fails in the newest bundle that runs, {}; give the --seed of the run that failed",
+                    shown(at)
+                ));
+                Ok(Exit::NothingRan)
+            }
+            Bisection::NeverPassed(at) => {
+                out(format_args!("it fails even in the oldest bundle that runs, {}", shown(at)));
+                Ok(Exit::Failed)
+            }
+            Bisection::NoneRan => Err(Error::cannot_run("no bundle of the tag could run those cases")),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! `rockrun diff`.
+
+use std::time::Duration;
+
+use clap::Args;
+use rockrun_bundler::Bundle;
+use rockrun_runner::{
+    Error, Result,
+    diff::{BundleDiff, RunDiff},
+    record::{Case, Record, Run},
+    report::printable,
+};
+
+use crate::{
+    context::Context,
+    exit::Exit,
+    terminal::{self, count, out, seconds},
+};
+
+#[derive(Args)]
+pub struct Diff {
+    /// The earlier bundle or run
+    a: String,
+    /// The later one
+    b: String,
+}
+
+fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
+    if lines.len() > 0 {
+        out(format_args!("{title} ({}):", lines.len()));
+        terminal::lines(lines.map(|line| format!("  {}", printable(&line, false))));
+    }
+}
+
+pub fn print_bundles(diff: &BundleDiff) {
+    let parts = [("files", &diff.files), ("suites", &diff.suites), ("policy", &diff.policy)];
+    parts
+        .iter()
+        .for_each(|(title, changes)| section(title, changes.iter().map(|(sign, name)| format!("{sign:7} {name}"))));
+    if parts.iter().all(|(_, changes)| changes.is_empty()) {
+        out("files, suites and policy are the same");
+    }
+}
+
+fn print_runs(before: &Record, after: &Record) {
+    let diff = RunDiff::new(before, after);
+    let line = |case: &Case| format!("{} {} {}", case.status, case.suite, case.name);
+    section("new failures", diff.new_failures.iter().map(line));
+    section("fixes", diff.fixes.iter().map(line));
+    section("no longer run", diff.dropped.iter().map(line));
+    let now = |case: &Case| seconds(Duration::from_micros(case.telling().map_or(0, |attempt| attempt.microseconds)));
+    section(
+        "slowdowns",
+        diff.slowdowns
+            .iter()
+            .map(|(case, took)| format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), now(case))),
+    );
+    section(
+        "host",
+        diff.host
+            .iter()
+            .map(|difference| format!("{}: {} -> {}", difference.what, difference.before, difference.after)),
+    );
+    let [old, new] = [before, after].map(|record| record.header().bundle);
+    if old != new {
+        out(format_args!("the bundles differ: rockrun diff {} {}", old.short(), new.short()));
+    }
+    let errors = [before, after].map(|record| record.problems.len());
+    if errors[0] != errors[1] {
+        out(format_args!("errors outside cases: {} -> {}", errors[0], errors[1]));
+    }
+    let (failures, added) = (count(diff.new_failures.len(), "new failure"), count(diff.added, "case"));
+    out(format_args!(
+        "{failures}, {} fixed, {} slower; {added} added, {} removed",
+        diff.fixes.len(),
+        diff.slowdowns.len(),
+        diff.removed
+    ));
+}
+
+impl Diff {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let fetcher = context.fetcher();
+        let (a, b) = (fetcher.object(context.resolve(&self.a)?)?, fetcher.object(context.resolve(&self.b)?)?);
+        if a.is::<Bundle>() && b.is::<Bundle>() {
+            print_bundles(&BundleDiff::new(&fetcher, &a.decode()?, &b.decode()?)?);
+        } else if a.is::<Run>() && b.is::<Run>() {
+            print_runs(&context.record(&self.a)?.1, &context.record(&self.b)?.1);
+        } else {
+            return Err(Error::input("give two bundles, or two runs"));
+        }
+        Ok(Exit::Success)
+    }
+}

@@ -1,0 +1,235 @@
+//! `rockrun list`, `explain` and `policy check`: what would run, and why.
+
+use std::{
+    path::PathBuf,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use clap::{Args, Subcommand};
+use rockrun_policy::sdk::{Action, glob_matches};
+use rockrun_runner::{
+    Error, Result, Session,
+    host::Gpu,
+    plan::{Finding, Plan, PlanOptions, Planned, check_policy},
+    record::{Record, Shard},
+    report::printable,
+};
+
+use super::run::ShardArgs;
+use crate::{
+    args::{HostArgs, SelectionArgs},
+    context::Context,
+    exit::Exit,
+    terminal::{self, count, out},
+};
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  rockrun list nightly --arch gfx94X --tier quick --cases-from RUN   preview another GPU"
+)]
+pub struct List {
+    #[command(flatten)]
+    preview: Preview,
+    #[command(flatten)]
+    shards: ShardArgs,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    preview: Preview,
+    /// A case's name, or a glob
+    case: String,
+}
+
+#[derive(Subcommand)]
+pub enum Policy {
+    /// Report rules that match nothing or have expired, and tiers that select nothing on some GPU
+    Check(Check),
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// A bundle's hash, a unique prefix, or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Take the cases from an earlier run, and start no test binary
+    #[arg(long, value_name = "RUN")]
+    cases_from: Option<String>,
+    /// A GPU target or family to check, besides those that the bundle names
+    #[arg(long)]
+    arch: Option<String>,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+#[derive(Args)]
+struct Preview {
+    /// A bundle's hash, a unique prefix, or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Plan for the host that `rockrun host --json` described
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+    /// Take the cases from an earlier run, and start no test binary
+    #[arg(long, value_name = "RUN")]
+    cases_from: Option<String>,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+fn read_profile(path: &PathBuf) -> Result<Vec<Gpu>> {
+    let invalid = |why: &dyn std::fmt::Display| {
+        Error::input(format!("cannot read {}: {why}", path.display())).hint("`rockrun host --json` writes a profile")
+    };
+    let text = std::fs::read_to_string(path).map_err(|why| invalid(&why))?;
+    let profile: serde_json::Value =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|why| invalid(&why))?;
+    serde_json::from_value(profile["gpus"].clone()).map_err(|why| invalid(&why))
+}
+
+impl Preview {
+    /// The plan, and whether every suite could be listed.
+    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Plan, bool)> {
+        let (setup, selection) = (context.setup(&self.host)?, self.selection.selection());
+        let (profile, earlier) =
+            (self.profile.as_ref().map(read_profile).transpose()?, context.optional_record(self.cases_from.as_ref())?);
+        let (arch, cases_from) = (self.selection.arch.as_deref(), earlier.as_ref().map(|(_, record)| record));
+        let options = PlanOptions {
+            arch,
+            profile: profile.as_deref(),
+            cases_from,
+            shard,
+            timings,
+            ..PlanOptions::new(&selection)
+        };
+        let Planned { plan, problems, notes, .. } =
+            Session::open(&setup, context.resolve(&self.reference)?)?.plan(&options)?;
+        context.display.clear();
+        notes.iter().for_each(terminal::note);
+        for (suite, message, printed) in &problems {
+            let printed = String::from_utf8_lossy(printed);
+            terminal::error(&Error::cannot_run(
+                format!("{}: {message}\n{printed}", plan.suites[*suite as usize].name).trim_end(),
+            ));
+        }
+        Ok((plan, problems.is_empty()))
+    }
+}
+
+impl List {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let timings = context.optional_record(self.shards.timings.as_ref())?;
+        let (plan, complete) =
+            self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
+        let line = |id| [printable(&plan.suite(id).name, false), printable(plan.name(id), false)].join("\t");
+        terminal::lines(plan.runnable(self.shards.shard.index).map(line));
+        match plan.ids().filter(|&id| plan.decision(id).excluded).count() {
+            0 => {}
+            excluded => {
+                terminal::status(format_args!("{} excluded; `rockrun explain` says why", count(excluded, "case")))
+            }
+        }
+        Ok(if !complete {
+            Exit::CouldNotRun
+        } else if plan.cases.is_empty() {
+            Exit::NothingRan
+        } else {
+            Exit::Success
+        })
+    }
+}
+
+pub fn describe(action: &Action) -> String {
+    match action {
+        Action::Skip => "skip".into(),
+        Action::KnownFailure { crash, timeout, flaky } => {
+            let allowed = [(crash, ", may crash"), (timeout, ", may time out"), (flaky, ", may pass")];
+            allowed
+                .into_iter()
+                .filter(|(allowed, _)| **allowed)
+                .fold("known-failure".to_owned(), |text, (_, more)| text + more)
+        }
+        Action::AllowFlaky => "flaky".into(),
+        Action::Serial => "serial".into(),
+        Action::ExclusiveGpu => "exclusive-gpu".into(),
+        Action::Isolate => "isolate".into(),
+        Action::Timeout { milliseconds } => {
+            format!("timeout {}", humantime::format_duration(std::time::Duration::from_millis(*milliseconds)))
+        }
+        Action::Retries(retries) => format!("retries {retries}"),
+        Action::Gpus(gpus) => format!("gpus {gpus}"),
+        Action::Env { name, value } => format!("env {name}={value}"),
+    }
+}
+
+impl Explain {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let (plan, complete) = self.preview.plan(context, Shard::WHOLE, None)?;
+        let named =
+            |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<u32>>();
+        let exact = named(&|name| name == self.case);
+        let cases = if exact.is_empty() { named(&|name| glob_matches(&self.case, name)) } else { exact };
+        for &id in &cases {
+            let decision = plan.decision(id);
+            let fate = if decision.excluded {
+                "is excluded"
+            } else if decision.known_failure().is_some() {
+                "runs, as a known failure"
+            } else {
+                "runs"
+            };
+            out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id), false)));
+            for ruling in &decision.rulings {
+                let [source, link] = [&ruling.source, &ruling.link]
+                    .map(|text| if text.is_empty() { String::new() } else { format!(" ({text})") });
+                out(format_args!("  {}{source}: {}{link}", describe(&ruling.action), ruling.reason));
+            }
+            if decision.rulings.is_empty() {
+                out("  no rule applies to it here");
+            }
+        }
+        if cases.is_empty() {
+            let similar =
+                named(&|name| name.to_lowercase().contains(&self.case.to_lowercase())).first().map(|&id| plan.name(id));
+            let hint = similar.map_or_else(
+                || "`rockrun list` shows the names; a tier or label may also leave it out".into(),
+                |name| format!("did you mean {name}?"),
+            );
+            terminal::error(&Error::input(format!("no selected case is named {}", self.case)).hint(hint));
+            return Ok(if complete { Exit::NothingRan } else { Exit::CouldNotRun });
+        }
+        Ok(Exit::Success)
+    }
+}
+
+impl Policy {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let Self::Check(check) = self;
+        let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
+        let mut session = Session::open(&setup, context.resolve(&check.reference)?)?;
+        let today = terminal::date(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+        let findings = check_policy(
+            &mut session,
+            earlier.as_ref().map(|(_, record)| record),
+            check.arch.as_deref(),
+            &today[..10],
+        )?;
+        context.display.clear();
+        for finding in &findings {
+            out(match finding {
+                Finding::MatchesNothing { source } => format!("{source}: the rule matches no case"),
+                Finding::StaleGlob { source, glob } => format!("{source}: {glob:?} matches no case"),
+                Finding::Expired { source, date } => format!("{source}: the rule expired on {date}"),
+                Finding::SelectsNothing { tier, arch } => {
+                    let what = if tier.is_empty() { "a run".into() } else { format!("the tier {tier}") };
+                    format!("{what} selects nothing on {}", if arch.is_empty() { "this host" } else { arch })
+                }
+            });
+        }
+        terminal::status(count(findings.len(), "finding"));
+        Ok(if findings.is_empty() { Exit::Success } else { Exit::Failed })
+    }
+}

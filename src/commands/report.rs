@@ -1,0 +1,83 @@
+//! `rockrun report`, `merge` and `export`: work on stored runs.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use rockrun_registry::Tag;
+use rockrun_runner::{Result, record, report};
+
+use crate::{
+    args::{self, ReportArgs},
+    context::Context,
+    exit::Exit,
+    summary::Reports,
+    terminal::{self, count},
+};
+
+#[derive(Args)]
+pub struct Report {
+    /// A run's hash, a unique prefix, or a tag
+    #[arg(value_name = "RUN")]
+    reference: String,
+    #[command(flatten)]
+    reports: ReportArgs,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  rockrun merge --group \"$CI_RUN\" --publish --junit results.xml")]
+pub struct Merge {
+    /// The shards' runs
+    #[arg(value_name = "RUN", required_unless_present = "group")]
+    runs: Vec<String>,
+    /// Take the shards that ran with this --group, from the registry and the local store
+    #[arg(long, value_name = "ID", value_parser = args::group)]
+    group: Option<String>,
+    /// Push the merged run to the registry
+    #[arg(long)]
+    publish: bool,
+    /// Move this tag of the registry to the merged run, for tomorrow's --timings and --baseline
+    #[arg(long, value_parser = args::tag, requires = "publish")]
+    tag: Option<Tag>,
+    #[command(flatten)]
+    reports: ReportArgs,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// A run's hash, a unique prefix, or a tag
+    #[arg(value_name = "RUN")]
+    reference: String,
+    /// Where to write them, as SUITE/PROCESS/NAME
+    #[arg(value_name = "DIR")]
+    folder: PathBuf,
+}
+
+impl Report {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let (digest, record) = context.record(&self.reference)?;
+        Reports::prepare(context, &self.reports)?.deliver(digest, &record).map(|()| Exit::Success)
+    }
+}
+
+impl Merge {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let (reports, fetcher) = (Reports::prepare(context, &self.reports)?, context.fetcher());
+        let mut runs = self.runs.iter().map(|reference| context.resolve(reference)).collect::<Result<Vec<_>>>()?;
+        runs.extend(self.group.map(|group| record::group_members(&fetcher, &group)).transpose()?.unwrap_or_default());
+        let (digest, record) = record::merge(&fetcher, &runs)?;
+        context.display.clear();
+        reports.deliver(digest, &record)?;
+        if self.publish {
+            super::transfer::publish(context, digest, self.tag.as_ref())?;
+        }
+        Ok(record.outcome().into())
+    }
+}
+
+impl Export {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let files = report::export(&context.record(&self.reference)?.1, &self.folder)?;
+        terminal::status(format_args!("wrote {} in {}", count(files, "file"), self.folder.display()));
+        Ok(Exit::Success)
+    }
+}

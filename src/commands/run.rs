@@ -1,0 +1,133 @@
+//! `rockrun run`, which is also `rockrun REF`.
+
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use rockrun_registry::Digest;
+use rockrun_runner::{
+    Result, RunOptions, Session,
+    plan::{PlanOptions, Selection},
+    record::{Record, Shard},
+};
+
+use crate::{
+    args::{self, Cli, HostArgs, ReportArgs, SelectionArgs},
+    context::Context,
+    exit::Exit,
+    summary::Reports,
+};
+
+#[derive(Args)]
+#[command(after_help = format!("Examples:
+  rockrun nightly --tier quick --junit results.xml
+  rockrun nightly -k 'hipcub or rocprim' --shard 2/8 --group \"$CI_RUN\" --publish
+
+{}", crate::exit::HELP))]
+pub struct Run {
+    /// A bundle's hash, a unique prefix, or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Stop at the first failure
+    #[arg(long)]
+    fail_fast: bool,
+    /// Do not fail the run for a case that passes on a retry
+    #[arg(long)]
+    allow_flaky: bool,
+    /// Push the run, with its bundle, to the registry
+    #[arg(long)]
+    publish: bool,
+    #[command(flatten)]
+    attempts: AttemptArgs,
+    #[command(flatten)]
+    shards: ShardArgs,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    reports: ReportArgs,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+#[derive(Args)]
+pub struct AttemptArgs {
+    /// The seed that every test gets [default: a fresh one]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// The limit on one case [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = args::duration)]
+    timeout: Option<Duration>,
+    /// Run a failed case up to this many more times; one that then passes is flaky
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=100))]
+    retries: u32,
+    /// Run every case this many times
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
+    repeat: u32,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Shards")]
+pub struct ShardArgs {
+    /// Run the I-th of N even parts, counting from 1
+    #[arg(long, value_name = "I/N", default_value = "1/1", hide_default_value = true)]
+    pub shard: Shard,
+    /// Shards of one group share a seed, and `rockrun merge --group` finds them
+    #[arg(long, value_name = "ID", value_parser = args::group)]
+    pub group: Option<String>,
+    /// Split shards by how long cases took in this run
+    #[arg(long, value_name = "RUN")]
+    pub timings: Option<String>,
+}
+
+impl AttemptArgs {
+    pub fn options<'a>(&self, selection: &'a Selection, arch: Option<&'a str>, group: Option<&str>) -> PlanOptions<'a> {
+        let of_group = group
+            .map(|group| u32::from_le_bytes(*Digest::of(group.as_bytes()).0.first_chunk().expect("a hash is longer")));
+        let seed = self.seed.unwrap_or_else(|| of_group.unwrap_or_else(|| fastrand::u32(1..)).into());
+        PlanOptions {
+            arch,
+            seed,
+            timeout: self.timeout,
+            retries: self.retries,
+            repeat: self.repeat,
+            ..PlanOptions::new(selection)
+        }
+    }
+}
+
+impl Run {
+    fn resolve(&self, context: &Context) -> Result<Digest> {
+        let looks_like =
+            |command: &&String| strsim::damerau_levenshtein(command, &self.reference) <= 1 + command.len() / 6;
+        context.resolve(&self.reference).map_err(|error| match Cli::commands().iter().find(looks_like) {
+            Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
+            None => error,
+        })
+    }
+
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        if self.publish {
+            context.registry()?;
+        }
+        let (reports, setup) = (Reports::prepare(context, &self.reports)?, context.setup(&self.host)?);
+        let (selection, timings) = (self.selection.selection(), context.optional_record(self.shards.timings.as_ref())?);
+        let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), self.shards.group.as_deref());
+        let plan = PlanOptions {
+            shard: self.shards.shard,
+            timings: timings.as_ref().map(|(_, record): &(_, Record)| record),
+            ..plan
+        };
+        let options = RunOptions {
+            plan,
+            group: self.shards.group.clone(),
+            fail_fast: self.fail_fast,
+            allow_flaky: self.allow_flaky,
+        };
+        let (digest, record) = rockrun_runner::run(&mut Session::open(&setup, self.resolve(context)?)?, &options)?;
+        let delivered = reports.deliver(digest, &record);
+        context.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
+        if self.publish {
+            super::transfer::publish(context, digest, None)?;
+        }
+        delivered.map(|()| record.outcome().into())
+    }
+}

@@ -1,0 +1,120 @@
+//! `rockrun push`, `pull` and `verify`.
+
+use std::time::Instant;
+
+use clap::Args;
+use rockrun_registry::{Area, Digest, Fetcher, Tag, Verified, remote::Remote, verify_local, verify_remote};
+use rockrun_runner::{Error, Result, record};
+
+use crate::{
+    args,
+    context::Context,
+    exit::Exit,
+    terminal::{self, bytes, count, seconds},
+};
+
+#[derive(Args)]
+#[command(
+    after_help = "Example:\n  ROCKRUN_TOKEN=... rockrun push \"$(rockrun pack)\" --tag nightly --registry https://builds.example"
+)]
+pub struct Push {
+    /// A hash, a unique prefix, or a local tag, which is then published too
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Move this tag to it, once all of it has arrived
+    #[arg(long, value_parser = args::tag)]
+    tag: Option<Tag>,
+}
+
+#[derive(Args)]
+pub struct Pull {
+    /// A hash, a unique prefix or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    /// A hash, a unique prefix or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Check the local store alone, even if there is a registry
+    #[arg(long)]
+    local: bool,
+}
+
+pub fn publish(context: &Context, digest: Digest, tag: Option<&Tag>) -> Result<()> {
+    let (began, registry) = (Instant::now(), context.registry()?);
+    let _pin = context.store.pin([digest])?;
+    let pushed = record::publish(&context.fetcher(), registry, digest, tag)?;
+    context.display.clear();
+    let tagged = tag.map(|tag| format!(" as {tag}")).unwrap_or_default();
+    terminal::status(format_args!(
+        "pushed {} to {registry}{tagged}: {} sent in {}",
+        digest.short(),
+        bytes(pushed.bytes),
+        seconds(began.elapsed())
+    ));
+    Ok(())
+}
+
+impl Push {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        context.registry()?;
+        // What is pushed is the local tag's bundle, wherever the registry's tag points.
+        let digest = Fetcher { remote: None, ..context.fetcher() }
+            .resolve(&self.reference)
+            .or_else(|_| context.resolve(&self.reference))?;
+        publish(context, digest, self.tag.or(self.reference.parse().ok()).as_ref())?;
+        terminal::out(digest);
+        Ok(Exit::Success)
+    }
+}
+
+impl Pull {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let (began, digest) = (Instant::now(), context.resolve(&self.reference)?);
+        let _pin = context.store.pin([digest])?;
+        context.fetcher().pull(digest)?;
+        if let Ok(tag) = self.reference.parse() {
+            (context.store.registry() as &dyn Remote).record(&Area::Tags.named(&tag), digest)?;
+        }
+        terminal::status(format_args!(
+            "pulled {}: {} read in {}",
+            digest.short(),
+            bytes(context.display.clear()),
+            seconds(began.elapsed())
+        ));
+        terminal::out(digest);
+        Ok(Exit::Success)
+    }
+}
+
+impl Verify {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let digest = context.resolve(&self.reference)?;
+        let report = |place: &dyn std::fmt::Display, verified: &Verified| {
+            context.display.clear();
+            let partly = if verified.absent > 0 { "; the rest is not there" } else { "" };
+            let (objects, files) = (count(verified.objects, "object"), count(verified.files, "file"));
+            terminal::out(format_args!("{place}: {objects} and {files} ({}) are sound{partly}", bytes(verified.bytes)));
+        };
+        let here = verify_local(&context.store, digest, &context.display)?;
+        if here.objects > 0 {
+            report(&"the local store", &here);
+        }
+        match context.remote.as_deref().filter(|_| !self.local) {
+            Some(remote) if here.absent == 0 && !remote.has(&Area::Objects.key(digest))? => {
+                terminal::out(format_args!("{remote}: it is not there"))
+            }
+            Some(remote) => report(&remote, &verify_remote(remote, digest, &context.display)?),
+            None if here.absent > 0 => {
+                return Err(
+                    Error::cannot_run(format!("the local store does not hold all of {digest}")).hint("pull it first")
+                );
+            }
+            None => {}
+        }
+        Ok(Exit::Success)
+    }
+}

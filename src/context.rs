@@ -1,0 +1,190 @@
+//! Reads the environment once, and hands the libraries what they need of it.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use rockrun_registry::{
+    Context as _, Digest, Fetcher, Store,
+    remote::{self, Access, Remote},
+};
+use rockrun_runner::{
+    Error, Result, Setup, Variables,
+    host::Surroundings,
+    record::{self, Record},
+    sandbox::{self, Level},
+};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::{args::HostArgs, progress::Display, terminal};
+
+/// These never reach a test, whatever is asked.
+const TOKENS: [&str; 2] = ["ROCKRUN_TOKEN", "ROCKRUN_READ_TOKEN"];
+
+pub struct Context {
+    pub store: Store,
+    pub remote: Option<Box<dyn Remote>>,
+    pub display: Display,
+    interrupt: Arc<AtomicBool>,
+}
+
+/// A variable's value, unless it is empty.
+pub fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn paths(name: &str) -> Vec<PathBuf> {
+    env::var_os(name)
+        .map(|list| env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect())
+        .unwrap_or_default()
+}
+
+pub fn access() -> Access {
+    let [token, read_token] = TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
+    Access { token, read_token }
+}
+
+/// The data folder and not the cache folder, since it may hold the only copy of a run.
+fn home() -> Result<PathBuf> {
+    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let data = || set("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+    let found = set("ROCKRUN_HOME").or_else(|| Some(data()?.join("rockrun")));
+    found.ok_or_else(|| Error::input("there is no home folder for the local store").hint("set ROCKRUN_HOME"))
+}
+
+impl Context {
+    pub fn new(registry: Option<&str>) -> Result<Self> {
+        let store = Store::open(&home()?)?;
+        let remote = registry
+            .filter(|address| !address.is_empty())
+            .map(|address| remote::open(address, &access()))
+            .transpose()?;
+        match record::recover(&store) {
+            Ok(runs) => runs
+                .iter()
+                .for_each(|run| terminal::note(format_args!("stored the run {run}, whose rockrun was killed"))),
+            Err(why) => terminal::note(format_args!("cannot yet clear up after a rockrun that was killed: {why}")),
+        }
+        Ok(Self { store, remote, display: Display::default(), interrupt: Arc::default() })
+    }
+
+    pub fn fetcher(&self) -> Fetcher<'_> {
+        Fetcher { store: &self.store, remote: self.remote.as_deref(), progress: &self.display }
+    }
+
+    pub fn registry(&self) -> Result<&dyn Remote> {
+        self.remote
+            .as_deref()
+            .ok_or_else(|| Error::input("no registry was given").hint("pass --registry, or set ROCKRUN_REGISTRY"))
+    }
+
+    pub fn resolve(&self, reference: &str) -> Result<Digest> {
+        Ok(self.fetcher().resolve(reference)?)
+    }
+
+    pub fn record(&self, reference: &str) -> Result<(Digest, Record)> {
+        let digest = self.resolve(reference)?;
+        let record = Record::open(&self.fetcher(), digest);
+        self.display.clear();
+        Ok((digest, record?))
+    }
+
+    pub fn optional_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {
+        reference.map(|reference| self.record(reference)).transpose()
+    }
+
+    /// Once tests are running, the first signal ends them in good order. Any other ends rockrun at once.
+    pub fn setup(&self, args: &HostArgs) -> Result<Setup<'_>> {
+        for signal in [SIGINT, SIGTERM, SIGHUP] {
+            let exit = crate::exit::Exit::CouldNotRun as i32;
+            let handled = signal_hook::flag::register_conditional_shutdown(signal, exit, self.display.idle.clone());
+            handled
+                .and_then(|_| signal_hook::flag::register(signal, self.interrupt.clone()))
+                .doing(|| "handle signals")?;
+        }
+        let env: BTreeMap<String, String> =
+            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect();
+        let private = [env::home_dir(), Some(self.store.path().to_owned())]
+            .into_iter()
+            .flatten()
+            .filter_map(|path| path.canonicalize().ok());
+        let access = sandbox::Access {
+            level: if args.no_sandbox { Some(Level::None) } else { args.sandbox },
+            mounts: args.mount.clone(),
+            network: args.network,
+            // A service's home may be `/` or a system folder, which cannot be hidden.
+            private: private
+                .filter(|path| !["/", "/usr", "/usr/bin", "/usr/sbin"].iter().any(|system| path == Path::new(system)))
+                .collect(),
+        };
+        Ok(Setup {
+            fetcher: self.fetcher(),
+            variables: variables(args, &env)?,
+            surroundings: Surroundings { root: env.get("ROCKRUN_DEVICE_ROOT").map_or("/", String::as_str).into(), env },
+            access,
+            jobs: args.jobs,
+            per_gpu: args.per_gpu,
+            no_gpu: args.no_gpu,
+            exclude_gpus: args.exclude_gpu.clone(),
+            startup_timeout: args.startup_timeout,
+            interrupt: &self.interrupt,
+            observer: &self.display,
+        })
+    }
+}
+
+fn variables(args: &HostArgs, env: &BTreeMap<String, String>) -> Result<Variables> {
+    let mut given = Vec::new();
+    for path in &args.env_file {
+        let text = std::fs::read_to_string(path)
+            .map_err(|why| Error::input(format!("cannot read {}: {why}", path.display())))?;
+        let lines = text
+            .trim_start_matches('\u{feff}')
+            .lines()
+            .map(str::trim)
+            .zip(1..)
+            .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        given.extend(lines.map(|(line, number)| {
+            (line.trim_start_matches("export ").to_owned(), format!("{}:{number}", path.display()), true)
+        }));
+    }
+    given.extend(args.env.iter().map(|word| (word.clone(), "--env".into(), false)));
+    let mut variables = Variables::default();
+    for (text, place, from_file) in given {
+        let (name, value) = text.split_once('=').map_or((text.as_str(), None), |(name, value)| (name, Some(value)));
+        if name.is_empty() || name.contains(char::is_whitespace) || text.contains('\0') {
+            return Err(Error::input(format!("{place}: this is not NAME or NAME=VALUE")));
+        }
+        let unquoted = |value| {
+            ['"', '\'']
+                .iter()
+                .find_map(|&quote| str::strip_prefix(value, quote)?.strip_suffix(quote))
+                .filter(|_| from_file)
+                .unwrap_or(value)
+        };
+        let inherited = env.get(name).map(String::as_str);
+        let Some(value) = value.map(unquoted).or(inherited) else {
+            terminal::note(format_args!("{place}: {name} is not set here, so tests will not get it"));
+            continue;
+        };
+        if TOKENS.contains(&name) {
+            terminal::note(format_args!("{place}: {name} is never given to tests"));
+            continue;
+        }
+        // `--env TOKEN=$TOKEN` passes a variable through just as `--env TOKEN` does.
+        let is_secret = (from_file
+            || env.values().any(|known| known == value && (inherited == Some(value) || value.len() >= 16)))
+            && !args.record_env;
+        let (into, other) = if is_secret {
+            (&mut variables.passed, &mut variables.recorded)
+        } else {
+            (&mut variables.recorded, &mut variables.passed)
+        };
+        other.remove(name);
+        into.insert(name.to_owned(), value.to_owned());
+    }
+    Ok(variables)
+}

@@ -1,0 +1,25 @@
+//! The command line: arguments, terminal output and exit codes. The logic is in the libraries.
+
+mod args;
+mod commands;
+mod context;
+mod exit;
+mod progress;
+mod summary;
+mod terminal;
+
+use std::process::ExitCode;
+
+use rockrun_runner::sandbox::{HELPER_ARGUMENT, helper_main};
+
+fn main() -> ExitCode {
+    let words: Vec<_> = std::env::args_os().collect();
+    if words.get(1).is_some_and(|word| word == HELPER_ARGUMENT) {
+        return helper_main();
+    }
+    let exit = commands::run(args::Cli::from_words(words)).unwrap_or_else(|error| {
+        terminal::error(&error);
+        error.kind.into()
+    });
+    ExitCode::from(exit as u8)
+}

@@ -1,0 +1,191 @@
+//! Progress on stderr: bars on a terminal, and plain lines now and then anywhere else.
+
+use std::{
+    io::{IsTerminal, Write},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use rockrun_registry::Progress;
+use rockrun_runner::{
+    Observer,
+    record::{Event, Record, Status},
+    report::printable,
+    sandbox::Level,
+};
+
+use crate::terminal::{self, bytes, coloured, count};
+
+/// Work that is over sooner than this shows no bar.
+const BAR_AFTER: Duration = Duration::from_millis(200);
+const LINE_EVERY: Duration = Duration::from_secs(15);
+
+/// Failures beyond this many are only counted until the end.
+const LIVE_FAILURES: u64 = 200;
+
+pub struct Display {
+    task: Mutex<Option<Task>>,
+    /// No test is running, so nothing is lost by leaving at once.
+    pub idle: Arc<AtomicBool>,
+    /// Shows neither a run's heading nor its failures as they happen.
+    pub brief: AtomicBool,
+}
+
+struct Task {
+    in_cases: bool,
+    done: u64,
+    total: u64,
+    failed: u64,
+    reported: Instant,
+    bar: Option<ProgressBar>,
+}
+
+impl Default for Display {
+    fn default() -> Self {
+        Self { task: Mutex::default(), idle: Arc::new(true.into()), brief: false.into() }
+    }
+}
+
+impl Task {
+    fn new(in_cases: bool, total: u64) -> Self {
+        Self { in_cases, done: 0, total, failed: 0, reported: Instant::now(), bar: None }
+    }
+
+    fn show(&mut self) {
+        let is_terminal = || std::io::stderr().is_terminal();
+        if self.bar.is_none() && (self.in_cases || self.reported.elapsed() > BAR_AFTER) && is_terminal() {
+            let amounts = if self.in_cases {
+                "{human_pos}/{human_len} cases {msg:.red}"
+            } else {
+                "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
+            };
+            let style = ProgressStyle::with_template(&format!("{{elapsed_precise}} [{{bar:32}}] {amounts}"))
+                .expect("the template is valid");
+            let bar = ProgressBar::new(self.total).with_style(style.progress_chars("=> "));
+            bar.enable_steady_tick(Duration::from_millis(250));
+            self.bar = Some(bar);
+        }
+        if let Some(bar) = &self.bar {
+            bar.set_length(self.total.max(self.done));
+            bar.set_position(self.done);
+            bar.set_message(if self.failed > 0 { format!("{} failed", self.failed) } else { String::new() });
+        } else if self.reported.elapsed() > LINE_EVERY {
+            self.reported = Instant::now();
+            terminal::status(match self.in_cases {
+                true => format!("{} of {} cases, {} failed", self.done, self.total.max(self.done), self.failed),
+                false => format!("{} of {}", bytes(self.done), bytes(self.total)),
+            });
+        }
+    }
+
+    fn say(&self, line: String) {
+        let print = || drop(writeln!(std::io::stderr(), "{line}"));
+        self.bar.as_ref().map_or_else(print, |bar| bar.suspend(print));
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+impl Display {
+    /// Ends the current task, and says how many bytes or cases it got through.
+    pub fn clear(&self) -> u64 {
+        self.task.lock().unwrap().take().map_or(0, |task| task.done)
+    }
+
+    fn report_fetch(&self) {
+        let fetched = self.clear();
+        if fetched > 100_000_000 {
+            terminal::status(format_args!("fetched and verified {}", bytes(fetched)));
+        }
+    }
+}
+
+impl Progress for Display {
+    fn expect(&self, bytes: u64) {
+        self.task.lock().unwrap().get_or_insert_with(|| Task::new(false, 0)).total += bytes;
+    }
+
+    fn advance(&self, bytes: u64) {
+        if let Some(task) = &mut *self.task.lock().unwrap() {
+            task.done += bytes;
+            task.show();
+        }
+    }
+}
+
+impl Observer for Display {
+    fn listing(&self, _: usize) {
+        self.report_fetch();
+    }
+
+    fn begin(&self, record: &Record, cases: u64) {
+        self.report_fetch();
+        self.idle.store(false, Ordering::Relaxed);
+        let header = record.header();
+        if !self.brief.load(Ordering::Relaxed) {
+            let gpus = header
+                .host
+                .gpus
+                .first()
+                .map_or("no GPU".into(), |gpu| format!("{} x {} ({})", header.host.gpus.len(), gpu.name, gpu.arch));
+            let shard = if header.shard.total > 1 { format!(", shard {}", header.shard) } else { String::new() };
+            let (name, bundle, seed, level) =
+                (&header.bundle_name, header.bundle.short(), header.seed, header.host.level);
+            terminal::status(format_args!(
+                "{name} {bundle}: {}{shard}, seed {seed}, {gpus}, sandbox {level}",
+                count(cases, "case")
+            ));
+            if level == Level::Landlock {
+                terminal::note(
+                    "without namespaces, tests use this host's userland and replay pins less; see `rockrun host`",
+                );
+            }
+        }
+        self.task.lock().unwrap().insert(Task::new(true, cases)).show();
+    }
+
+    fn events(&self, record: &Record, events: &[Event]) {
+        let Some(task) = &mut *self.task.lock().unwrap() else { return };
+        let talkative = !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
+        for event in events {
+            let (status, label, text) = match event {
+                Event::Attempt(attempt) => {
+                    task.done += 1;
+                    let status = Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
+                    if !status.is_failure() {
+                        continue;
+                    }
+                    task.failed += 1;
+                    (
+                        status,
+                        status.name(),
+                        format!("{} {}", record.plan.suite(attempt.case).name, record.plan.name(attempt.case)),
+                    )
+                }
+                Event::Problem(problem) => (
+                    Status::Failed,
+                    "error",
+                    format!("{}: {}", record.plan.suites[problem.suite as usize].name, problem.message),
+                ),
+                Event::DeviceLost { device, why, .. } => (Status::Failed, "retired", format!("{device}: {why}")),
+                _ => continue,
+            };
+            if talkative && task.failed <= LIVE_FAILURES {
+                task.say(format!("{:>9} {}", coloured(status, label).for_stderr(), printable(&text, false)));
+            }
+        }
+        task.show();
+    }
+
+    fn end(&self) {
+        self.clear();
+    }
+}
