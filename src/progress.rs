@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rockrun_registry::Progress;
 use rockrun_runner::{
     Observer,
-    record::{Event, Record, Status},
+    record::{Event, Record, Status, Verdict},
     report::printable,
     sandbox::Level,
 };
@@ -130,7 +130,15 @@ impl Observer for Display {
         self.report_fetch();
         self.idle.store(false, Ordering::Relaxed);
         let header = record.header();
-        if !self.brief.load(Ordering::Relaxed) {
+        if let Some(original) = header.replay_of {
+            terminal::status(format_args!(
+                "replaying {} of {}, seed {}, sandbox {}",
+                original.short(),
+                header.bundle_name,
+                header.seed,
+                header.host.level
+            ));
+        } else if !self.brief.load(Ordering::Relaxed) {
             let gpus = header
                 .host
                 .gpus
@@ -160,7 +168,7 @@ impl Observer for Display {
                 Event::Attempt(attempt) => {
                     task.done += 1;
                     let status = Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
-                    if !status.is_failure() {
+                    if !status.is_failure() || attempt.verdict == Verdict::Unclear {
                         continue;
                     }
                     task.failed += 1;

@@ -11,7 +11,7 @@ use rockrun_registry::Digest;
 use rockrun_runner::{
     Error, Result,
     diff::RunDiff,
-    record::{Case, Outcome, Record, Status, Stop},
+    record::{Case, Outcome, Record, Status, Stop, Verdict},
     report::{self, Subject, printable},
 };
 
@@ -112,7 +112,7 @@ pub fn excerpt(text: &str) {
 
 pub fn heading(case: &Case) {
     let why = Some(case.explanation()).filter(|why| !why.is_empty()).map(|why| format!(" ({why})")).unwrap_or_default();
-    let rounds = case.attempts.iter().filter(|attempt| !attempt.void);
+    let rounds = case.attempts.iter().filter(|attempt| !attempt.void && attempt.verdict != Verdict::Unclear);
     let (bad, all) = (rounds.clone().filter(|attempt| attempt.verdict.is_bad()).count(), rounds.count());
     let rate = if all > 1 { format!(" [{bad} of {all} attempts failed]") } else { String::new() };
     styled(format_args!(

@@ -83,12 +83,13 @@ impl<'a> Cache<'a> {
         self.stat(slot).is_some_and(|stamp| self.vouches_for(slot, stamp) || self.rehash(slot) == Some(true))
     }
 
-    /// Hashes the slot whatever its stamp says. `None` if it is empty.
+    /// Hashes the slot whatever its stamp says. `None` if it is empty, or its transfer never finished.
     pub fn rehash(&self, slot: &Slot) -> Option<bool> {
         let stamp = self.stat(slot)?;
         let matches = |file: &File| Digest::of_file(file).is_ok_and(|digest| digest == slot.digest);
         let plausible = stamp.kind().is_file() && stamp.size == slot.size;
-        Some(plausible && self.read(slot).is_ok_and(|file| matches(&file) && self.seal(slot, &file).is_ok()))
+        let sound = plausible && self.read(slot).is_ok_and(|file| matches(&file) && self.seal(slot, &file).is_ok());
+        (sound || self.stamps.get(slot).is_some_and(|was| was.inode == stamp.inode)).then_some(sound)
     }
 
     pub fn unsound(&self, slots: impl IntoIterator<Item = Slot>) -> Vec<Slot> {

@@ -239,6 +239,7 @@ impl<'a> Dispatcher<'a> {
         let Running { queue: at, work, .. } = self.running.remove(&batch.seat.slot).expect("the batch is running");
         self.places.leave(&self.queues[at].needs, &batch.seat, &results.lost);
         let (mut aftermath, mut again, mut failed) = (Aftermath::default(), HashSet::default(), false);
+        let mut unclear = Vec::new();
         let (fixed, lost) = (self.queues[at].origin.is_some(), !results.lost.is_empty());
         for &(case, verdict) in results
             .verdicts
@@ -250,6 +251,8 @@ impl<'a> Dispatcher<'a> {
             if lost && !std::mem::replace(&mut history.moved, true) {
                 aftermath.voided.push(case);
             } else if verdict == Verdict::Unclear && !std::mem::replace(&mut history.unclear, true) {
+                unclear.push(Work { case, ..Work::default() });
+                continue;
             } else if (self.retries)(case, verdict).is_some_and(|allowed| history.retries < allowed) {
                 history.retries += 1;
             } else {
@@ -267,14 +270,28 @@ impl<'a> Dispatcher<'a> {
         let returned: Vec<Work> = work.into_iter().filter(is_open).collect();
         let stage = self.queues[at].stage;
         let progress = &mut self.progress[stage as usize];
-        progress.open -= size - returned.len();
+        progress.open -= size - returned.len() - unclear.len();
         progress.failed |= failed || (!complete && !resumes);
         self.change(at, |backlog, pace| {
             pace.learn(results);
             backlog.put_back(returned);
         });
+        if !unclear.is_empty() {
+            self.set_apart(at, unclear);
+        }
         self.settle(stage, &mut aftermath);
         aftermath
+    }
+
+    /// Queues cases that only a report can settle, away from any that might crash before it is written.
+    fn set_apart(&mut self, like: usize, work: Vec<Work>) {
+        self.queues.push(Queue {
+            max_batch: self.queues[like].max_batch.min(crate::framework::MAX_REPORTED),
+            ..self.queues[like].clone()
+        });
+        self.backlogs.push(Backlog::new(Vec::new(), &Pace::default(), None));
+        self.ranks.push(self.ranks[like]);
+        self.change(self.queues.len() - 1, |backlog, _| backlog.put_back(work));
     }
 
     /// Releases or blocks what waits for a stage, if it is done.

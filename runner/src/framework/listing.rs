@@ -15,6 +15,8 @@ impl Flags {
     pub const TWIN: Self = Self(4);
     /// A twin after the first, which has ` #N` added to its name.
     pub const NUMBERED: Self = Self(8);
+    /// Hidden, but as in Catch2 version 2, where even a filter that only rules others out picks it.
+    pub const SHY: Self = Self(16);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

@@ -29,6 +29,10 @@ use crate::{
 /// The name of a [`Channel::Fifo`](crate::record::Channel::Fifo) in a process's folder.
 pub(crate) const FIFO: &str = "channel";
 
+/// A framework's closing report costs more than an empty case does. A larger batch than this may go
+/// without, and the few cases that only the report could have settled are run again.
+pub(crate) const MAX_REPORTED: usize = 20_000;
+
 pub(crate) trait Framework: Sync {
     /// Adjusts what every process of the suite starts with.
     fn prepare(&self, launch: &mut Launch, seed: u64);

@@ -178,7 +178,7 @@ impl Builder<'_> {
         let mut known_traits = HashMap::<Traits, u32>::default();
         for case in listing.iter() {
             let tags = &listing.tag_sets[case.tags as usize];
-            coverage.find(case.flags.own_name(case.name), tags, case.flags.has(Flags::HIDDEN), &mut covering);
+            coverage.find(case.name, tags, case.flags, &mut covering);
             covering.iter().for_each(|&entry| used[entry] = true);
             covering.extend([case.tags as usize, case.flags.has(Flags::DISABLED).into()]);
             if !alike.contains_key(&covering) {

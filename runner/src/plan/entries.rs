@@ -4,6 +4,8 @@ use foldhash::HashMap;
 use rockrun_bundler::{Entry, Filter};
 use rockrun_policy::sdk::{GlobSet, glob_matches};
 
+use crate::framework::Flags;
+
 pub(super) struct Coverage<'a> {
     entries: &'a [Entry],
     /// The patterns of all gtest filters, each with its entry and whether it rules cases out.
@@ -106,7 +108,8 @@ impl<'a> Coverage<'a> {
     }
 
     /// Fills `covering` with the positions of the entries that would run the case.
-    pub fn find(&self, name: &str, tags: &[String], hidden: bool, covering: &mut Vec<usize>) {
+    pub fn find(&self, name: &str, tags: &[String], flags: Flags, covering: &mut Vec<usize>) {
+        let (name, hidden) = (flags.own_name(name), flags.has(Flags::HIDDEN));
         covering.clear();
         if !self.owners.is_empty() {
             // An entry's patterns that rule cases out come after its others.
@@ -124,7 +127,9 @@ impl<'a> Coverage<'a> {
                 let name = name.to_lowercase();
                 let holds = |terms: &Vec<Pattern>| terms.iter().all(|term| term.found(&name, tags) != term.negated);
                 // Ruling other cases out is not enough to bring a hidden one in.
-                spec.iter().any(|terms| holds(terms) && (!hidden || terms.iter().any(|term| !term.negated)))
+                spec.iter().any(|terms| {
+                    holds(terms) && (!hidden || flags.has(Flags::SHY) || terms.iter().any(|term| !term.negated))
+                })
             }
             Filter::Pytest { paths, markers, without } => {
                 let within = |path: &String| {

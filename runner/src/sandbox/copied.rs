@@ -140,7 +140,12 @@ impl Sandbox {
         }
         drop(shared);
 
-        let mut allowed = Allowed { network: self.access.network, list: vec![(&"/dev").into()], ..Allowed::default() };
+        let mut allowed = Allowed {
+            network: self.access.network,
+            list: vec![(&"/dev").into()],
+            tmp: Some((&tmp).into()),
+            ..Allowed::default()
+        };
         let network = host_files::NETWORK.into_iter().filter(|_| self.access.network);
         for path in host_files::userland().into_iter().chain(SYSTEM.into_iter().chain(network).map(PathBuf::from)) {
             self.allow(&mut allowed.read, &path);

@@ -15,7 +15,9 @@ use rustix::{
 };
 
 use super::{
-    Ending, landlock, mounts,
+    Ending,
+    guard::Guard,
+    landlock, mounts,
     protocol::{Confinement, Program, Reply, Request, receive, send},
     sys,
 };
@@ -73,14 +75,16 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     drop(descriptors);
     rustix::process::set_child_subreaper(Some(getpid()))?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let restriction = match &confinement {
-        Confinement::Landlock(allowed) => Some(landlock::Restriction::new(allowed)?),
-        _ => None,
-    };
+    let allowed = if let Confinement::Landlock(allowed) = &confinement { Some(allowed) } else { None };
+    let restriction = allowed.map(landlock::Restriction::new).transpose()?;
     send(socket, &Reply::Ready, listener.take().as_ref().map(AsFd::as_fd).as_slice())?;
-    let Some(program) = program else { return restriction.map_or(Ok(()), landlock::Restriction::apply) };
-    let ending = match start(&program, terminal, restriction) {
-        Ok(test) => supervise(test, socket, &children)?,
+    let Some(program) = program else { return Ok(()) };
+    let (from_child, to_helper) = UnixStream::pair()?;
+    let ending = match start(&program, terminal, restriction.map(|restriction| (restriction, to_helper))) {
+        Ok(test) => {
+            let guard = |allowed| Guard::new(receive::<()>(&from_child)?.1.remove(0), allowed);
+            supervise(test, socket, &children, allowed.map(guard).transpose()?)?
+        }
         Err(why) => Ending::NotStarted(why),
     };
     if getpid() != Pid::INIT {
@@ -92,7 +96,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
 fn start(
     program: &Program,
     terminal: Option<OwnedFd>,
-    mut restriction: Option<landlock::Restriction>,
+    mut restriction: Option<(landlock::Restriction, UnixStream)>,
 ) -> Result<Pid, String> {
     std::env::set_current_dir(&program.cwd).map_err(|why| format!("cannot enter {}: {why}", program.cwd))?;
     let mut command = Command::new(&program.argv[0]);
@@ -108,7 +112,9 @@ fn start(
         }
         limits.iter().try_for_each(super::Limit::apply)?;
         rustix::thread::set_no_new_privs(true)?;
-        restriction.take().map_or(Ok(()), landlock::Restriction::apply)?;
+        if let Some((restriction, helper)) = restriction.take() {
+            send(&helper, &(), &[restriction.apply()?.as_fd()])?;
+        }
         Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
     });
     command
@@ -118,12 +124,17 @@ fn start(
 }
 
 /// Reaps orphans and passes signals on, until the test's first process ends.
-fn supervise(test: Pid, socket: &UnixStream, children: &OwnedFd) -> io::Result<Ending> {
+fn supervise(test: Pid, socket: &UnixStream, children: &OwnedFd, guard: Option<Guard>) -> io::Result<Ending> {
     let mut heard = true;
     loop {
-        let mut watched = [PollFd::new(children, PollFlags::IN), PollFd::new(socket, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut watched[..1 + usize::from(heard)], None))?;
-        if !watched[1].revents().is_empty() {
+        // What is absent is stood in for by `children`, and its answer ignored.
+        let sources =
+            [Some(children.as_fd()), heard.then(|| socket.as_fd()), guard.as_ref().map(|guard| guard.listener.as_fd())];
+        let mut watched =
+            sources.map(|source| PollFd::from_borrowed_fd(source.unwrap_or(children.as_fd()), PollFlags::IN));
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        guard.iter().filter(|_| watched[2].revents().contains(PollFlags::IN)).for_each(Guard::serve);
+        if heard && !watched[1].revents().is_empty() {
             let signal = match receive(socket) {
                 Ok((Request::Signal(number), _)) => Signal::from_named_raw(number),
                 _ => None,

@@ -1,6 +1,6 @@
 //! The helper's side of the Landlock sandbox, with a seccomp filter for what Landlock leaves open.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
 use landlock::{
     ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError,
@@ -12,6 +12,7 @@ use seccompiler::{
 };
 
 use super::{
+    guard,
     protocol::{Allowed, HostPath},
     sys,
 };
@@ -26,6 +27,7 @@ pub(super) const PORTS: u32 = 4;
 pub(super) struct Restriction {
     rules: RulesetCreated,
     filter: BpfProgram,
+    guarded: BpfProgram,
 }
 
 fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
@@ -84,21 +86,34 @@ fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
     SeccompFilter::new(denied, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
 }
 
+/// A filter that hands the guard its calls.
+fn guarded() -> Result<BpfProgram, seccompiler::BackendError> {
+    let calls = guard::guarded_calls().map(|call| (call, Vec::new())).collect();
+    let filter =
+        SeccompFilter::new(calls, SeccompAction::Allow, SeccompAction::Trace(0), std::env::consts::ARCH.try_into()?)?;
+    let mut program: BpfProgram = filter.try_into()?;
+    // seccompiler has no name for this action.
+    let returns =
+        program.iter_mut().filter(|step| u32::from(step.code) == libc::BPF_RET && step.k == libc::SECCOMP_RET_TRACE);
+    returns.for_each(|step| step.k = libc::SECCOMP_RET_USER_NOTIF);
+    Ok(program)
+}
+
 impl Restriction {
     pub fn new(allowed: &Allowed) -> io::Result<Self> {
-        Ok(Self {
-            rules: rules(allowed).map_err(io::Error::other)?,
-            filter: filter(allowed).map_err(io::Error::other)?,
-        })
+        let (filter, guarded) = (filter(allowed).map_err(io::Error::other)?, guarded().map_err(io::Error::other)?);
+        Ok(Self { rules: rules(allowed).map_err(io::Error::other)?, filter, guarded })
     }
 
-    /// Confines this process for good. Root keeps its user id, and loses every capability.
-    pub fn apply(self) -> io::Result<()> {
+    /// Confines this process for good, and returns what its guard listens on. Root keeps its user
+    /// id, and loses every capability.
+    pub fn apply(self) -> io::Result<OwnedFd> {
         if self.rules.restrict_self().map_err(io::Error::other)?.ruleset == RulesetStatus::NotEnforced {
             return Err(io::Error::other("this kernel does not enforce Landlock"));
         }
         let none = CapabilitySet::empty();
         rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)
+        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)?;
+        sys::listen_to_calls(&self.guarded)
     }
 }

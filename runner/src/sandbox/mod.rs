@@ -2,6 +2,7 @@
 
 mod child;
 mod copied;
+mod guard;
 mod helper;
 mod host_files;
 mod landlock;

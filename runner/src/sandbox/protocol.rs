@@ -121,6 +121,8 @@ pub(super) struct Allowed {
     pub write: Vec<HostPath>,
     /// Folders whose names may be listed.
     pub list: Vec<HostPath>,
+    /// The folder that stands in for `/tmp`.
+    pub tmp: Option<HostPath>,
     pub network: bool,
     /// The supervisor's port.
     pub port: Option<u16>,

@@ -108,3 +108,58 @@ pub(super) fn landlock_version() -> u32 {
     // SAFETY: with a null pointer and this flag, the call only reports the version.
     checked(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, 1) }).unwrap_or(0) as u32
 }
+
+/// Installs a seccomp filter whose calls wait for an answer through the returned descriptor.
+pub(super) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
+    // SAFETY: both crates' `sock_filter` is the kernel's, which only reads the program; and the
+    // call returns a new descriptor.
+    unsafe {
+        let result = libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
+            &program,
+        );
+        Ok(OwnedFd::from_raw_fd(checked(result)? as i32))
+    }
+}
+
+pub(super) fn next_call(listener: BorrowedFd) -> io::Result<libc::seccomp_notif> {
+    // SAFETY: the kernel wants the structure zeroed, and fills it in.
+    unsafe {
+        let mut call = mem::zeroed();
+        checked(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).map(|_| call)
+    }
+}
+
+/// What becomes of a call that waits.
+pub(super) enum Answer {
+    Proceed,
+    /// It returns zero.
+    Done,
+    Fail(i32),
+    /// It returns this file, which may be closed on `exec`.
+    Give(OwnedFd, bool),
+}
+
+pub(super) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::Result<()> {
+    let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
+    match answer {
+        Answer::Proceed => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+        Answer::Done => {}
+        Answer::Fail(number) => response.error = -number,
+        Answer::Give(file, closes) => {
+            let newfd_flags = if closes { libc::O_CLOEXEC as u32 } else { 0 };
+            let request =
+                libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags };
+            // SAFETY: the kernel only reads the request.
+            match checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }) {
+                Ok(number) => response.val = number,
+                Err(why) => response.error = -why.raw_os_error().unwrap_or(libc::EMFILE),
+            }
+        }
+    }
+    // SAFETY: the kernel only reads the response.
+    checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }).map(drop)
+}

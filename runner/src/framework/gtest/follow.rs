@@ -91,10 +91,14 @@ pub(super) struct Follow<'a> {
     suites: Vec<SuiteRun>,
     /// From global set-up and tear-down.
     environment: Messages,
+    /// Global set-up failed, or skipped everything.
+    bad_start: bool,
     open: VecDeque<Open<'a>>,
     held: Vec<Held>,
     /// Since held cases were last looked at.
     suite_ended: bool,
+    /// Those that the printed summary says failed outside their cases.
+    failed_suites: Vec<String>,
     /// Some case had no markers.
     shared: bool,
     /// Within a banner that is too long to come in one piece.
@@ -177,7 +181,10 @@ impl<'a> Follow<'a> {
             (b"TestPartResult", Some(case), _) => case.messages.add(fields),
             (b"TestPartResult", None, Some(suite)) if suite.started_any => suite.tear_down.add(fields),
             (b"TestPartResult", None, Some(suite)) => suite.set_up.add(fields),
-            (b"TestPartResult", None, None) => self.environment.add(fields),
+            (b"TestPartResult", None, None) => {
+                self.environment.add(fields);
+                self.bad_start |= self.suites.is_empty() && !self.environment.text.is_empty();
+            }
             (b"TestCaseStart", None, _) => {
                 self.suites.push(SuiteRun { name: name().into_owned(), ..SuiteRun::default() });
                 tracker.restart_clock(None);
@@ -282,6 +289,10 @@ impl<'a> Follow<'a> {
     }
 
     fn outside(&mut self, line: &[u8], tracker: &mut Tracker<'a>) {
+        let failed = line
+            .strip_suffix(b": SetUpTestSuite or TearDownTestSuite\n")
+            .and_then(|rest| rest.strip_prefix(b"[  FAILED  ] "));
+        self.failed_suites.extend(failed.filter(|_| !self.streaming).map(|suite| suite.to_str_lossy().into_owned()));
         let banner = self.in_banner || marker::is_banner(line);
         self.in_banner = banner && !line.ends_with(b"\n");
         if !banner {
@@ -347,12 +358,12 @@ impl<'a> Follow<'a> {
                 Some(run) if run.passed == Some(false) && !run.set_up.text.is_empty() => {
                     report = run.set_up.report(Verdict::Failed, "SetUpTestSuite failed", tracker);
                 }
-                Some(run) if global_failure && report.detail.site.is_empty() && run.set_up.text.is_empty() => {
+                Some(_) if global_failure && self.bad_start => {
                     report = self.environment.report(Verdict::Failed, "global set-up failed", tracker);
                 }
                 Some(SuiteRun { passed: Some(true), .. }) => report.verdict = Verdict::Skipped,
-                _ if verdicts.contains_key(format!("{}.", name.split('.').next().unwrap_or_default()).as_str())
-                    && report.verdict == Verdict::Skipped =>
+                None if report.verdict == Verdict::Skipped
+                    && self.failed_suites.iter().any(|suite| name.split('.').next() == Some(suite)) =>
                 {
                     (report.verdict, report.detail.cause) =
                         (Verdict::Failed, "its suite's set-up or tear-down failed".into());
@@ -362,8 +373,7 @@ impl<'a> Follow<'a> {
             self.give(ticket, suite, report, tracker);
         }
         // After a global skip or failure, no case starts, and the report calls them all passed.
-        let nothing_ran =
-            self.streaming && self.passed.is_some() && self.suites.is_empty() && !self.environment.text.is_empty();
+        let nothing_ran = self.bad_start && self.passed.is_some() && self.suites.is_empty();
         for name in tracker.awaited() {
             let report = match verdicts.get(name) {
                 _ if nothing_ran && global_failure => {
@@ -397,6 +407,9 @@ impl<'a> Follow<'a> {
             } else if !suite.tear_down.text.is_empty() || !suite.failed_any {
                 complain(format!("{}: TearDownTestSuite", suite.name), &suite.tear_down, tracker);
             }
+        }
+        for suite in &self.failed_suites {
+            complain(format!("{suite}: SetUpTestSuite or TearDownTestSuite"), &Messages::default(), tracker);
         }
         if self.passed == Some(false) && !self.environment.text.is_empty() {
             complain("global set-up or tear-down".into(), &self.environment, tracker);
@@ -443,9 +456,7 @@ impl<'a> Follower<'a> for Follow<'a> {
         let skipped: Vec<Held> = self
             .held
             .extract_if(.., |held| {
-                suites
-                    .get(held.suite)
-                    .is_some_and(|suite| suite.passed == Some(true) && self.environment.text.is_empty())
+                suites.get(held.suite).is_some_and(|suite| suite.passed == Some(true) && !self.bad_start)
             })
             .collect();
         for Held { ticket, suite, report, .. } in skipped {

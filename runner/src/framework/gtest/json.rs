@@ -45,7 +45,7 @@ fn repair(text: String) -> String {
     bytes.map_or(text, |bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
-/// Every case, with its verdict if it ran. A failure outside any case has an empty name after the dot.
+/// Every case, with its verdict if it ran.
 pub(super) fn read(file: impl Read) -> serde_json::Result<impl Iterator<Item = (String, Option<Verdict>)>> {
     let document: Document = serde_json::from_reader(file)?;
     Ok(document.testsuites.into_iter().flat_map(|group| {

@@ -13,7 +13,7 @@ mod names;
 use rockrun_bundler::Suite;
 use rockrun_policy::sdk::{GlobSet, glob_matches};
 
-use super::{Flags, Follower, Framework, ListError, Lister, Listing, Member};
+use super::{Flags, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
 use crate::{
     record::{Channel, Launch},
     sandbox::{IO, PORT},
@@ -40,10 +40,6 @@ const UNSAFE_VARIABLES: [&str; 18] = [
     "XML_OUTPUT_FILE",
     "TEST_PREMATURE_EXIT_FILE",
 ];
-
-/// gtest's report costs more than an empty case does. A larger batch goes without, and runs again
-/// the few cases that only the report could have settled.
-const MAX_REPORTED: usize = 20_000;
 
 const REPORT: &str = "report.json";
 

@@ -1,0 +1,146 @@
+//! What a test can and cannot reach, at each level.
+
+use std::{
+    net::{TcpListener, UdpSocket},
+    process::Command,
+};
+
+use crate::support::{
+    World,
+    devices::{DOCKER, denying},
+    finish, script_suite,
+};
+
+/// The command as it is; where namespaces cannot be made; and where they can but are useless, as on Ubuntu 24.04.
+fn on_each_host(world: &World, line: &str) -> [(Command, &'static str); 3] {
+    [
+        (world.command(line), "namespaces"),
+        (denying(world.command(line), &DOCKER), "landlock"),
+        (denying(world.command(line), &[libc::SYS_mount]), "landlock"),
+    ]
+}
+
+#[test]
+fn writes_reach_neither_the_cache_nor_another_test() {
+    let world = World::new();
+    world.shell("mkdir -p dist/sub; echo original > dist/data; echo x > dist/sub/file; truncate -s 70M dist/large");
+    let script = r#"test "$(cat data)" = original -a -e sub/file -a ! -e new -a ! -e "$TMPDIR/new" -a ! -e "$HOME/new"
+        echo changed >> data; rm -r sub; mkdir sub; touch new "$TMPDIR/new" "$HOME/new"; chmod +x new; echo more >> large || true"#;
+    world.pack(&[script_suite("first", script), script_suite("second", script)].concat());
+    for (command, level) in on_each_host(&world, "t -j1") {
+        assert_eq!(world.results_of(command).expect(0).json["hosts"][0]["sandbox"], level);
+        world.rockrun("verify t").expect(0);
+    }
+}
+
+#[test]
+fn the_home_the_store_and_the_environment_are_out_of_reach() {
+    let mut world = World::new();
+    world.set("ROCKRUN_TOKEN", "token-value");
+    world.set("AWS_SECRET_ACCESS_KEY", "cloud-value");
+    let secret = world.write("home/.ssh/key", "private-value");
+    let (secret, store) = (secret.display(), world.path("store").display().to_string());
+    let script = format!(
+        r#"env; cat /proc/*/environ '{secret}' 2>/dev/null || true
+        for attempt in "echo x >> '{secret}'" "rm '{secret}'" "ls '{store}/packs'" "touch '{store}/files/x'" "ln '{secret}' stolen" "cat /etc/shadow" \
+                "chmod 777 '{secret}'" "touch -c -d 2001-01-01 '{secret}' && test -e '{secret}'" ": >> /proc/sys/kernel/hostname"; do
+            if sh -c "$attempt" 2>/dev/null; then echo "allowed: $attempt"; fi
+        done"#
+    );
+    for base in ["captured", "host"] {
+        world.pack(&format!("base = '{base}'\n{}", script_suite("x", &script)));
+        for (command, level) in on_each_host(&world, "t --env ROCKRUN_TOKEN") {
+            let results = world.results_of(command).expect(0);
+            let output = results.field("output")["x"];
+            assert!(
+                !output.contains("-value") && !output.contains("allowed") && output.contains("ROCKRUN_SEED="),
+                "{base}, {level}: {output}"
+            );
+        }
+    }
+    assert_eq!(world.read("home/.ssh/key"), "private-value");
+}
+
+#[test]
+fn the_network_is_closed_unless_the_user_opens_it() {
+    let world = World::new();
+    let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    udp.set_nonblocking(true).unwrap();
+    let (tcp_port, udp_port) = (tcp.local_addr().unwrap().port(), udp.local_addr().unwrap().port());
+    world.pack(&script_suite(
+        "x",
+        &format!("(echo hi > /dev/udp/127.0.0.1/{udp_port}) || true; echo hi > /dev/tcp/127.0.0.1/{tcp_port}"),
+    ));
+    for (options, code) in [("", 1), ("--network", 0)] {
+        for (command, _) in on_each_host(&world, &format!("t {options}")) {
+            world.results_of(command).expect(code);
+            assert_eq!(udp.recv(&mut [0; 8]).is_ok(), code == 0);
+        }
+    }
+}
+
+#[test]
+fn a_test_has_its_own_loopback_shared_memory_and_terminals() {
+    let world = World::new();
+    let script = "import socket, pty, os, multiprocessing\ns = socket.create_server(('localhost', 8080)); socket.create_connection((socket.gethostname(), 8080))\n\
+        pty.openpty(); multiprocessing.Lock(); m = os.statvfs('/dev/shm'); assert m.f_blocks * m.f_bsize > 1 << 30; open('/dev/stdout', 'w').write('ok')";
+    world.pack(&format!(
+        "[[suite]]\nname = 'x'\nkind = 'command'\ncommand = {}",
+        serde_json::json!(["python3", "-c", script])
+    ));
+    assert_eq!(world.results("t --repeat 4").expect(0).field("output")["x"], "ok");
+}
+
+#[test]
+fn only_the_user_grants_variables_and_folders() {
+    let mut world = World::new();
+    world.set("PASSED", "from-the-shell");
+    world.write("vars", "\u{feff}# comment\r\nFILED=\"from a file\"\r\n");
+    let data = world.write("data/file", "mounted");
+    let script = format!(
+        r#"test "$PASSED|$FILED|$SET" = "from-the-shell|from a file|a=b"; cat '{0}'; ! echo x 2>/dev/null >> '{0}'"#,
+        data.display()
+    );
+    world.pack(&script_suite("x", &script));
+    world.results("t").expect(1);
+    for (command, _) in on_each_host(&world, "t --env PASSED --env-file vars --env SET=a=b --mount data") {
+        assert_eq!(world.results_of(command).expect(0).field("output")["x"], "mounted");
+    }
+    for key in ["network = true", "mount = ['/']"] {
+        world.write("rockrun.toml", script_suite("x", "true") + key);
+        world.rockrun("pack").expect(2).says("unknown field");
+    }
+}
+
+#[test]
+fn gtest_passes_under_landlock_with_death_tests_and_all() {
+    for parent in ["/tmp", "/dev/shm"] {
+        let world = World::under(parent.as_ref());
+        world.pack_gtest("A.pass A.death A.segv A.fakeok_fail A.skip", "");
+        let results = world.results_of(denying(world.command("t"), &DOCKER));
+        results.expect(1).statuses("A.pass=passed A.death=passed A.segv=crashed A.fakeok_fail=failed A.skip=skipped");
+    }
+}
+
+#[test]
+fn no_confinement_must_be_asked_for() {
+    let world = World::new();
+    world.pack(&script_suite("x", "true"));
+    let bare = |line| denying(world.command(line), &[libc::SYS_unshare, libc::SYS_landlock_create_ruleset]);
+    finish(&mut bare("t")).expect(3).says("--no-sandbox");
+    finish(&mut bare("host")).expect(3).says("sandbox: none");
+    assert_eq!(world.results_of(bare("t --no-sandbox")).expect(0).json["hosts"][0]["sandbox"], "none");
+    finish(&mut denying(world.command("t --sandbox namespaces"), &DOCKER))
+        .expect(3)
+        .says("apparmor_restrict_unprivileged_userns");
+    finish(&mut denying(world.command("host"), &DOCKER)).expect(0).says("sandbox: landlock").says("fix:");
+}
+
+#[test]
+fn thread_sanitizer_works() {
+    let world = World::new();
+    world.write("race.c", "#include <pthread.h>\nint x; void* f(void* p){x++; return 0;}\nint main(){pthread_t t; pthread_create(&t,0,f,0); x++; pthread_join(t,0);}");
+    world.shell("mkdir dist; cc -fsanitize=thread race.c -o dist/race");
+    world.pack("[[suite]]\nname = 'race'\nkind = 'command'\ncommand = ['./race']");
+    world.results("t").expect(1).says("ThreadSanitizer: data race");
+}

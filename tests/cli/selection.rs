@@ -1,0 +1,63 @@
+//! `list`, `-k` and its relatives, references, and exit codes.
+
+use crate::support::{World, gtest_suite, script_suite};
+
+fn world() -> (World, String) {
+    let world = World::new();
+    let more = format!(
+        "labels = ['smoke']\n{}{}",
+        gtest_suite("rocprim", "Scan.pass Sort.skip"),
+        script_suite("tool", "true")
+    );
+    let hash = world.pack_gtest("Scan.pass_small Scan.pass_large Old.DISABLED_pass", &more);
+    (world, hash)
+}
+
+#[test]
+fn list_prints_what_would_run() {
+    let (world, _) = world();
+    let list =
+        |options: &str| world.rockrun(&format!("list t {options}")).expect(0).out.replace('\t', ":").replace('\n', " ");
+    assert_eq!(list(""), "g:Scan.pass_small g:Scan.pass_large rocprim:Scan.pass rocprim:Sort.skip tool:tool ");
+    assert_eq!(list("-k 'SCAN and not (large or rocprim)'"), "g:Scan.pass_small ");
+    assert_eq!(list("-k 'smoke and large or tool'"), "g:Scan.pass_large tool:tool ");
+    assert_eq!(list("-L smo -E small"), "g:Scan.pass_large ");
+    assert_eq!(list("--label-exclude smoke -R '^S.*p$'"), "rocprim:Sort.skip ");
+    assert_eq!(list("--suite 't*'"), "tool:tool ");
+    assert_eq!(list("-k old --run-excluded"), "g:Old.DISABLED_pass ");
+}
+
+#[test]
+fn exit_codes() {
+    let (world, hash) = world();
+    for reference in [hash.as_str(), &hash[..8], "t", "run t"] {
+        assert_eq!(world.results(reference).expect(0).json["bundle"], hash);
+    }
+    world.rockrun("t -k nothing_has_this").expect(4).says("NOTHING MATCHED");
+    world.rockrun("list t -k nothing_has_this").expect(4);
+    world.rockrun("t -k sort").expect(4).says("NOTHING RAN");
+    world.rockrun("t -k old").expect(0).says("every selected case is excluded: its name says DISABLED_");
+    world.results("t -k old --run-excluded").expect(0).statuses("Old.DISABLED_pass=passed");
+    for usage in [
+        "t -k 'a b'",
+        "t --shard 0/2",
+        "t --timeout soon",
+        "t -L '('",
+        "t --json /proc/none/x",
+        "t --publish",
+        "abc",
+        "pack --tag list",
+        "pack --tag beef",
+    ] {
+        world.rockrun(usage).expect(2);
+    }
+    world.rockrun(&"0".repeat(64)).expect(3).says("is not in the local store");
+    world.rockrun("pakc").expect(3).says("did you mean `rockrun pack`?");
+}
+
+#[test]
+fn a_run_that_cannot_start_leaves_no_earlier_report() {
+    let (world, _) = world();
+    world.results("t").expect(0);
+    assert!(world.results("no-such-tag").expect(3).json.is_null());
+}
