@@ -41,6 +41,8 @@ pub struct Cli {
 pub enum Command {
     /// Pack artifacts, suites and a policy into a bundle, and print its hash
     Pack(pack::Pack),
+    /// Write the rockrun.toml that `pack` infers for these inputs
+    Init(pack::Init),
     /// Publish a bundle, or a run with its bundle
     Push(transfer::Push),
     /// Fetch and verify a bundle or a run, so that it needs no registry
@@ -71,6 +73,10 @@ pub enum Command {
     Verify(transfer::Verify),
     /// Show this host's GPUs and sandbox, and how to fix what is missing
     Host(host::Host),
+    /// Free space in the local store, or in a registry
+    Gc(gc::Gc),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Work with a bundle's policy
     #[command(subcommand)]
     Policy(preview::Policy),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rockrun_registry::{
-    Context as _, Digest, Fetcher, Store,
+    Context as _, Digest, Fetcher, Signers, Store,
     remote::{self, Access, Remote},
 };
 use rockrun_runner::{
@@ -28,6 +28,7 @@ pub struct Context {
     pub store: Store,
     pub remote: Option<Box<dyn Remote>>,
     pub display: Display,
+    signers: Option<Signers>,
     interrupt: Arc<AtomicBool>,
 }
 
@@ -44,7 +45,14 @@ pub fn paths(name: &str) -> Vec<PathBuf> {
 
 pub fn access() -> Access {
     let [token, read_token] = TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
-    Access { token, read_token }
+    let aws = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    let login = |host: &str| match docker_credential::get_credential(host)
+        .or_else(|_| docker_credential::get_podman_credential(host))
+    {
+        Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => Some((user, password)),
+        _ => None,
+    };
+    Access { token, read_token, aws: aws.filter(|(name, _)| name.starts_with("AWS_")).collect(), login: Some(login) }
 }
 
 /// The data folder and not the cache folder, since it may hold the only copy of a run.
@@ -68,11 +76,24 @@ impl Context {
                 .for_each(|run| terminal::note(format_args!("stored the run {run}, whose rockrun was killed"))),
             Err(why) => terminal::note(format_args!("cannot yet clear up after a rockrun that was killed: {why}")),
         }
-        Ok(Self { store, remote, display: Display::default(), interrupt: Arc::default() })
+        let usual = [store.path().join("allowed_signers"), "/etc/rockrun/allowed_signers".into()]
+            .into_iter()
+            .find(|path| path.symlink_metadata().is_ok());
+        let signers = variable("ROCKRUN_ALLOWED_SIGNERS")
+            .map(PathBuf::from)
+            .or(usual)
+            .map(|path| Signers::read(&path))
+            .transpose()?;
+        Ok(Self { store, remote, signers, display: Display::default(), interrupt: Arc::default() })
     }
 
     pub fn fetcher(&self) -> Fetcher<'_> {
-        Fetcher { store: &self.store, remote: self.remote.as_deref(), progress: &self.display }
+        Fetcher {
+            store: &self.store,
+            remote: self.remote.as_deref(),
+            progress: &self.display,
+            signers: self.signers.as_ref(),
+        }
     }
 
     pub fn registry(&self) -> Result<&dyn Remote> {

@@ -105,6 +105,14 @@ impl Stored for Bundle {
                 ));
             }
         }
+        let is_command = |at: u32| self.suites.get(at as usize).is_some_and(|suite| suite.kind == crate::Kind::Command);
+        let is_fixture = |suite: &&Suite| !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
+        let mut standbys = self.suites.iter().flat_map(|suite| &suite.entries).filter_map(|entry| entry.standby);
+        if !standbys.all(is_command)
+            || self.suites.iter().filter(is_fixture).any(|suite| suite.kind != crate::Kind::Command)
+        {
+            return Err("a fixture or a standby is not a plain command".into());
+        }
         let escapes = |inside: &str| inside.starts_with('/') || inside.split('/').any(|name| name == "..");
         match self.aliases.iter().find(|alias| !Alias::is_possible(&alias.outside) || escapes(&alias.inside)) {
             Some(alias) => Err(format!("its tree may not appear at {:?}", alias.outside)),

@@ -10,6 +10,7 @@ use toml::Spanned;
 
 use crate::{
     EnvChange, Kind, PolicySource, ROOT, Result, Schedule, Suite,
+    artifact::{ArtifactSource, Source},
     toml_file::{Strings, TomlFile, Variables},
 };
 
@@ -24,28 +25,25 @@ pub struct Project {
     pub(crate) artifacts: Vec<ArtifactSource>,
     pub(crate) suites: Vec<SuiteSource>,
     pub policy: PolicySource,
+    /// The command that packs the same, if it was inferred.
+    pub(crate) command: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum BaseSource {
     Captured,
     Host,
-}
-
-#[derive(Debug)]
-pub(crate) struct ArtifactSource {
-    pub name: String,
-    pub path: PathBuf,
-    /// The folder of the tree that it goes in.
-    pub at: String,
-    /// Globs on paths to leave out.
-    pub exclude: Vec<String>,
+    Image(String),
+    Root(Source),
 }
 
 #[derive(Debug)]
 pub(crate) struct SuiteSource {
     /// With its command as the user wrote it.
     pub suite: Suite,
+    /// The folder of the tree whose CTest files it stands for. `suite` is then a template for their tests.
+    pub ctest: Option<String>,
+    pub categories: Option<PathBuf>,
     /// File and line, for messages.
     pub place: String,
 }
@@ -81,9 +79,11 @@ struct ArtifactTable {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct SuiteTable {
-    name: Spanned<String>,
-    kind: Kind,
-    command: Spanned<Vec<String>>,
+    name: Option<Spanned<String>>,
+    kind: Spanned<String>,
+    command: Option<Spanned<Vec<String>>>,
+    path: Option<Spanned<String>>,
+    categories: Option<Spanned<String>>,
     cwd: Option<Spanned<String>>,
     #[serde(default)]
     env: Variables,
@@ -119,14 +119,7 @@ impl Project {
     pub fn read(path: &Path) -> Result<Self> {
         let source = TomlFile::read(path)?;
         let file: File = source.parse()?;
-        let base = match &file.base {
-            None => BaseSource::Captured,
-            Some(base) => match base.get_ref().as_str() {
-                "captured" => BaseSource::Captured,
-                "host" => BaseSource::Host,
-                _ => return Err(source.error(base.span(), "unknown base").hint("use \"captured\" or \"host\"")),
-            },
-        };
+        let base = file.base.map_or(Ok(BaseSource::Captured), |base| source.base(&base))?;
         let mut artifacts: Vec<ArtifactSource> = Vec::new();
         for table in file.artifact {
             let (span, artifact) = (table.span(), source.artifact(table.into_inner())?);
@@ -139,22 +132,24 @@ impl Project {
         }
         let (mut suites, mut names) = (Vec::new(), foldhash::HashSet::default());
         for table in file.suite {
-            let name = &table.get_ref().name;
-            if name.get_ref().is_empty()
-                || name.get_ref().contains(char::is_control)
-                || !names.insert(name.get_ref().clone())
+            let (span, suite) = (table.span(), source.suite(table, &artifacts)?);
+            let name = &suite.suite.name;
+            if name.contains(char::is_control)
+                || (if name.is_empty() { suite.ctest.is_none() } else { !names.insert(name.clone()) })
             {
-                return Err(source.error(name.span(), "each suite needs a name of its own, on one line"));
+                return Err(source.error(span, "each suite needs a `name` of its own, on one line"));
             }
-            let place = format!("{}:{}", path.display(), source.line(&table.span()));
-            suites.push(SuiteSource { suite: source.suite(table.into_inner(), &artifacts)?, place });
+            suites.push(suite);
         }
         if suites.is_empty() {
             return Err(crate::Error::input(format!("{} has no [[suite]]", path.display()))
                 .hint("a suite needs `name`, `kind` and `command`"));
         }
         Ok(Self {
-            name: file.name.unwrap_or_else(|| suites[0].suite.name.clone()),
+            name: file
+                .name
+                .or(artifacts.first().map(|artifact| artifact.name.clone()))
+                .unwrap_or_else(|| suites[0].suite.name.clone()),
             base,
             tools: file.tools.into(),
             libraries: file.libraries.into(),
@@ -162,6 +157,7 @@ impl Project {
             artifacts,
             suites,
             policy: file.policy.map_or(Ok(PolicySource::Rules(None)), |table| source.policy(table))?,
+            command: None,
         })
     }
 }
@@ -177,23 +173,71 @@ impl TomlFile {
         Ok(names.join("/"))
     }
 
-    fn artifact(&self, table: ArtifactTable) -> Result<ArtifactSource> {
-        let path = self.beside(table.path.get_ref());
-        if let Err(why) = path.metadata() {
-            let error = self.error(table.path.span(), format!("cannot read {}: {why}", path.display()));
-            return Err(error.hint("paths on disk are relative to this file"));
-        }
-        let name = table.name.unwrap_or_else(|| base_name(&path));
-        Ok(ArtifactSource { name, path, at: self.inside(table.at)?, exclude: table.exclude.into() })
+    fn source(&self, location: &Spanned<String>) -> Result<Source> {
+        let found = Source::at(location.get_ref(), &self.beside(""));
+        found.map_err(|why| {
+            self.error(location.span(), why)
+                .hint("give a folder or an archive; paths on disk are relative to this file")
+        })
     }
 
-    fn suite(&self, table: SuiteTable, artifacts: &[ArtifactSource]) -> Result<Suite> {
-        let command = table.command.get_ref();
-        if command.first().is_none_or(String::is_empty) || command.iter().any(|word| word.contains('\0')) {
-            return Err(self
-                .error(table.command.span(), "this is not a command")
-                .hint("write command = [\"bin/tests\", \"--flag\"]"));
+    fn base(&self, base: &Spanned<String>) -> Result<BaseSource> {
+        let name = base.get_ref().as_str();
+        let image = name.strip_prefix("oci://").or(name.strip_prefix("docker://"));
+        let is_reference = name.contains([':', '@']) && !name.contains("://") && !self.beside(name).exists();
+        let hint = "the base is \"captured\", \"host\", an image such as \"python:3.12\", or a root file system's folder or archive";
+        match (name, image.or(is_reference.then_some(name))) {
+            ("captured", _) => Ok(BaseSource::Captured),
+            ("host", _) => Ok(BaseSource::Host),
+            (_, Some(reference)) => Ok(BaseSource::Image(reference.into())),
+            _ => self.source(base).map(BaseSource::Root).map_err(|error| error.hint(hint)),
         }
+    }
+
+    fn artifact(&self, table: ArtifactTable) -> Result<ArtifactSource> {
+        let source = self.source(&table.path)?;
+        Ok(ArtifactSource {
+            name: table.name.unwrap_or_else(|| source.name()),
+            source,
+            at: self.inside(table.at)?,
+            exclude: table.exclude.into(),
+        })
+    }
+
+    fn suite(&self, table: Spanned<SuiteTable>, artifacts: &[ArtifactSource]) -> Result<SuiteSource> {
+        let (span, table) = (table.span(), table.into_inner());
+        let is_ctest = table.kind.get_ref() == "ctest";
+        let kind = [Kind::Gtest, Kind::Catch2, Kind::Pytest, Kind::Command]
+            .into_iter()
+            .find(|kind| kind.to_string() == *table.kind.get_ref());
+        let unknown = || {
+            self.error(table.kind.span(), "unknown kind").hint("the kinds are: gtest, catch2, pytest, ctest, command")
+        };
+        let kind = kind.or(is_ctest.then_some(Kind::Command)).ok_or_else(unknown)?;
+        let is_sound = |words: &[String]| {
+            words.first().is_some_and(|word| !word.is_empty()) && words.iter().all(|word| !word.contains('\0'))
+        };
+        match (&table.command, &table.path, &table.categories) {
+            (Some(command), ..) if is_ctest => {
+                return Err(self
+                    .error(command.span(), "a ctest suite has no command")
+                    .hint("`path` names the folder of the tree that has its CTestTestfile.cmake"));
+            }
+            (_, Some(path), _) if !is_ctest => {
+                return Err(self.error(path.span(), "only a ctest suite has a `path`").hint("did you mean `cwd`?"));
+            }
+            (.., Some(file)) if !is_ctest && kind == Kind::Command => {
+                return Err(self.error(file.span(), "a command has no cases to put in categories"));
+            }
+            (command, ..) if !is_ctest && !command.as_ref().is_some_and(|command| is_sound(command.get_ref())) => {
+                let span = command.as_ref().map_or(span, Spanned::span);
+                return Err(self
+                    .error(span, "this is not a command")
+                    .hint("write command = [\"bin/tests\", \"--flag\"]"));
+            }
+            _ => {}
+        }
+        let folder = self.inside(table.path.or(table.cwd))?;
         let position = |name: &String, span| {
             let known = || artifacts.iter().map(|artifact| artifact.name.as_str()).collect::<Vec<_>>().join(", ");
             let unknown = || {
@@ -211,11 +255,11 @@ impl TomlFile {
         };
         needs.sort_unstable();
         needs.dedup();
-        Ok(Suite {
-            name: table.name.into_inner(),
-            kind: table.kind,
-            command: table.command.into_inner(),
-            cwd: format!("{ROOT}/{}", self.inside(table.cwd)?).trim_end_matches('/').to_owned(),
+        let suite = Suite {
+            name: table.name.map(Spanned::into_inner).unwrap_or_default(),
+            kind,
+            command: table.command.map(Spanned::into_inner).unwrap_or_default(),
+            cwd: format!("{ROOT}/{folder}").trim_end_matches('/').to_owned(),
             env: self.variables(&table.env)?.into_iter().map(|(name, value)| EnvChange::set(name, value)).collect(),
             needs,
             labels: table.labels.into(),
@@ -230,7 +274,12 @@ impl TomlFile {
             isolate: table.isolate,
             schedule: Schedule { serial: table.serial, ..Schedule::default() },
             ..Suite::default()
-        })
+        };
+        let (categories, place) = (
+            table.categories.map(|path| self.beside(path.get_ref())),
+            format!("{}:{}", self.path.display(), self.line(&span)),
+        );
+        Ok(SuiteSource { suite, ctest: is_ctest.then_some(folder), categories, place })
     }
 
     fn policy(&self, table: Spanned<PolicyTable>) -> Result<PolicySource> {

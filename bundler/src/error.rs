@@ -18,6 +18,14 @@ impl Error {
         Self::Input { message: message.to_string(), hint: None }
     }
 
+    /// Says where in the user's input the mistake is.
+    pub(crate) fn within(mut self, place: impl Display) -> Self {
+        if let Self::Input { message, .. } = &mut self {
+            *message = format!("{place}: {message}");
+        }
+        self
+    }
+
     pub(crate) fn hint(mut self, text: impl Display) -> Self {
         if let Self::Input { hint, .. } = &mut self {
             *hint = Some(text.to_string());

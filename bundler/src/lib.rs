@@ -1,11 +1,16 @@
 //! The bundle format, `rockrun.toml`, and `pack`. Packing runs no test binary.
 
+mod archive;
 mod arguments;
 mod artifact;
 mod bundle;
+mod categories;
 mod cmake_regex;
 mod config;
+mod ctest;
 mod error;
+mod image;
+mod infer;
 mod pack;
 mod rules;
 mod suite;
@@ -18,4 +23,4 @@ pub use config::Project;
 pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
 pub use rules::PolicySource;
-pub use suite::{Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, replace_path};
+pub use suite::{ARCH, Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, replace_path};

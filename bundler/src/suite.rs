@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// In commands, folders and variables, this stands for the tree's location when a test runs.
 pub const ROOT: &str = "${ROCKRUN_ROOT}";
 
+/// In a command, this stands for the GPU's target.
+pub const ARCH: &str = "${ROCKRUN_ARCH}";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -22,6 +25,10 @@ pub enum Kind {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Suite {
     pub name: String,
+    /// Suites that one `ctest` command would run have the same, and choose their GPU label together.
+    pub component: String,
+    /// It runs only in another's place; see [`Entry::standby`].
+    pub is_standby: bool,
     pub kind: Kind,
     pub command: Vec<String>,
     pub cwd: String,
@@ -58,6 +65,10 @@ pub struct Entry {
     pub labels: Vec<String>,
     pub timeout: Option<Duration>,
     pub disabled: bool,
+    /// It may well match no case.
+    pub optional: bool,
+    /// The suite that runs its command whole, should the program not list its cases after all.
+    pub standby: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -69,8 +80,6 @@ pub enum Filter {
     Gtest(String),
     /// A Catch2 test specification, one argument to a line.
     Catch2(String),
-    /// Cases under any of `paths` that have any of `markers` and none of `without`. An empty list allows all.
-    Pytest { paths: Vec<String>, markers: Vec<String>, without: Vec<String> },
 }
 
 /// What must, or must not, run at the same time or before.
@@ -190,4 +199,11 @@ pub fn replace_path(text: &str, from: &str, to: &str) -> String {
         }
     }
     replaced + &text[done..]
+}
+
+impl Resource {
+    /// Projects name this kind `gpus`, or after a target.
+    pub fn is_gpu(&self) -> bool {
+        self.kind.contains("gpu") || self.kind.starts_with("gfx")
+    }
 }

@@ -45,6 +45,15 @@ impl Slot {
         tree.entries().iter().map(|entry| &entry.node).map(slot).collect()
     }
 
+    /// The first slot for some content, given as its hash and size.
+    pub fn plain((digest, size): (Digest, u64)) -> Self {
+        Self { digest, size, executable: false, copy: 0 }
+    }
+
+    pub fn file(&self) -> (Digest, u64) {
+        (self.digest, self.size)
+    }
+
     pub fn name(&self) -> String {
         format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
     }
@@ -72,6 +81,11 @@ impl<'a> Cache<'a> {
     /// Whether a file that looks like this now is the one that was verified for `slot`.
     pub fn vouches_for(&self, slot: &Slot, stamp: Stamp) -> bool {
         self.stamps.get(slot) == Some(&stamp) || self.fresh.lock().unwrap().get(slot) == Some(&stamp)
+    }
+
+    /// Whether this process has verified the slot.
+    pub fn was_sealed(&self, slot: &Slot) -> bool {
+        self.fresh.lock().unwrap().contains_key(slot)
     }
 
     fn stat(&self, slot: &Slot) -> Option<Stamp> {
@@ -104,6 +118,14 @@ impl<'a> Cache<'a> {
 
     pub fn read(&self, slot: &Slot) -> Result<File> {
         self.dir.open(slot.name()).map(|file| file.into_std()).doing(|| format!("read the cached file {}", slot.digest))
+    }
+
+    /// The bytes of some content that the cache holds; none for `None`.
+    pub fn map(&self, file: Option<(Digest, u64)>) -> Result<bytes::Bytes> {
+        let Some((digest, size)) = file else { return Ok(bytes::Bytes::new()) };
+        let slot =
+            self.holder(digest, size).ok_or_else(|| crate::Error::missing(format!("file {digest}"), "the cache"))?;
+        crate::mapped::map(&self.read(&slot)?).doing(|| format!("read the cached file {digest}"))
     }
 
     /// What an interrupted transfer left in the slot, if no tree links to it.
@@ -153,17 +175,23 @@ impl<'a> Cache<'a> {
         Ok(())
     }
 
-    /// Runs `change`, which links or unlinks the slot's inode and so moves its ctime, and keeps
-    /// vouching for the slot if it was sound before.
-    pub fn relinking(&self, slot: &Slot, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let before = self.stat(slot).filter(|stamp| self.vouches_for(slot, *stamp));
-        change()?;
-        let same_but_ctime =
-            |after: &Stamp| before.is_some_and(|before| before == Stamp { ctime: before.ctime, ..*after });
-        if let Some(after) = self.stat(slot).filter(same_but_ctime) {
-            self.fresh.lock().unwrap().insert(*slot, after);
+    /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and goes
+    /// on vouching for those that were sound before.
+    pub fn relinking<'s, T>(&self, slots: impl Iterator<Item = &'s Slot>, change: impl FnOnce() -> T) -> T {
+        let sound: Vec<_> = slots
+            .filter_map(|slot| Some((slot, self.stat(slot).filter(|stamp| self.vouches_for(slot, *stamp))?)))
+            .collect();
+        let result = change();
+        for (slot, before) in sound {
+            let after = self.stat(slot).filter(|after| before == Stamp { ctime: before.ctime, ..*after });
+            self.fresh.lock().unwrap().extend(after.map(|after| (*slot, after)));
         }
-        Ok(())
+        result
+    }
+
+    /// The same, for a change that may touch any slot.
+    pub fn despite_relinking<T>(&self, change: impl FnOnce() -> T) -> T {
+        self.relinking(self.stamps.keys(), change)
     }
 
     /// Adds the stamps taken here to the store's table. The caller holds the cache lock.

@@ -27,6 +27,9 @@ pub fn fixed_times() -> Timestamps {
     Timestamps { last_access: time, last_modification: time }
 }
 
+/// Beside each checkout, a file with this ending lists the stored trees that it is made of.
+pub(crate) const LAYERS: &str = "layers";
+
 /// A tree, with the cache slot of each file.
 struct Layout<'a> {
     folders: Vec<(&'a BStr, Vec<&'a Entry>)>,
@@ -72,28 +75,15 @@ impl Fetcher<'_> {
             let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
             if path.symlink_metadata().is_ok() {
                 fs::rename(&path, &old).doing(building)?;
-                // Unlinking moves ctimes too, so this comes before the files are stamped afresh.
-                unlink_all(&old, &layout, &cache);
+                cache.relinking(layout.slots.values(), || crate::remove_folder(&old))?;
             }
+            fs::write(path.with_extension(LAYERS), layers.iter().map(|layer| format!("{layer}\n")).collect::<String>())
+                .doing(building)?;
             layout.build(&new, &cache).and_then(|()| fs::rename(&new, &path)).doing(building)?;
             scratch.remove()?;
         }
         cache.save(|_| true)?;
         Ok(path)
-    }
-}
-
-/// Unlinks a checkout's files while keeping their stamps good. What it misses is only hashed again.
-pub(crate) fn unlink_tree(path: &Path, tree: &Tree, cache: &Cache) {
-    let slots =
-        tree.entries().iter().zip(Slot::of(tree)).filter_map(|(entry, slot)| Some((entry.path.as_bstr(), slot?)));
-    unlink_all(path, &Layout { folders: Vec::new(), slots: slots.collect() }, cache);
-}
-
-fn unlink_all(path: &Path, layout: &Layout, cache: &Cache) {
-    let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return };
-    for (path, slot) in &layout.slots {
-        let _ = cache.relinking(slot, || root.remove_file(os_path(path)));
     }
 }
 
@@ -153,7 +143,7 @@ impl Layout<'_> {
             }
             _ => {
                 let slot = &self.slots[entry.path.as_bstr()];
-                return cache.relinking(slot, || cache.dir.hard_link(slot.name(), dir, name));
+                return cache.relinking([slot].into_iter(), || cache.dir.hard_link(slot.name(), dir, name));
             }
         }
         Ok(rustix::fs::utimensat(dir, name, &fixed_times(), AtFlags::SYMLINK_NOFOLLOW)?)

@@ -9,8 +9,9 @@ use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use crate::{
-    Area, Context, Digest, Error, Object, Progress, Result, Store, Stored, Tag, Tree,
+    Area, Context, Digest, Error, Object, Progress, Result, Signers, Store, Stored, Tag, Tree,
     cache::{Cache, Slot},
+    delta::apply_deltas,
     frames::read_parts,
     index::{Content, Frame, Index, Part, SEGMENT, segment_chain},
     object::closure,
@@ -26,12 +27,22 @@ pub struct Fetcher<'a> {
     pub store: &'a Store,
     pub remote: Option<&'a dyn Remote>,
     pub progress: &'a dyn Progress,
+    /// If there are any, only what they have signed may run.
+    pub signers: Option<&'a Signers>,
 }
 
 impl<'a> Fetcher<'a> {
+    pub fn local(store: &'a Store, progress: &'a dyn Progress) -> Self {
+        Self { store, remote: None, progress, signers: None }
+    }
+
     /// The local store first, then the registry.
     pub fn sources(&self) -> impl DoubleEndedIterator<Item = &'a dyn Remote> + use<'a> {
         [Some(self.store.registry() as &dyn Remote), self.remote].into_iter().flatten()
+    }
+
+    fn is_local(&self, source: &dyn Remote) -> bool {
+        std::ptr::addr_eq(source, self.store.registry())
     }
 
     fn missing(&self, what: String) -> Error {
@@ -93,7 +104,7 @@ impl<'a> Fetcher<'a> {
     pub fn object(&self, digest: Digest) -> Result<Object> {
         self.first(format!("object {digest}"), |source| {
             let object = source.object(digest)?;
-            if let Some(object) = object.as_ref().filter(|_| !std::ptr::addr_eq(source, self.store.registry())) {
+            if let Some(object) = object.as_ref().filter(|_| !self.is_local(source)) {
                 self.store.keep(object)?;
             }
             Ok(object)
@@ -106,9 +117,12 @@ impl<'a> Fetcher<'a> {
 
     /// Makes `root` and all that it needs usable without the registry.
     pub fn pull(&self, root: Digest) -> Result<()> {
-        for object in closure(root, |digest| self.object(digest).map(Some))?.iter().filter(|object| object.is::<Tree>())
-        {
-            self.fill(&[object.digest()], Slot::of(&object.decode()?).into_iter().flatten().collect())?;
+        for object in closure(root, |digest| self.object(digest).map(Some))? {
+            if object.is::<Tree>() {
+                self.fill(&[object.digest()], Slot::of(&object.decode()?).into_iter().flatten().collect())?;
+            } else if let Some(remote) = self.remote.filter(|_| !object.links().is_empty()) {
+                crate::sign::copy_signatures(remote, self.store.registry(), object.digest())?;
+            }
         }
         Ok(())
     }
@@ -167,13 +181,19 @@ impl<'a> Fetcher<'a> {
         slots: &[Slot],
     ) -> Result<Option<()>> {
         let Some(index) = Index::load(source, digest, tree)? else { return Ok(None) };
-        let (transfer, frames) = Transfer::plan(cache, tree, &index, slots)?;
+        let mut slots = slots.to_vec();
+        if !self.is_local(source) {
+            // Whatever goes wrong with deltas, the whole form makes up for.
+            let _ = apply_deltas(source, cache, (tree, &index), &slots, self.progress);
+            slots.retain(|slot| !cache.was_sealed(slot));
+        }
+        let (transfer, frames) = Transfer::plan(cache, tree, &index, &slots)?;
         read_parts(source, (tree, &index), frames, self.progress, |part| transfer.write(part)).map(Some)
     }
 }
 
 /// Files on their way into the cache, each with the number of its bytes still to come.
-struct Transfer<'a> {
+pub(crate) struct Transfer<'a> {
     cache: &'a Cache<'a>,
     files: HashMap<Digest, (Slot, AtomicU64)>,
 }
@@ -215,7 +235,16 @@ impl<'a> Transfer<'a> {
         Ok((Self { cache, files }, frames))
     }
 
-    fn write(&self, part: Part) -> Result<()> {
+    /// For files of which every byte will be written.
+    pub fn afresh(cache: &'a Cache, slots: impl Iterator<Item = Slot>) -> Result<Self> {
+        let files: HashMap<_, _> = slots.map(|slot| (slot.digest, (slot, AtomicU64::new(slot.size)))).collect();
+        for (slot, _) in files.values().filter(|(slot, _)| slot.size > SEGMENT) {
+            cache.create(slot)?.set_len(slot.size).doing(|| cache.writing())?;
+        }
+        Ok(Self { cache, files })
+    }
+
+    pub fn write(&self, part: Part) -> Result<()> {
         let Some((slot, to_come)) = self.files.get(&part.file) else { return Ok(()) };
         if slot.size <= SEGMENT {
             // A small file can lie in several frames.

@@ -38,16 +38,17 @@ pub(crate) fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(
     })
 }
 
-/// Calls `each` with the stored bytes of every extent, once they match its checksum.
+/// Calls `each` with the stored bytes of every extent, once they match its checksum. It uses at most `threads` threads, and merges requests up to `request_size`.
 pub(crate) fn read_extents<T: Send>(
     source: &dyn Remote,
     packs: &[Digest],
     wanted: Vec<(Extent, T)>,
+    (threads, request_size): (usize, u32),
     progress: &dyn Progress,
     each: impl Fn(T, Bytes, Digest) -> Result<()> + Sync,
 ) -> Result<()> {
     progress.expect(wanted.iter().map(|(extent, _)| u64::from(extent.len)).sum());
-    in_parallel(requests(wanted), workers().max(source.connections()), |request| {
+    in_parallel(requests(wanted, request_size), workers().max(source.connections()).min(threads), |request| {
         let pack = packs[request[0].0.pack as usize];
         let extents: Vec<_> = request.iter().map(|(extent, _)| *extent).collect();
         let stored = read_together(source, pack, &extents)?;
@@ -57,7 +58,7 @@ pub(crate) fn read_extents<T: Send>(
     })
 }
 
-fn requests<T>(mut wanted: Vec<(Extent, T)>) -> Vec<Vec<(Extent, T)>> {
+fn requests<T>(mut wanted: Vec<(Extent, T)>, size: u32) -> Vec<Vec<(Extent, T)>> {
     wanted.sort_by_key(|(extent, _)| (extent.pack, extent.offset));
     let mut requests: Vec<Vec<(Extent, T)>> = Vec::new();
     for (extent, item) in wanted {
@@ -65,7 +66,7 @@ fn requests<T>(mut wanted: Vec<(Extent, T)>) -> Vec<Vec<(Extent, T)>> {
             let (first, last) = (request[0].0, request[request.len() - 1].0);
             first.pack == extent.pack
                 && extent.offset.saturating_sub(last.offset + last.len) <= MAX_GAP
-                && extent.offset + extent.len - first.offset <= MAX_REQUEST
+                && extent.offset + extent.len - first.offset <= size
         };
         match requests.last_mut().filter(joins) {
             Some(request) => request.push((extent, item)),
@@ -124,7 +125,7 @@ pub(crate) fn read_parts<'a>(
     each: impl Fn(Part) -> Result<()> + Sync,
 ) -> Result<()> {
     let wanted = frames.into_iter().map(|frame| (frame.extent, frame)).collect();
-    read_extents(source, &index.packs, wanted, progress, |frame, stored, pack| {
+    read_extents(source, &index.packs, wanted, (usize::MAX, MAX_REQUEST), progress, |frame, stored, pack| {
         open_frame(tree, frame, &stored, pack, &each)
     })
 }

@@ -4,7 +4,11 @@ use std::sync::Mutex;
 
 use foldhash::HashMap;
 
-use crate::{Area, Digest, Result, index::Extent, remote::Remote};
+use crate::{
+    Area, Digest, Result,
+    index::Extent,
+    remote::{Remote, retrying},
+};
 
 /// A pack is closed once it reaches this size.
 pub(crate) const PACK_SIZE: usize = 64 << 20;
@@ -60,7 +64,8 @@ impl<'a> PackWriter<'a> {
     fn write(&self, pack: Option<(u32, Vec<u8>)>) -> Result<()> {
         if let Some((number, bytes)) = pack {
             let digest = Digest::of(&bytes);
-            self.target.put(&Area::Packs.key(digest), bytes.into())?;
+            let bytes = bytes::Bytes::from(bytes);
+            retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
             self.state.lock().unwrap().packs[number as usize] = Some(digest);
         }
         Ok(())

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 
 use crate::{
     Area, Digest, Fetcher, Object, Result, Silent, Tag, Tree,
+    delta::make_deltas,
     frames::{in_parallel, read_together},
     index::{Extent, Index},
     object::closure,
@@ -26,31 +27,41 @@ const UPLOADS: usize = 4;
 pub struct Pushed {
     /// The bytes sent.
     pub bytes: u64,
+    /// The size of the deltas that were added.
+    pub delta_bytes: u64,
+    /// Why some could not be.
+    pub delta_failure: Option<String>,
 }
 
-/// Sends `root` to `remote`, and then moves `tag` to it.
-pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, tag: Option<&Tag>) -> Result<Pushed> {
+/// Sends `root` to `remote`, and then moves `tag` to it. With `deltas`, hosts that have the tag's
+/// previous target get a cheaper way to this one.
+pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, tag: Option<&Tag>, deltas: bool) -> Result<Pushed> {
     let _not_collected = remote.hold()?;
-    let upload = Upload { local, remote, sent: AtomicU64::new(0) };
-    let tag = tag.map(|tag| Area::Tags.named(tag));
-    let previous = match &tag {
-        Some(tag) => remote.history(tag)?.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root),
-        None => None,
+    let mut upload = Upload {
+        local,
+        remote,
+        sent: AtomicU64::new(0),
+        earlier: Vec::new(),
+        shared: HashMap::default(),
+        report: Mutex::default(),
     };
+    let tag = tag.map(|tag| Area::Tags.named(tag));
+    let history = tag.as_ref().map(|tag| remote.history(tag)).transpose()?.unwrap_or_default();
+    let previous = history.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root);
     // What only saves bytes may be unreadable without stopping the push.
-    let earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
-    let shared = frames_of(remote, &earlier);
-    for object in closure(root, |digest| local.object(digest).map(Some))? {
-        if object.is::<Tree>() {
-            upload.tree(&object, &shared)?;
-        } else {
-            upload.object(&object)?;
-        }
-    }
+    upload.earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
+    upload.shared = frames_of(remote, &upload.earlier);
+    let objects = closure(root, |digest| local.object(digest).map(Some))?;
+    let send_all = |upload: &Upload| objects.iter().try_for_each(|object| upload.send(object, deltas));
+    send_all(&upload).or_else(|error| {
+        // A server takes each upload alone, so a clean-up can come between two of them.
+        (upload.earlier, upload.shared) = Default::default();
+        if matches!(error, crate::Error::Missing { .. }) { send_all(&upload) } else { Err(error) }
+    })?;
     if let Some(tag) = &tag {
         remote.record(tag, root)?;
     }
-    Ok(Pushed { bytes: upload.sent.into_inner() })
+    Ok(Pushed { bytes: upload.sent.into_inner(), ..upload.report.into_inner().unwrap() })
 }
 
 fn trees_of(remote: &dyn Remote, root: Digest) -> Result<Vec<(Digest, Tree)>> {
@@ -76,12 +87,47 @@ struct Upload<'a> {
     local: &'a Fetcher<'a>,
     remote: &'a dyn Remote,
     sent: AtomicU64,
+    /// The trees of the tag's previous target, and where the remote keeps their frames.
+    earlier: Vec<(Digest, Tree)>,
+    shared: HashMap<Digest, (Digest, Extent)>,
+    report: Mutex<Pushed>,
 }
 
 impl Upload<'_> {
     fn put(&self, area: Area, name: Digest, bytes: bytes::Bytes) -> Result<()> {
         self.sent.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         retrying(self.remote, || self.remote.put(&area.key(name), bytes.clone()))
+    }
+
+    fn send(&self, object: &Object, deltas: bool) -> Result<()> {
+        if !object.is::<Tree>() {
+            self.object(object)?;
+            return crate::sign::copy_signatures(self.local.store.registry(), self.remote, object.digest());
+        }
+        let tree = object.decode()?;
+        self.tree(object, &tree)?;
+        if let Some(Err(why)) = deltas.then(|| self.deltas(object.digest(), &tree)) {
+            self.report.lock().unwrap().delta_failure = Some(why.to_string());
+        }
+        Ok(())
+    }
+
+    fn deltas(&self, digest: Digest, tree: &Tree) -> Result<()> {
+        if self.earlier.iter().all(|(old, _)| *old != digest)
+            && !self.earlier.is_empty()
+            && !self.remote.has(&Area::Deltas.key(digest))?
+        {
+            let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+            if let Some(deltas) =
+                make_deltas(&fetcher, self.remote, (tree, &self.local_index(digest, tree)?), &self.earlier)?
+            {
+                let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
+                self.sent.fetch_add(bytes, Ordering::Relaxed);
+                self.put(Area::Deltas, digest, deltas.encode().into())?;
+                self.report.lock().unwrap().delta_bytes += bytes;
+            }
+        }
+        Ok(())
     }
 
     /// Sends the object unless the remote has a sound copy.
@@ -124,13 +170,13 @@ impl Upload<'_> {
 
     /// Packs are made afresh, from this tree's frames alone: a local pack may also hold files that
     /// were never meant to be published.
-    fn tree(&self, object: &Object, shared: &HashMap<Digest, (Digest, Extent)>) -> Result<()> {
-        let (digest, tree) = (object.digest(), object.decode::<Tree>()?);
-        if self.has_content(digest, &tree)? {
+    fn tree(&self, object: &Object, tree: &Tree) -> Result<()> {
+        let (digest, shared) = (object.digest(), &self.shared);
+        if self.has_content(digest, tree)? {
             return self.object(object);
         }
-        let local = self.local_index(digest, &tree)?;
-        let ids: Vec<Digest> = local.frames.iter().map(|frame| frame.content.id(&tree)).collect();
+        let local = self.local_index(digest, tree)?;
+        let ids: Vec<Digest> = local.frames.iter().map(|frame| frame.content.id(tree)).collect();
         let (mut packs, mut filled) = (Vec::<Vec<(Digest, Extent)>>::new(), PACK_SIZE);
         let mut planned = foldhash::HashSet::default();
         for (frame, id) in

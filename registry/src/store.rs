@@ -5,7 +5,7 @@ use std::{
     fs::{self, DirBuilder, File},
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::UNIX_EPOCH,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use serde::{Serialize, de::DeserializeOwned};
@@ -32,7 +32,7 @@ pub struct Scratch {
 pub struct Listed {
     pub digest: Digest,
     pub kind: [u8; 4],
-    /// When it was stored, in seconds since 1970.
+    /// When it was stored or last used, in seconds since 1970.
     pub time: u64,
 }
 
@@ -82,6 +82,17 @@ impl Store {
 
     pub(crate) fn keep(&self, object: &Object) -> Result<()> {
         self.folder.put(&Area::Objects.key(object.digest()), object.bytes())
+    }
+
+    /// Whether this tree was written on this machine, and not merely fetched.
+    pub fn was_made_here(&self, tree: Digest) -> bool {
+        self.path().join("made").join(tree.to_string()).exists()
+    }
+
+    /// Notes a tree as this machine's own work.
+    pub fn claim(&self, tree: Digest) -> Result<()> {
+        fs::write(self.private("made")?.join(tree.to_string()), "")
+            .doing(|| format!("write in {}", self.path().display()))
     }
 
     /// Every object here, oldest first.
@@ -140,10 +151,13 @@ impl Store {
     pub fn pin(&self, roots: impl IntoIterator<Item = Digest>) -> Result<Pin> {
         let _not_collecting = self.folder.hold()?;
         let scratch = self.scratch("pins")?;
-        roots
-            .into_iter()
-            .try_for_each(|root| fs::write(scratch.path.join(root.to_string()), ""))
-            .doing(|| "pin a bundle")?;
+        for root in roots {
+            fs::write(scratch.path.join(root.to_string()), "")
+                .doing(|| format!("write in {}", self.path().display()))?;
+            // Clean-up goes by this time. An object that is not here yet will get it when it arrives.
+            let _ = File::open(self.folder.locate(&Area::Objects.key(root)))
+                .and_then(|file| file.set_modified(SystemTime::now()));
+        }
         Ok(Pin(scratch))
     }
 

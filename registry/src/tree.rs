@@ -94,7 +94,7 @@ impl Tree {
     pub fn new(entries: Vec<Entry>) -> Result<Self> {
         let layered = entries.into_iter().map(|entry| (entry, 0)).collect();
         let tree = Self::combine(layered).map_err(|conflict| {
-            Error::Invalid(format!("{:?} is given twice, with different content", conflict.path))
+            Error::Invalid(format!("{:?} is given twice: as a file or a link, and as something else", conflict.path))
         })?;
         tree.validate().map_err(Error::Invalid)?;
         Ok(tree)

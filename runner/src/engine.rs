@@ -302,8 +302,9 @@ impl ResourceFile {
 /// process's GPUs, numbered as it sees them; with neither, CTest says nothing.
 fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat) {
     let groups = &suite.schedule.resources;
+    let only_gpus = !seat.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
     if groups.is_empty()
-        || (seat.resources.is_empty() && seat.devices.is_empty())
+        || (seat.resources.is_empty() && !only_gpus)
         || launch.env.contains_key("CTEST_RESOURCE_GROUP_COUNT")
     {
         return;
@@ -313,11 +314,7 @@ fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat) {
     for (number, group) in groups.iter().enumerate() {
         let mut kinds = BTreeMap::<&str, Vec<String>>::new();
         for resource in group {
-            let is_gpu = resource.kind.starts_with("gfx") || resource.kind.contains("gpu");
-            let device = number
-                .checked_rem(seat.devices.len())
-                .filter(|_| is_gpu || seat.resources.is_empty())
-                .map(|at| at.to_string());
+            let device = number.checked_rem(seat.devices.len()).filter(|_| resource.is_gpu()).map(|at| at.to_string());
             let id = device.or(ids.next().cloned()).unwrap_or_default();
             kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
         }

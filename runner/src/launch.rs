@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, os::fd::OwnedFd, path::Path};
 
-use rockrun_bundler::{Base, EnvChange, EnvOp, ROOT, Suite};
+use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Resource, Suite};
 use rockrun_policy::sdk::Action;
 use rustix::fs::{CWD, FileType, Mode};
 
@@ -31,7 +31,10 @@ pub(crate) struct Placement<'a> {
 pub(crate) fn gpus_wanted(suite: &Suite, decision: &Decision, available: usize) -> u32 {
     let ruled =
         decision.actions().rev().find_map(|action| if let Action::Gpus(count) = action { Some(*count) } else { None });
-    ruled.or(suite.gpus).unwrap_or(available.min(suite.schedule.resources.len().max(1)) as u32)
+    ruled.or(suite.gpus).unwrap_or(
+        available.min(suite.schedule.resources.iter().filter(|group| group.iter().any(Resource::is_gpu)).count().max(1))
+            as u32,
+    )
 }
 
 impl Session<'_> {
@@ -86,7 +89,7 @@ impl Session<'_> {
 
         let passed = self.variables.passed.keys().filter(is_given).cloned().collect();
         let mut launch = Launch {
-            argv: suite.command.clone(),
+            argv: suite.command.iter().map(|word| word.replace(ARCH, &self.arch)).collect(),
             env,
             passed,
             cwd: suite.cwd.clone(),
@@ -126,7 +129,13 @@ impl Session<'_> {
             View { tree, base, workspace, devices, folder: &folder.0, output: kept, debugging: output.is_none() };
         self.sandbox.start(
             &view,
-            Invocation { argv: &argv, env: env.into_iter().collect(), cwd: &launch.cwd, connects },
+            Invocation {
+                argv: &argv,
+                env: env.into_iter().collect(),
+                cwd: &launch.cwd,
+                connects,
+                required: &self.bundle.suites[placement.suite as usize].judge.required_files,
+            },
             output,
         )
     }

@@ -67,6 +67,8 @@ pub struct Session<'a> {
     pub(crate) variables: &'a Variables,
     pub(crate) secrets: Secrets,
     pub(crate) sandbox: Sandbox,
+    /// The GPU target that tests are told of.
+    pub(crate) arch: String,
     /// Files that stand in for the bundle's.
     pub(crate) patch: Option<Digest>,
     /// Listings to use again, once someone asks for that.
@@ -195,6 +197,7 @@ impl<'a> Session<'a> {
             };
             return Err(Error::input(format!("{} is not a bundle", digest.short())).hint(hint));
         }
+        fetcher.require_signature(digest)?;
         let bundle: Arc<Bundle> = Arc::new(object.decode()?);
         let scratch = fetcher.store.scratch("tmp")?;
         let (host, sandbox) = thread::scope(|scope| {
@@ -230,6 +233,7 @@ impl<'a> Session<'a> {
             sandbox,
             patch,
             listings: None,
+            arch: String::new(),
             trees: HashMap::default(),
             base: None,
             needs,
@@ -245,6 +249,8 @@ impl<'a> Session<'a> {
             self.host.devices.retain(fits);
         }
         self.host.keep_one_kind(suites);
+        let own = self.host.devices.first().filter(|device| fits(device)).map(|device| device.gpu.target());
+        self.arch = own.or(arch).unwrap_or("none").into();
     }
 
     pub(crate) fn remember_listings(&mut self) {

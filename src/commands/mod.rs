@@ -2,6 +2,7 @@
 
 pub mod bisect;
 pub mod diff;
+pub mod gc;
 pub mod host;
 pub mod pack;
 pub mod preview;
@@ -21,13 +22,22 @@ use crate::{
 };
 
 pub fn run(cli: Cli) -> Result<Exit> {
-    // A server needs no local store.
-    if let Command::Serve(serve) = cli.command {
-        return serve.run();
+    // These need no local store.
+    match cli.command {
+        Command::Serve(serve) => return serve.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut <Cli as clap::CommandFactory>::command(), "rockrun", &mut script);
+            crate::terminal::styled(String::from_utf8_lossy(&script));
+            return Ok(Exit::Success);
+        }
+        _ => {}
     }
     let context = &Context::new(cli.registry.as_deref())?;
     let result = match cli.command {
         Command::Pack(command) => command.run(context),
+        Command::Init(command) => command.run(context),
+        Command::Gc(command) => command.run(context),
         Command::Push(command) => command.run(context),
         Command::Pull(command) => command.run(context),
         Command::Run(command) => command.run(context),
@@ -43,7 +53,7 @@ pub fn run(cli: Cli) -> Result<Exit> {
         Command::Verify(command) => command.run(context),
         Command::Host(command) => command.run(context),
         Command::Policy(command) => command.run(context),
-        Command::Serve(_) => unreachable!("handled above"),
+        Command::Serve(_) | Command::Completions { .. } => unreachable!("handled above"),
     };
     context.display.clear();
     result

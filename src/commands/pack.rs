@@ -1,10 +1,17 @@
-//! `rockrun pack`.
+//! `rockrun pack` and `init`.
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
 use clap::Args;
-use rockrun_bundler::{Packer, PolicySource, Project};
-use rockrun_registry::{Area, Tag, remote::Remote};
+use rockrun_bundler::{Packed, Packer, PolicySource, Project};
+use rockrun_registry::{
+    Area, Tag,
+    remote::{Access, Remote},
+};
 use rockrun_runner::{Error, Result};
 
 use crate::{
@@ -14,14 +21,18 @@ use crate::{
     terminal::{self, bytes, count, seconds},
 };
 
+const CONFIG: &str = "rockrun.toml";
+
 #[derive(Args)]
 #[command(after_help = "Examples:
-  rockrun pack                          pack what ./rockrun.toml describes
+  rockrun pack                                     what ./rockrun.toml describes
+  rockrun pack build --tag nightly                 a CMake build tree, with its CTest files
+  rockrun pack therock-dist-tests.tar.gz           an install tree, from an archive or a URL
   rockrun pack --from nightly --rules rules.toml   the same artifacts under new rules")]
 pub struct Pack {
-    /// A rockrun.toml [default: ./rockrun.toml]
+    /// A rockrun.toml; or folders and archives, whose tests are then found [default: ./rockrun.toml]
     #[arg(value_name = "INPUT")]
-    inputs: Vec<PathBuf>,
+    inputs: Vec<String>,
     /// Name the bundle in the local store
     #[arg(long, value_parser = args::tag)]
     tag: Option<Tag>,
@@ -37,51 +48,116 @@ pub struct Pack {
     /// Give an existing bundle another policy, without reading its artifacts
     #[arg(long, value_name = "REF")]
     from: Option<String>,
+    #[command(flatten)]
+    ctest: CtestArgs,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// Folders and archives
+    #[arg(value_name = "INPUT", default_value = ".")]
+    inputs: Vec<String>,
+    #[command(flatten)]
+    ctest: CtestArgs,
+}
+
+#[derive(Args)]
+struct CtestArgs {
+    /// The configuration of a multi-configuration CMake build
+    #[arg(short = 'C', long, value_name = "NAME")]
+    config: Option<String>,
+    /// Let CTest's scripts run programs to find their tests
+    #[arg(long)]
+    run_discovery: bool,
+}
+
+impl CtestArgs {
+    fn packer<'a>(&self, context: &'a Context, access: &'a Access) -> Packer<'a> {
+        Packer {
+            store: &context.store,
+            progress: &context.display,
+            access,
+            search_path: context::paths("PATH"),
+            library_path: context::paths("LD_LIBRARY_PATH"),
+            configuration: self.config.clone(),
+            run_discovery: self.run_discovery,
+        }
+    }
+
+    fn pack(&self, context: &Context, project: Project) -> Result<Packed> {
+        let began = Instant::now();
+        let packed = self.packer(context, &context::access()).pack(project)?;
+        context.display.clear();
+        packed.notes.iter().for_each(terminal::status);
+        let names: std::collections::BTreeSet<_> =
+            packed.bundle.suites.iter().filter(|suite| !suite.is_standby).map(|suite| &suite.name).collect();
+        let (suites, files) = (count(names.len(), "suite"), count(packed.files, "file"));
+        terminal::status(format_args!(
+            "packed {}: {suites}, {files}, {}, in {}",
+            packed.bundle.name,
+            bytes(packed.bytes),
+            seconds(began.elapsed())
+        ));
+        Ok(packed)
+    }
 }
 
 impl Pack {
     fn project(&self) -> Result<Project> {
-        match &self.inputs[..] {
-            [] => Ok(Project::read("rockrun.toml".as_ref())?),
-            [folder] if folder.is_dir() => Ok(Project::read(&folder.join("rockrun.toml"))?),
-            [file] => Ok(Project::read(file)?),
-            _ => Err(Error::input("give one rockrun.toml")),
-        }
+        Ok(match &self.inputs[..] {
+            [] if !Path::new(CONFIG).exists() => {
+                return Err(
+                    Error::input("there is no rockrun.toml here").hint("name what to pack, as in `rockrun pack build`")
+                );
+            }
+            [] => Project::read(CONFIG.as_ref()),
+            [file] if file.ends_with(".toml") => Project::read(file.as_ref()),
+            [folder] if Path::new(folder).join(CONFIG).is_file() => Project::read(&Path::new(folder).join(CONFIG)),
+            inputs => Project::infer(inputs),
+        }?)
     }
 
     pub fn run(self, context: &Context) -> Result<Exit> {
-        let (began, local): (_, &dyn Remote) = (Instant::now(), context.store.registry());
+        let local: &dyn Remote = context.store.registry();
         let _not_collected = local.hold()?;
-        let packer = Packer {
-            store: &context.store,
-            progress: &context.display,
-            search_path: context::paths("PATH"),
-            library_path: context::paths("LD_LIBRARY_PATH"),
-        };
         let module = self.module.clone().map(|module| PolicySource::Module { module, settings: self.settings.clone() });
         let policy = module.or(self.rules.clone().map(|rules| PolicySource::Rules(Some(rules))));
         let digest = if let Some(reference) = &self.from {
-            let policy = policy.map_or_else(|| self.project().map(|project| project.policy), Ok)?;
-            packer.with_policy(context.fetcher().get(context.resolve(reference)?)?, &policy)?
+            let rules = self
+                .inputs
+                .first()
+                .filter(|input| input.ends_with("rules.toml"))
+                .map(|rules| PolicySource::Rules(Some(rules.into())));
+            let policy = policy.or(rules).map_or_else(|| self.project().map(|project| project.policy), Ok)?;
+            let bundle = context.fetcher().object(context.resolve(reference)?)?;
+            let bundle = bundle
+                .is::<rockrun_bundler::Bundle>()
+                .then(|| bundle.decode())
+                .ok_or_else(|| Error::input(format!("{reference} is not a bundle")))??;
+            self.ctest.packer(context, &context::access()).with_policy(bundle, &policy)?
         } else {
             let mut project = self.project()?;
             project.policy = policy.unwrap_or(project.policy);
-            let packed = packer.pack(project)?;
-            context.display.clear();
-            packed.notes.iter().for_each(terminal::status);
-            let (bundle, size) = (&packed.bundle, bytes(packed.bytes));
-            let (suites, files) = (count(bundle.suites.len(), "suite"), count(packed.files, "file"));
-            terminal::status(format_args!(
-                "packed {}: {suites}, {files}, {size}, in {}",
-                bundle.name,
-                seconds(began.elapsed())
-            ));
-            packed.digest
+            self.ctest.pack(context, project)?.digest
         };
         if let Some(tag) = &self.tag {
             local.record(&Area::Tags.named(tag), digest)?;
         }
         terminal::out(digest);
+        Ok(Exit::Success)
+    }
+}
+
+impl Init {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        if Path::new(CONFIG).exists() {
+            return Err(Error::input("there is already a rockrun.toml here"));
+        }
+        let _not_collected = context.store.registry().hold()?;
+        let text = self.ctest.pack(context, Project::infer(&self.inputs)?)?.inferred.unwrap_or_default();
+        let written = std::fs::File::create_new(CONFIG).and_then(|mut file| file.write_all(text.as_bytes()));
+        written.map_err(|why| Error::input(format!("cannot write {CONFIG}: {why}")))?;
+        terminal::status(format_args!("wrote {CONFIG}"));
         Ok(Exit::Success)
     }
 }

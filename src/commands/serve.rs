@@ -1,11 +1,11 @@
 //! `rockrun serve`.
 
-use std::net::TcpListener;
+use std::{net::TcpListener, path::PathBuf};
 
 use clap::Args;
 use rockrun_registry::{
     remote,
-    server::{Rules, Server},
+    server::{Rules, Server, Tls},
 };
 use rockrun_runner::{Error, Result};
 
@@ -20,7 +20,7 @@ Example:
   ROCKRUN_TOKEN=... ROCKRUN_READ_TOKEN=... rockrun serve /srv/rockrun --listen 0.0.0.0:7625"
 )]
 pub struct Serve {
-    /// The registry's folder
+    /// The registry's folder, or an s3:// address
     #[arg(value_name = "DIR")]
     folder: String,
     /// With port 0, any free port is taken; the address is printed either way
@@ -29,12 +29,20 @@ pub struct Serve {
     /// Let anyone read
     #[arg(long)]
     public: bool,
+    /// Speak HTTPS, with this certificate chain in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
 }
 
 impl Serve {
     pub fn run(self) -> Result<Exit> {
         let access = context::access();
         let registry = remote::open(&self.folder, &access)?;
+        let tls =
+            self.tls_cert.as_ref().zip(self.tls_key.as_ref()).map(|(chain, key)| Tls::read(chain, key)).transpose()?;
         let cannot_listen = |why| Error::input(format!("cannot listen on {}: {why}", self.listen));
         let listener = TcpListener::bind(&self.listen).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
@@ -46,8 +54,8 @@ impl Serve {
             }
         }
         terminal::status(format_args!("serving {registry}"));
-        terminal::out(format_args!("http://{address}"));
-        let server = Server { registry, rules, pages: Box::new(|_, _| Ok(None)) };
+        terminal::out(format_args!("{}://{address}", if tls.is_some() { "https" } else { "http" }));
+        let server = Server { registry, rules, tls, pages: Box::new(|_, _| Ok(None)) };
         match server.run(listener)? {}
     }
 }

@@ -139,6 +139,7 @@ fn bundle(context: &Context, digest: Digest, bundle: &Bundle) -> Result<()> {
     bundle
         .suites
         .iter()
+        .filter(|suite| !suite.is_standby)
         .for_each(|suite| by_name.entry((&suite.name, suite.kind.to_string())).or_default().push(suite));
     for ((name, kind), suites) in by_name {
         let (suite, entries) =

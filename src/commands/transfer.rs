@@ -1,14 +1,14 @@
 //! `rockrun push`, `pull` and `verify`.
 
-use std::time::Instant;
+use std::{path::PathBuf, time::Instant};
 
 use clap::Args;
-use rockrun_registry::{Area, Digest, Fetcher, Tag, Verified, remote::Remote, verify_local, verify_remote};
+use rockrun_registry::{Area, Digest, Fetcher, SigningKey, Tag, Verified, remote::Remote, verify_local, verify_remote};
 use rockrun_runner::{Error, Result, record};
 
 use crate::{
     args,
-    context::Context,
+    context::{self, Context},
     exit::Exit,
     terminal::{self, bytes, count, seconds},
 };
@@ -24,6 +24,12 @@ pub struct Push {
     /// Move this tag to it, once all of it has arrived
     #[arg(long, value_parser = args::tag)]
     tag: Option<Tag>,
+    /// Make no deltas against the tag's previous bundle
+    #[arg(long)]
+    no_deltas: bool,
+    /// Sign it with this OpenSSH private key; the variable also signs what --publish sends
+    #[arg(long, value_name = "KEY", env = SIGNING_KEY)]
+    sign: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -43,14 +49,27 @@ pub struct Verify {
     local: bool,
 }
 
+const SIGNING_KEY: &str = "ROCKRUN_SIGNING_KEY";
+
+/// What `--publish` does.
 pub fn publish(context: &Context, digest: Digest, tag: Option<&Tag>) -> Result<()> {
+    send(context, digest, tag, false, context::variable(SIGNING_KEY).map(Into::into))
+}
+
+fn send(context: &Context, digest: Digest, tag: Option<&Tag>, deltas: bool, key: Option<PathBuf>) -> Result<()> {
     let (began, registry) = (Instant::now(), context.registry()?);
     let _pin = context.store.pin([digest])?;
-    let pushed = record::publish(&context.fetcher(), registry, digest, tag)?;
+    key.map_or(Ok(()), |key| SigningKey::read(&key)?.sign(context.store.registry(), digest))?;
+    let pushed = record::publish(&context.fetcher(), registry, digest, tag, deltas)?;
     context.display.clear();
+    pushed.delta_failure.iter().for_each(|why| {
+        terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"))
+    });
     let tagged = tag.map(|tag| format!(" as {tag}")).unwrap_or_default();
+    let deltas =
+        if pushed.delta_bytes > 0 { format!(", {} of it deltas,", bytes(pushed.delta_bytes)) } else { String::new() };
     terminal::status(format_args!(
-        "pushed {} to {registry}{tagged}: {} sent in {}",
+        "pushed {} to {registry}{tagged}: {} sent{deltas} in {}",
         digest.short(),
         bytes(pushed.bytes),
         seconds(began.elapsed())
@@ -65,7 +84,7 @@ impl Push {
         let digest = Fetcher { remote: None, ..context.fetcher() }
             .resolve(&self.reference)
             .or_else(|_| context.resolve(&self.reference))?;
-        publish(context, digest, self.tag.or(self.reference.parse().ok()).as_ref())?;
+        send(context, digest, self.tag.or(self.reference.parse().ok()).as_ref(), !self.no_deltas, self.sign)?;
         terminal::out(digest);
         Ok(Exit::Success)
     }

@@ -2,12 +2,18 @@
 //!
 //! Those marked `ignore` need `scripts/setup --all`; `.ci/run` runs them.
 
+mod archives;
+mod categories;
+mod ctest;
+mod faults;
 mod frameworks;
 mod gpus;
 mod gtest;
 mod integrity;
 mod lifecycle;
 mod pack;
+mod policy;
+mod remotes;
 mod replay;
 mod sandbox;
 mod selection;

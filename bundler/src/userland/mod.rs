@@ -11,4 +11,4 @@ pub(crate) use capture::Capture;
 pub use elf::Elf;
 pub use host::{HostLibraries, is_driver_library};
 pub use link::{Closure, Linker, Place, TreeView, is_glibc};
-pub(crate) use program::Programs;
+pub(crate) use program::{Programs, is_uncapturable};

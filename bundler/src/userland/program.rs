@@ -58,7 +58,7 @@ pub(crate) struct Programs<'a> {
     pub from_host: BTreeSet<String>,
 }
 
-fn is_uncapturable(name: &[u8]) -> bool {
+pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
     let stem = name.trim_end_with(|c| c.is_ascii_digit() || c == '.' || c == '-');
     UNCAPTURABLE.iter().any(|known| known.as_bytes() == stem)
 }
@@ -143,9 +143,40 @@ impl<'a> Programs<'a> {
         }
     }
 
+    /// The framework that a program of the tree is built with, if any.
+    pub fn framework(&self, program: &str) -> Option<Kind> {
+        let place = Some(self.linker.place(program.as_bytes()).0).filter(|place| matches!(place, Place::Tree(_)))?;
+        let elf = self.linker.elf(&place).filter(|elf| elf.interpreter.is_some() || elf.needed.is_empty())?;
+        let links = |name: &str| elf.needed.iter().any(|library| library.starts_with(name));
+        match elf.mentions(&self.linker.on_disk(&place)?, ["--gtest_list_tests", "--rng-seed"]) {
+            [gtest, _] if gtest || links("libgtest") || links("libgmock") => Some(Kind::Gtest),
+            [_, catch2]
+                if links("libCatch2")
+                    || (catch2 && elf.mentions(&self.linker.on_disk(&place)?, ["--libidentify"])[0]) =>
+            {
+                Some(Kind::Catch2)
+            }
+            _ => None,
+        }
+    }
+
     /// Resolves the suite's program, and fills in what follows from it.
     pub fn examine(&mut self, suite: &mut Suite) -> Result<()> {
         let place = self.locate(suite)?;
+        // A wrapper such as `env` is told which program of this machine to start.
+        let started: Vec<&str> = suite.command[1..]
+            .iter()
+            .map(String::as_str)
+            .filter(|word| word.starts_with("/usr/bin/") || word.starts_with("/bin/"))
+            .collect();
+        let started_interpreter = started
+            .iter()
+            .map(|word| file_name(word.as_bytes()))
+            .find(|name| is_uncapturable(name))
+            .map(|name| name.to_str_lossy().into_owned());
+        if let Some(capture) = self.capture.as_mut().filter(|_| started_interpreter.is_none()) {
+            started.iter().map(Path::new).filter(|path| path.is_file()).for_each(|path| capture.program(path, path));
+        }
         let own_path = suite.variable("LD_LIBRARY_PATH").unwrap_or_default();
         let absolute = |folder: &str| {
             if folder.starts_with(['/', '$']) { folder.into() } else { format!("{}/{folder}", suite.cwd).into() }
@@ -165,7 +196,11 @@ impl<'a> Programs<'a> {
                     .hint("add that to the suite's `needs`"));
             }
         }
-        let uncapturable = facts.uncapturable.clone().or_else(|| (suite.kind == Kind::Pytest).then(|| "pytest".into()));
+        let uncapturable = facts
+            .uncapturable
+            .clone()
+            .or(started_interpreter)
+            .or_else(|| (suite.kind == Kind::Pytest).then(|| "pytest".into()));
         if let Some(name) = uncapturable.filter(|_| self.capture.is_some()) {
             suite.host_userland = true;
             self.from_host.insert(name);
@@ -186,7 +221,17 @@ impl<'a> Programs<'a> {
             suite.targets = targets.into_iter().cloned().collect();
         }
         let uses_gpu = !suite.backends.is_empty() || !suite.targets.is_empty();
-        suite.gpus = suite.gpus.or(if uses_gpu { Some(1) } else { facts.transparent.then_some(0) });
+        let asks_for = |group: &&Vec<crate::Resource>| group.iter().any(crate::Resource::is_gpu);
+        suite.gpus = suite.gpus.or(match suite.schedule.resources.iter().filter(asks_for).count() {
+            0 => {
+                if uses_gpu {
+                    Some(1)
+                } else {
+                    facts.transparent.then_some(0)
+                }
+            }
+            groups => uses_gpu.then_some(groups as u32),
+        });
         Ok(())
     }
 

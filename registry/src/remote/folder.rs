@@ -8,6 +8,7 @@ use std::{
     ops::Range,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -146,6 +147,31 @@ impl Remote for Folder {
         let lock = self.lock_file("gc")?;
         lock.lock_shared().doing(|| format!("lock {self}"))?;
         Ok(Box::new(lock))
+    }
+
+    fn hold_alone(&self) -> Result<Box<dyn Any>> {
+        let lock = self.lock_file("gc")?;
+        lock.lock().doing(|| format!("lock {self}"))?;
+        Ok(Box::new(lock))
+    }
+
+    fn map(&self, key: &Key) -> Option<Bytes> {
+        crate::mapped::map(&File::open(self.locate(key)).ok()?).ok()
+    }
+
+    fn delete(&self, key: &Key) -> Result<()> {
+        optional(fs::remove_file(self.locate(key))).map(drop).doing(|| format!("remove {key} from {self}"))
+    }
+
+    fn clear_drafts(&self, age: Duration) {
+        let is_old = |entry: &fs::DirEntry| {
+            entry
+                .metadata()
+                .and_then(|metadata| metadata.modified())
+                .is_ok_and(|time| time.elapsed().unwrap_or_default() > age)
+        };
+        let entries = fs::read_dir(self.path.join("tmp")).into_iter().flatten().flatten();
+        entries.filter(is_old).for_each(|entry| drop(fs::remove_file(entry.path())));
     }
 
     fn connections(&self) -> usize {

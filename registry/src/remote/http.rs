@@ -15,17 +15,11 @@ use reqwest::{
     header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE},
 };
 
-use super::{Access, Item, Remote, oversized};
+use super::{Access, Item, Remote, STALL, UPLOAD, oversized};
 use crate::{Area, Error, Key, Result, codec::MAX_BYTES};
 
 /// The media type of a listing, which tells `rockrun serve` from other servers.
 pub(crate) const LISTING: &str = "text/x-rockrun-listing";
-
-/// A download that delivers nothing for this long has stalled.
-const STALL: Duration = Duration::from_secs(30);
-
-/// An upload gets this long, which allows 64 MiB at under 1 Mbit/s.
-const UPLOAD: Duration = Duration::from_secs(15 * 60);
 
 pub struct Http {
     client: Client,
@@ -33,18 +27,28 @@ pub struct Http {
     access: Access,
 }
 
+fn client() -> Result<Client> {
+    let client = Client::builder().user_agent("rockrun").timeout(STALL).build();
+    client.map_err(|why| Error::Refused(format!("cannot set up HTTP: {}", causes(why))))
+}
+
+/// Starts to download any file. No token goes with the request.
+pub fn download(url: &str) -> Result<impl Read + use<>> {
+    let response = client()?.get(url).send().and_then(Response::error_for_status);
+    let name = url.split(['?', '#']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+    response.map_err(|why| Error::Unavailable(format!("cannot download {name}: {}", causes(why))))
+}
+
 impl Http {
     pub fn new(address: &str, access: &Access) -> Result<Self> {
         let invalid = |why| Error::Invalid(format!("the registry's address is not a URL: {why}"));
         let base = Url::parse(&format!("{}/", address.trim_end_matches('/'))).map_err(invalid)?;
-        let client = Client::builder().user_agent("rockrun").timeout(STALL).build();
-        let client = client.map_err(|why| Error::Refused(format!("cannot set up HTTP: {}", causes(why))))?;
-        Ok(Self { client, base, access: access.clone() })
+        Ok(Self { client: client()?, base, access: access.clone() })
     }
 
     /// The client drops the token if a redirect leads to another host.
     fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
-        let Access { token, read_token } = &self.access;
+        let Access { token, read_token, .. } = &self.access;
         let token = if method.is_safe() { read_token.as_ref().or(token.as_ref()) } else { token.as_ref() };
         let request = self.client.request(method, format!("{}{path}", self.base));
         match token {
@@ -68,6 +72,9 @@ impl Http {
             let detail = self.body(response, 500, &what).unwrap_or_default();
             message += &format!(": {}", String::from_utf8_lossy(&detail).trim().replace(char::is_control, " "));
         }
+        if status == StatusCode::CONFLICT {
+            return Err(Error::missing(format!("what {what} refers to"), self));
+        }
         let passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..=504);
         Err(if passing { Error::Unavailable(message) } else { Error::Refused(message) })
     }
@@ -89,7 +96,7 @@ impl Http {
 }
 
 /// An error with its causes, and without the URL, which may hold a password or a signature.
-fn causes(error: reqwest::Error) -> String {
+pub(super) fn causes(error: reqwest::Error) -> String {
     let error = error.without_url();
     let chain = std::iter::successors(error.source(), |&cause| cause.source());
     chain.last().map_or_else(|| error.to_string(), ToString::to_string)

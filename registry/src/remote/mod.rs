@@ -2,11 +2,14 @@
 
 mod folder;
 mod http;
+mod oci;
+mod s3;
 
 use std::{
     any::Any,
     fmt::Display,
     ops::Range,
+    sync::LazyLock,
     thread,
     time::{Duration, SystemTime},
 };
@@ -14,7 +17,7 @@ use std::{
 use bytes::Bytes;
 
 pub(crate) use self::http::LISTING;
-pub use self::{folder::Folder, http::Http};
+pub use self::{folder::Folder, http::download, oci::Image};
 use crate::{Area, Digest, Error, Key, Object, Result};
 
 /// One stored item, as a listing shows it.
@@ -43,10 +46,27 @@ pub trait Remote: Display + Send + Sync {
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>>;
 
+    /// A whole item that never changes, if it can be had without copying.
+    fn map(&self, _key: &Key) -> Option<Bytes> {
+        None
+    }
+
     /// Keeps clean-up away until the result is dropped.
     fn hold(&self) -> Result<Box<dyn Any>> {
         Ok(Box::new(()))
     }
+
+    /// Waits for all who [`hold`](Self::hold) it, and keeps them away. Only clean-up does this.
+    fn hold_alone(&self) -> Result<Box<dyn Any>> {
+        Err(cannot_clean(self))
+    }
+
+    fn delete(&self, _key: &Key) -> Result<()> {
+        Err(cannot_clean(self))
+    }
+
+    /// Removes what writers that died longer ago than this left half written.
+    fn clear_drafts(&self, _age: Duration) {}
 
     /// How many requests are worth having in flight; 1 where no network is crossed.
     fn connections(&self) -> usize {
@@ -59,18 +79,51 @@ pub trait Remote: Display + Send + Sync {
 pub struct Access {
     pub token: Option<String>,
     pub read_token: Option<String>,
+    /// The `AWS_*` variables.
+    pub aws: Vec<(String, String)>,
+    pub login: Option<Login>,
 }
 
-/// Opens a folder or an `http(s)://` address.
+/// Finds the user and password for an OCI registry's host.
+pub type Login = fn(&str) -> Option<(String, String)>;
+
+/// A download that delivers nothing for this long has stalled.
+const STALL: Duration = Duration::from_secs(20);
+
+/// An upload gets this long, which allows 64 MiB at under 1 Mbit/s.
+const UPLOAD: Duration = Duration::from_secs(15 * 60);
+
+/// Opens a folder, or an `http(s)://`, `s3://` or `oci://` address.
 pub fn open(address: &str, access: &Access) -> Result<Box<dyn Remote>> {
-    match address.split_once("://") {
-        None => Ok(Box::new(Folder::shared(address.into()))),
-        Some(("file", path)) => Ok(Box::new(Folder::shared(path.into()))),
-        Some(("http" | "https", _)) => Ok(Box::new(Http::new(address, access)?)),
+    Ok(match address.split_once("://") {
+        None => Box::new(Folder::shared(address.into())),
+        Some(("file", path)) => Box::new(Folder::shared(path.into())),
+        Some(("http" | "https", _)) => Box::new(http::Http::new(address, access)?),
+        Some(("s3", location)) => Box::new(s3::S3::new(location, access)?),
+        Some(("oci", location)) => Box::new(oci::Oci::new(location, access)?),
         Some((scheme, _)) => {
-            Err(Error::Invalid(format!("`{scheme}://` is not a kind of registry; use a folder or http(s)://")))
+            return Err(Error::Invalid(format!(
+                "`{scheme}://` is not a kind of registry; use a folder, http(s)://, s3:// or oci://"
+            )));
         }
-    }
+    })
+}
+
+/// Drives the clients that are async. Their callers' threads do the waiting.
+fn runtime() -> &'static tokio::runtime::Runtime {
+    static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
+        let threads = crate::frames::workers().min(8);
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(threads)
+            .enable_all()
+            .build()
+            .expect("threads can be started")
+    });
+    &RUNTIME
+}
+
+fn cannot_clean(remote: impl Display) -> Error {
+    Error::Invalid(format!("{remote} cannot be cleaned from here: only a folder or a bucket can"))
 }
 
 /// Repeats `attempt`, with growing pauses, while a network might be at fault.

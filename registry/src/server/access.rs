@@ -42,7 +42,7 @@ impl Rules {
         let holds = |token: &Option<String>| {
             token.as_ref().is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
         };
-        let Access { token, read_token } = &self.access;
+        let Access { token, read_token, .. } = &self.access;
         let refuse = |status, why: &str| Err(Refusal(status, why.to_owned()));
         if holds(token) {
             Ok(())

@@ -4,7 +4,7 @@ mod access;
 mod read;
 mod write;
 
-use std::{convert::Infallible, net::TcpListener, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::TcpListener, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
@@ -17,12 +17,18 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::Semaphore;
+use tokio_rustls::rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
 
 pub use self::access::Rules;
 use crate::{Area, Context, Error, Result, remote::Remote};
 
 /// Connections served at once; others wait in the listener's queue.
 const CONNECTIONS: usize = 4096;
+
+const HANDSHAKE: Duration = Duration::from_secs(20);
 
 /// Read-only HTML pages, by path. `None` is "not found".
 pub type Pages = Box<dyn Fn(&dyn Remote, &str) -> Result<Option<String>> + Send + Sync>;
@@ -31,6 +37,28 @@ pub struct Server {
     pub registry: Box<dyn Remote>,
     pub rules: Rules,
     pub pages: Pages,
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone)]
+pub struct Tls(tokio_rustls::TlsAcceptor);
+
+impl Tls {
+    /// From a certificate chain and its key, both in PEM.
+    pub fn read(chain: &Path, key: &Path) -> Result<Self> {
+        let invalid =
+            |path: &Path, why: &dyn std::fmt::Display| Error::Invalid(format!("cannot use {}: {why}", path.display()));
+        let certificates =
+            CertificateDer::pem_file_iter(chain).and_then(Iterator::collect).map_err(|why| invalid(chain, &why))?;
+        let key = PrivateKeyDer::from_pem_file(key).map_err(|why| invalid(key, &why))?;
+        let builder =
+            ServerConfig::builder_with_provider(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().into());
+        let config = builder
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, key))
+            .map_err(|why| invalid(chain, &why))?;
+        Ok(Self(Arc::new(config).into()))
+    }
 }
 
 struct Shared {
@@ -87,7 +115,14 @@ impl Server {
                 let shared = shared.clone();
                 tokio::spawn(async move {
                     let _ = stream.set_nodelay(true);
-                    shared.converse(stream).await;
+                    match shared.server.tls.clone() {
+                        Some(tls) => {
+                            if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, tls.0.accept(stream)).await {
+                                shared.converse(stream).await;
+                            }
+                        }
+                        None => shared.converse(stream).await,
+                    }
                     drop(place);
                 });
             }

@@ -13,6 +13,8 @@ use hyper::{
 use super::{Refusal, Response, Shared, not_found, respond};
 use crate::{Area, Error, Key, remote::LISTING};
 
+const PIECE: u64 = 1 << 20;
+
 const BINARY: &str = "application/octet-stream";
 
 /// The single range that a request asks for. Any other form is answered with the whole item.
@@ -32,7 +34,11 @@ impl Shared {
                 self.blocking(move |server| server.registry.get(&wanted)).await?.ok_or_else(not_found)?,
             ));
         }
-        let size = self.blocking(move |server| server.registry.size(&wanted)).await?.ok_or_else(not_found)?;
+        let mapped = self.server.registry.map(&key).filter(|_| request.method() == Method::GET);
+        let size = match &mapped {
+            Some(bytes) => bytes.len() as u64,
+            None => self.blocking(move |server| server.registry.size(&wanted)).await?.ok_or_else(not_found)?,
+        };
         let mut response = respond(BINARY, "");
         let range = match requested(request, size) {
             None => 0..size,
@@ -48,14 +54,15 @@ impl Shared {
         };
         response.headers_mut().insert(header::CONTENT_LENGTH, (range.end - range.start).into());
         response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
-        if request.method() == Method::GET {
+        if let Some(bytes) = mapped {
+            *response.body_mut() = respond(BINARY, bytes.slice(range.start as usize..range.end as usize)).into_body();
+        } else if request.method() == Method::GET {
             // One piece at a time, as the client takes them, which bounds the memory of each.
-            let step = if self.server.registry.connections() > 1 { 1 << 20 } else { 256 << 10 };
             let pieces = stream::try_unfold((self, key, range), move |(shared, key, range)| async move {
                 if range.is_empty() {
                     return Ok(None);
                 }
-                let (wanted, piece) = (key.clone(), range.start..range.end.min(range.start + step));
+                let (wanted, piece) = (key.clone(), range.start..range.end.min(range.start + PIECE));
                 let rest = piece.end..range.end;
                 let bytes = shared.blocking(move |server| server.registry.get_range(&wanted, piece)).await?;
                 Ok::<_, Error>(Some((Frame::data(bytes), (shared, key, rest))))

@@ -77,6 +77,14 @@ fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
             let tree = stored_tree(registry, digest)?;
             verify_frames(registry, &tree, &Index::decode_for(&bytes, digest, &tree)?, &Silent)?;
         }
+        Area::Deltas => {
+            let packs =
+                crate::delta::Deltas::decode(&bytes, digest)?.packs.into_iter().map(|pack| Area::Packs.key(pack));
+            require(registry, digest)?;
+            packs.into_iter().try_for_each(|pack| {
+                registry.has(&pack)?.then_some(()).ok_or_else(|| Error::missing(pack, "this registry"))
+            })?;
+        }
         _ => {}
     }
     registry.put(key, bytes)

@@ -80,7 +80,6 @@ struct Traits {
 struct Builder<'a> {
     options: &'a PlanOptions<'a>,
     selector: Selector<'a>,
-    arch: Option<&'a str>,
     plan: Plan,
     traits: Vec<Traits>,
     notes: Vec<String>,
@@ -118,13 +117,24 @@ impl Session<'_> {
             PlannedSuite { name: suite.name.clone(), rounds: if is_fixture { 1 } else { options.repeat } }
         });
         let plan = Plan { suites: suites.collect(), ..Plan::default() };
-        let mut builder = Builder { options, selector, arch, plan, traits: Vec::new(), notes: Vec::new() };
+        let mut builder = Builder { options, selector, plan, traits: Vec::new(), notes: Vec::new() };
         let (mut problems, mut chosen) = (Vec::new(), vec![false; bundle.suites.len()]);
+        let mut standbys = Vec::new();
         for &at in &candidates {
             let found = discovered.get_mut(&at).expect("every candidate was listed");
             let before = builder.plan.cases.len();
             match found.failure.take() {
-                Some((message, output)) => problems.push((at, message, output)),
+                Some((message, output)) => match builder.standbys(&bundle.suites[at as usize]) {
+                    Some(own) => {
+                        builder.notes.push(format!(
+                            "{} runs whole, as under ctest, since {}",
+                            bundle.suites[at as usize].name,
+                            message.replace("cannot list", "it cannot list")
+                        ));
+                        standbys.extend(own);
+                    }
+                    None => problems.push((at, message, output)),
+                },
                 None => problems.extend(
                     builder
                         .add(at, &bundle.suites[at as usize], &found.listing, false)?
@@ -134,9 +144,16 @@ impl Session<'_> {
             chosen[at as usize] = builder.plan.cases.len() > before;
             found.forget_unless_needed();
         }
+        discovered.extend(self.discover(&standbys, options.seed, None)?);
+        for &at in &standbys {
+            let before = builder.plan.cases.len();
+            builder.add(at, &bundle.suites[at as usize], &discovered[&at].listing, false)?;
+            chosen[at as usize] = builder.plan.cases.len() > before;
+        }
         let mut order = Order::new(&bundle.suites);
         let mut fixtures: Vec<u32> = candidates
             .iter()
+            .chain(&standbys)
             .filter(|&&at| chosen[at as usize])
             .flat_map(|&at| order.brings[at as usize].clone())
             .collect();
@@ -164,12 +181,18 @@ impl Session<'_> {
 }
 
 impl Builder<'_> {
+    /// The suites that run this one's selected entries whole, if each has one.
+    fn standbys(&self, suite: &Suite) -> Option<Vec<u32>> {
+        let selected = suite.entries.iter().filter(|entry| self.selector.admits_entry(suite, entry, &[]));
+        selected.map(|entry| entry.standby).collect::<Option<Vec<u32>>>().filter(|standbys| !standbys.is_empty())
+    }
+
     /// Adds the suite's selected cases, or all of them if it is `brought` in as a fixture.
     /// Returns a complaint if its filters leave it nothing to run.
     fn add(&mut self, at: u32, suite: &Suite, listing: &Listing, brought: bool) -> Result<Option<String>> {
         let whole = [Entry::default()];
         let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
-        let coverage = Coverage::new(entries, self.arch);
+        let coverage = Coverage::new(entries);
         let first_tags = self.plan.tag_sets.len() as u32;
         self.plan.tag_sets.extend_from_slice(&listing.tag_sets);
         let (mut used, mut covering) = (vec![false; entries.len()], Vec::new());
@@ -226,10 +249,9 @@ impl Builder<'_> {
             return Ok(None);
         }
         let selected = || {
-            entries
-                .iter()
-                .zip(&used)
-                .filter(|(entry, _)| !entry.disabled && self.selector.admits_entry(suite, entry, &[]))
+            entries.iter().zip(&used).filter(|(entry, _)| {
+                !entry.disabled && !entry.optional && self.selector.admits_entry(suite, entry, &[])
+            })
         };
         let empty: Vec<&str> = selected().filter(|(_, used)| !**used).map(|(entry, _)| entry.name.as_str()).collect();
         if !empty.is_empty() && empty.len() == selected().count() {

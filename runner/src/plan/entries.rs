@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Filter};
-use rockrun_policy::sdk::{GlobSet, glob_matches};
+use rockrun_policy::sdk::GlobSet;
 
 use crate::framework::Flags;
 
@@ -15,8 +15,6 @@ pub(super) struct Coverage<'a> {
     named: HashMap<String, Vec<usize>>,
     /// Entries that must be tried one by one, with their Catch2 specification.
     others: Vec<(usize, Vec<Vec<Pattern>>)>,
-    /// The pytest marker that rules a case out on this GPU.
-    skip_marker: String,
 }
 
 /// One term of a Catch2 specification, in lower case.
@@ -77,7 +75,7 @@ impl Pattern {
 }
 
 impl<'a> Coverage<'a> {
-    pub fn new(entries: &'a [Entry], arch: Option<&str>) -> Self {
+    pub fn new(entries: &'a [Entry]) -> Self {
         let (mut globs, mut owners, mut named, mut others) =
             (Vec::new(), Vec::new(), HashMap::<_, Vec<_>>::default(), Vec::new());
         for (at, entry) in entries.iter().enumerate() {
@@ -100,11 +98,10 @@ impl<'a> Coverage<'a> {
                     }
                     spec => others.push((at, spec)),
                 },
-                Filter::All | Filter::Pytest { .. } => others.push((at, Vec::new())),
+                Filter::All => others.push((at, Vec::new())),
             }
         }
-        let skip_marker = format!("skip-{}", arch.unwrap_or_default().split([':', '-']).next().unwrap_or_default());
-        Self { entries, globs: GlobSet::new(globs), owners, named, others, skip_marker }
+        Self { entries, globs: GlobSet::new(globs), owners, named, others }
     }
 
     /// Fills `covering` with the positions of the entries that would run the case.
@@ -130,14 +127,6 @@ impl<'a> Coverage<'a> {
                 spec.iter().any(|terms| {
                     holds(terms) && (!hidden || flags.has(Flags::SHY) || terms.iter().any(|term| !term.negated))
                 })
-            }
-            Filter::Pytest { paths, markers, without } => {
-                let within = |path: &String| {
-                    ["", "/*", "::*", "[*"].iter().any(|rest| glob_matches(&format!("{path}{rest}"), name))
-                };
-                (paths.is_empty() || paths.iter().any(within))
-                    && (markers.is_empty() || markers.iter().any(|marker| tags.contains(marker)))
-                    && !tags.iter().any(|tag| without.contains(tag) || *tag == self.skip_marker)
             }
             _ => !hidden,
         };

@@ -40,7 +40,7 @@ pub(crate) struct Selector<'a> {
     exclude_names: Option<Regex>,
     /// The tier, if the bundle's labels have tiers at all. Otherwise it only informs the policy.
     tier: Option<&'a str>,
-    /// For each suite's name, the GPU label that fits best.
+    /// For each component, the GPU label that fits best.
     gpu_labels: HashMap<&'a str, String>,
 }
 
@@ -76,7 +76,7 @@ impl<'a> Selector<'a> {
         for name in arch.map(widening).unwrap_or_default().into_iter().rev().filter(|_| tier.is_some()) {
             let label = format!("{GPU_LABEL}{name}");
             let having = bundle.suites.iter().filter(|suite| labels_of(suite).any(|own| *own == label));
-            gpu_labels.extend(having.map(|suite| (suite.name.as_str(), label.clone())));
+            gpu_labels.extend(having.map(|suite| (suite.component.as_str(), label.clone())));
         }
         Ok(Self {
             selection,
@@ -103,7 +103,8 @@ impl<'a> Selector<'a> {
         let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
         // An entry of CTest's is judged by its own labels alone.
         let open = |entry: &Entry| (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[]);
-        (globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
+        !suite.is_standby
+            && (globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
             && by_keyword
             && entries.iter().any(open)
     }
@@ -117,7 +118,7 @@ impl<'a> Selector<'a> {
             let excludes = |label: &String| {
                 ["_exclude", "_therock_ci_exclude"].iter().any(|suffix| label.contains(&format!("{tier}{suffix}")))
             };
-            let fits_gpu = match self.gpu_labels.get(suite.name.as_str()) {
+            let fits_gpu = match self.gpu_labels.get(suite.component.as_str()) {
                 Some(wanted) => labels().any(|label| label == wanted),
                 None => !labels().any(|label| label.contains("ex_gpu")),
             };

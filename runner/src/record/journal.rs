@@ -108,6 +108,7 @@ fn store_run(store: &Store, mut record: Record, scratch: Scratch) -> Result<(Dig
     let mut files = found.into_iter().filter(|(_, item)| matches!(item, Scanned::File(_)));
     let stored =
         store.write_tree(None, &Silent, |writer| files.try_for_each(|(path, item)| writer.scanned(path, item)))?;
+    store.claim(stored.0)?;
     record.parts[0].files = Some(stored);
     let digest = Run::store(store, &record)?;
     scratch.remove()?;

@@ -133,9 +133,15 @@ impl Run {
 }
 
 /// Pushes a bundle, or a run with its bundle.
-pub fn publish(local: &Fetcher, registry: &dyn Remote, digest: Digest, tag: Option<&Tag>) -> Result<Pushed> {
-    let pushed = push(local, registry, digest, tag)?;
+pub fn publish(
+    local: &Fetcher,
+    registry: &dyn Remote,
+    digest: Digest,
+    tag: Option<&Tag>,
+    deltas: bool,
+) -> Result<Pushed> {
     let object = local.object(digest)?;
+    let pushed = push(local, registry, digest, tag, deltas && !object.is::<Run>())?;
     if object.is::<Run>() {
         object.decode::<Run>()?.announce(registry, digest)?;
     }

@@ -89,6 +89,14 @@ impl<'a> Replay<'a> {
     ) -> Result<Option<Self>> {
         let targets = targets(original, keyword);
         let Some(first) = targets.first() else { return Ok(None) };
+        // A run says what to execute just as a bundle does, so one from elsewhere needs a signature too.
+        if !original
+            .parts
+            .iter()
+            .all(|part| part.files.as_ref().is_some_and(|(tree, _)| setup.fetcher.store.was_made_here(*tree)))
+        {
+            setup.fetcher.require_signature(digest)?;
+        }
         let recorded = &original.part_of(first.process).header;
         let mut session = Session::reopen(setup, recorded.bundle, &recorded.host.limits, recorded.patch)?;
         if original.plan.suites.len() != session.bundle.suites.len() {

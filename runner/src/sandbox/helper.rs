@@ -99,6 +99,9 @@ fn start(
     mut restriction: Option<(landlock::Restriction, UnixStream)>,
 ) -> Result<Pid, String> {
     std::env::set_current_dir(&program.cwd).map_err(|why| format!("cannot enter {}: {why}", program.cwd))?;
+    if let Some(path) = program.required.iter().find(|path| !std::path::Path::new(path).exists()) {
+        return Err(format!("the required file {path} is missing"));
+    }
     let mut command = Command::new(&program.argv[0]);
     command.args(&program.argv[1..]).env_clear().envs(program.env.iter().cloned());
     command.stdin(terminal.map_or_else(Stdio::null, Stdio::from));

@@ -112,6 +112,8 @@ pub(crate) struct Invocation<'a> {
     pub cwd: &'a str,
     /// It will connect to [`PORT`].
     pub connects: bool,
+    /// Files without which it is not to start.
+    pub required: &'a [String],
 }
 
 /// What the placeholders stand for.
@@ -255,6 +257,7 @@ impl Sandbox {
             argv,
             env,
             cwd: places.expand(invocation.cwd),
+            required: invocation.required.iter().map(|path| places.expand(path)).collect(),
             limits: self.limits.clone(),
             interactive: output.is_none(),
         };

@@ -185,8 +185,17 @@ impl Sandbox {
     /// Shows the host's userland under `root`, with the private folders in it covered.
     fn host_userland(&self, root: &Path) -> Vec<(HostPath, Step)> {
         let mut steps = Vec::new();
-        for path in host_files::userland() {
+        let mut paths = host_files::userland();
+        while let Some(path) = paths.pop() {
+            // A read-only folder cannot be given a place for an alias, so is shown by its parts.
+            let blocks = |alias: &rockrun_bundler::Alias| {
+                Path::new(&alias.outside).starts_with(&path) && !Path::new(&alias.outside).exists()
+            };
             match path.read_link() {
+                Err(_) if path.is_dir() && self.aliases.iter().any(blocks) && !self.access.private.contains(&path) => {
+                    paths.extend(host_files::children(&path))
+                }
+                Ok(_) if !path.exists() => {}
                 Ok(to) if path.parent() == Some("/".as_ref()) => steps.push(symlink(under(root, &path), to)),
                 _ => {
                     steps.push(bind(&path, under(root, &path), false));

@@ -64,6 +64,7 @@ pub(super) struct Program {
     pub argv: Vec<String>,
     pub env: Vec<(String, String)>,
     pub cwd: String,
+    pub required: Vec<String>,
     pub limits: Vec<Limit>,
     /// It talks to the user's terminal.
     pub interactive: bool,

@@ -2,6 +2,7 @@
 
 pub mod devices;
 pub mod fixtures;
+pub mod servers;
 
 use std::{
     collections::BTreeMap,

@@ -1,0 +1,80 @@
+//! Deltas: an optional, cheaper way to a tree's files for a host that has an earlier tree's.
+//!
+//! Like an index, a list of deltas is transport only. Whatever it yields is checked against the
+//! file's hash, and if anything is wrong with it the whole form is fetched instead.
+
+mod apply;
+mod codec;
+mod make;
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::{apply::apply_deltas, make::make_deltas};
+use crate::{
+    Area, Digest, Error, Result,
+    codec::Format,
+    index::{Extent, SEGMENT, join_chains},
+    remote::Remote,
+};
+
+const FORMAT: Format = Format { kind: *b"dlta", version: 1 };
+
+/// A file is encoded in pieces of this size, each of which can be applied and verified alone.
+const PIECE: u64 = 4 * SEGMENT;
+
+/// How to make a tree's new files from those of the tree before it.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Deltas {
+    pub tree: Digest,
+    /// The trees that the bases come from, which may have deltas of their own.
+    pub base_trees: Vec<Digest>,
+    pub packs: Vec<Digest>,
+    pub patches: Vec<Patch>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Patch {
+    /// Each is a hash and a size. A small file that is wholly new has no base.
+    pub file: (Digest, u64),
+    pub base: Option<(Digest, u64)>,
+    /// The chaining value of each segment, if there are several.
+    pub chains: Vec<Digest>,
+    pub pieces: Vec<Extent>,
+}
+
+fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
+    (0..size).step_by(PIECE as usize).map(move |start| start..size.min(start + PIECE))
+}
+
+impl Patch {
+    pub fn cost(&self) -> u64 {
+        self.pieces.iter().map(|extent| u64::from(extent.len)).sum()
+    }
+}
+
+impl Deltas {
+    pub fn encode(&self) -> Vec<u8> {
+        FORMAT.seal(self)
+    }
+
+    pub fn decode(bytes: &[u8], tree: Digest) -> Result<Self> {
+        let what = Area::Deltas.key(tree);
+        let deltas: Self = FORMAT.unseal(bytes, &what)?;
+        let is_sound = |Patch { file: (digest, size), chains, pieces, .. }: &Patch| {
+            (*size <= SEGMENT || (chains.len() as u64 == size.div_ceil(SEGMENT) && join_chains(chains) == *digest))
+                && (*size > 0 && pieces.len() as u64 == size.div_ceil(PIECE))
+                && pieces.iter().all(|extent| extent.validate(&deltas.packs, 2 * PIECE as u32).is_ok())
+        };
+        if deltas.tree == tree && deltas.patches.iter().all(is_sound) {
+            Ok(deltas)
+        } else {
+            Err(Error::corrupt(what, "it does not add up"))
+        }
+    }
+
+    pub fn load(remote: &dyn Remote, tree: Digest) -> Result<Option<Self>> {
+        remote.read(&Area::Deltas.key(tree), |bytes| Self::decode(&bytes, tree))
+    }
+}
