@@ -11,6 +11,8 @@ use rockrun_runner::{
 
 use crate::commands::*;
 
+pub const STEP_SUMMARY: &str = "GITHUB_STEP_SUMMARY";
+
 const EXAMPLES: &str = "Examples:
   rockrun pack build --tag nightly     pack a CMake build tree, and print its hash
   rockrun push nightly --registry DIR  publish it
@@ -63,6 +65,8 @@ pub enum Command {
     Diff(diff::Diff),
     /// Join shards into one run, and check that none is missing
     Merge(report::Merge),
+    /// Run a bundle as Slurm job arrays, wait, and merge the shards
+    Slurm(slurm::Slurm),
     /// Write reports from a stored run
     Report(report::Report),
     /// Copy out the files that a run's tests kept
@@ -215,6 +219,12 @@ pub struct ReportArgs {
     /// Write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// Write a page that needs no other file
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Add a summary for GitHub Actions to this file; an empty name turns it off
+    #[arg(long, value_name = "FILE", env = STEP_SUMMARY, hide_env_values = true)]
+    pub step_summary: Option<OsString>,
     /// An earlier run, against which to say what is new
     #[arg(long, value_name = "RUN")]
     pub baseline: Option<String>,

@@ -18,6 +18,19 @@ pub enum Exit {
 pub const HELP: &str =
     "Exit codes: 0 passed; 1 tests failed; 2 bad usage or input; 3 could not run; 4 nothing matched.";
 
+impl Exit {
+    /// What several results come to together.
+    pub fn or_worse(self, other: Self) -> Self {
+        let rank = |exit| {
+            [Self::Success, Self::NothingRan, Self::Failed, Self::Input]
+                .iter()
+                .position(|each| *each == exit)
+                .unwrap_or(usize::MAX)
+        };
+        if rank(other) > rank(self) { other } else { self }
+    }
+}
+
 impl From<ErrorKind> for Exit {
     fn from(kind: ErrorKind) -> Self {
         match kind {

@@ -33,6 +33,8 @@ type Writer = fn(&Subject, &mut dyn Write) -> io::Result<()>;
 /// Report files, checked before any test runs.
 pub struct Reports<'a> {
     files: Vec<(&'a Path, Writer)>,
+    /// Other steps write there too, so it is added to.
+    step_summary: Option<&'a Path>,
     baseline: Option<(Digest, Record)>,
 }
 
@@ -43,14 +45,16 @@ fn unwritable(path: &Path, why: io::Error) -> Error {
 impl<'a> Reports<'a> {
     /// Empties each file, so that a run that cannot start leaves no earlier run's results there.
     pub fn prepare(context: &Context, args: &'a ReportArgs) -> Result<Self> {
-        let wanted: [(_, Writer); 2] = [(&args.json, report::write_json), (&args.junit, report::write_junit)];
+        let wanted: [(_, Writer); 3] =
+            [(&args.json, report::write_json), (&args.junit, report::write_junit), (&args.html, report::write_html)];
         let files: Vec<(&Path, Writer)> =
             wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
         for (path, _) in files.iter().filter(|(path, _)| *path != "-") {
             let create = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
             create().map_err(|why| unwritable(path, why))?;
         }
-        Ok(Self { files, baseline: context.optional_record(args.baseline.as_ref())? })
+        let step_summary = args.step_summary.as_deref().filter(|path| !path.is_empty()).map(Path::new);
+        Ok(Self { files, step_summary, baseline: context.optional_record(args.baseline.as_ref())? })
     }
 
     /// Whether stdout is free for people to read.
@@ -77,7 +81,11 @@ impl<'a> Reports<'a> {
                 if why.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(unwritable(path, why)) }
             })?;
         }
-        Ok(())
+        self.step_summary.map_or(Ok(()), |path| {
+            let file = File::options().create(true).append(true).open(path);
+            file.and_then(|mut file| report::write_step_summary(subject, &mut file))
+                .map_err(|why| unwritable(path, why))
+        })
     }
 
     /// Prints the results, and writes the files.
@@ -124,7 +132,7 @@ pub fn heading(case: &Case) {
 
 pub fn print(subject: &Subject) {
     let record = subject.record;
-    let mut failures = record.cases().filter(|case| case.fails || case.status == Status::Flaky);
+    let mut failures = record.cases().filter(Case::is_notable);
     for (at, case) in failures.by_ref().take(NAMED).enumerate() {
         if at < DETAILED {
             out("");
@@ -138,7 +146,7 @@ pub fn print(subject: &Subject) {
         more => out(format_args!("... and {more} more; --json, --junit and --html have them all")),
     }
     for problem in record.problems.iter().take(DETAILED) {
-        let text = format!("{}: {}", record.plan.suites[problem.suite as usize].name, problem.message);
+        let text = record.problem_title(problem);
         styled(format_args!("\n{} {}", coloured(Status::Failed, "error"), printable(&text, false)));
         excerpt(&record.problem_output(problem));
         problem.process.iter().for_each(|_| out(format_args!("  {}", subject.replay_command(None))));
@@ -186,7 +194,7 @@ pub fn conclude(subject: &Subject) {
     } else {
         format!(", {} outside any case", count(record.problems.len(), "error"))
     };
-    let duration = record.parts.iter().map(|part| part.duration).max().unwrap_or_default();
+    let duration = record.duration();
     styled(format_args!("{verdict}: {counts}{errors} in {}", seconds(duration)));
     out(format_args!("run {}", subject.digest));
 }

@@ -3,10 +3,10 @@
 use std::{
     fmt::Display,
     io::{self, BufWriter, Write},
-    time::{Duration, UNIX_EPOCH},
 };
 
 use console::{StyledObject, style};
+pub use rockrun_runner::report::{date, seconds};
 use rockrun_runner::{Error, record::Status, report::printable};
 
 /// Prints a line of data. Whatever came from a bundle or a test stays text.
@@ -58,18 +58,6 @@ pub fn coloured<D>(status: Status, text: D) -> StyledObject<D> {
 
 pub fn bytes(count: u64) -> impl Display {
     bytesize::ByteSize(count).display().si()
-}
-
-pub fn seconds(duration: Duration) -> String {
-    match duration.as_secs() {
-        ..120 => format!("{:.2} s", duration.as_secs_f64()),
-        whole => humantime::format_duration(Duration::from_secs(whole)).to_string(),
-    }
-}
-
-/// A time, given in seconds since 1970.
-pub fn date(time: u64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(250_000_000_000))).to_string()
 }
 
 /// `1 case`, `2 cases`.

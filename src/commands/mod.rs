@@ -11,6 +11,7 @@ pub mod report;
 pub mod run;
 pub mod serve;
 pub mod show;
+pub mod slurm;
 pub mod transfer;
 
 use rockrun_runner::Result;
@@ -47,6 +48,7 @@ pub fn run(cli: Cli) -> Result<Exit> {
         Command::Bisect(command) => command.run(context),
         Command::Diff(command) => command.run(context),
         Command::Merge(command) => command.run(context),
+        Command::Slurm(command) => command.run(context, cli.registry.as_deref().unwrap_or_default()),
         Command::Report(command) => command.run(context),
         Command::Export(command) => command.run(context),
         Command::Show(command) => command.run(context),

@@ -28,18 +28,18 @@ pub struct Report {
 pub struct Merge {
     /// The shards' runs
     #[arg(value_name = "RUN", required_unless_present = "group")]
-    runs: Vec<String>,
+    pub runs: Vec<String>,
     /// Take the shards that ran with this --group, from the registry and the local store
     #[arg(long, value_name = "ID", value_parser = args::group)]
-    group: Option<String>,
+    pub group: Option<String>,
     /// Push the merged run to the registry
     #[arg(long)]
-    publish: bool,
+    pub publish: bool,
     /// Move this tag of the registry to the merged run, for tomorrow's --timings and --baseline
     #[arg(long, value_parser = args::tag, requires = "publish")]
-    tag: Option<Tag>,
+    pub tag: Option<Tag>,
     #[command(flatten)]
-    reports: ReportArgs,
+    pub reports: ReportArgs,
 }
 
 #[derive(Args)]

@@ -53,7 +53,7 @@ fn random_tests(rng: &mut Rng, folder: &str) -> String {
                     .unwrap()
                 ),
                 8 => format!("REQUIRED_FILES {}", rng.choice(["CTestTestfile.cmake", "absent"]).unwrap()),
-                9 => "WORKING_DIRECTORY ../sub".into(),
+                9 => "WORKING_DIRECTORY sub".into(),
                 10 => {
                     format!("FIXTURES_{} {folder}", ["SETUP", "SETUP", "REQUIRED", "REQUIRED", "CLEANUP"][number / 2])
                 }
@@ -189,7 +189,7 @@ fn gtest_and_catch2_entries_are_opened_into_cases() {
            endforeach()
            foreach(case B.hang BadSetUp.pass)
              add_test(${case} ../standin ${cases} --gtest_filter=${case})
-             set_tests_properties(${case} PROPERTIES TIMEOUT 0.5 SKIP_REGULAR_EXPRESSION [[\[  SKIPPED \]]] LABELS single)
+             set_tests_properties(${case} PROPERTIES TIMEOUT 0.5 SKIP_REGULAR_EXPRESSION [=[\[  SKIPPED \]]=] LABELS single)
            endforeach()
            add_test(judged ../standin C.fail)
            set_tests_properties(judged PROPERTIES WILL_FAIL ON)
@@ -218,10 +218,10 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 add_library(value SHARED value.cc)
 foreach(mode POST_BUILD PRE_TEST)
-  add_executable(${mode} test.cc)
-  target_compile_definitions(${mode} PRIVATE MODE=${mode} DATA="${CMAKE_SOURCE_DIR}/data")
-  target_link_libraries(${mode} value GTest::gtest_main)
-  gtest_discover_tests(${mode} DISCOVERY_MODE ${mode} PROPERTIES LABELS ${mode})
+  add_executable(t${mode} test.cc)
+  target_compile_definitions(t${mode} PRIVATE MODE=${mode} DATA="${CMAKE_SOURCE_DIR}/data")
+  target_link_libraries(t${mode} value GTest::gtest_main)
+  gtest_discover_tests(t${mode} DISCOVERY_MODE ${mode} PROPERTIES LABELS ${mode})
 endforeach()
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_SOURCE_DIR}/later.cmake)
 add_test(NAME script COMMAND sh ${CMAKE_SOURCE_DIR}/check.sh $<TARGET_FILE:value>)
@@ -263,7 +263,7 @@ fn a_build_tree_runs_after_it_is_deleted() {
     let results = world.results("t -j1").expect(0);
     assert_eq!(results.json["counts"], serde_json::json!({"passed": 7, "excluded": 2}));
     assert_eq!(results.processes().len(), 5);
-    assert_eq!(world.rockrun("list t -L PRE_TEST -R Links").out, "build/PRE_TEST\tPRE_TEST.Links\n");
+    assert_eq!(world.rockrun("list t -L PRE_TEST -R Links").out, "build/tPRE_TEST\tPRE_TEST.Links\n");
     world.results("t -k 'not data' --sandbox landlock").expect(0);
 }
 

@@ -86,6 +86,7 @@ fn conditions_on_the_host_and_the_bundle() {
         .collect();
     world.write("rules.toml", rules);
     world.pack_gtest("A.pass*15", "[policy]\nrules = 'rules.toml'\n[variables]\nsanitizer = 'asan'");
+    world.shell("find store/packs -type f > bundle-packs");
     let run = world.results("t").expect(0).run().to_owned();
     let check = |world: &World, host: &str, options: &str| {
         let kept = conditions
@@ -104,7 +105,7 @@ fn conditions_on_the_host_and_the_bundle() {
     world.nvidia();
     check(&world, "nvidia", "");
     // A preview starts no test binary, and needs none of the bundle's files.
-    world.shell("rm -r store/packs/* store/trees/*; find store/files -type f -size +100k -delete");
+    world.shell("rm -r $(cat bundle-packs) store/trees/*; find store/files -type f -size +100k -delete");
     check(&world, "amd", &format!("--profile amd.json --cases-from {run}"));
 }
 

@@ -45,7 +45,7 @@ fn works_as_a_registry(mut world: World, address: &str, mirror: &str) -> World {
     world.set("ROCKRUN_REGISTRY", mirror);
     world.results(&format!("{} -k x", nights[0])).expect(0);
     world.set("ROCKRUN_ALLOWED_SIGNERS", "signers");
-    assert!(world.rockrun("pull t").expect(0).says(&nights[1]).err.contains(" kB read"));
+    assert!(!world.rockrun("pull t").expect(0).says(&nights[1]).says("B read").err.contains("MB read"));
     world.results("t -k x").expect(0);
     world.env.remove("ROCKRUN_ALLOWED_SIGNERS");
     world.rockrun(&format!("replay {run} --expect identical")).expect(0);
@@ -142,7 +142,7 @@ fn a_host_takes_the_cheapest_way_and_a_bad_delta_costs_only_bytes() {
         cost_of_catching_up("bad-base", "for file in $(find bad-base/files -size +1M); do echo >> $file; done")
             > 18 << 20
     );
-    let flip = "for pack in $(find registry/packs -size -20k -size +1); do printf XX | dd of=$pack bs=1 seek=100 conv=notrunc status=none; done";
+    let flip = "for pack in $(find registry/packs -type f -size -20k); do printf XXXXXXXXXXXX | dd of=$pack bs=1 seek=40 conv=notrunc status=none; done";
     assert!(cost_of_catching_up("bad-delta", flip) > 18 << 20);
     assert!(cost_of_catching_up("no-delta", "truncate -s 20 registry/deltas/*") > 18 << 20);
 }

@@ -85,6 +85,10 @@ impl Packer<'_> {
 }
 
 impl Evaluated {
+    fn new_test(&self, name: &str, command: Vec<String>, folder: PathBuf) -> Test {
+        Test { start: self.stack.first().unwrap_or(&folder).clone(), ..Test::new(name, command, folder) }
+    }
+
     fn add(&mut self, test: Test) -> usize {
         self.by_name.entry(test.entry.name.clone()).or_default().push(self.tests.len());
         self.by_folder.entry(test.folder.clone()).or_default().push(self.tests.len());
@@ -107,7 +111,7 @@ impl Evaluated {
             }
             ("leave", _) => drop(self.stack.pop()),
             ("test", [name, command @ ..]) if !command.is_empty() => {
-                self.add(Test::new(name, command.iter().map(|&word| word.to_owned()).collect(), folder));
+                self.add(self.new_test(name, command.iter().map(|&word| word.to_owned()).collect(), folder));
             }
             ("properties", _) => {
                 for name in names {
@@ -163,7 +167,7 @@ impl Evaluated {
             .chain(list(value("TEST_SPEC")))
             .chain(list(value("TEST_EXTRA_ARGS")))
             .chain(filter);
-        let mut test = Test { known_kind: Some(kind), ..Test::new(program, command.collect(), folder) };
+        let mut test = Test { known_kind: Some(kind), ..self.new_test(program, command.collect(), folder) };
         test.set("WORKING_DIRECTORY", value("TEST_WORKING_DIR"))?;
         list(value("TEST_PROPERTIES")).chunks_exact(2).try_for_each(|pair| test.set(&pair[0], &pair[1]))?;
         list(value("TEST_DL_PATHS")).iter().try_for_each(|path| {

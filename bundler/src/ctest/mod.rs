@@ -34,6 +34,8 @@ pub(crate) struct Test {
     keeps_name: bool,
     /// The folder on this machine whose file declares it.
     folder: PathBuf,
+    /// Where ctest would be started, from which a relative working directory counts.
+    start: PathBuf,
     environment: Vec<String>,
     modifications: Vec<String>,
     /// The name that it was declared with, which for a stub is its binary's path.

@@ -69,7 +69,7 @@ impl Test {
             "LABELS" => self.entry.labels.extend(list(value)),
             "TIMEOUT" => self.entry.timeout = Some(limit(value)),
             "WORKING_DIRECTORY" if !value.is_empty() => {
-                self.suite.cwd = self.folder.join(value).to_string_lossy().into_owned()
+                self.suite.cwd = self.start.join(value).to_string_lossy().into_owned()
             }
             "ENVIRONMENT" => self.environment.extend(list(value)),
             "ENVIRONMENT_MODIFICATION" => self.modifications.extend(list(value)),

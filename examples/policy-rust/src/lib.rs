@@ -2,7 +2,7 @@
 
 use rockrun_policy_sdk::{Action, Case, Context, Policy, Ruling};
 
-struct FitsInMemory(u64);
+pub struct FitsInMemory(u64);
 
 impl Policy for FitsInMemory {
     fn new(context: &Context) -> Result<Self, String> {

@@ -253,3 +253,13 @@ impl Launch {
         self.passed.retain(|name| !names.contains(&name.as_str()));
     }
 }
+
+impl Stop {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::FailFast => "--fail-fast",
+            Self::Interrupted => "interrupted",
+            Self::CannotRun(why) => why,
+        }
+    }
+}

@@ -241,6 +241,11 @@ impl Record {
         }
     }
 
+    /// That of its slowest shard.
+    pub fn duration(&self) -> Duration {
+        self.parts.iter().map(|part| part.duration).max().unwrap_or_default()
+    }
+
     /// Whether it covers every shard.
     pub fn is_whole(&self) -> bool {
         (0..self.header().shard.total).all(|index| self.parts.iter().any(|part| part.header.shard.index == index))
@@ -262,6 +267,15 @@ impl Record {
             text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
         }
         text.to_str_lossy().into_owned()
+    }
+
+    /// What the attempt that explains a case's status printed.
+    pub fn output_of(&self, case: &Case) -> String {
+        case.telling().map(|attempt| self.output(attempt)).unwrap_or_default()
+    }
+
+    pub fn problem_title(&self, problem: &Problem) -> String {
+        format!("{}: {}", self.plan.suites[problem.suite as usize].name, problem.message)
     }
 
     pub fn problem_output(&self, problem: &Problem) -> String {
@@ -303,6 +317,11 @@ impl Part {
 }
 
 impl<'a> Case<'a> {
+    /// Reports show it among the failures.
+    pub fn is_notable(&self) -> bool {
+        self.fails || self.status == Status::Flaky
+    }
+
     /// The attempt that explains the status: the first that went wrong, or else the last.
     pub fn telling(&self) -> Option<&'a Attempt> {
         let mut counted = self.attempts.iter().filter(|attempt| !attempt.void);

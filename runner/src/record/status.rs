@@ -37,6 +37,17 @@ pub enum Outcome {
     NothingRan,
 }
 
+impl Outcome {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Passed => "Passed",
+            Self::Failed => "Failed",
+            Self::CouldNotRun => "Incomplete",
+            Self::NothingRan => "Nothing ran",
+        }
+    }
+}
+
 impl Status {
     pub const ALL: [Self; 10] = [
         Self::Crashed,

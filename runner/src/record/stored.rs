@@ -69,7 +69,7 @@ impl Summary {
         for case in record.cases() {
             let suite = suites.entry(case.suite).or_default();
             suite.counts.add(case.status);
-            if (case.status.is_failure() || case.status == Status::Flaky) && named < NAMED {
+            if case.is_notable() && named < NAMED {
                 suite.notable.push((case.name.to_owned(), case.status));
                 named += 1;
             }
@@ -80,7 +80,7 @@ impl Summary {
         Self {
             bundle_name: header.bundle_name.clone(),
             started: record.parts.iter().map(|part| part.header.started).min().unwrap_or_default(),
-            duration: record.parts.iter().map(|part| part.duration).max().unwrap_or_default(),
+            duration: record.duration(),
             family: header.host.gpus.first().map(|gpu| gpu.family()).unwrap_or_default(),
             shard: (!record.is_whole()).then_some(header.shard),
             group: header.group.clone(),

@@ -87,21 +87,13 @@ fn case<'a>(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Compariso
         status: case.status,
         duration: case.duration().as_secs_f64(),
         reason: if case.status == Status::Passed { String::new() } else { case.explanation() },
-        output: telling.map(|attempt| record.output(attempt)).unwrap_or_default(),
+        output: record.output_of(case),
         process: telling.map(|attempt| attempt.process),
         attempts: listed
             .map(|each| attempt(record, each, telling.is_some_and(|telling| std::ptr::eq(telling, each))))
             .collect(),
         replay_command: went_wrong.then(|| subject.replay_command(Some(case))),
         replay: comparison.map(Into::into),
-    }
-}
-
-fn stopped(stop: &Stop) -> &str {
-    match stop {
-        Stop::FailFast => "--fail-fast",
-        Stop::Interrupted => "interrupted",
-        Stop::CannotRun(why) => why,
     }
 }
 
@@ -133,7 +125,7 @@ pub fn write_json(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
         "bundle": header.bundle.to_string(),
         "name": header.bundle_name,
         "outcome": record.outcome(),
-        "stopped": record.stop().map(stopped),
+        "stopped": record.stop().map(Stop::reason),
         "seed": header.seed,
         "started": header.started,
         "selection": header.selection,

@@ -56,7 +56,7 @@ fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
     if case.status == Status::Passed {
         return element.write_empty().map(drop);
     }
-    let output = case.telling().map(|attempt| subject.record.output(attempt)).unwrap_or_default();
+    let output = subject.record.output_of(case);
     let replay = case
         .telling()
         .filter(|_| case.status < Status::Passed)
@@ -97,7 +97,7 @@ pub fn write_junit(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
         ("tests", &total(&tests)),
         ("failures", &total(&|group| group.failures)),
         ("errors", &total(&|group| group.errors)),
-        ("time", &seconds(record.parts.iter().map(|part| part.duration).max().unwrap_or_default())),
+        ("time", &seconds(record.duration())),
     ]);
     let write_group = |xml: &mut Xml, name: &str, group: &Group| {
         let name = printable(name, false);

@@ -1,14 +1,26 @@
 //! Views of a record. Names and output are text in all of them, whatever bytes they hold.
 
 mod export;
+mod failures;
+mod html;
 mod json;
 mod junit;
+mod step_summary;
 
-use std::borrow::Cow;
+use std::{
+    borrow::Cow,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use rockrun_registry::Digest;
 
-pub use self::{export::export, json::write_json, junit::write_junit};
+pub use self::{
+    export::export,
+    html::{registry_page, write_html},
+    json::write_json,
+    junit::write_junit,
+    step_summary::write_step_summary,
+};
 use crate::{
     host::Difference,
     plan::Expression,
@@ -42,6 +54,18 @@ pub fn printable(text: &str, lines: bool) -> Cow<'_, str> {
     }
     let shown = |c: char| if is_unsafe(c) { c.escape_default().collect::<String>() } else { c.into() };
     text.replace("\r\n", "\n").chars().map(shown).collect::<String>().into()
+}
+
+pub fn seconds(duration: Duration) -> String {
+    match duration.as_secs() {
+        ..120 => format!("{:.2} s", duration.as_secs_f64()),
+        whole => humantime::format_duration(Duration::from_secs(whole)).to_string(),
+    }
+}
+
+/// A time, given in seconds since 1970.
+pub fn date(time: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(250_000_000_000))).to_string()
 }
 
 impl<'a> Subject<'a> {
