@@ -172,7 +172,7 @@ impl SelectionArgs {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Host and sandbox")]
 pub struct HostArgs {
-    /// Processes at once [default: the number of cores]
+    /// Processes at once [default: the number of cores, or of places on GPUs if that is more]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
     pub jobs: Option<u32>,
     /// Processes that may share a GPU
@@ -184,7 +184,7 @@ pub struct HostArgs {
     /// Leave a GPU out, by its number or id in `rockrun host`
     #[arg(long, value_name = "GPU", value_delimiter = ',')]
     pub exclude_gpu: Vec<String>,
-    /// NAME passes this shell's variable through, unstored and masked; NAME=VALUE sets one and stores it with the run
+    /// NAME passes this shell's variable through, unstored and masked; NAME=VALUE sets one, and stores it unless the shell has that value
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub env: Vec<String>,
     /// Pass the NAME=VALUE lines of a file, unstored and masked

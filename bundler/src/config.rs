@@ -237,6 +237,11 @@ impl TomlFile {
             }
             _ => {}
         }
+        if let Some(cwd) = table.cwd.as_ref().filter(|_| is_ctest) {
+            return Err(self
+                .error(cwd.span(), "a ctest suite has no `cwd`")
+                .hint("`path` names the folder that has its CTestTestfile.cmake"));
+        }
         let folder = self.inside(table.path.or(table.cwd))?;
         let position = |name: &String, span| {
             let known = || artifacts.iter().map(|artifact| artifact.name.as_str()).collect::<Vec<_>>().join(", ");

@@ -72,7 +72,11 @@ impl PolicySource {
             Self::Rules(None) => (RULES_MODULE.to_vec(), wire::encode(&Vec::<Rule>::new())),
             Self::Rules(Some(path)) => (RULES_MODULE.to_vec(), wire::encode(&TomlFile::read(path)?.rules()?)),
             Self::Module { module, settings } => {
-                (read(module)?, settings.as_ref().map(read).transpose()?.unwrap_or_default())
+                let wasm = read(module)?;
+                if !wasm.starts_with(b"\0asm") {
+                    return Err(Error::input(format!("{} is not a WebAssembly module", module.display())));
+                }
+                (wasm, settings.as_ref().map(read).transpose()?.unwrap_or_default())
             }
         };
         let built_in = matches!(self, Self::Rules(_));

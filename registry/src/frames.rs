@@ -129,3 +129,14 @@ pub(crate) fn read_parts<'a>(
         open_frame(tree, frame, &stored, pack, &each)
     })
 }
+
+#[test]
+fn a_decompression_bomb_stops_at_one_segment() {
+    let node = crate::Node::File { digest: Digest::of(b"x"), size: 1, executable: false };
+    let tree = Tree::new(vec![crate::Entry { path: "x".into(), node }]).unwrap();
+    let bomb = zstd::encode_all(std::io::Read::take(std::io::repeat(0), 256 << 20), 1).unwrap();
+    let extent = Extent { pack: 0, offset: 0, len: bomb.len() as u32, check: Digest::of(&bomb) };
+    let frame = Frame { content: crate::index::Content::Files(vec![0]), extent };
+    let error = open_frame(&tree, &frame, &bomb, extent.check, |_| Ok(())).unwrap_err();
+    assert!(error.to_string().contains("too small"), "{error}");
+}

@@ -28,6 +28,8 @@ struct State {
     packs: Vec<Option<Digest>>,
     numbers: HashMap<Digest, u32>,
     open: Option<(u32, Vec<u8>)>,
+    /// The buffer of a written pack. Fresh memory costs a page fault for every 4 KiB.
+    spare: Vec<u8>,
 }
 
 impl<'a> PackWriter<'a> {
@@ -41,7 +43,7 @@ impl<'a> PackWriter<'a> {
         let state = &mut *guard;
         let (pack, bytes) = state.open.get_or_insert_with(|| {
             state.packs.push(None);
-            (state.packs.len() as u32 - 1, Vec::new())
+            (state.packs.len() as u32 - 1, std::mem::take(&mut state.spare))
         });
         let extent = Extent { pack: *pack, offset: bytes.len() as u32, len: frame.len() as u32, check };
         bytes.extend_from_slice(frame);
@@ -66,7 +68,10 @@ impl<'a> PackWriter<'a> {
             let digest = Digest::of(&bytes);
             let bytes = bytes::Bytes::from(bytes);
             retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
-            self.state.lock().unwrap().packs[number as usize] = Some(digest);
+            let state = &mut *self.state.lock().unwrap();
+            state.packs[number as usize] = Some(digest);
+            state.spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
+            state.spare.clear();
         }
         Ok(())
     }

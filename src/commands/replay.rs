@@ -27,6 +27,7 @@ use crate::{
   rockrun replay RUN -k Scan.Large --repeat 20       how often does it happen?
   rockrun replay RUN -k Scan.Large --exec 'gdb --args'
   rockrun replay RUN --with lib/libscan.so=build/libscan.so")]
+#[command(group(clap::ArgGroup::new("mode").conflicts_with_all(["expect", "repeat", "json", "junit", "html", "baseline"])))]
 pub struct Replay {
     /// A run's hash, a unique prefix, or a tag
     #[arg(value_name = "RUN")]
@@ -37,7 +38,7 @@ pub struct Replay {
     /// Replay this many times, and give a rate
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=10_000))]
     repeat: u32,
-    /// Exit 0 only if every case comes out so: identical, same-failure or passed
+    /// Exit 0 only if every case comes out so: identical, same-failure, different-failure or passed
     #[arg(long, value_name = "VERDICT", value_parser = likeness)]
     expect: Option<Likeness>,
     /// Use a file of this machine in place of the bundle's; the run is marked as altered
@@ -65,7 +66,7 @@ fn likeness(name: &str) -> Result<Likeness, &'static str> {
     Likeness::ALL
         .into_iter()
         .find(|likeness| likeness.to_string() == name)
-        .ok_or("use identical, same-failure or passed")
+        .ok_or("use identical, same-failure, different-failure or passed")
 }
 
 fn swap(text: &str) -> Result<(String, PathBuf), &'static str> {

@@ -53,7 +53,7 @@ pub struct AttemptArgs {
     /// The seed that every test gets [default: a fresh one]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
-    /// The limit on one case [default: 10m]
+    /// The limit on one case, where its suite and the policy set none [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = args::duration)]
     timeout: Option<Duration>,
     /// Run a failed case up to this many more times; one that then passes is flaky

@@ -198,7 +198,7 @@ fn a_dead_gpu_is_retired_and_its_work_moves() {
     let world = World::new();
     let script = r#"env.SCRIPT = 'test -e /dev/dri/renderD128 || exit 0; rm "$SHARED/dri/renderD128"; echo "HW Exception by GPU node-1: GPU Hang"; kill -ABRT $PPID'"#;
     world.pack_gtest("A.nap_shell*6", &format!("gpus = 1\n{script}"));
-    let options = format!("t --mount 'devices/dev:/host-dev:rw' --env SHARED=/host-dev");
+    let options = "t --mount 'devices/dev:/host-dev:rw' --env SHARED=/host-dev".to_owned();
     world.amd(&[GFX942; 2]);
     let results = world.results(&options).expect(0).says("renderD128 was retired");
     assert_eq!(results.json["counts"], serde_json::json!({"passed": 6}));

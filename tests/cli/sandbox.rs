@@ -34,6 +34,15 @@ fn writes_reach_neither_the_cache_nor_another_test() {
 }
 
 #[test]
+fn a_child_can_name_its_threads_as_the_cuda_driver_does() {
+    let world = World::new();
+    world.pack(&script_suite("s", "sh -c 'echo cuda-EvtHandlr > /proc/self/task/$$/comm'; true"));
+    for (command, _) in on_each_host(&world, "t") {
+        world.results_of(command).expect(0);
+    }
+}
+
+#[test]
 fn the_home_the_store_and_the_environment_are_out_of_reach() {
     let mut world = World::new();
     world.set("ROCKRUN_TOKEN", "token-value");

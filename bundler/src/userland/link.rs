@@ -42,10 +42,12 @@ pub enum Place {
     Host(PathBuf),
 }
 
+type Locate<'a> = Box<dyn Fn(&[u8]) -> Option<PathBuf> + Sync + 'a>;
+
 /// A tree whose files can be read.
 pub struct TreeView<'a> {
     pub tree: &'a Tree,
-    pub on_disk: Box<dyn Fn(&[u8]) -> Option<PathBuf> + Sync + 'a>,
+    pub on_disk: Locate<'a>,
     /// Absolute paths that may stand for folders of the tree.
     pub aliases: Vec<Alias>,
 }

@@ -147,7 +147,12 @@ impl Maker<'_> {
             threads,
             |(range, frames)| {
                 let mut piece = Vec::with_capacity((range.end - range.start) as usize);
-                frames.iter().try_for_each(|frame| self.read(frame, |part| Ok(piece.extend_from_slice(part.bytes))))?;
+                frames.iter().try_for_each(|frame| {
+                    self.read(frame, |part| {
+                        piece.extend_from_slice(part.bytes);
+                        Ok(())
+                    })
+                })?;
                 let extent = self.packs.add(&older.encode(&piece, range.start as usize).doing(|| "compress")?)?;
                 extents.lock().unwrap().push((range.start, extent));
                 self.local.progress.advance(piece.len() as u64);

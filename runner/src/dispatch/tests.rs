@@ -81,7 +81,7 @@ fn a_slow_start_is_paid_once_for_each_lane() {
 
 #[test]
 fn remembered_times_balance_giants_and_spare_needless_starts() {
-    let seconds = |case: u32| if case % 10 == 0 { 20.0 + f64::from(case) } else { 0.5 };
+    let seconds = |case: u32| if case.is_multiple_of(10) { 20.0 + f64::from(case) } else { 0.5 };
     let mut known = queue(0, 0..120, Needs::default());
     known.work.iter_mut().for_each(|work| work.estimate = Some(seconds(work.case) as f32));
     let ideal = 5.0 + (0..120).map(seconds).sum::<f64>() / 4.0;

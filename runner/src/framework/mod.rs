@@ -2,6 +2,8 @@
 
 mod catch2;
 mod command;
+#[cfg(test)]
+mod fuzz;
 mod gtest;
 mod lines;
 mod listing;

@@ -136,7 +136,7 @@ impl Node {
 
 impl Expression {
     /// `texts` are in lower case.
-    pub(crate) fn matches(&self, texts: &[&str]) -> bool {
+    pub fn matches(&self, texts: &[&str]) -> bool {
         self.root.value(texts, Some(false)) == Some(true)
     }
 

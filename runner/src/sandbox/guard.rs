@@ -3,7 +3,8 @@
 //! Landlock does not judge changes of mode, owner, time or attributes, so those are allowed here
 //! only on files that the test may write. Nor can it open `/tmp` without opening all that is in it,
 //! while gtest's death tests insist on that path; so files directly in `/tmp` are served from the
-//! process's own folder.
+//! process's own folder. And NVIDIA's driver gives up if it cannot name its threads, while no rule
+//! can open just that file of every process to come; so such names are written to nowhere.
 
 use std::{
     ffi::OsStr,
@@ -103,6 +104,10 @@ fn read_path(process: u32, address: u64) -> io::Result<PathBuf> {
     Ok(OsStr::from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into())
 }
 
+fn names_a_thread(path: &Path) -> bool {
+    path.starts_with("/proc") && path.ends_with("comm")
+}
+
 impl Guard {
     pub fn new(listener: OwnedFd, allowed: &Allowed) -> io::Result<Self> {
         let writable: Vec<PathBuf> = allowed
@@ -141,7 +146,16 @@ impl Guard {
         let path = read_path(process, address);
         if matches!(effect, Effect::Open(_) | Effect::Unlink) {
             // Whatever is let through here, Landlock still judges.
-            return path.map_or(Ok(Answer::Proceed), |path| self.in_tmp(&path, arguments, effect));
+            return match (path, effect) {
+                (Ok(path), Effect::Open(at))
+                    if names_a_thread(&path) && arguments[at] as i32 & libc::O_ACCMODE != libc::O_RDONLY =>
+                {
+                    let nowhere = File::options().read(true).write(true).open("/dev/null")?;
+                    Ok(Answer::Give(nowhere.into(), arguments[at] as i32 & libc::O_CLOEXEC != 0))
+                }
+                (Ok(path), _) => self.in_tmp(&path, arguments, effect),
+                (Err(_), _) => Ok(Answer::Proceed),
+            };
         }
         let (path, own) = (path?, PathBuf::from(format!("/proc/{process}")));
         let start = if folder == AT_FDCWD { own.join("cwd") } else { own.join(format!("fd/{folder}")) };

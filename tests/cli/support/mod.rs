@@ -48,7 +48,15 @@ impl World {
 
     pub fn under(parent: &Path) -> Self {
         // Awkward on purpose: mount options and search paths have their own uses for commas and spaces.
-        let folder = tempfile::Builder::new().prefix("rockrun é, ").tempdir_in(parent).unwrap();
+        Self::of(tempfile::Builder::new().prefix("rockrun é, ").tempdir_in(parent).unwrap())
+    }
+
+    /// With a path that other programs can take too.
+    pub fn plain() -> Self {
+        Self::of(tempfile::tempdir().unwrap())
+    }
+
+    fn of(folder: TempDir) -> Self {
         let mut world = Self { folder, env: BTreeMap::new() };
         world.set("PATH", "/usr/bin:/bin");
         world.set("HOME", world.folder("home").display());

@@ -81,6 +81,30 @@ pub fn s3(world: &mut World) -> (Running, tempfile::TempDir) {
     (server, data)
 }
 
+/// A Slurm controller, and two nodes with the features `red` and `blue`.
+pub fn slurm(world: &mut World) -> [Running; 3] {
+    let (ports, folder) = ([(); 3].map(|()| free_port()), world.folder("slurm").display().to_string());
+    let (user, host) = (world.shell("id -un"), world.shell("uname -n | cut -d. -f1"));
+    let (user, host) = (user.trim(), host.trim());
+    let node = |name: &str, port| {
+        format!("NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=2 Features={name}")
+    };
+    let settings = format!(
+        "ClusterName=test SlurmctldHost={host}(127.0.0.1) SlurmctldPort={} SlurmUser={user} SlurmdUser={user} \
+         AuthType=auth/none CredType=cred/none ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none \
+         SelectType=select/cons_tres SlurmdParameters=config_overrides CommunicationParameters=NoCtldInAddrAny,NoInAddrAny \
+         SchedulerParameters=batch_sched_delay=0,sched_interval=1 ReturnToService=2 MailProg=/bin/true StateSaveLocation={folder} \
+         SlurmdSpoolDir={folder}/%n SlurmctldPidFile={folder}/pid SlurmdPidFile={folder}/%n.pid",
+        ports[0]
+    );
+    let nodes = [node("red", ports[1]), node("blue", ports[2]), "PartitionName=all Nodes=ALL Default=YES\n".into()];
+    let path = world.write("slurm.conf", settings.replace(' ', "\n") + "\n" + &nodes.join("\n"));
+    world.set("SLURM_CONF", path.display());
+    [("slurmctld", "", ports[0]), ("slurmd", "-N red", ports[1]), ("slurmd", "-N blue", ports[2])].map(
+        |(daemon, options, port)| start(world.program(format!("/usr/sbin/{daemon}"), &format!("-D {options}")), port),
+    )
+}
+
 /// What a [`Proxy`] does with a response, given the request's head and the whole response.
 pub type Meddler = Box<dyn FnMut(&str, Vec<u8>) -> Vec<u8> + Send>;
 

@@ -119,11 +119,10 @@ impl<'a> Follow<'a> {
                 tracker.end(ticket, Report { verdict, duration, detail });
                 tracker.restart_clock(None);
             }
-            (Token::Close(_), Some(case)) => {
-                if case.copying.take().is_some() {
-                    case.blanks.clear();
-                    case.output.write(b"\n");
-                }
+            (Token::Close(_), Some(case)) if case.copying.is_some() => {
+                case.copying = None;
+                case.blanks.clear();
+                case.output.write(b"\n");
             }
             _ => {}
         }

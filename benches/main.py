@@ -1,0 +1,44 @@
+"""Times rockrun beside its peers. `benches/run` builds rockrun and starts this."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import moving
+import running
+from measure import scratch
+
+ALONE: list[Callable[[], None]] = [
+    running.runner,
+    running.policy,
+    running.imports,
+    running.records,
+    running.store,
+    moving.files,
+]
+OF_NIGHTS: list[Callable[[Path, Path], None]] = [moving.transfer, moving.casync]
+
+
+def main() -> None:
+    known = [bench.__name__ for bench in [*ALONE, *OF_NIGHTS]]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: all that can run)"
+    )
+    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for transfer and casync")
+    arguments = parser.parse_args()
+    nights = [night.resolve() for night in arguments.nights or []]
+    possible = known if nights else known[: len(ALONE)]
+    if refused := set(arguments.names) - set(possible):
+        parser.error(f"unknown, or in need of --nights: {', '.join(sorted(refused))}")
+    os.environ.pop("ROCKRUN_REGISTRY", None)
+    benches: list[Callable[..., None]] = [*ALONE, *OF_NIGHTS]
+    for bench in benches:
+        if bench.__name__ in (arguments.names or possible):
+            print(f"\n| {bench.__name__} | rockrun | memory | peers (their time over ours) |\n|---|---|---|---|")
+            with scratch():
+                bench(*([] if bench in ALONE else nights))
+
+
+main()

@@ -1,0 +1,129 @@
+"""Packing and moving two nights of a build, beside tar with zstd, casync and nginx."""
+
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from measure import row, shell, size, timed
+
+LINK = 200e6 / 8
+"""Bytes a second."""
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+@contextmanager
+def listening(command: list[str], port: int) -> Iterator[int]:
+    """Keeps a server running, and gives its process id."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            shell(f"for _ in {{1..100}}; do : <>/dev/tcp/127.0.0.1/{port} && exit; sleep 0.05; done; false")
+            yield server.pid
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def nginx() -> Iterator[int]:
+    port, here = free_port(), Path.cwd()
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    temporary = "".join(f"{kind}_temp_path {here};" for kind in kinds)
+    user = shell("id -un")
+    Path("nginx.conf").write_text(
+        f"daemon off; user {user} {shell('id -gn')}; worker_processes auto; pid {here}/pid; events {{}} http {{"
+        f"sendfile on; access_log off; {temporary} server {{ listen 127.0.0.1:{port}; root {here}; }} }}"
+    )
+    with listening(["/usr/sbin/nginx", "-e", "stderr", "-c", f"{here}/nginx.conf"], port):
+        yield port
+
+
+def slow_link(port: int) -> str:
+    """An address that reaches `port`, at LINK for all connections together."""
+    listener, lock, free_at = socket.create_server(("127.0.0.1", 0)), threading.Lock(), [0.0]
+
+    def carry(source: socket.socket, sink: socket.socket) -> None:
+        with suppress(OSError):
+            while piece := source.recv(1 << 18):
+                with lock:
+                    due = free_at[0] = max(free_at[0], time.monotonic() - 0.02) + len(piece) / LINK
+                time.sleep(max(0, due - time.monotonic()))
+                sink.sendall(piece)
+            sink.shutdown(socket.SHUT_WR)
+
+    def accept() -> None:
+        while True:
+            ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+            for pair in [ends, ends[::-1]]:
+                threading.Thread(target=carry, args=pair, daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def describe(night: Path) -> None:
+    Path("rockrun.toml").write_text(
+        f"name = 'night'\n[[artifact]]\nname = 'night'\npath = '{night}'\n"
+        "[[suite]]\nname = 's'\nkind = 'command'\ncommand = ['true']\n"
+    )
+
+
+def first_night(night: Path) -> None:
+    describe(night)
+    shell(f"tar -C '{night}' -c . | wc -c")
+    tar = timed(f"tar -C '{night}' -c . | zstd -qf -3 -T0 -o night.tar.zst")
+    row("pack", timed("rockrun pack --tag t"), {"tar and zstd": tar})
+    row("pack again", timed("rockrun pack --tag t", 3), {"tar and zstd": tar})
+    row("push to a folder", timed("rockrun push t --registry registry"))
+    untar = timed("mkdir out; zstd -dc night.tar.zst | tar -C out -x")
+    host = "ROCKRUN_HOME=host rockrun"
+    pull = timed(f"{host} pull t --registry registry", before="rm -r out")
+    row(f"first pull: {size('registry')}", pull, {f"tar and zstd, {size('night.tar.zst')},": untar})
+    row("run one case of it", timed(f"{host} t", 5, f"{host} t"), {"extracting again": untar})
+    row("verify", timed(f"{host} verify t --local"))
+
+
+def transfer(first: Path, second: Path) -> None:
+    first_night(first)
+    describe(second)
+    shell(f"rockrun pack --tag t; tar -C '{second}' -c . | zstd -qf -3 -T0 -o night.tar.zst")
+    row("push the second night, with deltas", timed("rockrun push t --registry registry"))
+    with nginx() as port:
+        link = slow_link(port)
+        ours = timed(f"ROCKRUN_HOME=host rockrun pull t --registry {link}/registry 2> said")
+        tar = timed(f"mkdir out; curl -fsS {link}/night.tar.zst | zstd -dc | tar -C out -x")
+        moved = Path("said").read_text().split(": ")[-1].split(" read")[0]
+        row(f"second pull at 200 Mbit/s: {moved}", ours, {f"tar and zstd, {size('night.tar.zst')},": tar})
+        pack = shell("cd registry; ls -S $(find packs -type f) | sed -n 1p")
+        crowd = "curl -fsS -Z --parallel-max 200 --parallel-immediate '{}?[1-200]' > /dev/null".format
+        theirs, own = timed(crowd(f"http://127.0.0.1:{port}/registry/{pack}")), free_port()
+        with listening(["rockrun", "serve", "registry", "--listen", f"127.0.0.1:{own}"], own) as server:
+            # Each client maps the pack, so the resident set counts the same pages 200 times.
+            watch = f"while kill -0 $! 2> /dev/null; do grep RssAnon /proc/{server}/status; sleep 0.1; done > heap"
+            served = timed(f"{crowd(f'http://127.0.0.1:{own}/{pack}')} & {watch}; wait $!")
+            served.megabytes = max(map(int, Path("heap").read_text().split()[1::3])) / 1000
+        row(f"serve {size(f'registry/{pack}')} to each of 200 clients", served, {"nginx": theirs})
+
+
+def casync(first: Path, second: Path) -> None:
+    """The bytes that the second night adds to a chunk store."""
+    for night in [first, second]:
+        made = timed(f"casync make --store=chunks night.caidx '{night}'")
+        print(f"| casync make, after which the store holds {size('chunks')} | {made.seconds:.1f} s | | |", flush=True)
+
+
+def files() -> None:
+    """150,000 small files, cut from this machine's C headers."""
+    text = b"".join(path.read_bytes() for path in sorted(Path("/usr/include").rglob("*.h")) if path.is_file())
+    for number in range(150_000):
+        path = Path(f"tree/{number // 100}/{number}.h")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        start = number * 104_729 % (len(text) - 9000)
+        path.write_bytes(text[start : start + 1000 + number % 8000])
+    first_night(Path("tree").resolve())
