@@ -44,7 +44,7 @@ def runner() -> None:
     row("2,000 empty cases", timed("rockrun t -j4", 5, FORGET), {"ctest": timed(ctest(bare)), "bare": timed(bare, 5)})
     bare = pack("1000000")
     alone = timed(f"{bare} --gtest_list_tests | cat; {bare} | cat", 3)
-    row("1,000,000 empty cases", timed("rockrun t -j4", 3, FORGET), {"bare listing and run": alone})
+    row("1,000,000 empty cases", timed("rockrun t -j2", 3, FORGET), {"bare listing and run": alone})
 
 
 def policy() -> None:
@@ -72,9 +72,9 @@ def policy() -> None:
 def records() -> None:
     """Every command that reads a run, on 2,000,000 cases."""
     pack("2000000")
-    row("run a half of 2,000,000 cases", timed("rockrun t -j2 --shard 1/2 --group g"))
-    shell("rockrun t -j2 --shard 2/2 --group g")
-    row("merge the halves", timed("rockrun merge --group g > merged"))
+    row("run 2,000,000 cases", timed("rockrun t -j2 --group g"))
+    row("merge that run", timed("rockrun merge --group g > merged"))
+    row("run one of 16 shards of them", timed("rockrun t -j2 --shard 1/16"))
     run = Path("merged").read_text().split()[-1]
     for kind in ["json", "junit", "html"]:
         row(f"report --{kind}", timed(f"rockrun report {run} --{kind} report"))

@@ -39,9 +39,9 @@ pub(crate) struct Discovered {
 }
 
 impl Discovered {
-    /// Once a plan has its own copy, the names matter only where a filter cannot spell one exactly.
+    /// Once a plan has its own copy, the names matter only where a filter has wildcards.
     pub fn forget_unless_needed(&mut self) {
-        if !self.listing.iter().any(|case| framework::needs_wildcards(case.name)) {
+        if !framework::needs_listing(&self.listing) {
             self.listing = Arc::default();
         }
     }

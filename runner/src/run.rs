@@ -87,7 +87,12 @@ pub fn run(session: &mut Session, options: &RunOptions) -> Result<(Digest, Recor
         let retries = if verdict == Verdict::Passed { 0 } else { decision.retries };
         Status::of_verdict(verdict, decision).is_failure().then_some(retries)
     };
-    let queues = queues(session, &plan, shard, &timings);
+    let mut queues = queues(session, &plan, shard, &timings);
+    for queue in &mut queues {
+        let members: Vec<Member> = queue.work.iter().map(|work| plan.member(work.case)).collect();
+        let kind = session.bundle.suites[queue.suite as usize].kind;
+        queue.drag = framework::of(kind).drag(&members, &discovered[&queue.suite].listing);
+    }
     let dispatcher = Dispatcher::new(
         queues,
         stages.collect(),

@@ -202,3 +202,10 @@ fn a_slow_start_is_paid_once_for_each_lane_and_once_in_all_when_cases_are_known_
     let run = || world.results(&format!("t -j3 {}", world.shared())).expect(0).processes().len();
     assert_eq!((run(), run()), (3, 1));
 }
+
+#[test]
+fn a_huge_suite_is_selected_by_prefixes_and_its_holes_stay_out() {
+    let world = World::new();
+    world.pack_gtest("A.pass*15000 B.pass*15000 A.pass_77_fail B.DISABLED_fail C.fail --gtest_filter=-C.*", "");
+    world.results("t -j2 -k 'not 77_fail'").expect(0).says("30000 passed, 1 excluded").errors(&[]);
+}

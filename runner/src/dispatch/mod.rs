@@ -27,6 +27,8 @@ pub(crate) struct Queue {
     pub round: u32,
     pub needs: Needs,
     pub max_batch: usize,
+    /// The seconds that each case of a batch adds to every other.
+    pub drag: f64,
     /// The recorded process that it repeats. Its cases then go in one process as they are, and nothing is run again.
     pub origin: Option<u32>,
     pub work: Vec<Work>,
@@ -209,7 +211,7 @@ impl<'a> Dispatcher<'a> {
         let firsts =
             self.ready.iter().filter(|(needs, _)| self.places.can_seat(needs)).filter_map(|(_, ready)| ready.first());
         let (_, at) = *firsts.min()?;
-        let Queue { suite, round, needs, max_batch, origin, .. } = self.queues[at].clone();
+        let Queue { suite, round, needs, max_batch, drag, origin, .. } = self.queues[at].clone();
         let lanes = self.places.lanes(&needs);
         let alongside =
             self.running.values().filter(|running| self.queues[running.queue].needs.class() == needs.class());
@@ -217,7 +219,7 @@ impl<'a> Dispatcher<'a> {
             alongside.map(|running| (running.expected_end - now).clamp(0.0, running.expected_work)).sum();
         let share = (lanes > 1 && origin.is_none()).then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
-            let work = backlog.take(pace, share, max_batch);
+            let work = backlog.take(pace, share, max_batch.min(pace.most_under(drag)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();
             (work, seconds, pace.startup)
         });

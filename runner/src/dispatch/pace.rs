@@ -19,6 +19,10 @@ const MANY: f64 = 64.0;
 /// Work is held back for balancing only while a further start-up costs under one part in this many.
 const NEGLIGIBLE: f64 = 100.0;
 
+/// More cases than this are dealt in this many stretches, each of which a short filter can name.
+const HUGE: usize = 20_000;
+const STRETCHES: usize = 32;
+
 /// One case to run.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Work {
@@ -56,6 +60,11 @@ impl Pace {
             self.measured =
                 (self.measured.0 + results.duration - results.startup, self.measured.1 + results.verdicts.len() as f64);
         }
+    }
+
+    /// The size past which a further process costs less than the cases' `drag` on each other.
+    pub(super) fn most_under(&self, drag: f64) -> usize {
+        (self.startup.max(GUESS) / drag).sqrt().max(1000.0) as usize
     }
 
     /// How much to take, when `share` is what each lane has left to do.
@@ -96,8 +105,15 @@ impl Backlog {
                 let giant = Some(seconds(unit)).filter(|&seconds| informed && seconds > share / 16.0);
                 (std::cmp::Reverse(giant.map(f64::to_bits)), at.wrapping_mul(0x9E37_79B9_7F4A_7C15))
             };
-            let mut units: Vec<_> =
-                work.chunk_by(|_, next| next.follows).zip(0..).map(|unit| (key(unit), unit.0)).collect();
+            let least = if work.len() > HUGE { work.len() / STRETCHES } else { 1 };
+            let mut len = 0;
+            let together = |_: &Work, next: &Work| {
+                len += 1;
+                let joins = len < least || (next.follows && (least == 1 || len < 2 * least));
+                len *= usize::from(joins);
+                joins
+            };
+            let mut units: Vec<_> = work.chunk_by(together).zip(0..).map(|unit| (key(unit), unit.0)).collect();
             units.sort_unstable_by_key(|(key, _)| *key);
             work = units.into_iter().flat_map(|(_, unit)| unit).copied().collect();
         }

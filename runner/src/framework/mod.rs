@@ -20,6 +20,7 @@ use cap_std::{ambient_authority, fs::Dir};
 use rockrun_bundler::{Kind, Suite};
 
 pub(crate) use self::{
+    gtest::needs_listing,
     listing::{Flags, Listing},
     tracker::{Member, Report, Ticket, Tracker},
 };
@@ -50,6 +51,11 @@ pub(crate) trait Framework: Sync {
     /// Cases with the same fixture share set-up, and are kept together when that costs little.
     fn fixture<'n>(&self, name: &'n str) -> &'n str {
         name
+    }
+
+    /// The seconds that each of these cases adds to every other in its process.
+    fn drag(&self, _cases: &[Member], _listed: &Listing) -> f64 {
+        0.0
     }
 
     fn max_batch(&self) -> usize {
@@ -137,9 +143,4 @@ fn expect_success(ending: &Ending) -> Result<(), ListError> {
         Ending::Exit(_) | Ending::Signal(_) => Err(ListError::Suite(format!("it ended with {ending}"))),
         other => Err(ListError::Suite(other.to_string())),
     }
-}
-
-/// Whether selecting this case takes knowledge of the suite's other names.
-pub(crate) fn needs_wildcards(name: &str) -> bool {
-    gtest::needs_wildcards(name)
 }

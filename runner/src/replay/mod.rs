@@ -263,6 +263,7 @@ impl<'a> Replay<'a> {
             let needs = Needs { gpus: session.gpus_as_recorded(original, process), resources: Vec::new(), ..needs };
             let work = cases.iter().map(|&case| Work { case, ..Work::default() }).collect();
             queues.push(Queue {
+                drag: 0.0,
                 stage,
                 suite: start.suite,
                 round,

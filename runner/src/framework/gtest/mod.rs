@@ -4,6 +4,7 @@
 //! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
 //! The printed markers only say which case wrote what.
 
+mod filter;
 mod follow;
 mod json;
 mod list;
@@ -11,8 +12,8 @@ mod marker;
 mod names;
 
 use rockrun_bundler::Suite;
-use rockrun_policy::sdk::{GlobSet, glob_matches};
 
+pub(crate) use self::filter::needs_listing;
 use super::{Flags, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
 use crate::{
     record::{Channel, Launch},
@@ -57,24 +58,7 @@ impl Framework for Gtest {
     }
 
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
-        let patterns = || cases.iter().map(|case| names::pattern(case.flags.own_name(case.name)));
-        let mut filter = String::from("--gtest_filter=");
-        patterns().for_each(|pattern| filter.extend([&pattern, ":"]));
-        filter.pop();
-        // A name that needs wildcards may match others, which are then ruled out by name.
-        let loose: Vec<_> = patterns().filter(|pattern| pattern.contains(['*', '?'])).collect();
-        if !loose.is_empty() {
-            let own: foldhash::HashSet<&str> = cases.iter().map(|case| case.flags.own_name(case.name)).collect();
-            let loose = GlobSet::new(loose);
-            let others = listed.iter().map(|case| case.flags.own_name(case.name));
-            let strangers = others
-                .filter(|name| !own.contains(name) && !loose.matches(&names::example(name)).is_empty())
-                .map(names::pattern);
-            let harmless =
-                strangers.filter(|pattern| !own.iter().any(|name| glob_matches(pattern, &names::example(name))));
-            filter += &format!("-{}", harmless.collect::<Vec<_>>().join(":"));
-        }
-        launch.files.push(("flags".into(), (filter + "\n").into()));
+        launch.files.push(("flags".into(), format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into()));
         launch
             .argv
             .extend([format!("--gtest_flagfile={IO}/flags"), format!("--gtest_stream_result_to=127.0.0.1:{PORT}")]);
@@ -89,11 +73,11 @@ impl Framework for Gtest {
         Box::new(follow::Follow::default())
     }
 
+    fn drag(&self, cases: &[Member], listed: &Listing) -> f64 {
+        filter::drag(cases, listed)
+    }
+
     fn fixture<'n>(&self, name: &'n str) -> &'n str {
         name.split_once('.').map_or(name, |(suite, _)| suite)
     }
-}
-
-pub(super) fn needs_wildcards(name: &str) -> bool {
-    matches!(names::pattern(name), std::borrow::Cow::Owned(pattern) if pattern.contains(['*', '?']))
 }

@@ -1,0 +1,143 @@
+//! The filter that runs some cases and no others.
+//!
+//! gtest copies its filter twice for every case that it runs, and tries each wildcard pattern on
+//! every case that it has. So a long list of names takes quadratic time, and is cut down to the
+//! prefixes that cover it where that is cheaper.
+
+use std::borrow::Cow;
+
+use foldhash::HashSet;
+use rayon::prelude::*;
+use rockrun_policy::sdk::{GlobSet, glob_matches};
+
+use super::names;
+use crate::framework::{Listing, Member};
+
+/// What gtest spends, in seconds: on a byte of the filter for each case that runs, and on a wildcard for each that exists.
+const COPY: f64 = 2e-10;
+const MATCH: f64 = 1e-8;
+
+/// Fewer cases than this are simply named.
+const MANY: usize = 3_000;
+
+/// Prefixes are no longer than this, which bounds the recursion.
+const DEPTH: usize = 200;
+
+/// A listed case, and whether it is to run.
+type Choice<'a> = (&'a str, bool);
+
+#[derive(Default)]
+struct Cover<'a> {
+    prefixes: Vec<&'a str>,
+    named: Vec<&'a str>,
+    /// Under a prefix, but not to run.
+    holes: Vec<&'a str>,
+}
+
+struct Costs {
+    byte: f64,
+    prefix: f64,
+}
+
+impl<'a> Cover<'a> {
+    /// Covers sorted names that agree in their first `depth` bytes, and returns the cost.
+    fn add(&mut self, cases: &[Choice<'a>], depth: usize, costs: &Costs) -> f64 {
+        let side = |wanted: bool| cases.iter().filter(move |case| case.1 == wanted).map(|case| case.0);
+        let [run, left] =
+            [true, false].map(|wanted| side(wanted).map(|name| name.len() + 1).sum::<usize>() as f64 * costs.byte);
+        if run <= costs.prefix || depth > DEPTH {
+            self.named.extend(side(true));
+            return run;
+        }
+        let (first, last) = (cases[0].0, cases[cases.len() - 1].0);
+        let depth = first.bytes().zip(last.bytes()).take_while(|(a, b)| a == b).count();
+        let before = (self.prefixes.len(), self.named.len(), self.holes.len());
+        let apart = match left > 0.0 {
+            true => cases
+                .chunk_by(|a, b| a.0.as_bytes().get(depth) == b.0.as_bytes().get(depth))
+                .map(|branch| self.add(branch, if branch.len() == cases.len() { DEPTH + 1 } else { depth + 1 }, costs))
+                .sum(),
+            false => f64::INFINITY,
+        };
+        let is_plain = || cases.iter().all(|case| matches!(names::pattern(case.0), Cow::Borrowed(_)));
+        if costs.prefix + left < apart && is_plain() {
+            self.prefixes.truncate(before.0);
+            self.named.truncate(before.1);
+            self.holes.truncate(before.2);
+            self.prefixes.push(&first[..depth]);
+            self.holes.extend(side(false));
+            return costs.prefix + left;
+        } else if apart.is_infinite() {
+            self.named.extend(side(true));
+            return run;
+        }
+        apart
+    }
+
+    fn of(own: &[&'a str], listed: &'a Listing) -> Self {
+        // A prefix is safe only if all that lies under it is known.
+        if own.len() < MANY || listed.is_empty() {
+            return Self { named: own.to_vec(), ..Self::default() };
+        }
+        let others = listed.iter().map(|case| (case.flags.own_name(case.name), false));
+        let mut cases: Vec<Choice> = others.chain(own.iter().map(|&name| (name, true))).collect();
+        cases.par_sort_by_key(|&(name, wanted)| (name, !wanted));
+        cases.dedup_by_key(|case| case.0);
+        let mut cover = Self::default();
+        cover.add(&cases, 0, &Costs { byte: COPY * own.len() as f64, prefix: MATCH * cases.len() as f64 });
+        cover
+    }
+}
+
+/// Whether selecting some of these cases can take knowledge of the others.
+pub(crate) fn needs_listing(listed: &Listing) -> bool {
+    let is_loose = |name| matches!(names::pattern(name), Cow::Owned(pattern) if pattern.contains(['*', '?']));
+    listed.iter().enumerate().any(|(at, case)| at + 1 >= MANY || is_loose(case.name))
+}
+
+pub(super) fn selecting<'a>(cases: &[Member<'a>], listed: &'a Listing) -> String {
+    let own: Vec<&str> = cases.iter().map(|case| case.flags.own_name(case.name)).collect();
+    let Cover { prefixes, named, holes } = Cover::of(&own, listed);
+    let (mut wanted, mut unwanted): (Vec<Cow<str>>, Vec<Cow<str>>) =
+        (named.into_iter().map(names::pattern).collect(), holes.into_iter().map(Cow::from).collect());
+    // A name that needs wildcards may match others, which are then ruled out by name.
+    let loose: Vec<_> = wanted.iter().filter(|pattern| pattern.contains(['*', '?'])).cloned().collect();
+    if !loose.is_empty() {
+        let (own, loose): (HashSet<&str>, _) = (own.into_iter().collect(), GlobSet::new(loose));
+        let others = listed.iter().map(|case| case.flags.own_name(case.name));
+        let strangers = others.filter(|name| !own.contains(name) && !loose.matches(&names::example(name)).is_empty());
+        let is_harmless = |pattern: &Cow<str>| !own.iter().any(|name| glob_matches(pattern, &names::example(name)));
+        unwanted.extend(strangers.map(names::pattern).filter(is_harmless));
+    }
+    wanted.extend(prefixes.into_iter().map(|prefix| format!("{prefix}*").into()));
+    if unwanted.is_empty() { wanted.join(":") } else { format!("{}-{}", wanted.join(":"), unwanted.join(":")) }
+}
+
+/// The seconds that each of these cases adds to every other in its process.
+pub(super) fn drag(cases: &[Member], listed: &Listing) -> f64 {
+    if cases.len() < MANY { 0.0 } else { selecting(cases, listed).len() as f64 / cases.len() as f64 * COPY }
+}
+
+#[test]
+fn a_filter_keeps_exactly_its_cases_and_is_short_where_they_lie_together() {
+    use crate::framework::Flags;
+    let mut listed = Listing::default();
+    let name = |at: usize| format!("S{}.case{}{at}", at / 500, if at == 11_999 { "-" } else { "/" });
+    (0..12_000).for_each(|at| listed.push(&name(at), Vec::new(), Flags::default()));
+    for seed in 0..6 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let (range, holes) = (rng.usize(..2_000)..rng.usize(9_000..15_000), [0.0, 0.002, 0.5][seed as usize % 3]);
+        let chosen = listed.iter().enumerate().filter(|(at, _)| range.contains(at) && rng.f64() >= holes);
+        let member = |name| Member { id: 0, name, flags: Flags::default(), timeout: Default::default() };
+        let cases: Vec<Member> = chosen.map(|(_, case)| member(case.name)).collect();
+        let filter = selecting(&cases, &listed);
+        let (wanted, unwanted) = filter.split_once('-').unwrap_or((&filter, ""));
+        let [wanted, unwanted] = [wanted, unwanted].map(|patterns| GlobSet::new(patterns.split(':')));
+        let kept = listed
+            .iter()
+            .map(|case| case.name)
+            .filter(|name| !wanted.matches(name).is_empty() && unwanted.matches(name).is_empty());
+        assert!(kept.eq(cases.iter().map(|case| case.name)), "seed {seed}");
+        assert!(holes > 0.1 || filter.len() < 12_000, "seed {seed}: {} bytes", filter.len());
+    }
+}
