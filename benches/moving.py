@@ -118,12 +118,16 @@ def casync(first: Path, second: Path) -> None:
         print(f"| casync make, after which the store holds {size('chunks')} | {made.seconds:.1f} s | | |", flush=True)
 
 
-def files() -> None:
-    """150,000 small files, cut from this machine's C headers."""
+def cut_headers() -> None:
     text = b"".join(path.read_bytes() for path in sorted(Path("/usr/include").rglob("*.h")) if path.is_file())
     for number in range(150_000):
         path = Path(f"tree/{number // 100}/{number}.h")
         path.parent.mkdir(parents=True, exist_ok=True)
         start = number * 104_729 % (len(text) - 9000)
         path.write_bytes(text[start : start + 1000 + number % 8000])
+
+
+def files() -> None:
+    """150,000 small files, cut from this machine's C headers."""
+    cut_headers()
     first_night(Path("tree").resolve())
