@@ -2,7 +2,11 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, CommandFactory, Parser, Subcommand, value_parser};
+use clap::{
+    Args, CommandFactory, Parser, Subcommand,
+    error::{ContextKind, ContextValue},
+    value_parser,
+};
 use rockrun_registry::Tag;
 use rockrun_runner::{
     plan::{Expression, Selection},
@@ -100,14 +104,25 @@ impl Cli {
             at += if word.contains('=') { 1 } else { 2 };
         }
         let is_explicit = |word: &str| is_command(word) || ["-h", "--help", "-V", "--version"].contains(&word);
+        let meant = words.get(at).and_then(|word| Self::command_like(word.to_str().filter(|word| !is_explicit(word))?));
         if words.get(at).is_some_and(|word| !word.to_str().is_some_and(is_explicit)) {
             words.insert(at, "run".into());
         }
-        Self::parse_from(words)
+        Self::try_parse_from(&words).unwrap_or_else(|mut error| {
+            let is_filter = words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--gtest_filter"));
+            let tip = meant
+                .map(|command| format!("did you mean `rockrun {command}`?"))
+                .or(is_filter.then(|| "select cases with -k".into()));
+            tip.into_iter()
+                .for_each(|tip| drop(error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]))));
+            error.exit()
+        })
     }
 
-    pub fn commands() -> Vec<String> {
-        Self::command().get_subcommands().map(|command| command.get_name().to_owned()).collect()
+    /// The command of which `word` may be a misspelling.
+    pub fn command_like(word: &str) -> Option<String> {
+        let is_close = |command: &&str| strsim::damerau_levenshtein(command, word) <= 1 + command.len() / 6;
+        Self::command().get_subcommands().map(clap::Command::get_name).find(is_close).map(str::to_owned)
     }
 }
 

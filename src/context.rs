@@ -103,7 +103,20 @@ impl Context {
     }
 
     pub fn resolve(&self, reference: &str) -> Result<Digest> {
-        Ok(self.fetcher().resolve(reference)?)
+        let digest = self.fetcher().resolve(reference)?;
+        if let (Ok(tag), Some(remote)) = (reference.parse(), self.remote.as_deref()) {
+            let local =
+                Fetcher { remote: None, ..self.fetcher() }.history(&tag).ok().and_then(|mut history| history.pop());
+            if let Some(local) = local.filter(|local| local.digest != digest)
+                && !remote.has(&rockrun_registry::Area::Objects.key(local.digest))?
+            {
+                let short = local.digest.short();
+                terminal::note(format_args!(
+                    "using the registry's `{tag}`; the local one, {short}, is not pushed, so name it by its hash"
+                ));
+            }
+        }
+        Ok(digest)
     }
 
     pub fn record(&self, reference: &str) -> Result<(Digest, Record)> {
@@ -115,6 +128,16 @@ impl Context {
 
     pub fn optional_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {
         reference.map(|reference| self.record(reference)).transpose()
+    }
+
+    /// A run to learn from or compare with. On the first night, its tag does not exist yet.
+    pub fn earlier_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {
+        let history = reference.and_then(|name| name.parse().ok()).map(|tag| self.fetcher().history(&tag));
+        if let Some(Err(why @ rockrun_registry::Error::Missing { .. })) = history {
+            terminal::note(format_args!("going on with no earlier run: {why}"));
+            return Ok(None);
+        }
+        self.optional_record(reference)
     }
 
     /// Once tests are running, the first signal ends them in good order. Any other ends rockrun at once.

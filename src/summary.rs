@@ -49,12 +49,15 @@ impl<'a> Reports<'a> {
             [(&args.json, report::write_json), (&args.junit, report::write_junit), (&args.html, report::write_html)];
         let files: Vec<(&Path, Writer)> =
             wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
+        if let Some(at) = (1..files.len()).find(|&at| files[..at].iter().any(|(path, _)| *path == files[at].0)) {
+            return Err(Error::input(format!("two reports cannot both go to {}", files[at].0.display())));
+        }
         for (path, _) in files.iter().filter(|(path, _)| *path != "-") {
             let create = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
             create().map_err(|why| unwritable(path, why))?;
         }
         let step_summary = args.step_summary.as_deref().filter(|path| !path.is_empty()).map(Path::new);
-        Ok(Self { files, step_summary, baseline: context.optional_record(args.baseline.as_ref())? })
+        Ok(Self { files, step_summary, baseline: context.earlier_record(args.baseline.as_ref())? })
     }
 
     /// Whether stdout is free for people to read.

@@ -33,6 +33,9 @@ const UNKILLABLE: Duration = Duration::from_secs(30);
 /// A channel that closes this long before its process does was closed by a test.
 const CHANNEL_GRACE: Duration = Duration::from_secs(1);
 
+/// How long after a test dies of SIGTERM rockrun's own may come.
+const CANCEL_GRACE: Duration = Duration::from_secs(3);
+
 const PIPE_SIZE: usize = 1 << 20;
 
 pub(crate) struct Job<'a> {
@@ -180,6 +183,18 @@ impl Sources {
     }
 }
 
+/// A scheduler that ends a job signals every process in it, and a test may die before rockrun hears of it.
+fn was_cancelled(session: &Session, ending: &Ending) -> bool {
+    if ![Ending::Signal(libc::SIGTERM), Ending::Exit(128 + libc::SIGTERM)].contains(ending) {
+        return false;
+    }
+    let deadline = Instant::now() + CANCEL_GRACE;
+    while !session.interrupted() && Instant::now() < deadline {
+        std::thread::sleep(TICK);
+    }
+    session.interrupted()
+}
+
 /// Runs the job. The flag is false if the process could not be killed.
 pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
     let suite: &Suite = &session.bundle.suites[job.placement.suite as usize];
@@ -205,7 +220,11 @@ pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
         let delivered = sources.deliver(&mut buffer, &mut *follower, &mut tracker)?;
         if ended {
             let ending = child.ending()?;
-            break signalled.map_or(ending, |(_, why)| Ending::TimedOut(why));
+            break match signalled {
+                Some((_, why)) => Ending::TimedOut(why),
+                None if was_cancelled(session, &ending) => Ending::Stopped,
+                None => ending,
+            };
         }
         if sources.closed.take_if(|closed| closed.elapsed() > CHANNEL_GRACE).is_some() {
             follower.channel_lost(&mut tracker);

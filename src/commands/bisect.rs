@@ -61,6 +61,10 @@ impl Bisect {
                     &fetcher.get(bundles[bad])?,
                 )?);
                 out(format_args!("rockrun replay {run}"));
+                terminal::note(format_args!(
+                    "that run is in the local store; `rockrun push {}` shares it",
+                    run.short()
+                ));
                 Ok(Exit::Success)
             }
             Bisection::NotFailing(at) => {

@@ -111,7 +111,7 @@ impl Pack {
                 );
             }
             [] => Project::read(CONFIG.as_ref()),
-            [file] if file.ends_with(".toml") => Project::read(file.as_ref()),
+            [file] if file.to_ascii_lowercase().ends_with(".toml") => Project::read(file.as_ref()),
             [folder] if Path::new(folder).join(CONFIG).is_file() => Project::read(&Path::new(folder).join(CONFIG)),
             inputs => Project::infer(inputs),
         }?)

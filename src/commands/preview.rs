@@ -121,7 +121,7 @@ impl Preview {
 
 impl List {
     pub fn run(self, context: &Context) -> Result<Exit> {
-        let timings = context.optional_record(self.shards.timings.as_ref())?;
+        let timings = context.earlier_record(self.shards.timings.as_ref())?;
         let (plan, complete) =
             self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
         let line = |id| [printable(&plan.suite(id).name, false), printable(plan.name(id), false)].join("\t");

@@ -96,9 +96,7 @@ impl AttemptArgs {
 
 impl Run {
     fn resolve(&self, context: &Context) -> Result<Digest> {
-        let looks_like =
-            |command: &&String| strsim::damerau_levenshtein(command, &self.reference) <= 1 + command.len() / 6;
-        context.resolve(&self.reference).map_err(|error| match Cli::commands().iter().find(looks_like) {
+        context.resolve(&self.reference).map_err(|error| match Cli::command_like(&self.reference) {
             Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
             None => error,
         })
@@ -109,7 +107,7 @@ impl Run {
             context.registry()?;
         }
         let (reports, setup) = (Reports::prepare(context, &self.reports)?, context.setup(&self.host)?);
-        let (selection, timings) = (self.selection.selection(), context.optional_record(self.shards.timings.as_ref())?);
+        let (selection, timings) = (self.selection.selection(), context.earlier_record(self.shards.timings.as_ref())?);
         let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), self.shards.group.as_deref());
         let plan = PlanOptions {
             shard: self.shards.shard,

@@ -167,3 +167,14 @@ fn a_terminal_gets_a_bar_and_a_log_gets_none() {
     assert!(world.shell(&format!("script -qec '{ROCKRUN} t -j1' /dev/null")).contains("/4 cases"));
     assert!(!world.rockrun("t").expect(0).err.contains(['\r', '\x1b']));
 }
+
+#[test]
+fn a_case_that_a_scheduler_kills_just_before_rockrun_has_not_failed() {
+    let world = World::new();
+    world.pack(&script_suite("s", r#"touch "$SHARED/dying"; exit 143"#));
+    let mut run = Running(world.command(&format!("t --json out {}", world.shared())).spawn().unwrap());
+    eventually("the case dies", || world.path("shared/dying").exists());
+    world.shell(&format!("sleep 0.2; kill -TERM {}", run.0.id()));
+    assert_eq!(run.0.wait().unwrap().code(), Some(3));
+    assert!(world.read("out").contains(r#""counts":{"not-run":1}"#), "{}", world.read("out"));
+}

@@ -241,6 +241,8 @@ fn a_bad_module_ends_the_run_and_never_reads_as_skip() {
         println!("{message}: {:?}", began.elapsed());
     }
     world.write("policy.wasm", "not wasm");
+    world.rockrun("pack --from t --module policy.wasm").expect(2).says("not a WebAssembly module");
+    world.write("policy.wasm", "\0asm, but no more");
     world
         .rockrun(&world.rockrun("pack --from t --module policy.wasm").hash())
         .expect(3)

@@ -83,7 +83,7 @@ fn rockrun_serve_over_tls() {
 #[test]
 fn a_static_server() {
     let world = World::new();
-    let (_nginx, address) = servers::nginx(&world, "registry", "");
+    let (_nginx, address) = servers::nginx(&world, "registry", "client_max_body_size 0;");
     let world = works_as_a_registry(world, "registry", &address);
     world.rockrun("show abcdef").expect(3).says("give a whole hash or a tag");
     world.rockrun(&format!("push {}", world.pack(&script_suite("new", "true")))).expect(3).says("405");

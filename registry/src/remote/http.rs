@@ -147,7 +147,13 @@ impl Remote for Http {
     }
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
-        let response = self.send(self.request(Method::GET, format!("{}/?{prefix}", area.name())), "a listing")?;
+        let response = self
+            .send(self.request(Method::GET, format!("{}/?{prefix}", area.name())), "a listing")
+            .map_err(|error| match error {
+                // A static server forbids its folders.
+                Error::Refused(why) => Error::Refused(format!("{why}; if it cannot list, give a whole hash or a tag")),
+                other => other,
+            })?;
         let response =
             response.filter(|response| response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LISTING));
         let response =

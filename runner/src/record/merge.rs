@@ -88,7 +88,8 @@ impl Joiner {
             return Err(Error::cannot_run(format!(
                 "shards {} and {} differ in {what}: {a} and {b}",
                 ours.shard, theirs.shard
-            )));
+            ))
+            .hint("run the shards again under a new --group, or merge the right runs by their hashes"));
         }
         let numbers = self.renumber(&other.plan, [ours, theirs])?;
         let (part, first_process) = (whole.parts.len() as u32, whole.processes.len() as u32);

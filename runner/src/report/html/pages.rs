@@ -145,7 +145,7 @@ fn run(digest: Digest, Run { bundle, summary, .. }: &Run) -> Markup {
         h2 { "Suites" }
         div .card { table { @for (name, suite) in &summary.suites {
             tr { td { b { (printable(name, false)) } } td {
-                (suite.counts) @if suite.problems > 0 { "; " (suite.problems) " errors outside any case" }
+                (suite.counts) @if suite.problems > 0 { "; errors outside any case: " (suite.problems) }
                 @for (case, status) in &suite.notable { div { span .chip.(tone(*status)) { (status) } " " code { (printable(case, false)) } } }
             } }
         } } }

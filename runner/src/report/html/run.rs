@@ -70,7 +70,7 @@ fn changes(diff: &RunDiff) -> Markup {
                 (more(cases.len(), LISTED))
             }
         }
-        p .dim { (diff.new_failures.len()) " new failures; " (diff.added) " cases added, and " (diff.removed) " removed" }
+        p .dim { "Cases: " (diff.new_failures.len()) " newly failing, " (diff.added) " added, " (diff.removed) " removed" }
     }
 }
 

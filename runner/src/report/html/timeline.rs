@@ -34,7 +34,7 @@ pub(super) fn section(record: &Record) -> Markup {
         html! {
             rect .(if failed { "bad" } else { "good" }) x=(step) height="1"
                 width=(format!("{:.1}", (took.as_secs_f64() * scale - 1.0).max(1.0))) {
-                title { (suite) ": " (process.start.cases.len()) " cases in " (seconds(took)) }
+                title { (suite) ": a batch of " (process.start.cases.len()) ", in " (seconds(took)) }
             }
         }
     };
