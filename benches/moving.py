@@ -1,5 +1,6 @@
 """Packing and moving two nights of a build, beside tar with zstd, casync and nginx."""
 
+import filecmp
 import socket
 import subprocess
 import threading
@@ -116,6 +117,17 @@ def casync(first: Path, second: Path) -> None:
     for night in [first, second]:
         made = timed(f"casync make --store=chunks night.caidx '{night}'")
         print(f"| casync make, after which the store holds {size('chunks')} | {made.seconds:.1f} s | | |", flush=True)
+
+
+def patch_from(first: Path, second: Path) -> None:
+    """The bytes of a zstd patch for each changed file, against the file of the same path if there is one."""
+    total = 0
+    for new in (path for path in second.rglob("*") if path.is_file() and not path.is_symlink()):
+        old = first / new.relative_to(second)
+        if not old.is_file() or not filecmp.cmp(old, new, shallow=False):
+            against = [f"--patch-from={old}"] if old.is_file() else []
+            total += len(subprocess.check_output(["zstd", "-qq", "-3", "-c", *against, str(new)]))
+    print(f"| zstd -3 --patch-from moves {total / 1e6:.1f} MB | | | |", flush=True)
 
 
 def cut_headers() -> None:
