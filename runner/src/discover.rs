@@ -15,7 +15,7 @@ use rockrun_registry::Context;
 
 use crate::{
     Error, Result, Session,
-    framework::{self, Folder, ListError, Lister, Listing},
+    framework::{self, Flags, Folder, ListError, Lister, Listing},
     launch::{Placement, gpus_wanted},
     plan::Decision,
     process,
@@ -32,6 +32,8 @@ const SHOWN: u64 = 16 << 10;
 #[derive(Clone, Default)]
 pub(crate) struct Discovered {
     pub listing: Arc<Listing>,
+    /// How many of its cases are not disabled.
+    pub enabled: usize,
     /// How long the listing took, which is the best first guess at a process's start-up.
     pub startup: Duration,
     /// A message, and what the process printed.
@@ -201,7 +203,8 @@ impl Session<'_> {
         let message = match framework::of(suite.kind).list(suite, launch, &mut processes) {
             Ok(listing) if !listing.is_empty() => {
                 let startup = processes.last.as_ref().map(|(_, took)| *took).unwrap_or_default();
-                return Ok(Discovered { listing: Arc::new(listing.number_twins()), startup, failure: None });
+                let enabled = listing.iter().filter(|case| !case.flags.has(Flags::DISABLED)).count();
+                return Ok(Discovered { listing: Arc::new(listing.number_twins()), enabled, startup, failure: None });
             }
             Ok(_) => "it lists no cases".into(),
             Err(ListError::Suite(why)) => format!("cannot list its cases: {why}"),

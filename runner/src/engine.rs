@@ -83,7 +83,7 @@ impl Engine<'_> {
                 stopping.store(stop.is_some(), Ordering::Relaxed);
                 while let Some(batch) = stop.is_none().then(|| dispatcher.next(began.elapsed().as_secs_f64())).flatten()
                 {
-                    let (process, Batch { suite, round, cases, seat, origin }) =
+                    let (process, Batch { suite, round, cases, seat, origin, .. }) =
                         (journal.record.processes.len() as u32, batch.clone());
                     let devices = seat.devices.iter().map(|&at| self.session.host.devices[at].gpu.id.clone()).collect();
                     self.write(

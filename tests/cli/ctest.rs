@@ -336,3 +336,43 @@ fn a_rocm_install_tree_runs_by_tier_and_architecture() {
     assert_eq!(world.results("t --tier comprehensive").expect(0).cases().len(), 3);
     world.rockrun("t --tier standard --arch gfx94X").expect(3).says("contradicts");
 }
+
+#[test]
+fn a_small_binary_that_ctest_runs_whole_is_split_only_once_it_proves_slow() {
+    let world = World::new();
+    world.install(fixtures::gtest(), "dist/standin");
+    world.write(
+        "dist/CTestTestfile.cmake",
+        "add_test(quick standin A.pass*40 B.DISABLED_fail)\nadd_test(slow standin C.nap*16)\nadd_test(many standin D.pass*300)",
+    );
+    world.rockrun("pack dist --tag t").expect(0);
+    let processes = |entry: &str| world.results(&format!("t -j8 -R {entry}")).expect(0).processes().len();
+    assert_eq!([processes("quick"), processes("quick"), processes("slow")], [1, 1, 1]);
+    assert!(processes("slow") > 1);
+    world.shell("rm -r store/timings");
+    assert!(processes("many") > 1);
+}
+
+#[test]
+#[ignore = "builds GoogleTest's own tests, which takes minutes"]
+fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
+    let world = World::plain();
+    world.shell(
+        "cp -r /usr/src/googletest src
+         cmake -S src -B build -Dgtest_build_tests=ON -DBUILD_GMOCK=OFF
+         cmake --build build -j$(nproc)",
+    );
+    let theirs = ctest_verdicts(&world, "build", "-j2");
+    assert!(theirs.len() >= 45, "{theirs:?}");
+    world.rockrun("pack build src --tag t").expect(0);
+    world.shell("rm -r build src");
+    let verdict = |entry: &String| match world.rockrun(&format!("t -j8 -R '^{entry}$'")).code {
+        0 => "passed",
+        1 => "failed",
+        4 => "skipped",
+        _ => "not run",
+    };
+    let ours: BTreeMap<String, &str> = theirs.keys().map(|entry| (entry.clone(), verdict(entry))).collect();
+    assert_eq!(ours, theirs);
+    assert!(world.results("t").expect(0).cases().len() > 1_000);
+}

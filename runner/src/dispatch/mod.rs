@@ -31,7 +31,15 @@ pub(crate) struct Queue {
     pub drag: f64,
     /// The recorded process that it repeats. Its cases then go in one process as they are, and nothing is run again.
     pub origin: Option<u32>,
+    /// How many cases it has, if they are all of their binary's and are to stay in one process.
+    pub whole: Option<usize>,
     pub work: Vec<Work>,
+}
+
+impl Queue {
+    fn is_spread_over(&self, lanes: u32) -> bool {
+        lanes > 1 && self.origin.is_none() && self.whole.is_none()
+    }
 }
 
 /// Something that waits for others: a suite in a run, a process in a replay.
@@ -49,6 +57,8 @@ pub(crate) struct Batch {
     pub round: u32,
     /// In ascending order.
     pub cases: Vec<u32>,
+    /// They are what the binary runs when it is given no filter.
+    pub is_whole: bool,
     pub seat: Seat,
 }
 
@@ -135,7 +145,7 @@ impl<'a> Dispatcher<'a> {
             Backlog::new(
                 work,
                 &pace(queue),
-                (lanes > 1 && queue.origin.is_none()).then(|| waiting[queue.needs.class()] / lanes as f64),
+                queue.is_spread_over(lanes).then(|| waiting[queue.needs.class()] / lanes as f64),
             )
         };
         let backlogs = queues.iter_mut().map(backlog).collect::<Vec<_>>();
@@ -211,13 +221,14 @@ impl<'a> Dispatcher<'a> {
         let firsts =
             self.ready.iter().filter(|(needs, _)| self.places.can_seat(needs)).filter_map(|(_, ready)| ready.first());
         let (_, at) = *firsts.min()?;
-        let Queue { suite, round, needs, max_batch, drag, origin, .. } = self.queues[at].clone();
+        let Queue { suite, round, needs, max_batch, drag, origin, whole, .. } = self.queues[at].clone();
         let lanes = self.places.lanes(&needs);
         let alongside =
             self.running.values().filter(|running| self.queues[running.queue].needs.class() == needs.class());
         let in_flight: f64 =
             alongside.map(|running| (running.expected_end - now).clamp(0.0, running.expected_work)).sum();
-        let share = (lanes > 1 && origin.is_none()).then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
+        let share =
+            self.queues[at].is_spread_over(lanes).then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
             let work = backlog.take(pace, share, max_batch.min(pace.most_under(drag)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();
@@ -228,7 +239,7 @@ impl<'a> Dispatcher<'a> {
         let seat = self.places.seat(&needs);
         self.running
             .insert(seat.slot, Running { queue: at, work, expected_end: now + startup + expected_work, expected_work });
-        Some(Batch { origin, suite, round, cases, seat })
+        Some(Batch { origin, suite, round, is_whole: whole == Some(cases.len()), cases, seat })
     }
 
     /// Whether a case with this verdict is now certain to fail the run.

@@ -46,6 +46,11 @@ pub(crate) trait Framework: Sync {
     /// Makes `launch` run these cases and no others. There is at least one.
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing);
 
+    /// The same, where the cases are just those that the binary runs unasked.
+    fn select_all(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
+        self.select(launch, cases, listed);
+    }
+
     fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a>;
 
     /// Cases with the same fixture share set-up, and are kept together when that costs little.

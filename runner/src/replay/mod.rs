@@ -263,7 +263,6 @@ impl<'a> Replay<'a> {
             let needs = Needs { gpus: session.gpus_as_recorded(original, process), resources: Vec::new(), ..needs };
             let work = cases.iter().map(|&case| Work { case, ..Work::default() }).collect();
             queues.push(Queue {
-                drag: 0.0,
                 stage,
                 suite: start.suite,
                 round,
@@ -271,6 +270,7 @@ impl<'a> Replay<'a> {
                 max_batch: usize::MAX,
                 origin: Some(process),
                 work,
+                ..Queue::default()
             });
             let before = self.workspace(start.suite, round).and_then(|workspace| latest.insert(workspace, stage));
             stages.push(Stage { after: before.into_iter().collect(), set_up_by: Vec::new() });
