@@ -37,6 +37,11 @@ pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// The variables that are text.
+fn environment() -> impl Iterator<Item = (String, String)> {
+    env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+}
+
 pub fn paths(name: &str) -> Vec<PathBuf> {
     env::var_os(name)
         .map(|list| env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect())
@@ -45,14 +50,19 @@ pub fn paths(name: &str) -> Vec<PathBuf> {
 
 pub fn access() -> Access {
     let [token, read_token] = TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
-    let aws = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+
     let login = |host: &str| match docker_credential::get_credential(host)
         .or_else(|_| docker_credential::get_podman_credential(host))
     {
         Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => Some((user, password)),
         _ => None,
     };
-    Access { token, read_token, aws: aws.filter(|(name, _)| name.starts_with("AWS_")).collect(), login: Some(login) }
+    Access {
+        token,
+        read_token,
+        aws: environment().filter(|(name, _)| name.starts_with("AWS_")).collect(),
+        login: Some(login),
+    }
 }
 
 /// The data folder and not the cache folder, since it may hold the only copy of a run.
@@ -149,8 +159,7 @@ impl Context {
                 .and_then(|_| signal_hook::flag::register(signal, self.interrupt.clone()))
                 .doing(|| "handle signals")?;
         }
-        let env: BTreeMap<String, String> =
-            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect();
+        let env: BTreeMap<String, String> = environment().collect();
         let private = [env::home_dir(), Some(self.store.path().to_owned())]
             .into_iter()
             .flatten()
@@ -183,14 +192,8 @@ impl Context {
 fn variables(args: &HostArgs, env: &BTreeMap<String, String>) -> Result<Variables> {
     let mut given = Vec::new();
     for path in &args.env_file {
-        let text = std::fs::read_to_string(path)
-            .map_err(|why| Error::input(format!("cannot read {}: {why}", path.display())))?;
-        let lines = text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .map(str::trim)
-            .zip(1..)
-            .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        let text = rockrun_registry::read_text(path)?;
+        let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
         given.extend(lines.map(|(line, number)| {
             (line.trim_start_matches("export ").to_owned(), format!("{}:{number}", path.display()), true)
         }));

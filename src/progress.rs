@@ -139,11 +139,7 @@ impl Observer for Display {
                 header.host.level
             ));
         } else if !self.brief.load(Ordering::Relaxed) {
-            let gpus = header
-                .host
-                .gpus
-                .first()
-                .map_or("no GPU".into(), |gpu| format!("{} x {} ({})", header.host.gpus.len(), gpu.name, gpu.arch));
+            let gpus = header.host.gpus_in_words();
             let shard = if header.shard.total > 1 { format!(", shard {}", header.shard) } else { String::new() };
             let (name, bundle, seed, level) =
                 (&header.bundle_name, header.bundle.short(), header.seed, header.host.level);
@@ -178,11 +174,7 @@ impl Observer for Display {
                         format!("{} {}", record.plan.suite(attempt.case).name, record.plan.name(attempt.case)),
                     )
                 }
-                Event::Problem(problem) => (
-                    Status::Failed,
-                    "error",
-                    format!("{}: {}", record.plan.suites[problem.suite as usize].name, problem.message),
-                ),
+                Event::Problem(problem) => (Status::Failed, "error", record.problem_title(problem)),
                 Event::DeviceLost { device, why, .. } => (Status::Failed, "retired", format!("{device}: {why}")),
                 _ => continue,
             };

@@ -67,7 +67,7 @@ impl<'a> Reports<'a> {
 
     pub fn subject<'s>(&'s self, digest: Digest, record: &'s Record) -> Subject<'s> {
         Subject {
-            baseline: self.baseline.as_ref().map(|(digest, record)| (*digest, record)),
+            since: self.baseline.as_ref().map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
             ..Subject::new(digest, record)
         }
     }
@@ -155,8 +155,7 @@ pub fn print(subject: &Subject) {
         problem.process.iter().for_each(|_| out(format_args!("  {}", subject.replay_command(None))));
     }
     out("");
-    if let Some((digest, baseline)) = subject.baseline {
-        let diff = RunDiff::new(baseline, record);
+    if let Some((digest, diff)) = &subject.since {
         out(format_args!(
             "since {}: {}, {} fixed",
             digest.short(),
@@ -185,13 +184,14 @@ pub fn conclude(subject: &Subject) {
         }
         None => {}
     }
-    let verdict = match record.outcome() {
-        Outcome::Passed => coloured(Status::Passed, "PASSED").bold(),
-        Outcome::Failed => coloured(Status::Failed, "FAILED"),
-        Outcome::CouldNotRun => coloured(Status::Failed, "INCOMPLETE"),
-        Outcome::NothingRan if counts.total() == 0 => coloured(Status::NotRun, "NOTHING MATCHED"),
-        Outcome::NothingRan => coloured(Status::NotRun, "NOTHING RAN"),
+    let outcome = record.outcome();
+    let word = if outcome == Outcome::NothingRan && counts.total() == 0 { "Nothing matched" } else { outcome.title() };
+    let like = match outcome {
+        Outcome::Passed => Status::Passed,
+        Outcome::Failed | Outcome::CouldNotRun => Status::Failed,
+        Outcome::NothingRan => Status::NotRun,
     };
+    let verdict = coloured(like, word.to_uppercase()).bold();
     let errors = if record.problems.is_empty() {
         String::new()
     } else {

@@ -9,12 +9,11 @@ use std::{
 
 use bstr::{BString, ByteSlice};
 use rockrun_policy::sdk::glob_matches;
-use rockrun_registry::{Context, Digest, Fetcher, Scanned, Tree, scan};
+use rockrun_registry::{Context, Digest, Fetcher, Scanned, Tree, read_text, scan, split_path};
 
 use crate::{
     Alias, Error, Packer, Result,
     archive::{Archive, Member},
-    toml_file::read_text,
 };
 
 /// TheRock's artifacts begin with this list of folders, whose contents together make the tree.
@@ -64,11 +63,11 @@ pub(crate) fn join(folder: &[u8], path: &[u8]) -> BString {
 }
 
 pub(crate) fn parent(path: &[u8]) -> &[u8] {
-    path.rsplit_once_str("/").map_or(b"", |(folder, _)| folder)
+    split_path(path).0
 }
 
 pub(crate) fn file_name(path: &[u8]) -> &[u8] {
-    path.rsplit_once_str("/").map_or(path, |(_, name)| name)
+    split_path(path).1
 }
 
 impl Source {

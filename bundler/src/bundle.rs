@@ -1,6 +1,6 @@
 //! What one hash stands for. Field and variant order is the stored format.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use bstr::BString;
 use rockrun_registry::{Digest, Stored, codec::Format};
@@ -71,6 +71,13 @@ impl Base {
 }
 
 impl Alias {
+    /// The closest of `aliases` under which an absolute path lies, and the path in the tree that it then stands for.
+    pub fn locate<'a>(aliases: &'a [Self], path: &Path) -> Option<(&'a Self, BString)> {
+        let within = aliases.iter().filter_map(|alias| Some((alias, path.strip_prefix(&alias.outside).ok()?)));
+        let (alias, rest) = within.max_by_key(|(alias, _)| alias.outside.len())?;
+        Some((alias, crate::artifact::join(alias.inside.as_bytes(), rest.as_os_str().as_encoded_bytes())))
+    }
+
     /// Whether a tree may appear at this path without hiding what a sandbox needs.
     pub fn is_possible(outside: &str) -> bool {
         let mut names = outside.split('/').skip(1);

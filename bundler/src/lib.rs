@@ -23,4 +23,6 @@ pub use config::Project;
 pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
 pub use rules::PolicySource;
-pub use suite::{ARCH, Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, replace_path};
+pub use suite::{
+    ARCH, Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, TIERS, replace_path,
+};

@@ -10,6 +10,9 @@ pub const ROOT: &str = "${ROCKRUN_ROOT}";
 /// In a command, this stands for the GPU's target.
 pub const ARCH: &str = "${ROCKRUN_ARCH}";
 
+/// The labels by which ROCm sizes a run. A test of one tier is also in those after it.
+pub const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {

@@ -8,12 +8,11 @@ use std::{
     time::Duration,
 };
 
+use rockrun_registry::read_text;
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
 
 use crate::{Error, Result};
-
-const MAX_BYTES: u64 = 64 << 20;
 
 pub(crate) struct TomlFile {
     pub path: PathBuf,
@@ -42,16 +41,6 @@ impl From<Strings> for Vec<String> {
             Strings::Many(all) => all,
         }
     }
-}
-
-/// Reads a file that people edit.
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let unreadable = |why: &dyn Display| Error::input(format!("cannot read {}: {why}", path.display()));
-    if fs::metadata(path).map_err(|why| unreadable(&why))?.len() > MAX_BYTES {
-        return Err(unreadable(&format!("it is larger than {} MiB", MAX_BYTES >> 20)));
-    }
-    let text = fs::read_to_string(path).map_err(|why| unreadable(&why))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 /// The text of a value where a number or a switch is as natural as a string.

@@ -3,8 +3,9 @@
 
 mod compile;
 
-use std::{collections::HashMap, path::Path};
+use std::path::Path;
 
+use indexmap::IndexSet;
 use rayon::prelude::*;
 pub use rockrun_policy_sdk as sdk;
 use sdk::{
@@ -55,18 +56,13 @@ impl Policy {
     pub fn decide(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {
         let lots: Vec<Answer> =
             cases.par_chunks(LOT).map(|lot| self.ask(context, groups, lot)).collect::<Result<_, _>>()?;
-        let (mut whole, mut known) = (Answer::default(), HashMap::new());
+        let (mut decisions, mut cases) = (IndexSet::new(), Vec::new());
         for lot in lots {
-            let intern = |rulings: Vec<Ruling>| {
-                *known.entry(rulings).or_insert_with_key(|rulings| {
-                    whole.decisions.push(rulings.clone());
-                    whole.decisions.len() as u32 - 1
-                })
-            };
-            let numbers: Vec<u32> = lot.decisions.into_iter().map(intern).collect();
-            whole.cases.extend(lot.cases.iter().map(|&at| numbers[at as usize]));
+            let numbers: Vec<u32> =
+                lot.decisions.into_iter().map(|rulings| decisions.insert_full(rulings).0 as u32).collect();
+            cases.extend(lot.cases.iter().map(|&at| numbers[at as usize]));
         }
-        Ok(whole)
+        Ok(Answer { decisions: Vec::from_iter(decisions), cases })
     }
 
     fn ask(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {

@@ -16,6 +16,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps};
 use crate::{
     Context, Digest, Entry, Error, Fetcher, Node, Object, Result, Tree,
     cache::{Cache, Slot, file_mode},
+    split_path,
     stamp::Stamp,
 };
 
@@ -38,10 +39,6 @@ struct Layout<'a> {
 
 fn os_path(path: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(if path.is_empty() { b"." } else { path }))
-}
-
-fn split(path: &[u8]) -> (&[u8], &[u8]) {
-    path.rsplit_once_str("/").unwrap_or((b"", path))
 }
 
 impl Fetcher<'_> {
@@ -93,7 +90,7 @@ impl Layout<'_> {
         let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return false };
         let mut subfolders = HashMap::<&[u8], usize>::default();
         for (folder, _) in &self.folders[1..] {
-            *subfolders.entry(split(folder).0).or_default() += 1;
+            *subfolders.entry(split_path(folder).0).or_default() += 1;
         }
         let check = |folder: &BStr, entries: &[&Entry]| -> io::Result<bool> {
             let own = Stamp::from(rustix::fs::statat(&root, os_path(folder), AtFlags::SYMLINK_NOFOLLOW)?);
@@ -108,7 +105,7 @@ impl Layout<'_> {
     }
 
     fn holds(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<bool> {
-        let name = os_path(split(&entry.path).1);
+        let name = os_path(split_path(&entry.path).1);
         let stamp = Stamp::from(rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?);
         Ok(match &entry.node {
             Node::Symlink(target) => dir.read_link_contents(name)?.as_os_str().as_bytes() == target.as_bytes(),
@@ -134,7 +131,7 @@ impl Layout<'_> {
     }
 
     fn place(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<()> {
-        let name = os_path(split(&entry.path).1);
+        let name = os_path(split_path(&entry.path).1);
         match &entry.node {
             Node::Symlink(target) => dir.symlink_contents(os_path(target), name)?,
             Node::File { size: 0, executable, .. } => {

@@ -199,16 +199,13 @@ impl Upload<'_> {
             Ok(())
         })?;
 
-        let (placed, mut numbers) = (placed.into_inner().unwrap(), HashMap::default());
-        let mut index = Index { packs: Vec::new(), ..local };
+        let (placed, mut numbers) = (placed.into_inner().unwrap(), indexmap::IndexSet::new());
+        let mut index = local;
         for (frame, id) in index.frames.iter_mut().zip(&ids) {
             let (pack, extent) = placed[id];
-            let pack = *numbers.entry(pack).or_insert_with(|| {
-                index.packs.push(pack);
-                index.packs.len() as u32 - 1
-            });
-            frame.extent = Extent { pack, ..extent };
+            frame.extent = Extent { pack: numbers.insert_full(pack).0 as u32, ..extent };
         }
+        index.packs = Vec::from_iter(numbers);
         self.object(object)?;
         self.put(Area::Indexes, digest, index.encode().into())
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
 
-use crate::{Area, Digest, Error, Fetcher, Result, remote::Remote};
+use crate::{Area, Digest, Error, Fetcher, Result, read_text, remote::Remote};
 
 const NAMESPACE: &str = "rockrun";
 
@@ -14,10 +14,6 @@ pub struct SigningKey(PrivateKey);
 pub struct Signers {
     keys: Vec<PublicKey>,
     source: String,
-}
-
-fn read(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).map_err(|why| Error::Invalid(format!("cannot read {}: {why}", path.display())))
 }
 
 /// An object's signatures: each is a line, which is its PEM form with `|` for newline.
@@ -42,7 +38,7 @@ pub(crate) fn copy_signatures(from: &dyn Remote, to: &dyn Remote, digest: Digest
 
 impl SigningKey {
     pub fn read(path: &Path) -> Result<Self> {
-        match PrivateKey::from_openssh(read(path)?.trim()) {
+        match PrivateKey::from_openssh(read_text(path)?.trim()) {
             Ok(key) if key.is_encrypted() => {
                 Err(Error::Invalid(format!("{} has a passphrase; sign with a key that has none", path.display())))
             }
@@ -65,8 +61,8 @@ impl SigningKey {
 impl Signers {
     /// Reads lines of `PRINCIPALS [namespaces="…"] KEY`, as `ssh-keygen` does. Other options would narrow the trust, so are refused.
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, mut keys) = (read(path)?, Vec::new());
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
+        let (text, mut keys) = (read_text(path)?, Vec::new());
+        let lines = text.lines().map(str::trim).zip(1..);
         for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')) {
             let mut words = line.split_whitespace().skip(1).peekable();
             let namespaces = words.next_if(|word| {

@@ -55,6 +55,11 @@ pub struct TagEntry {
     pub time: u64,
 }
 
+/// Seconds since 1970.
+pub fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
 impl TagEntry {
     pub(crate) fn parse(line: &str) -> Option<Self> {
         let (digest, time) = line.split_once(' ')?;
@@ -75,7 +80,7 @@ impl dyn Remote + '_ {
 
     /// Points a tag at `digest`, or adds it to a group. Racing writers all get their line.
     pub fn record(&self, key: &Key, digest: Digest) -> Result<()> {
-        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        let time = now();
         retrying(self, || match self.history(key)?.last() {
             Some(last) if last.digest == digest => Ok(()),
             _ => self.append(key, &format!("{digest} {time}")),

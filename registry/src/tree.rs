@@ -71,6 +71,11 @@ pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
     }
 }
 
+/// A path's folder and its last name. The root's path is empty.
+pub fn split_path(path: &[u8]) -> (&[u8], &[u8]) {
+    path.rfind_byte(b'/').map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
+}
+
 fn is_inside(path: &[u8], folder: &[u8]) -> bool {
     path.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
 }

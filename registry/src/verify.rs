@@ -68,7 +68,11 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         let slots: Vec<_> =
             tree.entries().iter().zip(Slot::of(&tree)).filter_map(|(entry, slot)| Some((entry, slot?))).collect();
         progress.expect(tree.totals().1);
-        let check = |slot: &Slot| (cache.rehash(slot), progress.advance(slot.size)).0;
+        let check = |slot: &Slot| {
+            let state = cache.rehash(slot);
+            progress.advance(slot.size);
+            state
+        };
         let states: Vec<Option<bool>> = slots.par_iter().map(|(_, slot)| check(slot)).collect();
         let corrupt: Vec<_> =
             slots.iter().zip(&states).filter(|(_, state)| **state == Some(false)).map(|(slot, _)| slot).collect();

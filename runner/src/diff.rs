@@ -50,8 +50,7 @@ pub struct RunDiff<'a> {
 /// All of a bundle's artifacts, laid over one another.
 pub fn whole_tree(fetcher: &Fetcher, bundle: &Bundle) -> Result<Tree> {
     let trees = bundle.artifacts.iter().map(|artifact| fetcher.get(artifact.tree)).collect::<Result<Vec<Tree>, _>>()?;
-    Tree::merge(&trees)
-        .map_err(|conflict| Error::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path)))
+    Ok(Tree::merge(&trees)?)
 }
 
 /// A built-in policy's rules; none for another module.
@@ -113,9 +112,9 @@ impl BundleDiff {
 
 impl<'a> RunDiff<'a> {
     pub fn new(before: &Record, after: &'a Record) -> Self {
-        let mut earlier: HashMap<(&str, &str), (Status, Duration)> = HashMap::default();
-        let time =
-            |case: &Case| case.telling().map(|attempt| Duration::from_micros(attempt.microseconds)).unwrap_or_default();
+        let mut earlier: HashMap<(&str, &str), (Status, Duration)> =
+            HashMap::with_capacity_and_hasher(before.plan.cases.len(), Default::default());
+        let time = Case::telling_time;
         for case in before.cases() {
             // Imported suites may share a name, and their cases too; the worst stands for all.
             let known = earlier.entry((case.suite, case.name)).or_insert((case.status, time(&case)));

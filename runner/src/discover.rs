@@ -110,16 +110,18 @@ impl Session<'_> {
         let (mut found, mut to_list) = (HashMap::default(), Vec::new());
         let mut earlier = earlier.map(|record| self.listings_of(record));
         for &at in suites {
-            match (self.listings.as_ref().and_then(|known| known.get(&at)), &mut earlier) {
-                _ if self.bundle.suites[at as usize].kind == Kind::Command => {
-                    drop(found.insert(at, self.list(at, Vec::new(), seed)?))
+            let known = if self.bundle.suites[at as usize].kind == Kind::Command {
+                Some(self.list(at, Vec::new(), seed)?)
+            } else if let Some(earlier) = &mut earlier {
+                Some(Discovered { listing: Arc::new(earlier.remove(&at).unwrap_or_default()), ..Discovered::default() })
+            } else {
+                self.listings.as_ref().and_then(|known| known.get(&at)).cloned()
+            };
+            match known {
+                Some(known) => {
+                    found.insert(at, known);
                 }
-                (_, Some(earlier)) => drop(found.insert(
-                    at,
-                    Discovered { listing: Arc::new(earlier.remove(&at).unwrap_or_default()), ..Discovered::default() },
-                )),
-                (Some(known), _) => drop(found.insert(at, known.clone())),
-                (None, None) => to_list.push(at),
+                None => to_list.push(at),
             }
         }
         self.load(to_list.iter().copied())?;

@@ -61,3 +61,9 @@ impl From<rockrun_policy::Error> for Error {
         Self::cannot_run(error).hint("`rockrun pack --from` gives the bundle another policy")
     }
 }
+
+impl From<registry::Conflict> for Error {
+    fn from(conflict: registry::Conflict) -> Self {
+        Self::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
+    }
+}

@@ -98,23 +98,23 @@ struct Sources {
     closed: Option<Instant>,
 }
 
-/// Reads what is there now, but not for ever. Returns how much, or `None` at the end of the input.
-fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<Option<usize>> {
+/// Reads what is there now, but not for ever. False at the end of the input.
+fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<bool> {
     let mut total = 0;
     while total < 8 * PIPE_SIZE {
         match source.read(buffer) {
-            Ok(0) => return Ok(None),
+            Ok(0) => return Ok(false),
             Ok(len) => {
                 each(&buffer[..len]);
                 total += len;
             }
             Err(why) if why.kind() == io::ErrorKind::WouldBlock => break,
-            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
+            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(false),
             Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
             Err(why) => return Err(why),
         }
     }
-    Ok(Some(total))
+    Ok(true)
 }
 
 impl Sources {
@@ -134,23 +134,22 @@ impl Sources {
         Ok(())
     }
 
-    fn read_channel(&mut self, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<usize> {
+    fn read_channel(&mut self, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
         self.accept()?;
-        let mut total = self.fifo.as_ref().map(|fifo| drain(fifo, buffer, each)).transpose()?.flatten().unwrap_or(0);
+        if let Some(fifo) = &self.fifo {
+            drain(fifo, buffer, each)?;
+        }
         for (at, slot) in self.streams.iter_mut().enumerate() {
             let Some(stream) = slot else { continue };
             // The sender holds small writes back until the last is acknowledged.
             let _ = rustix::net::sockopt::set_tcp_quickack(&*stream, true);
-            match drain(&*stream, buffer, &mut |bytes| {
-                if at == 0 {
-                    each(bytes)
-                }
-            })? {
-                Some(len) => total += len,
-                None => (*slot, self.closed) = (None, self.closed.or((at == 0).then(Instant::now))),
+            let is_open = if at == 0 { drain(&*stream, buffer, each) } else { drain(&*stream, buffer, &mut |_| {}) };
+            if !is_open? {
+                *slot = None;
+                self.closed = self.closed.or((at == 0).then(Instant::now));
             }
         }
-        Ok(total)
+        Ok(())
     }
 
     /// Delivers all that has been written, the channel first. Returns how many bytes that was.
@@ -162,15 +161,19 @@ impl Sources {
     ) -> io::Result<usize> {
         let mut total = 0;
         loop {
-            let mut heard = 0;
-            self.read_channel(buffer, &mut |bytes| (heard += bytes.len(), follower.channel(bytes, tracker)).1)?;
-            let printed = self.pipe.as_ref().map(|pipe| {
-                drain(pipe, buffer, &mut |bytes| (total += bytes.len(), follower.output(bytes, tracker)).1)
-            });
-            if printed.transpose()? == Some(None) {
+            self.read_channel(buffer, &mut |bytes| {
+                total += bytes.len();
+                follower.channel(bytes, tracker);
+            })?;
+            let mut print = |bytes: &[u8]| {
+                total += bytes.len();
+                follower.output(bytes, tracker);
+            };
+            if let Some(pipe) = &self.pipe
+                && !drain(pipe, buffer, &mut print)?
+            {
                 self.pipe = None;
             }
-            total += heard;
             // A process connects, and greets, before it prints its first marker. If it did both
             // just now, the greeting must be delivered before that marker is judged.
             self.accept()?;

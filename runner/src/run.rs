@@ -118,7 +118,7 @@ impl Session<'_> {
             bundle: self.digest,
             bundle_name: self.bundle.name.clone(),
             seed: 0,
-            started: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
+            started: rockrun_registry::now(),
             host,
             selection: String::new(),
             shard: Shard::WHOLE,

@@ -304,10 +304,7 @@ impl<'a> Session<'a> {
     /// `part` is the folder of the patch that applies.
     fn check_out(&self, mut layers: Vec<Digest>, part: &str) -> Result<Checkout> {
         let mut trees = layers.par_iter().map(|&layer| self.fetcher.get(layer)).collect::<Result<Vec<Tree>, _>>()?;
-        let conflict = |conflict: rockrun_registry::Conflict| {
-            Error::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
-        };
-        let mut tree = if trees.len() == 1 { trees.remove(0) } else { Tree::merge(&trees).map_err(conflict)? };
+        let mut tree = if trees.len() == 1 { trees.remove(0) } else { Tree::merge(&trees)? };
         if let Some(digest) = self.patch {
             let patch: Tree = self.fetcher.get(digest)?;
             let moved = |entry: &Entry| Entry { path: entry.path[part.len() + 1..].into(), node: entry.node.clone() };

@@ -1,7 +1,5 @@
 //! `rockrun diff`.
 
-use std::time::Duration;
-
 use clap::Args;
 use rockrun_bundler::Bundle;
 use rockrun_runner::{
@@ -48,19 +46,13 @@ fn print_runs(before: &Record, after: &Record) {
     section("new failures", diff.new_failures.iter().map(line));
     section("fixes", diff.fixes.iter().map(line));
     section("no longer run", diff.dropped.iter().map(line));
-    let now = |case: &Case| seconds(Duration::from_micros(case.telling().map_or(0, |attempt| attempt.microseconds)));
     section(
         "slowdowns",
-        diff.slowdowns
-            .iter()
-            .map(|(case, took)| format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), now(case))),
+        diff.slowdowns.iter().map(|(case, took)| {
+            format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), seconds(case.telling_time()))
+        }),
     );
-    section(
-        "host",
-        diff.host
-            .iter()
-            .map(|difference| format!("{}: {} -> {}", difference.what, difference.before, difference.after)),
-    );
+    section("host", diff.host.iter().map(ToString::to_string));
     let [old, new] = [before, after].map(|record| record.header().bundle);
     if old != new {
         out(format_args!("the bundles differ: rockrun diff {} {}", old.short(), new.short()));

@@ -1,9 +1,6 @@
 //! `rockrun list`, `explain` and `policy check`: what would run, and why.
 
-use std::{
-    path::PathBuf,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use rockrun_policy::sdk::{Action, glob_matches};
@@ -80,13 +77,12 @@ struct Preview {
     host: HostArgs,
 }
 
-fn read_profile(path: &PathBuf) -> Result<Vec<Gpu>> {
+fn read_profile(path: &std::path::Path) -> Result<Vec<Gpu>> {
     let invalid = |why: &dyn std::fmt::Display| {
         Error::input(format!("cannot read {}: {why}", path.display())).hint("`rockrun host --json` writes a profile")
     };
-    let text = std::fs::read_to_string(path).map_err(|why| invalid(&why))?;
-    let profile: serde_json::Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|why| invalid(&why))?;
+    let text = rockrun_registry::read_text(path)?;
+    let profile: serde_json::Value = serde_json::from_str(&text).map_err(|why| invalid(&why))?;
     serde_json::from_value(profile["gpus"].clone()).map_err(|why| invalid(&why))
 }
 
@@ -94,8 +90,10 @@ impl Preview {
     /// The plan, and whether every suite could be listed.
     fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Plan, bool)> {
         let (setup, selection) = (context.setup(&self.host)?, self.selection.selection());
-        let (profile, earlier) =
-            (self.profile.as_ref().map(read_profile).transpose()?, context.optional_record(self.cases_from.as_ref())?);
+        let (profile, earlier) = (
+            self.profile.as_deref().map(read_profile).transpose()?,
+            context.optional_record(self.cases_from.as_ref())?,
+        );
         let (arch, cases_from) = (self.selection.arch.as_deref(), earlier.as_ref().map(|(_, record)| record));
         let options = PlanOptions {
             arch,
@@ -210,7 +208,7 @@ impl Policy {
         let Self::Check(check) = self;
         let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
         let mut session = Session::open(&setup, context.resolve(&check.reference)?)?;
-        let today = terminal::date(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs());
+        let today = terminal::date(rockrun_registry::now());
         let findings = check_policy(
             &mut session,
             earlier.as_ref().map(|(_, record)| record),

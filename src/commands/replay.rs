@@ -113,9 +113,7 @@ impl Replay {
         if reports.leaves_stdout() {
             comparisons.iter().enumerate().for_each(|(at, comparison)| print(&original, &record, comparison, at < 10));
             out(if replay.differences.is_empty() { "\nthe hosts do not differ" } else { "\nthe hosts differ:" });
-            replay.differences.iter().for_each(|difference| {
-                out(format_args!("  {}: {} -> {}", difference.what, difference.before, difference.after))
-            });
+            replay.differences.iter().for_each(|difference| out(format_args!("  {difference}")));
             summary::conclude(&subject);
         }
         reports.write(&subject)?;

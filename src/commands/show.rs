@@ -192,9 +192,7 @@ fn run((digest, record): &(Digest, Record), keyword: Option<&Expression>) -> Exi
     header.replay_of.iter().for_each(|original| out(format_args!("replay of: {original}")));
     for part in &record.parts {
         let host = &part.header.host;
-        let gpus = host.gpus.first().map_or("no GPU".into(), |gpu| {
-            format!("{} x {} ({}), driver {}", host.gpus.len(), gpu.name, gpu.arch, gpu.driver)
-        });
+        let gpus = host.gpus_in_words();
         out(format_args!(
             "host: {}, shard {}, {gpus}, kernel {}, sandbox {}",
             host.name, part.header.shard, host.kernel, host.level

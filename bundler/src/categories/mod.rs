@@ -9,9 +9,10 @@ use std::{
     time::Duration,
 };
 
+use rockrun_registry::read_text;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, toml_file::read_text};
+use crate::{Error, Result};
 
 /// Keys that only describe, in any dialect.
 const DESCRIPTIVE: [&str; 10] = [

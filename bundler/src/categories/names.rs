@@ -3,10 +3,7 @@
 use fancy_regex::Regex;
 
 use super::{Categories, Table};
-use crate::{Entry, Error, Result};
-
-/// A test of one tier is also in those after it.
-const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];
+use crate::{Entry, Error, Result, TIERS};
 
 /// Gives labels to the tests that match.
 pub(super) struct Labelling {

@@ -7,7 +7,7 @@ use bstr::ByteSlice;
 use super::Test;
 use crate::{
     Alias, EnvOp, Error, ROOT, Result,
-    artifact::Layers,
+    artifact::{Layers, file_name},
     replace_path,
     userland::{Linker, Place, is_uncapturable},
 };
@@ -119,7 +119,7 @@ impl Test {
                 && !SYSTEM.iter().any(|folder| Path::new(path).starts_with(folder))
                 && !SCRATCH.iter().any(|folder| Path::new(path) == Path::new(folder))
                 && !linker.view.aliases.iter().any(|alias| alias.outside.starts_with(path))
-                && !is_uncapturable(path.as_bytes().rsplit_str("/").next().unwrap_or_default())
+                && !is_uncapturable(file_name(path.as_bytes()))
                 && Path::new(path).exists()
         };
         texts.flat_map(|text| absolute_paths(text)).find(is_outside).map(PathBuf::from)

@@ -110,11 +110,8 @@ impl<'a> Linker<'a> {
             return (Place::Tree(inside.trim_start_with(|c| c == '/').into()), None);
         }
         let path = Path::new(OsStr::from_bytes(path));
-        let within = |alias| Some((alias, path.strip_prefix(&Alias::clone(alias).outside).ok()?));
-        match self.view.aliases.iter().filter_map(within).max_by_key(|(alias, _)| alias.outside.len()) {
-            Some((alias, rest)) => {
-                (Place::Tree(join(alias.inside.as_bytes(), rest.as_os_str().as_bytes())), Some(alias))
-            }
+        match Alias::locate(&self.view.aliases, path) {
+            Some((alias, inside)) => (Place::Tree(inside), Some(alias)),
             None => (Place::Host(path.to_owned()), None),
         }
     }

@@ -34,7 +34,7 @@ fn shape(path: &[u8]) -> Vec<u8> {
 
 /// The ways in which a file may be known again, the surest first.
 fn likenesses(path: &[u8]) -> [Vec<u8>; 4] {
-    let name = path.rsplit_str("/").next().unwrap_or(path);
+    let (_, name) = crate::split_path(path);
     [path.to_vec(), shape(path), name.to_vec(), shape(name)]
 }
 

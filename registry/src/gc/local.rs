@@ -63,7 +63,12 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
             );
         }
         let bytes = more.iter().filter_map(|file| files.get(file)).flatten().map(|(_, size)| size).sum();
-        Ok((bytes <= room).then(|| (kept_files.extend(more), unpacked.extend(trees), bytes).2))
+        if bytes > room {
+            return Ok(None);
+        }
+        kept_files.extend(more);
+        unpacked.extend(trees);
+        Ok(Some(bytes))
     };
 
     let (roots, mut only_copies) = (inventory.roots(), 0);

@@ -199,7 +199,10 @@ impl<'a> Dispatcher<'a> {
         let (queue, entry) = (&self.queues[at], (self.ranks[at], at));
         if self.backlogs[at].len() > 0 && self.progress[queue.stage as usize].waiting_for == 0 {
             self.ready.entry(queue.needs.clone()).or_default().insert(entry);
-        } else if self.ready.get_mut(&queue.needs).is_some_and(|ready| (ready.remove(&entry), ready.is_empty()).1) {
+        } else if let Some(ready) = self.ready.get_mut(&queue.needs)
+            && ready.remove(&entry)
+            && ready.is_empty()
+        {
             self.ready.remove(&queue.needs);
         }
     }

@@ -1,6 +1,7 @@
 //! The cases that a suite turned out to have.
 
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,8 +39,7 @@ pub(crate) struct Listing {
     names: String,
     /// Where each name ends, its tags' position in `tag_sets`, and its flags.
     items: Vec<(usize, u32, Flags)>,
-    pub tag_sets: Vec<Vec<String>>,
-    known_tags: HashMap<Vec<String>, u32>,
+    pub tag_sets: IndexSet<Vec<String>>,
 }
 
 #[derive(Clone, Copy)]
@@ -52,12 +52,7 @@ pub(crate) struct Listed<'a> {
 impl Listing {
     pub fn push(&mut self, name: &str, tags: Vec<String>, flags: Flags) {
         let same_as_last = self.items.last().map(|item| item.1).filter(|&last| self.tag_sets[last as usize] == tags);
-        let tags = same_as_last.unwrap_or_else(|| {
-            *self.known_tags.entry(tags).or_insert_with_key(|tags| {
-                self.tag_sets.push(tags.clone());
-                self.tag_sets.len() as u32 - 1
-            })
-        });
+        let tags = same_as_last.unwrap_or_else(|| self.tag_sets.insert_full(tags).0 as u32);
         self.names.push_str(name);
         self.items.push((self.names.len(), tags, flags));
     }
@@ -85,7 +80,10 @@ impl Listing {
         }
         let mut numbered = Self::default();
         for case in self.iter() {
-            let number = twins.get_mut(case.name).map_or(0, |count| (*count += 1, *count).1);
+            let number = twins.get_mut(case.name).map_or(0, |count| {
+                *count += 1;
+                *count
+            });
             let name = if number > 1 { format!("{} #{number}", case.name) } else { case.name.to_owned() };
             let flags = case.flags.with(Flags::TWIN, number > 0).with(Flags::NUMBERED, number > 1);
             numbered.push(&name, self.tag_sets[case.tags as usize].clone(), flags);

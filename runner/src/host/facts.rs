@@ -72,6 +72,12 @@ impl HostFacts {
         }
     }
 
+    /// Such as `2 x NVIDIA H100 (sm_90), driver 580.65`.
+    pub fn gpus_in_words(&self) -> String {
+        let describe = |gpu: &Gpu| format!("{} x {} ({}), driver {}", self.gpus.len(), gpu.name, gpu.arch, gpu.driver);
+        self.gpus.first().map_or("no GPU".into(), describe)
+    }
+
     fn described(&self) -> BTreeMap<String, String> {
         let gpu = |field: fn(&Gpu) -> String| self.gpus.first().map_or_else(|| "none".into(), field);
         let general = [
@@ -116,5 +122,11 @@ impl HostFacts {
             (self.kernel != after.kernel)
                 .then(|| format!("kernel {} may lay memory out differently from {}", after.kernel, self.kernel))
         }
+    }
+}
+
+impl std::fmt::Display for Difference {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}: {} -> {}", self.what, self.before, self.after)
     }
 }

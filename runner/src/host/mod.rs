@@ -109,7 +109,11 @@ impl Host {
             [Arc::new(amd::Amd), Arc::new(nvidia::Nvidia::default()), Arc::new(intel::Intel)];
         for vendor in vendors {
             let (around, mut next) = (around.clone(), host.clone());
-            match patiently(move || (vendor.find(&around, &mut next), next).1) {
+            let find = move || {
+                vendor.find(&around, &mut next);
+                next
+            };
+            match patiently(find) {
                 Some(next) => host = next,
                 None => host
                     .obstruct("a GPU driver does not answer", "look in the kernel's log; the machine may need a reset"),

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, thread, time::Duration};
 
 use foldhash::HashMap;
+use indexmap::IndexSet;
 use rockrun_bundler::{Entry, Kind, Suite};
 use rockrun_policy::{
     Policy,
@@ -81,7 +82,7 @@ struct Builder<'a> {
     options: &'a PlanOptions<'a>,
     selector: Selector<'a>,
     plan: Plan,
-    traits: Vec<Traits>,
+    traits: IndexSet<Traits>,
     notes: Vec<String>,
 }
 
@@ -117,7 +118,7 @@ impl Session<'_> {
             PlannedSuite { name: suite.name.clone(), rounds: if is_fixture { 1 } else { options.repeat } }
         });
         let plan = Plan { suites: suites.collect(), ..Plan::default() };
-        let mut builder = Builder { options, selector, plan, traits: Vec::new(), notes: Vec::new() };
+        let mut builder = Builder { options, selector, plan, traits: IndexSet::new(), notes: Vec::new() };
         let (mut problems, mut chosen) = (Vec::new(), vec![false; bundle.suites.len()]);
         let mut standbys = Vec::new();
         for &at in &candidates {
@@ -194,11 +195,11 @@ impl Builder<'_> {
         let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
         let coverage = Coverage::new(entries);
         let first_tags = self.plan.tag_sets.len() as u32;
-        self.plan.tag_sets.extend_from_slice(&listing.tag_sets);
+        self.plan.tag_sets.extend(listing.tag_sets.iter().cloned());
         let (mut used, mut covering) = (vec![false; entries.len()], Vec::new());
         // Cases with the same entries, tags and flags fare alike: their traits, the text for `-k`, and whether `-R` is theirs to pass.
         let mut alike = HashMap::<Vec<usize>, Option<(u32, String, bool)>>::default();
-        let mut known_traits = HashMap::<Traits, u32>::default();
+
         for case in listing.iter() {
             let tags = &listing.tag_sets[case.tags as usize];
             coverage.find(case.name, tags, case.flags, &mut covering);
@@ -217,9 +218,7 @@ impl Builder<'_> {
                         .chain(names)
                         .map(|text| text.to_lowercase() + "\n")
                         .collect();
-                    let number = *known_traits.entry(traits).or_insert_with_key(|traits| {
-                        (self.traits.push(traits.clone()), self.traits.len() as u32 - 1).1
-                    });
+                    let number = self.traits.insert_full(traits).0 as u32;
                     (number, around, selected.iter().all(|entry| entry.name.is_empty()))
                 });
                 alike.insert(covering.clone(), fate);
@@ -322,7 +321,7 @@ impl Builder<'_> {
                 .or_default()
                 .extend(first..first + cases.len() as u32);
         }
-        let mut known = HashMap::<Decision, u32>::default();
+        let mut known = IndexSet::new();
         for (xnack, ids) in by_xnack {
             let context = Context {
                 gpu: Gpu::for_policy(gpus, xnack),
@@ -342,12 +341,11 @@ impl Builder<'_> {
                         answer.decisions[rulings as usize].clone(),
                         self.options,
                     );
-                    *known.entry(decision).or_insert_with_key(|decision| {
-                        (self.plan.decisions.push(decision.clone()), self.plan.decisions.len() as u32 - 1).1
-                    })
+                    known.insert_full(decision).0 as u32
                 });
             }
         }
+        self.plan.decisions = Vec::from_iter(known);
         Ok(())
     }
 }

@@ -30,6 +30,11 @@ pub enum Finding {
     },
 }
 
+/// Where a rule is written.
+fn source(rule: &Rule) -> String {
+    rule.rulings.first().map(|ruling| ruling.source.clone()).unwrap_or_default()
+}
+
 /// `today` is written like 2027-06-30.
 pub fn check_policy(
     session: &mut Session,
@@ -47,7 +52,7 @@ pub fn check_policy(
         return Err(error.hint("use --cases-from with a run from a host that can list it"));
     }
     let mut findings = unused(&rules, &planned, session)?;
-    let source = |rule: &Rule| rule.rulings.first().map(|ruling| ruling.source.clone()).unwrap_or_default();
+
     let expired = rules.iter().filter(|rule| !rule.expires.is_empty() && rule.expires.as_str() < today);
     findings.extend(expired.map(|rule| Finding::Expired { source: source(rule), date: rule.expires.clone() }));
 
@@ -101,12 +106,7 @@ fn unused(rules: &[Rule], Planned { plan, .. }: &Planned, session: &Session) -> 
         let case = plan.cases[id as usize];
         let group = groups.entry((case.suite, case.tags)).or_insert_with(|| {
             let suite = &session.bundle.suites[case.suite as usize];
-            let labels: BTreeSet<_> = suite
-                .labels
-                .iter()
-                .chain(suite.entries.iter().flat_map(|entry| &entry.labels))
-                .chain(plan.tags(id))
-                .collect();
+            let labels: BTreeSet<_> = select::labels_of(suite).chain(plan.tags(id)).collect();
             Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
         });
         sources.extend(matcher.decide(&Case { name: plan.name(id), group }).into_iter().map(|ruling| ruling.source));
@@ -114,7 +114,7 @@ fn unused(rules: &[Rule], Planned { plan, .. }: &Planned, session: &Session) -> 
     }
     let mut findings = Vec::new();
     for ((rule, glob), hit) in globs.into_iter().zip(hit) {
-        let source = rule.rulings.first().map(|ruling| ruling.source.clone()).unwrap_or_default();
+        let source = source(rule);
         if !sources.contains(&source) {
             findings.push(Finding::MatchesNothing { source });
         } else if !hit {

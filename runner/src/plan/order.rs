@@ -86,7 +86,12 @@ impl Order {
         }
         let mut ready: Vec<usize> = (0..runs.len()).filter(|&at| waiting[at] == 0).collect();
         while let Some(done) = ready.pop() {
-            ready.extend(followers[done].iter().filter(|&&at| (waiting[at] -= 1, waiting[at] == 0).1));
+            for &at in &followers[done] {
+                waiting[at] -= 1;
+                if waiting[at] == 0 {
+                    ready.push(at);
+                }
+            }
         }
         let stuck: Vec<&str> =
             (0..runs.len()).filter(|&at| waiting[at] > 0).map(|at| suites[at].case_name()).take(10).collect();

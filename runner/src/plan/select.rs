@@ -4,13 +4,11 @@ use std::fmt;
 
 use foldhash::{HashMap, HashSet};
 use regex::bytes::Regex;
-use rockrun_bundler::{Bundle, Entry, Kind, Suite, cmake_regex};
+use rockrun_bundler::{Bundle, Entry, Kind, Suite, TIERS, cmake_regex};
 use rockrun_policy::sdk::glob_matches;
 
 use super::Expression;
 use crate::{Error, Result};
-
-const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];
 
 /// Labels of this form mark the entry that stands in for another on some GPUs.
 const GPU_LABEL: &str = "ex_gpu_";
@@ -44,7 +42,7 @@ pub(crate) struct Selector<'a> {
     gpu_labels: HashMap<&'a str, String>,
 }
 
-fn labels_of(suite: &Suite) -> impl Iterator<Item = &String> {
+pub(super) fn labels_of(suite: &Suite) -> impl Iterator<Item = &String> {
     suite.labels.iter().chain(suite.entries.iter().flat_map(|entry| &entry.labels))
 }
 

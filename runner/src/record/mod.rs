@@ -337,6 +337,11 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// How long the attempt that explains the status took.
+    pub fn telling_time(&self) -> Duration {
+        Duration::from_micros(self.telling().map_or(0, |attempt| attempt.microseconds))
+    }
+
     pub fn duration(&self) -> Duration {
         Duration::from_micros(self.attempts.iter().fold(0, |sum, attempt| sum.saturating_add(attempt.microseconds)))
     }

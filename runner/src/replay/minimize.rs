@@ -84,7 +84,10 @@ mod tests {
             let mut poisoners = rng.choose_multiple(0..999, seed as usize % 4);
             poisoners.sort_unstable();
             let mut trials = 0;
-            let found = shrink(&all, |cases| (trials += 1, Ok(poisoners.iter().all(|case| cases.contains(case)))).1);
+            let found = shrink(&all, |cases| {
+                trials += 1;
+                Ok(poisoners.iter().all(|case| cases.contains(case)))
+            });
             assert!(trials <= 2 + 11 * poisoners.len(), "{trials} trials for {poisoners:?}");
             assert_eq!(found.unwrap(), Some(poisoners));
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use bstr::{BString, ByteSlice};
 use rockrun_registry::{Digest, DiskFile, Node, Scanned, Silent, Tree, scan};
 
-use crate::{Error, Result, Session};
+use crate::{Error, Result, Session, sandbox::TREE};
 
 /// Stores the session's patch with `swaps` added, and describes each in `altered`.
 ///
@@ -26,15 +26,16 @@ pub(super) fn apply(
         items.extend(scan(&fetcher.checkout(&fetcher.get(earlier)?, &[earlier])?, &|_| true)?);
     }
     for (path, local) in swaps {
-        let aliased = bundle.aliases.iter().find_map(|alias| {
-            Some(format!("{}/{}", alias.inside, path.strip_prefix(&alias.outside)?.strip_prefix('/')?))
-        });
-        let (part, within, inside) =
-            match (aliased.as_deref().or(path.strip_prefix("/rockrun/tree/")), path.starts_with('/')) {
-                (Some(inside), _) => ("tree", &tree, inside),
-                (None, false) => ("tree", &tree, path.as_str()),
-                (None, true) => ("base", &base, path.as_str()),
-            };
+        let aliased =
+            rockrun_bundler::Alias::locate(&bundle.aliases, path.as_ref()).map(|(_, inside)| inside.to_string());
+        let (part, within, inside) = match (
+            aliased.as_deref().or(path.strip_prefix(TREE).filter(|rest| rest.starts_with('/'))),
+            path.starts_with('/'),
+        ) {
+            (Some(inside), _) => ("tree", &tree, inside),
+            (None, false) => ("tree", &tree, path.as_str()),
+            (None, true) => ("base", &base, path.as_str()),
+        };
         // Through a library's symlinks, to the file that the loader maps.
         let Some(real) =
             within.resolve(inside.as_bytes()).filter(|real| matches!(within.get(real), Some(Node::File { .. })))

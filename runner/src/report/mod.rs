@@ -22,6 +22,7 @@ pub use self::{
     step_summary::write_step_summary,
 };
 use crate::{
+    diff::RunDiff,
     host::Difference,
     plan::Expression,
     record::{Case, Record},
@@ -29,14 +30,13 @@ use crate::{
 };
 
 /// A stored run, with what a report may add to it.
-#[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub digest: Digest,
     pub record: &'a Record,
     /// If it is a replay that has just been made.
     pub replay: Option<(&'a [Comparison], &'a [Difference])>,
-    /// An earlier run, to say what is new.
-    pub baseline: Option<(Digest, &'a Record)>,
+    /// An earlier run, and what has changed since.
+    pub since: Option<(Digest, RunDiff<'a>)>,
 }
 
 /// Quotes a word for a POSIX shell, if it needs that.
@@ -70,7 +70,12 @@ pub fn date(time: u64) -> String {
 
 impl<'a> Subject<'a> {
     pub fn new(digest: Digest, record: &'a Record) -> Self {
-        Self { digest, record, replay: None, baseline: None }
+        Self { digest, record, replay: None, since: None }
+    }
+
+    /// The cases that did not fail in the earlier run.
+    fn new_failures(&self) -> foldhash::HashSet<u32> {
+        self.since.iter().flat_map(|(_, diff)| &diff.new_failures).map(|case| case.id).collect()
     }
 
     /// The command that replays a case, or with none, all that went wrong. The hash is whole, since not every registry can complete a prefix.

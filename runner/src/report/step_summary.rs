@@ -16,15 +16,14 @@ const LINE: usize = 500;
 /// Writes one line of HTML. Markdown reads nothing in it, since only an empty line ends an HTML block.
 pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
     let record = subject.record;
-    let diff = subject.baseline.map(|(digest, baseline)| (digest, RunDiff::new(baseline, record)));
-    let new: HashSet<u32> = diff.iter().flat_map(|(_, diff)| &diff.new_failures).map(|case| case.id).collect();
+    let new = subject.new_failures();
     let groups = failures::groups(record, &new);
     let line = |text: &str| html! { code { (printable(&text[..text.floor_char_boundary(LINE)], false)) } };
     let summary = html! {
         h2 { (record.outcome().title()) ": " (line(&record.header().bundle_name)) }
         p { (record.counts()) " in " (seconds(record.duration())) ". Run " code { (subject.digest) } }
         @if let Some(stop) = record.stop() { p { "Stopped: " (line(stop.reason())) } }
-        @if let Some((digest, diff)) = &diff {
+        @if let Some((digest, diff)) = &subject.since {
             p { "Since " code { (digest.short()) } ": " (diff.new_failures.len()) " newly failing, " (diff.fixes.len()) " fixed" }
         }
         @for group in groups.iter().take(GROUPS) {

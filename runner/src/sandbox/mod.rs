@@ -26,11 +26,14 @@ use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::Tree;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::child::{Child, signal_number};
 pub use self::{
     child::Ending,
     helper::{HELPER_ARGUMENT, helper_main},
     limits::Limit,
+};
+pub(crate) use self::{
+    child::{Child, signal_number},
+    namespaces::TREE,
 };
 use self::{
     namespaces::Namespaces,
@@ -201,13 +204,8 @@ impl Sandbox {
 
     /// Reads a file that a process of this workspace wrote.
     pub fn read_shared(&self, workspace: u32, path: &str) -> io::Result<Vec<u8>> {
-        let aliased =
-            |alias: &Alias| Some(Path::new(&alias.inside).join(Path::new(path).strip_prefix(&alias.outside).ok()?));
-        let inside = Path::new(path)
-            .strip_prefix(ROOT)
-            .ok()
-            .map(Path::to_owned)
-            .or_else(|| self.aliases.iter().find_map(aliased));
+        let aliased = || Some(Alias::locate(&self.aliases, path.as_ref())?.1.to_string().into());
+        let inside = Path::new(path).strip_prefix(ROOT).ok().map(Path::to_owned).or_else(aliased);
         let tree = match &self.namespaces {
             Some(namespaces) => namespaces.shared_changes(workspace)?,
             None => cap_std::fs::Dir::open_ambient_dir(

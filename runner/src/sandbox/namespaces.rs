@@ -20,7 +20,7 @@ use super::{
 };
 use crate::host::under;
 
-const TREE: &str = "/rockrun/tree";
+pub(crate) const TREE: &str = "/rockrun/tree";
 const PLACES: [(&str, &str); 6] = [
     (ROOT, TREE),
     (OUTPUT, "/rockrun/output"),

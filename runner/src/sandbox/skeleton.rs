@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use cap_std::fs::Dir;
 use foldhash::HashMap;
 use rayon::prelude::*;
-use rockrun_registry::Tree;
+use rockrun_registry::{Tree, split_path};
 
 /// Names in a folder, each with whether it is a folder.
 type Listings<'a> = HashMap<&'a [u8], Vec<(&'a [u8], bool)>>;
@@ -23,14 +23,11 @@ pub(super) fn lists_newest_first(memory: &Dir) -> io::Result<bool> {
 
 /// Fills the empty folder `root` so that an overlay on it lists every folder of `tree` by name.
 pub(super) fn build(root: &Dir, tree: &Tree, newest_first: bool) -> io::Result<()> {
-    fn split(path: &[u8]) -> (&[u8], &[u8]) {
-        path.rsplit_once_str("/").unwrap_or((b"", path))
-    }
     let mut listings = Listings::default();
     for (folder, entries) in tree.folders() {
         listings.entry(folder).or_default().extend(entries.iter().map(|entry| (entry.path.as_bytes(), false)));
         if !folder.is_empty() {
-            listings.entry(split(folder).0).or_default().push((folder, true));
+            listings.entry(split_path(folder).0).or_default().push((folder, true));
         }
     }
     for listing in listings.values_mut() {
@@ -40,7 +37,7 @@ pub(super) fn build(root: &Dir, tree: &Tree, newest_first: bool) -> io::Result<(
         }
     }
     fn fill(dir: &Dir, folder: &[u8], listings: &Listings) -> io::Result<()> {
-        let name = |path| OsStr::from_bytes(split(path).1);
+        let name = |path| OsStr::from_bytes(split_path(path).1);
         let mut first_file = None;
         for &(path, is_folder) in &listings[folder] {
             match first_file {

@@ -57,7 +57,10 @@ impl Running<'_> {
             b"Skip" => (format!("{}: skipped: ", place()), true),
             b"Failure" => (failed("failed: "), true),
             b"Exception" => (failed("unexpected exception: "), true),
-            b"FatalErrorCondition" => (self.fatal = true, (failed("last assertion before: "), true)).1,
+            b"FatalErrorCondition" => {
+                self.fatal = true;
+                (failed("last assertion before: "), true)
+            }
             b"StdOut" | b"StdErr" => (String::new(), true),
             b"OverallResult" => {
                 let verdict = match (value("success").as_str(), value("skips").as_str()) {

@@ -219,13 +219,13 @@ impl<'a> Follow<'a> {
         match marker::find(line) {
             Some(marker @ Marker { verdict: None, .. }) => self.start_marker(line, marker, patient, tracker),
             Some(marker) => self.end_marker(line, marker, patient, tracker),
-            None => (self.text(line, tracker), true).1,
+            None => self.as_text(line, tracker),
         }
     }
 
     fn start_marker(&mut self, line: &[u8], marker: Marker, patient: bool, tracker: &mut Tracker<'a>) -> bool {
         let next = match self.open.front().map(|case| &case.stage) {
-            Some(Stage::Printing) => return (self.text(line, tracker), true).1,
+            Some(Stage::Printing) => return self.as_text(line, tracker),
             Some(Stage::Ended { .. }) => 1,
             _ => 0,
         };
@@ -251,7 +251,7 @@ impl<'a> Follow<'a> {
         let own = self.open.front_mut().filter(|case| case.name == marker.name && case.stage != Stage::Unseen);
         // The closing summary repeats markers, without their times.
         let Some(case) = own.filter(|case| case.stage == Stage::Printing || marker.milliseconds.is_some()) else {
-            return (self.text(line, tracker), true).1;
+            return self.as_text(line, tracker);
         };
         let genuine = match case.end {
             None if self.streaming && patient => return false,
@@ -261,7 +261,7 @@ impl<'a> Follow<'a> {
             }
         };
         if !genuine {
-            return (self.text(line, tracker), true).1;
+            return self.as_text(line, tracker);
         }
         let certain = case.end.is_some_and(|(passed, _)| passed);
         let text = if certain { Vec::new() } else { line[marker.before.len()..].to_vec() };
@@ -277,6 +277,12 @@ impl<'a> Follow<'a> {
         } else if !self.streaming {
             tracker.restart_clock(None);
         }
+        true
+    }
+
+    /// Files a line that is no genuine marker, which never has to wait.
+    fn as_text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) -> bool {
+        self.text(line, tracker);
         true
     }
 
@@ -491,7 +497,10 @@ impl<'a> Follower<'a> for Follow<'a> {
             let Open { ticket, messages, mut output, stage, .. } = self.open.pop_front().expect("just seen");
             match stage {
                 Stage::Ended { marker, since, .. } => output.write(&[marker, since].concat()),
-                Stage::Unseen => (self.shared, _) = (true, output.write(&messages.text)),
+                Stage::Unseen => {
+                    self.shared = true;
+                    output.write(&messages.text);
+                }
                 Stage::Printing => {}
             }
             tracker.charge(ticket, ending, output, messages.site);

@@ -40,7 +40,7 @@ fn facts(subject: &Subject) -> Markup {
             dt { "Started" } dd { (minute(header.started)) " UTC, and took " (seconds(record.duration())) }
             dt { "Host" } dd {
                 (host.name)
-                @if let Some(gpu) = host.gpus.first() { ", " (host.gpus.len()) " × " (gpu.name) " (" (gpu.arch) "), driver " (gpu.driver) }
+                ", " (host.gpus_in_words())
                 @if header.shard.total > 1 {
                     @if record.is_whole() { "; merged from " (header.shard.total) " shards" } @else { "; shard " (header.shard) }
                 }
@@ -138,13 +138,12 @@ fn exclusions(record: &Record) -> Markup {
 
 pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
     let (record, name) = (subject.record, printable(&subject.record.header().bundle_name, false));
-    let diff = subject.baseline.map(|(digest, baseline)| (digest, RunDiff::new(baseline, record)));
-    let new: HashSet<u32> = diff.iter().flat_map(|(_, diff)| &diff.new_failures).map(|case| case.id).collect();
+    let new = subject.new_failures();
     let (groups, outcome) = (failures::groups(record, &new), record.outcome());
     let body = html! {
         (verdict(outcome, &name, &record.counts()))
         (facts(subject))
-        @if let Some((digest, diff)) = &diff { h2 { "Since run " (digest.short()) } (changes(diff)) }
+        @if let Some((digest, diff)) = &subject.since { h2 { "Since run " (digest.short()) } (changes(diff)) }
         @if !groups.is_empty() { h2 { "Failures" } }
         @for (at, each) in groups.iter().take(GROUPS).enumerate() { (group(subject, each, &new, at < 3)) }
         (more(groups.len(), GROUPS))
