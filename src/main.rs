@@ -1,12 +1,15 @@
 //! The command line: arguments, terminal output and exit codes. The logic is in the libraries.
 
 mod args;
+mod cli;
 mod commands;
 mod context;
 mod exit;
 mod progress;
+mod reports;
 mod summary;
 mod terminal;
+mod variables;
 
 use std::process::ExitCode;
 
@@ -17,7 +20,7 @@ fn main() -> ExitCode {
     if words.get(1).is_some_and(|word| word == HELPER_ARGUMENT) {
         return helper_main();
     }
-    let exit = commands::run(args::Cli::from_words(words)).unwrap_or_else(|error| {
+    let exit = commands::run(cli::Cli::from_words(words)).unwrap_or_else(|error| {
         terminal::error(&error);
         error.kind.into()
     });

@@ -2,7 +2,6 @@
 
 use std::{
     fmt::Display,
-    fs,
     ops::Range,
     path::{Path, PathBuf},
     time::Duration,

@@ -28,6 +28,7 @@ mod stamp;
 mod store;
 mod tag;
 mod text;
+mod transfer;
 mod tree;
 mod verify;
 mod writer;

@@ -12,7 +12,7 @@ use rockrun_policy_rules::Rule;
 use rockrun_registry::{Fetcher, Tree};
 
 use crate::{
-    Error, Result,
+    Result,
     host::Difference,
     record::{Case, Record, Status},
 };

@@ -1,7 +1,6 @@
 //! Carries the dispatcher's decisions out: a thread for each process, and one stream of events back.
 
 use std::{
-    collections::BTreeMap,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Instant,
@@ -11,17 +10,17 @@ use crossbeam_channel::{Sender, unbounded};
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::Suite;
 use rockrun_registry::Context;
-use serde::Deserialize;
 
 use crate::{
     Result, Session,
     capture::Log,
-    dispatch::{Batch, Dispatcher, Results, Seat},
+    dispatch::{Batch, Dispatcher, Results},
     framework::Member,
     launch::Placement,
     plan::Plan,
     process::{self, Job},
     record::{End, Event, Journal, Launch, Problem, Record, Start, Stop, Verdict},
+    resources::{ResourceFile, describe_resources},
     sandbox::Ending,
 };
 
@@ -274,57 +273,5 @@ impl Engine<'_> {
             Event::Note(format!("{} did not run, since its set-up {} failed", name(stage), name(set_up)))
         }));
         events
-    }
-}
-
-/// CTest's description of a machine's resources.
-#[derive(Deserialize)]
-struct ResourceFile {
-    local: Vec<BTreeMap<String, Vec<ResourceEntry>>>,
-}
-
-#[derive(Deserialize)]
-struct ResourceEntry {
-    id: String,
-    slots: Option<u32>,
-}
-
-impl ResourceFile {
-    fn pool(self) -> BTreeMap<String, BTreeMap<String, u32>> {
-        let slots = |entries: Vec<ResourceEntry>| {
-            entries.into_iter().map(|entry| (entry.id, entry.slots.unwrap_or(1))).collect()
-        };
-        self.local.into_iter().flatten().map(|(kind, entries)| (kind, slots(entries))).collect()
-    }
-}
-
-/// Tells a test its resource groups, as CTest does. Without a resource file, the groups are the
-/// process's GPUs, numbered as it sees them; with neither, CTest says nothing.
-fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat) {
-    let groups = &suite.schedule.resources;
-    let only_gpus = !seat.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
-    if groups.is_empty()
-        || (seat.resources.is_empty() && !only_gpus)
-        || launch.env.contains_key("CTEST_RESOURCE_GROUP_COUNT")
-    {
-        return;
-    }
-    launch.env.insert("CTEST_RESOURCE_GROUP_COUNT".into(), groups.len().to_string());
-    let mut ids = seat.resources.iter();
-    for (number, group) in groups.iter().enumerate() {
-        let mut kinds = BTreeMap::<&str, Vec<String>>::new();
-        for resource in group {
-            let device = number.checked_rem(seat.devices.len()).filter(|_| resource.is_gpu()).map(|at| at.to_string());
-            let id = device.or(ids.next().cloned()).unwrap_or_default();
-            kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
-        }
-        launch
-            .env
-            .insert(format!("CTEST_RESOURCE_GROUP_{number}"), kinds.keys().copied().collect::<Vec<_>>().join(","));
-        launch.env.extend(
-            kinds.iter().map(|(kind, given)| {
-                (format!("CTEST_RESOURCE_GROUP_{number}_{}", kind.to_uppercase()), given.join(";"))
-            }),
-        );
     }
 }

@@ -22,12 +22,15 @@ mod queues;
 pub mod record;
 pub mod replay;
 pub mod report;
+mod resources;
 mod run;
 pub mod sandbox;
 mod session;
+mod setup;
 mod timings;
 
 pub use engine::{Observer, Quiet};
 pub use error::{Error, ErrorKind, Result};
 pub use run::{RunOptions, run};
-pub use session::{Session, Setup, Variables, probe_sandbox};
+pub use session::Session;
+pub use setup::{Setup, Variables, probe_sandbox};

@@ -1,10 +1,6 @@
 //! `rockrun <hash>`: plan, check that this host will do, run, and store the record.
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Instant, SystemTime, UNIX_EPOCH},
-};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use rockrun_registry::{Context, Digest};
 

@@ -2,61 +2,31 @@
 
 use std::{
     collections::BTreeMap,
-    path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering},
+        atomic::{AtomicU32, Ordering},
     },
     thread,
-    time::Duration,
 };
 
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_bundler::{
     Base, Bundle, Module, Suite,
-    userland::{HostLibraries, Linker, TreeView, is_driver_library},
+    userland::{HostLibraries, Linker, TreeView},
 };
 use rockrun_policy::{Policy, sdk::arch_matches};
-use rockrun_registry::{Context, Digest, Entry, Fetcher, Pin, Scratch, Store, Tree};
+use rockrun_registry::{Context, Digest, Entry, Fetcher, Pin, Scratch, Tree};
 
 use crate::{
-    Error, Observer, Result,
+    Error, Result, Setup, Variables,
     capture::Secrets,
     discover::Discovered,
     framework::Folder,
-    host::{Host, HostFacts, Surroundings},
+    host::{Host, HostFacts, driver_files},
     record::Run,
-    sandbox::{Access, Checkout, Level, Limit, Sandbox},
+    sandbox::{Checkout, Level, Limit, Sandbox},
 };
-
-/// The variables that the user gives to tests.
-#[derive(Clone, Debug, Default)]
-pub struct Variables {
-    /// Stored with the run.
-    pub recorded: BTreeMap<String, String>,
-    /// Only their names are stored, and their values are masked in output.
-    pub passed: BTreeMap<String, String>,
-}
-
-/// What the command line settles once, for every command that starts tests.
-#[derive(Clone)]
-pub struct Setup<'a> {
-    pub fetcher: Fetcher<'a>,
-    pub surroundings: Surroundings,
-    pub access: Access,
-    pub variables: Variables,
-    /// Processes at once; by default, as many as there are cores or places on GPUs.
-    pub jobs: Option<u32>,
-    pub per_gpu: u32,
-    pub no_gpu: bool,
-    /// GPUs not to use, by id or by position.
-    pub exclude_gpus: Vec<String>,
-    pub startup_timeout: Duration,
-    /// Set by a signal handler.
-    pub interrupt: &'a AtomicBool,
-    pub observer: &'a dyn Observer,
-}
 
 pub struct Session<'a> {
     pub digest: Digest,
@@ -83,95 +53,8 @@ pub struct Session<'a> {
     _pin: Pin,
 }
 
-impl Variables {
-    pub(crate) fn get(&self, name: &str) -> Option<&String> {
-        self.recorded.get(name).or(self.passed.get(name))
-    }
-}
-
 pub(crate) fn load_policy(fetcher: &Fetcher, module: Digest) -> Result<Policy> {
     Ok(Policy::load(&fetcher.get::<Module>(module)?.0, &fetcher.store.private("compiled")?)?)
-}
-
-/// The level that a run would get, and why namespaces are refused if they are.
-pub fn probe_sandbox(store: &Store, access: Access) -> Result<(Level, Option<String>, Vec<Limit>)> {
-    let scratch = store.scratch("tmp")?;
-    let found =
-        Sandbox::new(access, scratch.path(), &[]).map(|sandbox| (sandbox.level, sandbox.refusal, sandbox.limits));
-    scratch.remove()?;
-    found
-}
-
-/// NVIDIA's libraries, which must match its kernel module, and its monitoring tool.
-fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
-    let Some(folder) =
-        libraries.candidates("libcuda.so.1").find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
-    else {
-        return Vec::new();
-    };
-    let named = |entry: std::fs::DirEntry| {
-        Some((entry.file_name().into_string().ok().filter(|name| is_driver_library(name))?, entry.path()))
-    };
-    let tool = [folder.join("../bin/nvidia-smi"), "/usr/bin/nvidia-smi".into()].into_iter().find(|path| path.is_file());
-    let files = folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(named)
-        .chain(tool.map(|path| ("nvidia-smi".into(), path)));
-    files
-        .filter_map(|(name, path)| Some((name, path.canonicalize().ok()?)))
-        .collect::<BTreeMap<_, _>>()
-        .into_iter()
-        .collect()
-}
-
-impl<'a> Setup<'a> {
-    /// Finds the GPUs that the user allows.
-    pub fn detect(&self) -> Result<Host> {
-        if self.no_gpu {
-            return Ok(Host { root: self.surroundings.root.clone(), ..Host::default() });
-        }
-        let mut around = self.surroundings.clone();
-        around.env.extend(
-            self.variables
-                .recorded
-                .iter()
-                .chain(&self.variables.passed)
-                .map(|(name, value)| (name.clone(), value.clone())),
-        );
-        let mut host = Host::detect(&around);
-        let position = |word: &String| {
-            word.parse()
-                .ok()
-                .filter(|at| *at < host.devices.len())
-                .or_else(|| host.devices.iter().position(|device| device.gpu.id == *word))
-        };
-        let unknown =
-            |word| Error::input(format!("there is no GPU `{word}` to leave out")).hint("`rockrun host` lists them");
-        let left_out = self
-            .exclude_gpus
-            .iter()
-            .map(|word| position(word).ok_or_else(|| unknown(word)))
-            .collect::<Result<Vec<usize>>>()?;
-        host.devices = host
-            .devices
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| !left_out.contains(at))
-            .map(|(_, device)| device)
-            .collect();
-        Ok(host)
-    }
-
-    fn library_path(&self) -> Vec<PathBuf> {
-        self.surroundings
-            .env
-            .get("LD_LIBRARY_PATH")
-            .map(|list| std::env::split_paths(list).collect())
-            .unwrap_or_default()
-    }
 }
 
 impl<'a> Session<'a> {

@@ -5,6 +5,7 @@ pub mod diff;
 pub mod gc;
 pub mod host;
 pub mod pack;
+pub mod policy;
 pub mod preview;
 pub mod replay;
 pub mod report;
@@ -17,7 +18,7 @@ pub mod transfer;
 use rockrun_runner::Result;
 
 use crate::{
-    args::{Cli, Command},
+    cli::{Cli, Command},
     context::Context,
     exit::Exit,
 };

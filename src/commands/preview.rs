@@ -1,13 +1,13 @@
-//! `rockrun list`, `explain` and `policy check`: what would run, and why.
+//! `rockrun list` and `explain`: what would run, and why.
 
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
+use clap::Args;
 use rockrun_policy::sdk::{Action, glob_matches};
 use rockrun_runner::{
     Error, Result, Session,
     host::Gpu,
-    plan::{Finding, Plan, PlanOptions, Planned, check_policy},
+    plan::{Plan, PlanOptions, Planned},
     record::{Record, Shard},
     report::printable,
 };
@@ -37,27 +37,6 @@ pub struct Explain {
     preview: Preview,
     /// A case's name, or a glob
     case: String,
-}
-
-#[derive(Subcommand)]
-pub enum Policy {
-    /// Report rules that match nothing or have expired, and tiers that select nothing on some GPU
-    Check(Check),
-}
-
-#[derive(Args)]
-pub struct Check {
-    /// A bundle's hash, a unique prefix, or a tag
-    #[arg(value_name = "REF")]
-    reference: String,
-    /// Take the cases from an earlier run, and start no test binary
-    #[arg(long, value_name = "RUN")]
-    cases_from: Option<String>,
-    /// A GPU target or family to check, besides those that the bundle names
-    #[arg(long)]
-    arch: Option<String>,
-    #[command(flatten)]
-    host: HostArgs,
 }
 
 #[derive(Args)]
@@ -200,34 +179,5 @@ impl Explain {
             return Ok(if complete { Exit::NothingRan } else { Exit::CouldNotRun });
         }
         Ok(Exit::Success)
-    }
-}
-
-impl Policy {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let Self::Check(check) = self;
-        let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
-        let mut session = Session::open(&setup, context.resolve(&check.reference)?)?;
-        let today = terminal::date(rockrun_registry::now());
-        let findings = check_policy(
-            &mut session,
-            earlier.as_ref().map(|(_, record)| record),
-            check.arch.as_deref(),
-            &today[..10],
-        )?;
-        context.display.clear();
-        for finding in &findings {
-            out(match finding {
-                Finding::MatchesNothing { source } => format!("{source}: the rule matches no case"),
-                Finding::StaleGlob { source, glob } => format!("{source}: {glob:?} matches no case"),
-                Finding::Expired { source, date } => format!("{source}: the rule expired on {date}"),
-                Finding::SelectsNothing { tier, arch } => {
-                    let what = if tier.is_empty() { "a run".into() } else { format!("the tier {tier}") };
-                    format!("{what} selects nothing on {}", if arch.is_empty() { "this host" } else { arch })
-                }
-            });
-        }
-        terminal::status(count(findings.len(), "finding"));
-        Ok(if findings.is_empty() { Exit::Success } else { Exit::Failed })
     }
 }

@@ -17,7 +17,8 @@ use crate::{
     args::{HostArgs, ReportArgs},
     context::Context,
     exit::Exit,
-    summary::{self, Reports},
+    reports::Reports,
+    summary,
     terminal::{self, count, out, styled},
 };
 

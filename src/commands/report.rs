@@ -10,7 +10,7 @@ use crate::{
     args::{self, ReportArgs},
     context::Context,
     exit::Exit,
-    summary::Reports,
+    reports::Reports,
     terminal::{self, count},
 };
 

@@ -11,10 +11,11 @@ use rockrun_runner::{
 };
 
 use crate::{
-    args::{self, Cli, HostArgs, ReportArgs, SelectionArgs},
+    args::{self, HostArgs, ReportArgs, SelectionArgs},
+    cli::Cli,
     context::Context,
     exit::Exit,
-    summary::Reports,
+    reports::Reports,
 };
 
 #[derive(Args)]

@@ -12,7 +12,8 @@ use rockrun_runner::{
 
 use super::report::Merge;
 use crate::{
-    args::{self, Cli, ReportArgs},
+    args::{self, ReportArgs},
+    cli::Cli,
     context::Context,
     exit::Exit,
     terminal::{self, count},
@@ -124,7 +125,7 @@ impl Slurm {
             baseline: baseline.clone().or(earlier),
             step_summary: step_summary.clone(),
         };
-        crate::summary::Reports::prepare(context, &ReportArgs { baseline: None, ..reports.clone() })?;
+        crate::reports::Reports::prepare(context, &ReportArgs { baseline: None, ..reports.clone() })?;
         let merge = Merge { runs: Vec::new(), group: Some(group.clone()), publish: true, tag, reports };
         Ok(Array { family, group, command, merge })
     }

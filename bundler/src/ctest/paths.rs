@@ -2,8 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use bstr::ByteSlice;
-
 use super::Test;
 use crate::{
     Alias, EnvOp, Error, ROOT, Result,

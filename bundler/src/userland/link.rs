@@ -215,7 +215,9 @@ impl Linker<'_> {
                 files.insert(file_name(word.as_bytes()).to_str_lossy().into_owned(), path.clone());
             }
             files.extend(self.closure(&place, &[]).host);
-            let Some(next) = self.on_disk(&place).and_then(|path| super::program::interpreter(&path)) else { break };
+            let Some(next) = self.on_disk(&place).and_then(|path| super::interpreter::interpreter(&path)) else {
+                break;
+            };
             word = next;
         }
         files

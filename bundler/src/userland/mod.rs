@@ -4,11 +4,13 @@ mod capture;
 mod elf;
 mod gpu_code;
 mod host;
+mod interpreter;
 mod link;
 mod program;
 
 pub(crate) use capture::Capture;
 pub use elf::Elf;
 pub use host::{HostLibraries, is_driver_library};
+pub(crate) use interpreter::is_uncapturable;
 pub use link::{Closure, Linker, Place, TreeView, is_glibc};
-pub(crate) use program::{Programs, is_uncapturable};
+pub(crate) use program::Programs;

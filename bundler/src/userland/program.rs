@@ -2,8 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    fs::File,
-    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -12,17 +10,14 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_registry::Node;
 
-use super::{Capture, Linker, Place, gpu_code};
+use super::{
+    Capture, Linker, Place, gpu_code,
+    interpreter::{interpreter, is_uncapturable},
+};
 use crate::{
     Alias, Error, Kind, ROOT, Result, Suite,
     artifact::{Layers, file_name},
 };
-
-/// Programs that need far more of their installation than their libraries.
-const UNCAPTURABLE: [&str; 24] = [
-    "python", "pytest", "perl", "ruby", "node", "java", "lua", "tclsh", "expect", "lit", "cmake", "ctest", "make",
-    "gmake", "ninja", "cc", "c++", "gcc", "g++", "clang", "gdb", "valgrind", "mpirun", "mpiexec",
-];
 
 /// Where the host's programs are also found inside a sandbox.
 const VISIBLE: [&str; 4] = ["/usr/", "/bin/", "/sbin/", "/opt/"];
@@ -56,25 +51,6 @@ pub(crate) struct Programs<'a> {
     pub machine: &'static str,
     /// Interpreters for whose sake some suites use the host's userland.
     pub from_host: BTreeSet<String>,
-}
-
-pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
-    let stem = name.trim_end_with(|c| c.is_ascii_digit() || c == '.' || c == '-');
-    UNCAPTURABLE.iter().any(|known| known.as_bytes() == stem)
-}
-
-/// The program that a script names on its first line.
-pub(super) fn interpreter(path: &Path) -> Option<String> {
-    let mut head = Vec::new();
-    File::open(path).ok()?.take(256).read_to_end(&mut head).ok()?;
-    let mut words = head.strip_prefix(b"#!")?.lines().next()?.fields_with(char::is_whitespace);
-    let first = words.next()?;
-    let program = if file_name(first) == b"env" {
-        words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))?
-    } else {
-        first
-    };
-    Some(program.to_str_lossy().into_owned())
 }
 
 impl<'a> Programs<'a> {

@@ -8,10 +8,10 @@ use super::{Deltas, Patch, codec, pieces};
 use crate::{
     Context, Digest, Error, Progress, Result, Tree,
     cache::{Cache, Slot},
-    fetch::Transfer,
     frames::read_extents,
     index::{Index, Part, SEGMENT, segment_chain},
     remote::Remote,
+    transfer::Transfer,
 };
 
 /// How many nights a host can miss. Each step writes its files out, so a longer chain saves bytes but not time.

@@ -2,10 +2,9 @@
 
 use std::sync::Mutex;
 
-use bstr::ByteSlice;
 use foldhash::{HashMap, HashSet};
 
-use super::{Deltas, PIECE, Patch, codec::Base, pieces};
+use super::{Deltas, PIECE, Patch, pieces, search::Base};
 use crate::{
     Context, Digest, Entry, Fetcher, Result, Tree,
     cache::{Cache, Slot},

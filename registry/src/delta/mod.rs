@@ -6,6 +6,7 @@
 mod apply;
 mod codec;
 mod make;
+mod search;
 
 use std::ops::Range;
 

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Device, Gpu, Host, Surroundings, Vendor, attribute, driver_version, numbered};
+use super::{
+    Device, Gpu, Host, Surroundings, Vendor,
+    sysfs::{attribute, driver_version, numbered},
+};
 
 const NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
 const KFD: &str = "/dev/kfd";

@@ -2,7 +2,10 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Device, Gpu, Host, Surroundings, Vendor, attribute, driver_version, numbered};
+use super::{
+    Device, Gpu, Host, Surroundings, Vendor,
+    sysfs::{attribute, driver_version, numbered},
+};
 
 pub(super) struct Intel;
 

@@ -2,8 +2,10 @@
 
 mod amd;
 mod facts;
+mod gpu;
 mod intel;
 mod nvidia;
+mod sysfs;
 
 use std::{
     collections::BTreeMap,
@@ -15,10 +17,14 @@ use std::{
     time::Duration,
 };
 
-pub use facts::{Difference, HostFacts};
 use rockrun_bundler::Suite;
-use rockrun_policy::sdk::{self, arch_matches};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+
+pub(crate) use self::nvidia::driver_files;
+pub use self::{
+    facts::{Difference, HostFacts},
+    gpu::Gpu,
+};
 
 /// A driver that takes longer than this to answer has hung.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -33,20 +39,6 @@ pub struct Surroundings {
     /// The folder that holds `sys` and `dev`.
     pub root: PathBuf,
     pub env: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gpu {
-    pub vendor: String,
-    /// The name of its device node, such as `renderD128` or `nvidia0`.
-    pub id: String,
-    /// The target with its features, such as `gfx90a:xnack-`.
-    pub arch: String,
-    pub name: String,
-    /// In bytes; zero if not known.
-    pub memory: u64,
-    pub driver: String,
-    pub firmware: String,
 }
 
 /// A GPU that this process may use.
@@ -201,66 +193,6 @@ impl Device {
     }
 }
 
-impl Gpu {
-    /// A stand-in for previews, of which only the target is known.
-    pub fn assumed(arch: &str) -> Self {
-        let vendor = match arch.get(..3) {
-            Some("gfx") => "amd",
-            Some("sm_") => "nvidia",
-            _ => "intel",
-        };
-        Self { vendor: vendor.into(), arch: arch.into(), ..Self::default() }
-    }
-
-    pub fn target(&self) -> &str {
-        self.arch.split(':').next().unwrap_or_default()
-    }
-
-    /// `gfx94X` for `gfx942`. Other vendors' targets stand for themselves.
-    pub fn family(&self) -> String {
-        match self.target() {
-            target if target.starts_with("gfx") && !target.contains('X') => format!("{}X", &target[..target.len() - 1]),
-            target => target.split('-').next().unwrap_or_default().into(),
-        }
-    }
-
-    /// The runtime through which a suite would use it.
-    pub(crate) fn backend(&self, suite: &Suite) -> Option<&'static str> {
-        let native = match self.vendor.as_str() {
-            "amd" => "hip",
-            "nvidia" => "cuda",
-            _ => "level-zero",
-        };
-        [native, "opencl"]
-            .into_iter()
-            .find(|name| suite.backends.is_empty() || suite.backends.iter().any(|used| used == name))
-    }
-
-    /// Whether the suite has a runtime and code for it.
-    pub(crate) fn suits(&self, suite: &Suite) -> bool {
-        let level = |name: &str, prefix| name.strip_prefix(prefix)?.trim_end_matches(['a', 'f']).parse::<u32>().ok();
-        let runs = |target: &String| match (level(&self.arch, "sm_"), level(target, "sm_"), level(target, "compute_")) {
-            (Some(have), Some(built), _) => have / 10 == built / 10 && have >= built,
-            (Some(have), _, Some(built)) => have >= built,
-            // A process chooses its own features, through HSA_XNACK.
-            _ => arch_matches(target.split(':').next().unwrap_or_default(), &self.arch),
-        };
-        self.backend(suite).is_some() && (suite.targets.is_empty() || suite.targets.iter().any(runs))
-    }
-
-    /// GPUs of one kind, as a policy sees them from a process whose `HSA_XNACK` is `xnack`.
-    pub(crate) fn for_policy(gpus: &[Self], xnack: Option<&str>) -> Option<sdk::Gpu> {
-        let Self { vendor, arch, name, driver, firmware, .. } = gpus.first()?.clone();
-        let arch = match xnack {
-            Some("1") => arch.replace("xnack-", "xnack+"),
-            Some("0") => arch.replace("xnack+", "xnack-"),
-            _ => arch,
-        };
-        let memory = gpus.iter().map(|gpu| gpu.memory).min()?;
-        Some(sdk::Gpu { vendor, arch, name, count: gpus.len() as u32, memory, driver, firmware })
-    }
-}
-
 /// An absolute path, under another root.
 pub(crate) fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
     root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
@@ -268,23 +200,4 @@ pub(crate) fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
 
 fn open_node(root: &Path, node: &Path) -> io::Result<File> {
     File::options().read(true).write(true).open(under(root, node))
-}
-
-/// A one-line file of sysfs; empty if there is none.
-fn attribute(path: PathBuf) -> String {
-    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
-}
-
-/// The numbers that follow `prefix` in a folder's names, in order.
-fn numbered(folder: &Path, prefix: &str) -> Vec<u32> {
-    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
-    let mut numbers: Vec<u32> = folder.read_dir().into_iter().flatten().flatten().filter_map(number).collect();
-    numbers.sort_unstable();
-    numbers
-}
-
-/// A kernel module's own version, or else the kernel's.
-fn driver_version(root: &Path, module: &str) -> String {
-    let version = attribute(root.join("sys/module").join(module).join("version"));
-    if version.is_empty() { rustix::system::uname().release().to_string_lossy().into_owned() } else { version }
 }

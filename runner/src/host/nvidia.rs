@@ -1,11 +1,13 @@
 //! NVIDIA GPUs, from NVML, which is loaded only where there is a driver.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
 use nvml_wrapper::{Nvml, error::NvmlError};
+use rockrun_bundler::userland::{HostLibraries, is_driver_library};
 
 use super::{Device, Gpu, Host, Surroundings, Vendor, under};
 
@@ -106,4 +108,29 @@ impl Vendor for Nvidia {
     fn selection_variable(&self) -> &'static str {
         "CUDA_VISIBLE_DEVICES"
     }
+}
+
+/// NVIDIA's libraries, which must match its kernel module, and its monitoring tool.
+pub(crate) fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+    let Some(folder) =
+        libraries.candidates("libcuda.so.1").find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
+    else {
+        return Vec::new();
+    };
+    let named = |entry: std::fs::DirEntry| {
+        Some((entry.file_name().into_string().ok().filter(|name| is_driver_library(name))?, entry.path()))
+    };
+    let tool = [folder.join("../bin/nvidia-smi"), "/usr/bin/nvidia-smi".into()].into_iter().find(|path| path.is_file());
+    let files = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(named)
+        .chain(tool.map(|path| ("nvidia-smi".into(), path)));
+    files
+        .filter_map(|(name, path)| Some((name, path.canonicalize().ok()?)))
+        .collect::<BTreeMap<_, _>>()
+        .into_iter()
+        .collect()
 }

@@ -2,8 +2,10 @@
 
 mod build;
 mod check;
+mod decide;
 mod entries;
 mod expression;
+mod gather;
 mod order;
 mod select;
 mod shard;

@@ -1,31 +1,27 @@
 //! A run's record: its plan, and its events folded together. Every report is a view of it.
 
+mod case;
 mod event;
 mod journal;
 mod merge;
+mod output;
 mod status;
 mod stored;
 
-use std::{fs::File, os::unix::fs::FileExt, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs::File, path::PathBuf, sync::Arc, time::Duration};
 
-use bstr::ByteSlice;
-use rockrun_registry::{Digest, Tree, codec};
+use rockrun_registry::{Digest, Tree};
 
 pub(crate) use self::journal::Journal;
 pub use self::{
+    case::Case,
     event::*,
     journal::recover,
     merge::{group_members, merge},
     status::{Counts, Outcome, Status},
     stored::{Run, SuiteSummary, Summary, publish, runs_of},
 };
-use crate::{
-    Result,
-    plan::{Decision, Expression, Plan},
-};
-
-/// How much of a process's shared output is shown with each of its failures.
-const SHARED_TAIL: usize = 16 << 10;
+use crate::plan::{Expression, Plan};
 
 pub struct Record {
     pub plan: Arc<Plan>,
@@ -57,19 +53,6 @@ pub struct Process {
     launch: Option<Span>,
     /// Absent if rockrun was killed first.
     pub end: Option<End>,
-}
-
-/// One case of a record.
-#[derive(Clone, Copy)]
-pub struct Case<'a> {
-    pub id: u32,
-    pub suite: &'a str,
-    pub name: &'a str,
-    pub status: Status,
-    pub decision: &'a Decision,
-    pub attempts: &'a [Attempt],
-    /// It makes the run fail.
-    pub fails: bool,
 }
 
 impl Record {
@@ -249,108 +232,5 @@ impl Record {
     /// Whether it covers every shard.
     pub fn is_whole(&self) -> bool {
         (0..self.header().shard.total).all(|index| self.parts.iter().any(|part| part.header.shard.index == index))
-    }
-
-    /// What was kept of some output of `process`, or of the run itself.
-    pub fn text(&self, process: Option<u32>, output: Option<&Output>) -> Vec<u8> {
-        let part = process.map_or(&self.parts[0], |process| self.part_of(process));
-        output.map(|output| part.read(output.span)).unwrap_or_default()
-    }
-
-    /// What an attempt printed. For a failure whose framework mixes its cases' output, the end of that too.
-    pub fn output(&self, attempt: &Attempt) -> String {
-        let mut text = self.text(Some(attempt.process), attempt.output());
-        let end = self.process(attempt.process).end.as_ref().filter(|end| end.shared && attempt.verdict.is_bad());
-        let shared = self.text(Some(attempt.process), end.and_then(|end| end.output.as_ref()));
-        if !shared.trim_ascii().is_empty() {
-            text.extend(b"\n[printed by its process, whichever case was running]\n");
-            text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
-        }
-        text.to_str_lossy().into_owned()
-    }
-
-    /// What the attempt that explains a case's status printed.
-    pub fn output_of(&self, case: &Case) -> String {
-        case.telling().map(|attempt| self.output(attempt)).unwrap_or_default()
-    }
-
-    pub fn problem_title(&self, problem: &Problem) -> String {
-        format!("{}: {}", self.plan.suites[problem.suite as usize].name, problem.message)
-    }
-
-    pub fn problem_output(&self, problem: &Problem) -> String {
-        let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
-        [of_process, problem.output.as_ref()]
-            .map(|output| self.text(problem.process, output))
-            .concat()
-            .to_str_lossy()
-            .into_owned()
-    }
-
-    pub fn launch(&self, process: u32) -> Result<Launch> {
-        Ok(codec::decode(
-            &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
-            "a recorded launch",
-        )?)
-    }
-
-    /// The files that a process left in `ROCKRUN_OUTPUT`: name, hash, and where each can be read.
-    pub fn kept_files(&self, process: u32) -> Vec<(&[u8], Digest, PathBuf)> {
-        let part = self.part_of(process);
-        let prefix = format!("output/{}/", process - part.first_process);
-        let entries =
-            part.files.as_ref().map_or(&[][..], |(_, tree)| tree.under(prefix.trim_end_matches('/').as_bytes()));
-        let located = entries.iter().filter_map(|entry| {
-            Some((&entry.path[prefix.len()..], entry.file()?.0, part.folder.join(entry.path.to_path().ok()?)))
-        });
-        located.collect()
-    }
-}
-
-impl Part {
-    /// A span that lies outside the log reads as nothing.
-    fn read(&self, span: Span) -> Vec<u8> {
-        let size = self.log.metadata().map_or(0, |metadata| metadata.len());
-        let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
-        self.log.read_exact_at(&mut bytes, span.offset).map(|()| bytes).unwrap_or_default()
-    }
-}
-
-impl<'a> Case<'a> {
-    /// Reports show it among the failures.
-    pub fn is_notable(&self) -> bool {
-        self.fails || self.status == Status::Flaky
-    }
-
-    /// The attempt that explains the status: the first that went wrong, or else the last.
-    pub fn telling(&self) -> Option<&'a Attempt> {
-        let mut counted = self.attempts.iter().filter(|attempt| !attempt.void);
-        let bad = counted
-            .clone()
-            .filter(|attempt| attempt.verdict.is_bad())
-            .min_by_key(|attempt| attempt.verdict == Verdict::Unclear);
-        let passed = counted.clone().find(|attempt| attempt.verdict == Verdict::Passed);
-        match self.status {
-            Status::UnexpectedPass => passed,
-            Status::Skipped => counted.next_back(),
-            _ => bad.or(counted.next_back()),
-        }
-    }
-
-    /// How long the attempt that explains the status took.
-    pub fn telling_time(&self) -> Duration {
-        Duration::from_micros(self.telling().map_or(0, |attempt| attempt.microseconds))
-    }
-
-    pub fn duration(&self) -> Duration {
-        Duration::from_micros(self.attempts.iter().fold(0, |sum, attempt| sum.saturating_add(attempt.microseconds)))
-    }
-
-    /// One line on why the case has its status; empty if there is nothing to add.
-    pub fn explanation(&self) -> String {
-        let seen = self.telling().map(|attempt| [attempt.cause(), attempt.site()]).unwrap_or_default();
-        let ruled = matches!(self.status, Status::Excluded | Status::KnownFailure | Status::UnexpectedPass);
-        let reason = if ruled { self.decision.reason() } else { String::new() };
-        seen.into_iter().chain([reason.as_str()]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("; ")
     }
 }

@@ -2,37 +2,31 @@
 
 mod bisect;
 mod compare;
+mod execute;
 mod interact;
 mod minimize;
 mod patch;
+mod targets;
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Instant};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_registry::Digest;
 
+use self::targets::{targets, with_fixtures};
 pub use self::{
     bisect::{Bisection, Probe, bisect},
     compare::{Comparison, Likeness},
     minimize::Minimized,
+    targets::Target,
 };
 use crate::{
-    Error, Observer, Result, Session, Setup,
+    Error, Result, Session, Setup,
     discover::Discovered,
-    dispatch::{Batch, Dispatcher, Needs, Queue, Stage, Work},
-    engine::{Engine, Recipe},
-    framework::{self, Member},
     host::{Difference, HostFacts},
-    plan::{Expression, NO_SHARD, Order, Plan},
-    record::{Case, Header, Journal, Launch, Record, Status},
+    plan::{Expression, Order},
+    record::Record,
 };
-
-/// What to bring back: a case, or a failure of the process itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub process: u32,
-    pub case: Option<u32>,
-}
 
 pub struct Replay<'a> {
     pub targets: Vec<Target>,
@@ -56,27 +50,6 @@ pub struct Replayed {
     pub record: Record,
     /// One for each target.
     pub comparisons: Vec<Comparison>,
-}
-
-fn went_wrong(case: &Case) -> bool {
-    case.status.is_failure() || case.status == Status::Flaky
-}
-
-/// The cases that `keyword` names; or else all that went wrong, in cases or outside them.
-fn targets(record: &Record, keyword: Option<&Expression>) -> Vec<Target> {
-    let target = |case: &Case| Some(Target { process: case.telling()?.process, case: Some(case.id) });
-    let Some(keyword) = keyword else {
-        let mut targets: Vec<Target> = record.cases().filter(went_wrong).filter_map(|case| target(&case)).collect();
-        let processes: BTreeSet<u32> = record.problems.iter().filter_map(|problem| problem.process).collect();
-        targets.extend(processes.into_iter().map(|process| Target { process, case: None }));
-        return targets;
-    };
-    let mut named = record.named(keyword);
-    // Two suites may each have a case of the name that a failure's command gives.
-    if named.iter().any(went_wrong) && named.iter().all(|case| case.name == named[0].name) {
-        named.retain(went_wrong);
-    }
-    named.iter().filter_map(target).collect()
 }
 
 impl<'a> Replay<'a> {
@@ -199,109 +172,6 @@ impl<'a> Replay<'a> {
         Ok(Replayed { digest, record, comparisons })
     }
 
-    /// The recorded launch, with any variables that the user gives now. With `cases`, it runs those instead.
-    fn launch(&self, process: u32, cases: Option<&[Member]>) -> Result<Launch> {
-        let mut launch = self.original.launch(process)?;
-        if let Some(cases) = cases {
-            let at = self.original.process(process).start.suite;
-            let suite = &self.session.bundle.suites[at as usize];
-            let fresh = self.session.launch(
-                suite,
-                self.original.plan.decision(cases[0].id),
-                self.original.part_of(process).header.seed,
-            );
-            launch = Launch { env: launch.env, passed: launch.passed, ..fresh };
-            framework::of(suite.kind).select(&mut launch, cases, &self.discovered[&at].listing);
-        }
-        let given = &self.session.variables;
-        launch.env.extend(given.recorded.clone());
-        launch.passed.retain(|name| !given.recorded.contains_key(name));
-        let added: Vec<String> = given.passed.keys().filter(|name| !launch.passed.contains(name)).cloned().collect();
-        launch.passed.extend(added);
-        Ok(launch)
-    }
-
-    /// A workspace that no earlier round or trial has written in.
-    fn workspace(&self, suite: u32, round: u32) -> Option<u32> {
-        Some(self.workspaces[suite as usize]? + (self.generation + round) * self.workspaces.len() as u32)
-    }
-
-    /// Runs the targets' processes after their fixtures. With `only`, the one target's process runs just those cases.
-    fn execute(
-        &mut self,
-        targets: &[Target],
-        only: Option<&[u32]>,
-        rounds: u32,
-        observer: &dyn Observer,
-    ) -> Result<Journal> {
-        let processes = with_fixtures(self.original, &self.workspaces, targets);
-        let journal = self.execute_processes(&processes, targets, only, rounds, observer);
-        self.generation += rounds;
-        journal
-    }
-
-    fn execute_processes(
-        &self,
-        processes: &BTreeSet<u32>,
-        targets: &[Target],
-        only: Option<&[u32]>,
-        rounds: u32,
-        observer: &dyn Observer,
-    ) -> Result<Journal> {
-        let (original, session) = (self.original, &self.session);
-        let narrowed = |process: u32| only.filter(|_| process == targets[0].process);
-        let mut plan = Plan::clone(&original.plan);
-        plan.cases.iter_mut().for_each(|case| case.shard = NO_SHARD);
-        targets.iter().filter_map(|target| target.case).for_each(|case| plan.cases[case as usize].shard = 0);
-        plan.suites.iter_mut().for_each(|suite| suite.rounds = rounds);
-
-        let (mut queues, mut stages, mut latest) = (Vec::new(), Vec::new(), HashMap::default());
-        for (round, &process) in (0..rounds).flat_map(|round| processes.iter().map(move |process| (round, process))) {
-            let (start, stage) = (&original.process(process).start, stages.len() as u32);
-            let cases = narrowed(process).unwrap_or(&start.cases);
-            let needs = session.needs(&session.bundle.suites[start.suite as usize], original.plan.decision(cases[0]));
-            let needs = Needs { gpus: session.gpus_as_recorded(original, process), resources: Vec::new(), ..needs };
-            let work = cases.iter().map(|&case| Work { case, ..Work::default() }).collect();
-            queues.push(Queue {
-                stage,
-                suite: start.suite,
-                round,
-                needs,
-                max_batch: usize::MAX,
-                origin: Some(process),
-                work,
-                ..Queue::default()
-            });
-            let before = self.workspace(start.suite, round).and_then(|workspace| latest.insert(workspace, stage));
-            stages.push(Stage { after: before.into_iter().collect(), set_up_by: Vec::new() });
-        }
-        let recipe = |batch: &Batch, members: &[Member]| {
-            let process = batch.origin.expect("every queue has one");
-            let own: Option<HashSet<u32>> =
-                targets.iter().filter(|target| target.process == process).map(|target| target.case).collect();
-            // Kept files and shared output belong to the whole process, so can be compared only if all of it runs.
-            let whole = original.process(process).end.as_ref().is_some_and(|end| end.shared)
-                || !original.kept_files(process).is_empty();
-            let workspace = self.workspace(batch.suite, batch.round);
-            let stop_after = own.filter(|_| !whole && workspace.is_none()).unwrap_or_default();
-            Ok(Recipe { launch: self.launch(process, narrowed(process).map(|_| members))?, workspace, stop_after })
-        };
-        let recorded = &original.part_of(targets[0].process).header;
-        let mut altered = self.altered.clone();
-        altered.extend(only.map(|_| "fewer cases ran before it".into()));
-        let header =
-            Header { seed: recorded.seed, replay_of: Some(self.digest), altered, ..session.header(self.host.clone()) };
-        let mut journal = Journal::create(session.fetcher.store, header, Arc::new(plan))?;
-        observer.begin(&journal.record, queues.iter().map(|queue| queue.work.len() as u64).sum());
-        let dispatcher = Dispatcher::new(queues, stages, HashMap::default(), session.places(), |_, _| None);
-        Engine { session, recipe: &recipe, observer, fail_fast: false }.drive(
-            dispatcher,
-            &mut journal,
-            Instant::now(),
-        )?;
-        Ok(journal)
-    }
-
     /// The one target that `what` can work on.
     fn single(&self, what: &str) -> Result<Target> {
         match self.targets[..] {
@@ -318,19 +188,6 @@ impl<'a> Replay<'a> {
             }
         }
     }
-}
-
-/// The targets' processes, and those that ran before them in the same workspace.
-fn with_fixtures(record: &Record, workspaces: &[Option<u32>], targets: &[Target]) -> BTreeSet<u32> {
-    let place =
-        |process: u32| Some((record.process(process).part, workspaces[record.process(process).start.suite as usize]?));
-    let mut last = HashMap::<_, u32>::default();
-    for (place, process) in targets.iter().filter_map(|target| Some((place(target.process)?, target.process))) {
-        last.entry(place).and_modify(|last| *last = process.max(*last)).or_insert(process);
-    }
-    let precedes =
-        |&process: &u32| place(process).and_then(|place| last.get(&place)).is_some_and(|&last| process < last);
-    (0..record.processes.len() as u32).filter(precedes).chain(targets.iter().map(|target| target.process)).collect()
 }
 
 impl Session<'_> {

@@ -2,11 +2,9 @@
 
 use std::io::{self, Write};
 
-use foldhash::HashSet;
 use maud::html;
 
 use super::{Subject, failures, printable, seconds};
-use crate::diff::RunDiff;
 
 /// These keep a summary under GitHub's limit of 1 MiB for a step, even if every byte needs escaping.
 const GROUPS: usize = 20;

@@ -1,5 +1,6 @@
 //! Confines test processes. `docs/sandbox.md` says what each level guarantees.
 
+mod access;
 mod child;
 mod copied;
 mod guard;
@@ -18,15 +19,14 @@ use std::{
     net::{Ipv4Addr, TcpListener},
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
-    str::FromStr,
     sync::Arc,
 };
 
 use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::Tree;
-use serde::{Deserialize, Serialize};
 
 pub use self::{
+    access::{Access, Level, Mount},
     child::Ending,
     helper::{HELPER_ARGUMENT, helper_main},
     limits::Limit,
@@ -58,34 +58,6 @@ pub(crate) const HOST_ROOT: &str = "/rockrun/host";
 
 pub const NAMESPACE_FIX: &str = "on Ubuntu, allow user namespaces with `sysctl kernel.apparmor_restrict_unprivileged_userns=0` or an \
     AppArmor profile; in Docker, pass `--security-opt` with `seccomp=unconfined`, `apparmor=unconfined` and `systempaths=unconfined`";
-
-/// Weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    None,
-    Landlock,
-    Namespaces,
-}
-
-/// A folder or file of the host that the user lets tests see.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mount {
-    pub source: PathBuf,
-    pub target: PathBuf,
-    pub writable: bool,
-}
-
-/// What the person running the tests decides. A bundle has no say in any of it.
-#[derive(Clone, Debug, Default)]
-pub struct Access {
-    /// `None`: the strongest that works.
-    pub level: Option<Level>,
-    pub mounts: Vec<Mount>,
-    pub network: bool,
-    /// Never shown to tests, even where they lie in a folder that is: the home and the store.
-    pub private: Vec<PathBuf>,
-}
 
 /// A verified tree on disk.
 pub(crate) struct Checkout {
@@ -280,43 +252,5 @@ impl Places {
             if text.contains(from) { rockrun_bundler::replace_path(&text, from, to) } else { text }
         };
         self.0.iter().fold(text.to_owned(), replace)
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::Landlock => "landlock",
-            Self::Namespaces => "namespaces",
-        })
-    }
-}
-
-impl FromStr for Level {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        [Self::Landlock, Self::Namespaces]
-            .into_iter()
-            .find(|level| level.to_string() == name)
-            .ok_or("use `namespaces` or `landlock`")
-    }
-}
-
-impl FromStr for Mount {
-    type Err = String;
-
-    /// `SOURCE[:TARGET][:ro|:rw]`
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (paths, writable) =
-            text.strip_suffix(":rw").map_or((text.strip_suffix(":ro").unwrap_or(text), false), |paths| (paths, true));
-        let (source, target) = paths
-            .split_once(":/")
-            .map_or((paths, None), |(source, target)| (source, Some(Path::new("/").join(target))));
-        let source = std::path::absolute(source)
-            .and_then(|path| path.metadata().map(|_| path))
-            .map_err(|why| format!("{source}: {why}"))?;
-        Ok(Self { target: target.unwrap_or_else(|| source.clone()), source, writable })
     }
 }

@@ -1,9 +1,11 @@
-//! A registry in an OCI repository; and container images, for use as a base.
+//! A registry in an OCI repository.
 //!
 //! Each item is a manifest with one layer, tagged `AREA-NAME`. OCI cannot replace a tag only if it
 //! is unchanged, so each line of a log is a tag of its own, and racing writers lose nothing.
 
-use std::{fmt, fs::File, ops::Range, sync::Mutex, time::UNIX_EPOCH};
+mod image;
+
+use std::{fmt, ops::Range, sync::Mutex, time::UNIX_EPOCH};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -17,8 +19,9 @@ use oci_client::{
 };
 use sha2::{Digest as _, Sha256};
 
+pub use self::image::Image;
 use super::{Access, Item, Remote, STALL, UPLOAD, oversized, runtime};
-use crate::{Area, Context, Digest, Error, Key, Result, TagEntry, codec::MAX_BYTES};
+use crate::{Area, Digest, Error, Key, Result, TagEntry, codec::MAX_BYTES};
 
 const ITEM: &str = "application/vnd.rockrun.item.v1";
 const EMPTY: &str = "application/vnd.oci.empty.v1+json";
@@ -31,16 +34,6 @@ pub struct Oci {
     auth: RegistryAuth,
     /// The blob behind each pack, which never changes.
     packs: Mutex<HashMap<String, OciDescriptor>>,
-}
-
-/// An image for this machine's platform.
-pub struct Image {
-    /// Its name, with the digest of its manifest.
-    pub pinned: String,
-    pub layers: Vec<OciDescriptor>,
-    /// `NAME=VALUE`.
-    pub env: Vec<String>,
-    source: Oci,
 }
 
 fn describe(media_type: &str, bytes: &[u8]) -> OciDescriptor {
@@ -264,30 +257,5 @@ impl Remote for Oci {
             .iter()
             .filter_map(|tag| Some(Item { key: area.checked(tag.split_once('-')?.1)?, size: 0, modified: UNIX_EPOCH }))
             .collect())
-    }
-}
-
-impl Image {
-    pub fn open(reference: &str, access: &Access) -> Result<Self> {
-        let source = Oci::new(reference, access)?;
-        let found = source.call(source.client.pull_manifest_and_config(&source.repository, &source.auth))?;
-        let (manifest, digest, config) =
-            found.ok_or_else(|| Error::Invalid(format!("there is no image {reference}")))?;
-        let config: serde_json::Value =
-            serde_json::from_str(&config).map_err(|why| Error::corrupt(format!("the image {reference}"), why))?;
-        let env = serde_json::from_value(config["config"]["Env"].clone()).unwrap_or_default();
-        Ok(Self {
-            pinned: format!("{}/{}@{digest}", source.repository.registry(), source.repository.repository()),
-            layers: manifest.layers,
-            env,
-            source,
-        })
-    }
-
-    /// Writes a layer to `file`, and checks it against its digest.
-    pub fn download(&self, layer: &OciDescriptor, file: &File) -> Result<()> {
-        let out = tokio::fs::File::from_std(file.try_clone().doing(|| "download a layer")?);
-        let pulled = self.source.call(self.source.client.pull_blob(&self.source.repository, layer, out))?;
-        pulled.ok_or_else(|| Error::missing(format!("the layer {}", layer.digest), &self.source))
     }
 }

@@ -1,0 +1,128 @@
+//! Reads a process's output, and its framework's channel.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    net::TcpStream,
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use crate::{
+    framework::{Follower, Tracker},
+    sandbox::Child,
+};
+
+pub(super) const PIPE_SIZE: usize = 1 << 20;
+
+/// Waits for any of `sources` to have input, and says whether the first does.
+pub(super) fn ready(sources: &[BorrowedFd], patience: Duration) -> bool {
+    let mut watched: Vec<PollFd> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+    let polled = rustix::event::poll(&mut watched, Timespec::try_from(patience).ok().as_ref());
+    polled.is_ok() && !watched[0].revents().is_empty()
+}
+
+/// Where a process's output and progress come from.
+pub(super) struct Sources {
+    pipe: Option<File>,
+    fifo: Option<File>,
+    listener: Option<std::net::TcpListener>,
+    /// The first is the test's own. Others are from children that it started with the same flags.
+    streams: Vec<Option<TcpStream>>,
+    /// When the first stream closed.
+    pub closed: Option<Instant>,
+}
+
+/// Reads what is there now, but not for ever. False at the end of the input.
+fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<bool> {
+    let mut total = 0;
+    while total < 8 * PIPE_SIZE {
+        match source.read(buffer) {
+            Ok(0) => return Ok(false),
+            Ok(len) => {
+                each(&buffer[..len]);
+                total += len;
+            }
+            Err(why) if why.kind() == io::ErrorKind::WouldBlock => break,
+            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(false),
+            Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
+            Err(why) => return Err(why),
+        }
+    }
+    Ok(true)
+}
+
+impl Sources {
+    pub fn new(child: &mut Child, pipe: Option<File>, fifo: Option<File>) -> Self {
+        Self { pipe, fifo, listener: child.listener.take(), streams: Vec::new(), closed: None }
+    }
+
+    pub fn descriptors<'a>(&'a self, child: &'a Child) -> Vec<BorrowedFd<'a>> {
+        let files = [&self.pipe, &self.fifo].into_iter().flatten().map(AsFd::as_fd);
+        let sockets = self.listener.iter().map(AsFd::as_fd).chain(self.streams.iter().flatten().map(AsFd::as_fd));
+        [child.as_fd()].into_iter().chain(files).chain(sockets).collect()
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        while let Some(listener) = self.listener.as_ref().filter(|listener| ready(&[listener.as_fd()], Duration::ZERO))
+        {
+            let (stream, _) = listener.accept()?;
+            stream.set_nonblocking(true)?;
+            self.streams.push(Some(stream));
+        }
+        Ok(())
+    }
+
+    pub fn read_channel(&mut self, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
+        self.accept()?;
+        if let Some(fifo) = &self.fifo {
+            drain(fifo, buffer, each)?;
+        }
+        for (at, slot) in self.streams.iter_mut().enumerate() {
+            let Some(stream) = slot else { continue };
+            // The sender holds small writes back until the last is acknowledged.
+            let _ = rustix::net::sockopt::set_tcp_quickack(&*stream, true);
+            let is_open = if at == 0 { drain(&*stream, buffer, each) } else { drain(&*stream, buffer, &mut |_| {}) };
+            if !is_open? {
+                *slot = None;
+                self.closed = self.closed.or((at == 0).then(Instant::now));
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers all that has been written, the channel first. Returns how many bytes that was.
+    pub fn deliver<'a>(
+        &mut self,
+        buffer: &mut [u8],
+        follower: &mut dyn Follower<'a>,
+        tracker: &mut Tracker<'a>,
+    ) -> io::Result<usize> {
+        let mut total = 0;
+        loop {
+            self.read_channel(buffer, &mut |bytes| {
+                total += bytes.len();
+                follower.channel(bytes, tracker);
+            })?;
+            let mut print = |bytes: &[u8]| {
+                total += bytes.len();
+                follower.output(bytes, tracker);
+            };
+            if let Some(pipe) = &self.pipe
+                && !drain(pipe, buffer, &mut print)?
+            {
+                self.pipe = None;
+            }
+            // A process connects, and greets, before it prints its first marker. If it did both
+            // just now, the greeting must be delivered before that marker is judged.
+            self.accept()?;
+            let greeting = self.streams.first().and_then(Option::as_ref).filter(|_| tracker.first_start.is_none());
+            if !greeting.is_some_and(|stream| stream.peek(&mut [0]).is_ok_and(|len| len > 0)) {
+                follower.caught_up(tracker);
+                return Ok(total);
+            }
+        }
+    }
+}

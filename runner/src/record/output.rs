@@ -1,0 +1,78 @@
+//! Reads a record's output, launches and kept files.
+
+use std::{os::unix::fs::FileExt, path::PathBuf};
+
+use bstr::ByteSlice;
+use rockrun_registry::{Digest, codec};
+
+use super::{Attempt, Case, Launch, Output, Part, Problem, Record, Span};
+use crate::Result;
+
+/// How much of a process's shared output is shown with each of its failures.
+const SHARED_TAIL: usize = 16 << 10;
+
+impl Record {
+    /// What was kept of some output of `process`, or of the run itself.
+    pub fn text(&self, process: Option<u32>, output: Option<&Output>) -> Vec<u8> {
+        let part = process.map_or(&self.parts[0], |process| self.part_of(process));
+        output.map(|output| part.read(output.span)).unwrap_or_default()
+    }
+
+    /// What an attempt printed. For a failure whose framework mixes its cases' output, the end of that too.
+    pub fn output(&self, attempt: &Attempt) -> String {
+        let mut text = self.text(Some(attempt.process), attempt.output());
+        let end = self.process(attempt.process).end.as_ref().filter(|end| end.shared && attempt.verdict.is_bad());
+        let shared = self.text(Some(attempt.process), end.and_then(|end| end.output.as_ref()));
+        if !shared.trim_ascii().is_empty() {
+            text.extend(b"\n[printed by its process, whichever case was running]\n");
+            text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
+        }
+        text.to_str_lossy().into_owned()
+    }
+
+    /// What the attempt that explains a case's status printed.
+    pub fn output_of(&self, case: &Case) -> String {
+        case.telling().map(|attempt| self.output(attempt)).unwrap_or_default()
+    }
+
+    pub fn problem_title(&self, problem: &Problem) -> String {
+        format!("{}: {}", self.plan.suites[problem.suite as usize].name, problem.message)
+    }
+
+    pub fn problem_output(&self, problem: &Problem) -> String {
+        let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
+        [of_process, problem.output.as_ref()]
+            .map(|output| self.text(problem.process, output))
+            .concat()
+            .to_str_lossy()
+            .into_owned()
+    }
+
+    pub fn launch(&self, process: u32) -> Result<Launch> {
+        Ok(codec::decode(
+            &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
+            "a recorded launch",
+        )?)
+    }
+
+    /// The files that a process left in `ROCKRUN_OUTPUT`: name, hash, and where each can be read.
+    pub fn kept_files(&self, process: u32) -> Vec<(&[u8], Digest, PathBuf)> {
+        let part = self.part_of(process);
+        let prefix = format!("output/{}/", process - part.first_process);
+        let entries =
+            part.files.as_ref().map_or(&[][..], |(_, tree)| tree.under(prefix.trim_end_matches('/').as_bytes()));
+        let located = entries.iter().filter_map(|entry| {
+            Some((&entry.path[prefix.len()..], entry.file()?.0, part.folder.join(entry.path.to_path().ok()?)))
+        });
+        located.collect()
+    }
+}
+
+impl Part {
+    /// A span that lies outside the log reads as nothing.
+    fn read(&self, span: Span) -> Vec<u8> {
+        let size = self.log.metadata().map_or(0, |metadata| metadata.len());
+        let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
+        self.log.read_exact_at(&mut bytes, span.offset).map(|()| bytes).unwrap_or_default()
+    }
+}

@@ -1,0 +1,64 @@
+//! `rockrun policy`.
+
+use clap::{Args, Subcommand};
+use rockrun_runner::{
+    Result, Session,
+    plan::{Finding, check_policy},
+};
+
+use crate::{
+    args::HostArgs,
+    context::Context,
+    exit::Exit,
+    terminal::{self, count, out},
+};
+
+#[derive(Subcommand)]
+pub enum Policy {
+    /// Report rules that match nothing or have expired, and tiers that select nothing on some GPU
+    Check(Check),
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// A bundle's hash, a unique prefix, or a tag
+    #[arg(value_name = "REF")]
+    reference: String,
+    /// Take the cases from an earlier run, and start no test binary
+    #[arg(long, value_name = "RUN")]
+    cases_from: Option<String>,
+    /// A GPU target or family to check, besides those that the bundle names
+    #[arg(long)]
+    arch: Option<String>,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+impl Policy {
+    pub fn run(self, context: &Context) -> Result<Exit> {
+        let Self::Check(check) = self;
+        let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
+        let mut session = Session::open(&setup, context.resolve(&check.reference)?)?;
+        let today = terminal::date(rockrun_registry::now());
+        let findings = check_policy(
+            &mut session,
+            earlier.as_ref().map(|(_, record)| record),
+            check.arch.as_deref(),
+            &today[..10],
+        )?;
+        context.display.clear();
+        for finding in &findings {
+            out(match finding {
+                Finding::MatchesNothing { source } => format!("{source}: the rule matches no case"),
+                Finding::StaleGlob { source, glob } => format!("{source}: {glob:?} matches no case"),
+                Finding::Expired { source, date } => format!("{source}: the rule expired on {date}"),
+                Finding::SelectsNothing { tier, arch } => {
+                    let what = if tier.is_empty() { "a run".into() } else { format!("the tier {tier}") };
+                    format!("{what} selects nothing on {}", if arch.is_empty() { "this host" } else { arch })
+                }
+            });
+        }
+        terminal::status(count(findings.len(), "finding"));
+        Ok(if findings.is_empty() { Exit::Success } else { Exit::Failed })
+    }
+}

@@ -1,0 +1,90 @@
+//! The report files that were asked for.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::Path,
+};
+
+use rockrun_registry::Digest;
+use rockrun_runner::{
+    Error, Result,
+    diff::RunDiff,
+    record::Record,
+    report::{self, Subject},
+};
+
+use crate::{args::ReportArgs, context::Context, summary};
+
+type Writer = fn(&Subject, &mut dyn Write) -> io::Result<()>;
+
+/// Report files, checked before any test runs.
+pub struct Reports<'a> {
+    files: Vec<(&'a Path, Writer)>,
+    /// Other steps write there too, so it is added to.
+    step_summary: Option<&'a Path>,
+    baseline: Option<(Digest, Record)>,
+}
+
+fn unwritable(path: &Path, why: io::Error) -> Error {
+    Error::input(format!("cannot write {}: {why}", path.display()))
+}
+
+impl<'a> Reports<'a> {
+    /// Empties each file, so that a run that cannot start leaves no earlier run's results there.
+    pub fn prepare(context: &Context, args: &'a ReportArgs) -> Result<Self> {
+        let wanted: [(_, Writer); 3] =
+            [(&args.json, report::write_json), (&args.junit, report::write_junit), (&args.html, report::write_html)];
+        let files: Vec<(&Path, Writer)> =
+            wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
+        if let Some(at) = (1..files.len()).find(|&at| files[..at].iter().any(|(path, _)| *path == files[at].0)) {
+            return Err(Error::input(format!("two reports cannot both go to {}", files[at].0.display())));
+        }
+        for (path, _) in files.iter().filter(|(path, _)| *path != "-") {
+            let create = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
+            create().map_err(|why| unwritable(path, why))?;
+        }
+        let step_summary = args.step_summary.as_deref().filter(|path| !path.is_empty()).map(Path::new);
+        Ok(Self { files, step_summary, baseline: context.earlier_record(args.baseline.as_ref())? })
+    }
+
+    /// Whether stdout is free for people to read.
+    pub fn leaves_stdout(&self) -> bool {
+        self.files.iter().all(|(path, _)| *path != "-")
+    }
+
+    pub fn subject<'s>(&'s self, digest: Digest, record: &'s Record) -> Subject<'s> {
+        Subject {
+            since: self.baseline.as_ref().map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
+            ..Subject::new(digest, record)
+        }
+    }
+
+    pub fn write(&self, subject: &Subject) -> Result<()> {
+        for (path, writer) in &self.files {
+            let write = || {
+                let file: Box<dyn Write> =
+                    if *path == "-" { Box::new(io::stdout().lock()) } else { Box::new(File::create(path)?) };
+                let mut file = BufWriter::with_capacity(1 << 16, file);
+                writer(subject, &mut file).and_then(|()| file.flush())
+            };
+            write().or_else(|why| {
+                if why.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(unwritable(path, why)) }
+            })?;
+        }
+        self.step_summary.map_or(Ok(()), |path| {
+            let file = File::options().create(true).append(true).open(path);
+            file.and_then(|mut file| report::write_step_summary(subject, &mut file))
+                .map_err(|why| unwritable(path, why))
+        })
+    }
+
+    /// Prints the results, and writes the files.
+    pub fn deliver(&self, digest: Digest, record: &Record) -> Result<()> {
+        let subject = self.subject(digest, record);
+        if self.leaves_stdout() {
+            summary::print(&subject);
+        }
+        self.write(&subject)
+    }
+}
