@@ -76,6 +76,7 @@ pub enum Command {
     /// Free space in the local store, or in a registry
     Gc(gc::Gc),
     /// Print a shell's completion script
+    #[command(after_help = "Example:\n  rockrun completions bash > ~/.local/share/bash-completion/completions/rockrun")]
     Completions { shell: clap_complete::Shell },
     /// Work with a bundle's policy
     #[command(subcommand)]

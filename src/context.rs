@@ -124,6 +124,8 @@ impl Context {
                 terminal::note(format_args!(
                     "using the registry's `{tag}`; the local one, {short}, is not pushed, so name it by its hash"
                 ));
+            } else if remote.is_absent() {
+                terminal::note(format_args!("using the local `{tag}`; the registry's folder {remote} does not exist"));
             }
         }
         Ok(digest)

@@ -34,7 +34,7 @@ pub(crate) struct Slot {
 impl Slot {
     /// The slot of each of the tree's entries. Empty files have none.
     pub fn of(tree: &Tree) -> Vec<Option<Self>> {
-        let mut copies = HashMap::default();
+        let mut copies = HashMap::with_capacity_and_hasher(tree.entries().len(), Default::default());
         let slot = |node: &Node| match *node {
             Node::File { digest, size, executable } if size > 0 => {
                 let copy = *copies.entry((digest, executable)).and_modify(|copy| *copy += 1).or_insert(0);

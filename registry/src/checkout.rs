@@ -34,7 +34,8 @@ pub(crate) const LAYERS: &str = "layers";
 /// A tree, with the cache slot of each file.
 struct Layout<'a> {
     folders: Vec<(&'a BStr, Vec<&'a Entry>)>,
-    slots: HashMap<&'a BStr, Slot>,
+    entries: &'a [Entry],
+    slots: Vec<Option<Slot>>,
 }
 
 fn os_path(path: &[u8]) -> &Path {
@@ -50,17 +51,16 @@ impl Fetcher<'_> {
             _ => Object::encode(tree)?.digest(),
         };
         let path = self.store.path().join("trees").join(name.to_string());
-        let slots =
-            tree.entries().iter().zip(Slot::of(tree)).filter_map(|(entry, slot)| Some((entry.path.as_bstr(), slot?)));
-        let layout = Layout { folders: tree.folders(), slots: slots.collect() };
-        if layout.is_at(&path, &Cache::open(self.store)?) {
+        let lay_out = || Layout { folders: tree.folders(), entries: tree.entries(), slots: Slot::of(tree) };
+        let (layout, cache) = rayon::join(lay_out, || Cache::open(self.store));
+        if layout.is_at(&path, &cache?) {
             return Ok(path);
         }
-        self.fill(layers, layout.slots.values().copied().collect())?;
+        self.fill(layers, layout.slots.iter().flatten().copied().collect())?;
 
         let _lock = self.store.lock("cache")?;
         let cache = Cache::open(self.store)?;
-        if let Some(slot) = cache.unsound(layout.slots.values().copied()).first() {
+        if let Some(slot) = cache.unsound(layout.slots.iter().flatten().copied()).first() {
             return Err(Error::corrupt(
                 format!("the cached file {}", slot.digest),
                 "it changed as soon as it was written",
@@ -72,7 +72,7 @@ impl Fetcher<'_> {
             let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
             if path.symlink_metadata().is_ok() {
                 fs::rename(&path, &old).doing(building)?;
-                cache.relinking(layout.slots.values(), || crate::remove_folder(&old))?;
+                cache.relinking(layout.slots.iter().flatten(), || crate::remove_folder(&old))?;
             }
             fs::write(path.with_extension(LAYERS), layers.iter().map(|layer| format!("{layer}\n")).collect::<String>())
                 .doing(building)?;
@@ -85,6 +85,13 @@ impl Fetcher<'_> {
 }
 
 impl Layout<'_> {
+    fn slot(&self, entry: &Entry) -> Slot {
+        self.entries
+            .element_offset(entry)
+            .and_then(|at| self.slots[at])
+            .expect("it is a file of the tree, and not empty")
+    }
+
     /// Whether `path` holds these entries and no others, each file still as it was when hashed.
     fn is_at(&self, path: &Path, cache: &Cache) -> bool {
         let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return false };
@@ -112,7 +119,7 @@ impl Layout<'_> {
             Node::File { size: 0, executable, .. } => {
                 stamp.kind().is_file() && stamp.size == 0 && stamp.mode & 0o7777 == file_mode(*executable)
             }
-            _ => cache.vouches_for(&self.slots[entry.path.as_bstr()], stamp),
+            _ => cache.vouches_for(&self.slot(entry), stamp),
         })
     }
 
@@ -139,7 +146,7 @@ impl Layout<'_> {
                 rustix::fs::fchmod(file, Mode::from(file_mode(*executable)))?;
             }
             _ => {
-                let slot = &self.slots[entry.path.as_bstr()];
+                let slot = &self.slot(entry);
                 return cache.relinking([slot].into_iter(), || cache.dir.hard_link(slot.name(), dir, name));
             }
         }

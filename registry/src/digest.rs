@@ -1,11 +1,17 @@
 //! The name of everything: a BLAKE3 hash.
 
-use std::{fmt, fs::File, io, str::FromStr};
+use std::{
+    fmt,
+    fs::File,
+    hash::{Hash, Hasher},
+    io,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
 /// A BLAKE3 hash. A file's digest equals its `b3sum`.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Digest(pub [u8; 32]);
 
 impl Digest {
@@ -20,6 +26,13 @@ impl Digest {
     /// The first twelve hex digits, for display.
     pub fn short(&self) -> String {
         self.to_string()[..12].to_owned()
+    }
+}
+
+/// As two numbers, which a map hashes much faster than bytes.
+impl Hash for Digest {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_chunks().0.iter().for_each(|half| state.write_u128(u128::from_ne_bytes(*half)));
     }
 }
 

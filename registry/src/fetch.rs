@@ -43,6 +43,9 @@ impl<'a> Fetcher<'a> {
 
     fn missing(&self, what: String) -> Error {
         match self.remote {
+            Some(remote) if remote.is_absent() => {
+                Error::missing(what, format!("the local store, and the registry's folder {remote} does not exist"))
+            }
             Some(remote) => Error::missing(what, format!("the local store or {remote}")),
             None => Error::missing(what, "the local store, and no registry was given"),
         }

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use bstr::{BStr, BString, ByteSlice};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Error, Result, Stored, codec::Format};
@@ -81,12 +82,12 @@ fn is_inside(path: &[u8], folder: &[u8]) -> bool {
 }
 
 pub(crate) fn check_path(path: &[u8]) -> Result<(), String> {
-    let bad_name = |name: &[u8]| matches!(name, b"" | b"." | b"..") || name.contains(&0);
-    let why = if path.split_str("/").any(bad_name) {
+    let names = || path.split(|&byte| byte == b'/');
+    let why = if path.contains(&0) || names().any(|name| matches!(name, b"" | b"." | b"..")) {
         "is not a plain relative path".to_owned()
-    } else if path.len() > MAX_PATH || path.split_str("/").any(|name| name.len() > MAX_NAME) {
+    } else if path.len() > MAX_PATH || (path.len() > MAX_NAME && names().any(|name| name.len() > MAX_NAME)) {
         format!("is too long (the limits are {MAX_PATH} bytes, and {MAX_NAME} for one name)")
-    } else if path.split_str("/").count() > MAX_DEPTH {
+    } else if path.len() > MAX_DEPTH && names().count() > MAX_DEPTH {
         format!("is more than {MAX_DEPTH} folders deep")
     } else {
         return Ok(());
@@ -114,7 +115,7 @@ impl Tree {
     }
 
     fn combine(mut layered: Vec<(Entry, usize)>) -> Result<Self, Conflict> {
-        layered.sort_by(|a, b| path_order(&a.0.path, &b.0.path));
+        layered.par_sort_by(|a, b| path_order(&a.0.path, &b.0.path));
         let mut entries = Vec::<Entry>::with_capacity(layered.len());
         let mut last_layer = 0;
         for (entry, layer) in layered {
@@ -230,7 +231,7 @@ impl Stored for Tree {
     }
 
     fn validate(&self) -> Result<(), String> {
-        let mut sizes = foldhash::HashMap::default();
+        let mut sizes = foldhash::HashMap::with_capacity_and_hasher(self.entries.len(), Default::default());
         for entry in &self.entries {
             check_path(&entry.path)?;
             match &entry.node {

@@ -53,6 +53,8 @@ impl Session<'_> {
     }
 
     fn sort(&self, plan: &Plan, shard: Shard, timings: &Timings) -> Vec<Queue> {
+        // With no event stream, only its closing report shows that a process ended well.
+        let most = if self.sandbox.allows_connections() { usize::MAX } else { framework::MAX_REPORTED };
         let mut queues: Vec<Queue> = Vec::new();
         let (mut by_decision, mut by_treatment) = (HashMap::default(), HashMap::default());
         for id in plan.runnable(shard.index) {
@@ -67,7 +69,7 @@ impl Session<'_> {
                 let treatment =
                     (case.suite, self.needs(suite, decision), isolate, env, decision.known_failure().is_some());
                 let at = *by_treatment.entry(treatment).or_insert_with_key(|(_, needs, ..)| {
-                    let max_batch = if isolate { 1 } else { framework::of(suite.kind).max_batch() };
+                    let max_batch = if isolate { 1 } else { framework::of(suite.kind).max_batch().min(most) };
                     queues.push(Queue {
                         stage: case.suite,
                         suite: case.suite,

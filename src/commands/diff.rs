@@ -16,6 +16,9 @@ use crate::{
 };
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  rockrun diff OLD_BUNDLE nightly   the files, suites and rules that changed
+  rockrun diff OLD_RUN NEW_RUN      new failures, fixes and slowdowns")]
 pub struct Diff {
     /// The earlier bundle or run
     a: String,

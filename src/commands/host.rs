@@ -14,6 +14,9 @@ use crate::{
 };
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  rockrun host                       what a run would get here
+  rockrun host --json > mi300.json   a profile, to preview this host from another")]
 pub struct Host {
     /// Print a profile, which `list` and `explain` take with --profile
     #[arg(long)]

@@ -53,6 +53,8 @@ pub struct Pack {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun init build src   write it, to edit before the next `rockrun pack`")]
 pub struct Init {
     /// Folders and archives
     #[arg(value_name = "INPUT", default_value = ".")]

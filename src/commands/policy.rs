@@ -14,12 +14,16 @@ use crate::{
 };
 
 #[derive(Subcommand)]
+#[command(after_help = "Example:
+  rockrun policy check nightly --cases-from RUN")]
 pub enum Policy {
     /// Report rules that match nothing or have expired, and tiers that select nothing on some GPU
     Check(Check),
 }
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun policy check nightly --cases-from RUN   with no GPU, from the cases that a run listed")]
 pub struct Check {
     /// A bundle's hash, a unique prefix, or a tag
     #[arg(value_name = "REF")]

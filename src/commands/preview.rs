@@ -32,6 +32,9 @@ pub struct List {
 }
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  rockrun explain nightly Scan.Large                on this host
+  rockrun explain nightly 'Scan.*' --arch gfx115X   on another GPU")]
 pub struct Explain {
     #[command(flatten)]
     preview: Preview,
@@ -101,7 +104,10 @@ impl List {
         let timings = context.earlier_record(self.shards.timings.as_ref())?;
         let (plan, complete) =
             self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
-        let line = |id| [printable(&plan.suite(id).name, false), printable(plan.name(id), false)].join("\t");
+        let line = |id| {
+            let (suite, name) = (printable(&plan.suite(id).name, false), printable(plan.name(id), false));
+            std::fmt::from_fn(move |f| write!(f, "{suite}\t{name}"))
+        };
         terminal::lines(plan.runnable(self.shards.shard.index).map(line));
         match plan.ids().filter(|&id| plan.decision(id).excluded).count() {
             0 => {}

@@ -15,6 +15,8 @@ use crate::{
 };
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun report RUN --html report.html --baseline OLD_RUN")]
 pub struct Report {
     /// A run's hash, a unique prefix, or a tag
     #[arg(value_name = "RUN")]
@@ -43,6 +45,8 @@ pub struct Merge {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun export RUN kept   what tests left in $ROCKRUN_OUTPUT, such as coverage profiles")]
 pub struct Export {
     /// A run's hash, a unique prefix, or a tag
     #[arg(value_name = "RUN")]

@@ -24,6 +24,10 @@ use crate::{
 const NEWEST: usize = 20;
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  rockrun show                     tags, bundles and runs
+  rockrun show nightly             a bundle, and its tag's history
+  rockrun show RUN -k Scan.Large   all of a case's output")]
 pub struct Show {
     /// A bundle or a run [default: list tags, and what the local store holds]
     #[arg(value_name = "REF")]

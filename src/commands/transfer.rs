@@ -33,6 +33,8 @@ pub struct Push {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun pull nightly --registry /srv/rockrun   fetch it before the GPU is booked")]
 pub struct Pull {
     /// A hash, a unique prefix or a tag
     #[arg(value_name = "REF")]
@@ -40,6 +42,8 @@ pub struct Pull {
 }
 
 #[derive(Args)]
+#[command(after_help = "Example:
+  rockrun verify nightly --local")]
 pub struct Verify {
     /// A hash, a unique prefix or a tag
     #[arg(value_name = "REF")]

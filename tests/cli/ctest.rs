@@ -366,13 +366,11 @@ fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
     assert!(theirs.len() >= 45, "{theirs:?}");
     world.rockrun("pack build src --tag t").expect(0);
     world.shell("rm -r build src");
-    let verdict = |entry: &String| match world.rockrun(&format!("t -j8 -R '^{entry}$'")).code {
-        0 => "passed",
-        1 => "failed",
-        4 => "skipped",
-        _ => "not run",
-    };
-    let ours: BTreeMap<String, &str> = theirs.keys().map(|entry| (entry.clone(), verdict(entry))).collect();
-    assert_eq!(ours, theirs);
+    for (entry, verdict) in theirs {
+        let ours = world.rockrun(&format!("t -j8 -R '^{entry}$'"));
+        // Where every case skips itself, ctest sees only an exit code of 0.
+        let passed = ours.code == 0 || (ours.code == 4 && ours.out.contains("NOTHING RAN"));
+        assert_eq!(if passed { "passed" } else { "failed" }, verdict, "{entry}: {ours:?}");
+    }
     assert!(world.results("t").expect(0).cases().len() > 1_000);
 }

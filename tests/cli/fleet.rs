@@ -76,6 +76,28 @@ fn known_durations_balance_sixteen_shards() {
 }
 
 #[test]
+fn huge_shards_get_timed_cases_by_prefix_and_stay_even() {
+    let world = World::new();
+    world.pack_gtest("A.pass*45000", "");
+    let earlier = world.results("t").expect(0);
+    world.pack_gtest("A.pass*45000 B.pass*100", "");
+    let list = |shard| world.rockrun(&format!("list t --shard {shard}/2 --timings {}", earlier.run())).expect(0).out;
+    let shards = [1, 2].map(list);
+    let names = shards.each_ref().map(|listed| listed.lines().collect::<std::collections::BTreeSet<_>>());
+    assert!(names[0].is_disjoint(&names[1]) && names[0].len() + names[1].len() == 45_100);
+    for own in &names {
+        let tens: std::collections::BTreeSet<_> = own.iter().map(|name| &name[..name.len() - 1]).collect();
+        assert!(tens.len() < own.len() / 7, "{} cases lie in {} tens", own.len(), tens.len());
+        assert!(own.iter().any(|name| name.contains("B.pass")), "cases with no timing are not scattered");
+    }
+    let took: std::collections::BTreeMap<String, f64> = (earlier.cases().iter())
+        .map(|case| (format!("g\t{}", case["name"].as_str().unwrap()), case["duration"].as_f64().unwrap()))
+        .collect();
+    let loads = names.map(|own| own.iter().map(|name| took.get(*name).unwrap_or(&0.0) + 1e-4).sum::<f64>());
+    assert!(loads[0].max(loads[1]) < loads[0].min(loads[1]) * 1.1, "{loads:?}");
+}
+
+#[test]
 #[ignore = "needs scripts/setup --all"]
 fn slurm_runs_two_families_and_a_killed_task_runs_again() {
     // Slurm's configuration cannot hold every path.

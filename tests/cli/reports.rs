@@ -97,3 +97,15 @@ fn the_server_shows_since_when_a_case_fails_to_those_who_may_read() {
         ["401", "200", "404"]
     );
 }
+
+#[test]
+fn junit_says_why_a_case_skipped_itself() {
+    let world = World::new();
+    world.pack_gtest("A.say_skip B.pass", "");
+    world.rockrun("t --junit out.xml").expect(0);
+    assert!(
+        world.read("out.xml").contains(r#"<skipped type="skipped" message="not today">"#),
+        "{}",
+        world.read("out.xml")
+    );
+}

@@ -61,3 +61,31 @@ fn a_run_that_cannot_start_leaves_no_earlier_report() {
     world.results("t").expect(0);
     assert!(world.results("no-such-tag").expect(3).json.is_null());
 }
+
+#[test]
+fn a_registry_folder_that_does_not_exist_is_named() {
+    let (world, _) = world();
+    world.rockrun("other --registry typo").expect(3).says("folder typo does not exist");
+    world.rockrun("list t --registry typo").expect(0).says("using the local `t`");
+}
+
+#[test]
+fn every_command_has_an_example_that_parses() {
+    let world = World::new();
+    let help = world.rockrun("--help").expect(0).out;
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands: Vec<&str> =
+        listed.filter_map(|line| line[2..].split(' ').next()).filter(|name| !["", "help"].contains(name)).collect();
+    assert!(commands.len() > 20, "{commands:?}");
+    for command in commands {
+        let help = world.rockrun(&format!("{command} --help")).expect(0).out.replace("\\\n", "");
+        let examples = help.split_once("\nExample").unwrap_or_else(|| panic!("{command} has no example")).1;
+        let lines: Vec<&str> = examples.lines().filter_map(|line| Some(line.split_once(" rockrun ")?.1)).collect();
+        assert!(!lines.is_empty(), "{examples}");
+        for line in lines {
+            // clap reports an unknown option before it comes to this one.
+            let words = line.split("  ").next().unwrap().split(" > ").next().unwrap().split(" -- ").next().unwrap();
+            world.rockrun(&format!("{} --help", words.replace('$', ""))).expect(0);
+        }
+    }
+}

@@ -78,8 +78,8 @@ impl<'a> Linker<'a> {
     pub fn new(view: TreeView<'a>, host: &'a HostLibraries) -> Self {
         let mut by_name = HashMap::<_, Vec<&[u8]>>::default();
         for path in view.tree.entries().iter().map(|entry| entry.path.as_bytes()) {
-            let decoy = path.split_str("/").any(|name| name == b"stubs" || name == b"sysroot");
-            if file_name(path).contains_str(".so") && !decoy {
+            let is_decoy = || path.split_str("/").any(|name| name == b"stubs" || name == b"sysroot");
+            if file_name(path).contains_str(".so") && !is_decoy() {
                 by_name.entry(file_name(path)).or_default().push(path);
             }
         }

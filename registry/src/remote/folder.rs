@@ -174,6 +174,10 @@ impl Remote for Folder {
         entries.filter(is_old).for_each(|entry| drop(fs::remove_file(entry.path())));
     }
 
+    fn is_absent(&self) -> bool {
+        !self.path.exists()
+    }
+
     fn connections(&self) -> usize {
         1
     }

@@ -68,6 +68,11 @@ pub trait Remote: Display + Send + Sync {
     /// Removes what writers that died longer ago than this left half written.
     fn clear_drafts(&self, _age: Duration) {}
 
+    /// Whether it is known that nothing has ever been published there.
+    fn is_absent(&self) -> bool {
+        false
+    }
+
     /// How many requests are worth having in flight; 1 where no network is crossed.
     fn connections(&self) -> usize {
         16

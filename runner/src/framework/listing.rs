@@ -1,7 +1,10 @@
 //! The cases that a suite turned out to have.
 
+use std::hash::BuildHasher;
+
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +32,7 @@ impl Flags {
 
     /// The name by which the framework knows a case.
     pub(crate) fn own_name(self, name: &str) -> &str {
-        name.rsplit_once(" #").filter(|_| self.has(Self::NUMBERED)).map_or(name, |(own, _)| own)
+        if self.has(Self::NUMBERED) { name.rsplit_once(" #").map_or(name, |(own, _)| own) } else { name }
     }
 }
 
@@ -72,12 +75,19 @@ impl Listing {
 
     /// Gives cases that share a name each one of their own, numbered in the order in which they run.
     pub fn number_twins(self) -> Self {
-        let mut seen = HashSet::with_capacity_and_hasher(self.items.len(), Default::default());
-        let mut twins: HashMap<&str, u32> =
-            self.iter().filter(|case| !seen.insert(case.name)).map(|case| (case.name, 0)).collect();
-        if twins.is_empty() {
+        // Sorting hashes finds the few suspects faster than a set of millions of names would.
+        let hasher = foldhash::quality::RandomState::default();
+        let mut hashes: Vec<u64> = self.iter().map(|case| hasher.hash_one(case.name)).collect();
+        hashes.par_sort_unstable();
+        let repeated: HashSet<u64> = hashes.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
+        if repeated.is_empty() {
             return self;
         }
+        let (suspects, mut seen) =
+            (self.iter().filter(|case| repeated.contains(&hasher.hash_one(case.name))), HashSet::default());
+        let mut twins: HashMap<&str, u32> =
+            suspects.filter(|case| !seen.insert(case.name)).map(|case| (case.name, 0)).collect();
+
         let mut numbered = Self::default();
         for case in self.iter() {
             let number = twins.get_mut(case.name).map_or(0, |count| {

@@ -49,7 +49,9 @@ pub fn shell_word(word: &str) -> String {
 pub fn printable(text: &str, lines: bool) -> Cow<'_, str> {
     let is_unsafe =
         |c: char| (c.is_control() && !(lines && matches!(c, '\n' | '\t'))) || matches!(c, '\u{fffe}' | '\u{ffff}');
-    if !text.contains(is_unsafe) {
+    // This form of the usual case is one that the compiler does many bytes at a time.
+    let is_plain = text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(is_unsafe) {
         return text.into();
     }
     let shown = |c: char| if is_unsafe(c) { c.escape_default().collect::<String>() } else { c.into() };

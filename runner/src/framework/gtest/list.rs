@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use bstr::io::BufReadExt;
+use bstr::{ByteSlice, io::BufReadExt};
 
 use super::{json, names};
 use crate::{
@@ -15,7 +15,7 @@ const LIST: &str = "list.json";
 
 /// gtest prints the list first, and then takes five times as long to write it as JSON. That is not
 /// waited for if the printed list is this long and nothing else is mixed into it.
-const LONG: u64 = 256 << 10;
+const LONG: u64 = 32 << 10;
 
 pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
     launch.argv.extend(["--gtest_list_tests".into(), format!("--gtest_output=json:{IO}/{LIST}")]);
@@ -52,11 +52,13 @@ fn from_text(mut text: impl BufRead) -> std::io::Result<(Listing, bool)> {
     let (mut listing, mut pure) = (Listing::default(), true);
     let (mut name, mut suite_len) = (String::new(), 0);
     let is_word = |word: &str| {
-        !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_/<>".contains(&byte))
+        !word.is_empty()
+            && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'/' | b'<' | b'>'))
     };
     text.for_byte_line(|line| {
-        let line = String::from_utf8_lossy(line);
-        let line = line.split_once("  # ").map_or(&*line, |(before, _)| before);
+        let comment =
+            memchr::memchr_iter(b'#', line).find(|&at| line[..at].ends_with(b"  ") && line[at..].starts_with(b"# "));
+        let line = &*comment.map_or(line, |at| &line[..at - 2]).to_str_lossy();
         match (line.strip_prefix("  "), line.strip_suffix('.')) {
             (Some(case), _) if suite_len > 0 && is_word(case) => {
                 name.replace_range(suite_len.., case);

@@ -10,6 +10,10 @@ const DEVICE: &str = "_IDxID";
 /// Unified Runtime writes `<device>_ID<index>ID_<uuid>[__<parameter>]`. Its UUID is 15 or 16 raw
 /// bytes, with `_` for all but letters and digits, and four more `_` after it.
 pub(super) fn normalise(name: &str) -> Cow<'_, str> {
+    // Unlike a search for the place, this needs no set-up, which counts over millions of names.
+    if !name.contains("_ID") {
+        return name.into();
+    }
     for (at, _) in name.match_indices("_ID") {
         let after = &name[at + 3..];
         let Some(rest) = after
@@ -48,7 +52,8 @@ pub(super) fn pattern(name: &str) -> Cow<'_, str> {
 }
 
 pub(super) fn is_disabled(name: &str) -> bool {
-    name.match_indices("DISABLED_").any(|(at, _)| at == 0 || name[..at].ends_with(['.', '/']))
+    name.contains("DISABLED_")
+        && name.match_indices("DISABLED_").any(|(at, _)| at == 0 || name[..at].ends_with(['.', '/']))
 }
 
 #[cfg(test)]
