@@ -17,7 +17,12 @@ ALONE: list[Callable[[], None]] = [
     running.store,
     moving.files,
 ]
-OF_NIGHTS: list[Callable[[Path, Path], None]] = [moving.transfer, moving.casync, moving.patch_from]
+OF_NIGHTS: list[Callable[[Path, Path], None]] = [
+    moving.first_night,
+    moving.second_night,
+    moving.casync,
+    moving.patch_from,
+]
 
 
 def main() -> None:
@@ -26,7 +31,7 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: all that can run)"
     )
-    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last three")
+    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last four")
     arguments = parser.parse_args()
     nights = [night.resolve() for night in arguments.nights or []]
     possible = known if nights else known[: len(ALONE)]
@@ -41,4 +46,5 @@ def main() -> None:
                 bench(*([] if bench in ALONE else nights))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -47,6 +47,13 @@ def timed(script: str, times: int = 1, before: str = "true") -> Figure:
     return Figure(statistics.median(seconds), kilobytes / 1000)
 
 
+def heap_while(script: str, process: str = "$!") -> Figure:
+    """Times a script, and samples a process's memory without its mapped files. By default that is the script's own."""
+    watch = f"while kill -0 $! 2> /dev/null; do grep -s RssAnon /proc/{process}/status || true; sleep 0.1; done > heap"
+    seconds = timed(f"{script} & {watch}; wait $!").seconds
+    return Figure(seconds, max(map(int, Path("heap").read_text().split()[1::3])) / 1000)
+
+
 def row(work: str, ours: Figure, peers: dict[str, Figure] | None = None) -> None:
     beside = "; ".join(
         f"{name} {peer.seconds:.2f} s ({peer.seconds / ours.seconds:.2f}×)" for name, peer in (peers or {}).items()

@@ -1,6 +1,7 @@
 """Packing and moving two nights of a build, beside tar with zstd, casync and nginx."""
 
 import filecmp
+import multiprocessing
 import socket
 import subprocess
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from measure import row, shell, size, timed
+from measure import heap_while, row, shell, size, timed
 
 LINK = 200e6 / 8
 """Bytes a second."""
@@ -75,7 +76,7 @@ def describe(night: Path) -> None:
     )
 
 
-def first_night(night: Path) -> None:
+def first_night(night: Path, _second: Path | None = None) -> None:
     describe(night)
     shell(f"tar -C '{night}' -c . | wc -c")
     tar = timed(f"tar -C '{night}' -c . | zstd -qf -3 -T0 -o night.tar.zst")
@@ -86,15 +87,18 @@ def first_night(night: Path) -> None:
     host = "ROCKRUN_HOME=host rockrun"
     pull = timed(f"{host} pull t --registry registry", before="rm -r out")
     row(f"first pull: {size('registry')}", pull, {f"tar and zstd, {size('night.tar.zst')},": untar})
-    row("run one case of it", timed(f"{host} t", 5, f"{host} t"), {"extracting again": untar})
+    row("run one case of it, the first time", timed(f"{host} t"))
+    row("run it again", timed(f"{host} t", 5), {"extracting again": untar})
     row("verify", timed(f"{host} verify t --local"))
 
 
-def transfer(first: Path, second: Path) -> None:
-    first_night(first)
+def second_night(first: Path, second: Path) -> None:
+    describe(first)
+    shell("rockrun pack --tag t; rockrun push t --registry registry")
+    shell("ROCKRUN_HOME=host rockrun pull t --registry registry")
     describe(second)
     shell(f"rockrun pack --tag t; tar -C '{second}' -c . | zstd -qf -3 -T0 -o night.tar.zst")
-    row("push the second night, with deltas", timed("rockrun push t --registry registry"))
+    row("push the second night, with deltas (heap)", heap_while("rockrun push t --registry registry"))
     with nginx() as port:
         link = slow_link(port)
         ours = timed(f"ROCKRUN_HOME=host rockrun pull t --registry {link}/registry 2> said")
@@ -106,10 +110,8 @@ def transfer(first: Path, second: Path) -> None:
         theirs, own = timed(crowd(f"http://127.0.0.1:{port}/registry/{pack}")), free_port()
         with listening(["rockrun", "serve", "registry", "--listen", f"127.0.0.1:{own}"], own) as server:
             # Each client maps the pack, so the resident set counts the same pages 200 times.
-            watch = f"while kill -0 $! 2> /dev/null; do grep RssAnon /proc/{server}/status; sleep 0.1; done > heap"
-            served = timed(f"{crowd(f'http://127.0.0.1:{own}/{pack}')} & {watch}; wait $!")
-            served.megabytes = max(map(int, Path("heap").read_text().split()[1::3])) / 1000
-        row(f"serve {size(f'registry/{pack}')} to each of 200 clients", served, {"nginx": theirs})
+            served = heap_while(crowd(f"http://127.0.0.1:{own}/{pack}"), str(server))
+        row(f"serve {size(f'registry/{pack}')} to each of 200 clients (heap)", served, {"nginx": theirs})
 
 
 def casync(first: Path, second: Path) -> None:
@@ -141,5 +143,8 @@ def cut_headers() -> None:
 
 def files() -> None:
     """150,000 small files, cut from this machine's C headers."""
-    cut_headers()
+    # A child's peak memory starts from its parent's, so this one must stay small.
+    cutter = multiprocessing.Process(target=cut_headers)
+    cutter.start()
+    cutter.join()
     first_night(Path("tree").resolve())

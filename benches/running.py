@@ -42,6 +42,7 @@ def runner() -> None:
         row(work, timed("rockrun t -j4", 3, FORGET), {"4 fixed shards": timed(shards), "ctest": timed(ctest(bare))})
     bare = pack("2000")
     row("2,000 empty cases", timed("rockrun t -j4", 5, FORGET), {"ctest": timed(ctest(bare)), "bare": timed(bare, 5)})
+    row("the same, with --no-gpu", timed("rockrun t -j4 --no-gpu", 5, FORGET))
     bare = pack("1000000")
     alone = timed(f"{bare} --gtest_list_tests | cat; {bare} | cat", 3)
     row("1,000,000 empty cases", timed("rockrun t -j2", 3, FORGET), {"bare listing and run": alone})
@@ -72,10 +73,13 @@ def policy() -> None:
 def records() -> None:
     """Every command that reads a run, on 2,000,000 cases."""
     pack("2000000")
-    row("run 2,000,000 cases", timed("rockrun t -j2 --group g"))
-    row("merge that run", timed("rockrun merge --group g > merged"))
-    row("run one of 16 shards of them", timed("rockrun t -j2 --shard 1/16"))
-    run = Path("merged").read_text().split()[-1]
+    row("run 2,000,000 cases", timed("rockrun t -j2 > whole"))
+    run = Path("whole").read_text().split()[-1]
+    row("run one of 16 shards of them", timed("rockrun t -j2 --shard 1/16", before=FORGET))
+    shard = f"rockrun t -j2 --group g --timings {run} --shard"
+    row("the same, with --timings", timed(f"{shard} 1/16", before=FORGET))
+    shell(f"seq 2 16 | xargs -P $((($(nproc) + 1) / 2)) -I % {shard} %/16")
+    row("merge the 16 shards", timed("rockrun merge --group g"))
     for kind in ["json", "junit", "html"]:
         row(f"report --{kind}", timed(f"rockrun report {run} --{kind} report"))
     row("diff two runs", timed(f"rockrun diff {run} {run}"))
