@@ -28,8 +28,8 @@ struct State {
     packs: Vec<Option<Digest>>,
     numbers: HashMap<Digest, u32>,
     open: Option<(u32, Vec<u8>)>,
-    /// The buffer of a written pack. Fresh memory costs a page fault for every 4 KiB.
-    spare: Vec<u8>,
+    /// The buffers of written packs. Fresh memory costs a page fault for every 4 KiB.
+    spares: Vec<Vec<u8>>,
 }
 
 impl<'a> PackWriter<'a> {
@@ -43,7 +43,7 @@ impl<'a> PackWriter<'a> {
         let state = &mut *guard;
         let (pack, bytes) = state.open.get_or_insert_with(|| {
             state.packs.push(None);
-            (state.packs.len() as u32 - 1, std::mem::take(&mut state.spare))
+            (state.packs.len() as u32 - 1, state.spares.pop().unwrap_or_default())
         });
         let extent = Extent { pack: *pack, offset: bytes.len() as u32, len: frame.len() as u32, check };
         bytes.extend_from_slice(frame);
@@ -70,8 +70,9 @@ impl<'a> PackWriter<'a> {
             retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
             let state = &mut *self.state.lock().unwrap();
             state.packs[number as usize] = Some(digest);
-            state.spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
-            state.spare.clear();
+            let mut spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
+            spare.clear();
+            state.spares.push(spare);
         }
         Ok(())
     }

@@ -73,7 +73,11 @@ pub(super) fn assign(plan: &mut Plan, order: &Order, total: u32, earlier: Option
             None => units.extend(cases.chunks(1)),
         }
     }
-    units.par_sort_by_cached_key(|unit| (Reverse(weight(unit)), unit.iter().map(|case| (case.key, case.id)).min()));
+    // Dealt last, cases of unknown weight would all fill the one gap that the groups leave.
+    let is_guess = |unit: &[Weighed]| is_crowded && matches!(unit, [Weighed { is_timed: false, .. }]);
+    units.par_sort_by_cached_key(|unit| {
+        (!is_guess(unit), Reverse(weight(unit)), unit.iter().map(|case| (case.key, case.id)).min())
+    });
 
     let mut loads: BinaryHeap<_> = (0..total).map(|shard| Reverse((0, shard))).collect();
     for unit in units {

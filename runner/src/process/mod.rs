@@ -47,12 +47,11 @@ pub(crate) struct Job<'a> {
 }
 
 /// Kills a child if need be, and waits for all of it to be gone. False if some of it will not die.
-fn bury(mut child: Child) -> bool {
+fn bury(child: Child) -> bool {
     child.kill();
     let deadline = Instant::now() + UNKILLABLE;
     while Instant::now() < deadline {
         if ready(&[child.as_fd()], TICK) && child.ending().is_err() {
-            child.reap();
             return true;
         }
     }

@@ -5,17 +5,13 @@ use std::{
     net::{Shutdown, TcpListener},
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::{net::UnixStream, process::CommandExt},
+        unix::net::UnixStream,
     },
-    process::{Command, Stdio},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    HELPER_ARGUMENT,
-    protocol::{Reply, Request, receive, send},
-};
+use super::protocol::{Reply, Request, receive, send};
 
 /// How a test's process ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,33 +26,21 @@ pub enum Ending {
 }
 
 pub(crate) struct Child {
-    helper: std::process::Child,
     socket: UnixStream,
     pub listener: Option<TcpListener>,
 }
 
 impl Child {
-    /// Starts a helper, and waits until it has done what `request` asks short of running a test.
-    /// With no `output`, it shares this process's.
+    /// Waits until a new helper has done what `request` asks, short of running a test.
     pub(super) fn ask(
+        socket: UnixStream,
         request: &Request,
         descriptors: &[BorrowedFd],
-        output: Option<OwnedFd>,
     ) -> io::Result<(Self, Vec<OwnedFd>)> {
-        let (socket, theirs) = UnixStream::pair()?;
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("rockrun").arg(HELPER_ARGUMENT).env_clear().stdin(OwnedFd::from(theirs));
-        if let Some(output) = output {
-            command.stdout(output.try_clone()?).stderr(Stdio::from(output));
-        }
-        let mut child = Self { helper: command.spawn()?, socket, listener: None };
-        drop(command);
-        match send(&child.socket, request, descriptors).and_then(|()| receive(&child.socket)) {
-            Ok((Reply::Ready, descriptors)) => Ok((child, descriptors)),
-            other => {
-                child.reap();
-                Err(other.map_or_else(|why| why, |(reply, _)| reply.into()))
-            }
+        send(&socket, request, descriptors)?;
+        match receive(&socket)? {
+            (Reply::Ready, descriptors) => Ok((Self { socket, listener: None }, descriptors)),
+            (other, _) => Err(other.into()),
         }
     }
 
@@ -73,14 +57,9 @@ impl Child {
         let _ = send(&self.socket, &Request::Signal(number), &[]);
     }
 
+    /// The helper leaves only once nothing of the test is left. The socket closes then.
     pub fn kill(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
-    }
-
-    /// Waits for the helper, which leaves only once nothing of the test is left. The socket closes then.
-    pub fn reap(&mut self) {
-        self.kill();
-        let _ = self.helper.wait();
     }
 }
 

@@ -22,20 +22,12 @@ use super::{
     sys,
 };
 
-/// The first argument that makes the `rockrun` binary call [`helper_main`].
-pub const HELPER_ARGUMENT: &str = "--sandbox-helper";
-
-/// Call this before any thread is started.
-pub fn helper_main() -> ExitCode {
-    let Ok(socket) = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from) else { return ExitCode::FAILURE };
-    match serve(&socket) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(why) => {
-            // If nobody is listening, nobody needs to know.
-            let _ = send(&socket, &Reply::Failed(why.to_string()), &[]);
-            ExitCode::FAILURE
-        }
-    }
+/// Answers the one request that comes on `socket`.
+pub(super) fn help(socket: &UnixStream) -> ExitCode {
+    let Err(why) = serve(socket) else { return ExitCode::SUCCESS };
+    // If nobody is listening, nobody needs to know.
+    let _ = send(socket, &Reply::Failed(why.to_string()), &[]);
+    ExitCode::FAILURE
 }
 
 fn serve(socket: &UnixStream) -> io::Result<()> {

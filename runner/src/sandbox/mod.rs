@@ -3,6 +3,7 @@
 mod access;
 mod child;
 mod copied;
+mod forker;
 mod guard;
 mod helper;
 mod host_files;
@@ -23,12 +24,12 @@ use std::{
 };
 
 use rockrun_bundler::{Alias, ROOT};
-use rockrun_registry::Tree;
+use rockrun_registry::{Context, Tree};
 
 pub use self::{
     access::{Access, Level, Mount},
     child::Ending,
-    helper::{HELPER_ARGUMENT, helper_main},
+    forker::{HELPER_ARGUMENT, helper_main},
     limits::Limit,
 };
 pub(crate) use self::{
@@ -36,6 +37,7 @@ pub(crate) use self::{
     namespaces::TREE,
 };
 use self::{
+    forker::Forker,
     namespaces::Namespaces,
     protocol::{Allowed, Confinement, Program, Request},
 };
@@ -110,6 +112,7 @@ pub(crate) struct Sandbox {
     scratch: PathBuf,
     namespaces: Option<Namespaces>,
     copies: copied::Copies,
+    forker: Arc<Forker>,
 }
 
 pub(crate) fn can_fix_addresses() -> bool {
@@ -131,10 +134,11 @@ impl Sandbox {
             scratch: scratch.to_owned(),
             namespaces: None,
             copies: Default::default(),
+            forker: Arc::new(Forker::start().doing(|| "start the sandbox's helper")?),
         };
         let wanted = sandbox.access.level;
         if wanted.is_none_or(|level| level == Level::Namespaces) {
-            match Namespaces::new(scratch) {
+            match Namespaces::new(sandbox.forker.clone(), scratch) {
                 Ok(namespaces) => {
                     return Ok(Self { level: Level::Namespaces, namespaces: Some(namespaces), ..sandbox });
                 }
@@ -234,7 +238,8 @@ impl Sandbox {
         let terminal = io::stdin();
         let mut descriptors = self.namespaces.as_ref().map(Namespaces::handles).unwrap_or_default();
         descriptors.extend(output.is_none().then(|| terminal.as_fd()));
-        let (mut child, mut returned) = Child::ask(&Request::Start(confinement, Some(program)), &descriptors, output)?;
+        let (mut child, mut returned) =
+            self.forker.ask(&Request::Start(confinement, Some(program)), &descriptors, output)?;
         child.listener = listener.or(returned.pop().map(TcpListener::from));
         Ok(child)
     }

@@ -13,7 +13,7 @@ use rockrun_bundler::ROOT;
 use rockrun_registry::Tree;
 
 use super::{
-    Checkout, Child, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Places, Sandbox, TMP, USER_ID, USER_NAME, View,
+    Checkout, DRIVER, Forker, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Places, Sandbox, TMP, USER_ID, USER_NAME, View,
     host_files,
     protocol::{Confinement, HostPath, Mounts, Overlay, Request, Step},
     skeleton,
@@ -44,6 +44,7 @@ fn place(placeholder: &str) -> PathBuf {
 /// The user and mount namespaces that a run's processes start from, kept alive by these handles.
 pub(super) struct Namespaces {
     handles: Vec<OwnedFd>,
+    forker: Arc<Forker>,
     /// A tmpfs, which only the namespaces have at `memory_path`.
     memory: Dir,
     memory_path: PathBuf,
@@ -56,17 +57,18 @@ pub(super) struct Namespaces {
 }
 
 impl Namespaces {
-    pub fn new(scratch: &Path) -> io::Result<Self> {
+    pub fn new(forker: Arc<Forker>, scratch: &Path) -> io::Result<Self> {
         let memory_path = scratch.join("memory");
         fs::create_dir(&memory_path)?;
-        let (mut helper, mut handles) = Child::ask(&Request::Prepare((&memory_path).into()), &[], None)?;
-        helper.reap();
+        let (_, mut handles) = forker.ask(&Request::Prepare((&memory_path).into()), &[], None)?;
+
         let memory = Dir::from(handles.pop().ok_or_else(|| io::Error::other("the helper returned no namespaces"))?);
         ["staging", "empty"].iter().try_for_each(|name| memory.create_dir(name))?;
         let has_attributes =
             rustix::fs::fsetxattr(&memory, "user.rockrun", b"", rustix::fs::XattrFlags::empty()).is_ok();
         let namespaces = Self {
             handles,
+            forker,
             newest_first: skeleton::lists_newest_first(&memory)?,
             memory,
             memory_path,
@@ -85,10 +87,8 @@ impl Namespaces {
             own_network: true,
             listen: None,
         };
-        let (mut helper, _) =
-            Child::ask(&Request::Start(Confinement::Namespaces(trial), None), &namespaces.handles(), None)?;
-        // Tearing namespaces down takes a while, and nothing depends on it.
-        std::thread::spawn(move || helper.reap());
+        namespaces.forker.ask(&Request::Start(Confinement::Namespaces(trial), None), &namespaces.handles(), None)?;
+
         Ok(namespaces)
     }
 
@@ -133,7 +133,7 @@ impl Namespaces {
         let mut mounted = self.workspaces.lock().unwrap();
         if !mounted.contains(&number) {
             let overlay = Overlay { changes: (&changes).into(), ..self.overlay(&self.layers(tree)?, &changes, "") };
-            Child::ask(&Request::Share(overlay), &self.handles(), None)?.0.reap();
+            self.forker.ask(&Request::Share(overlay), &self.handles(), None)?;
             self.changes()?.create_dir(format!("{name}/tmp"))?;
             mounted.insert(number);
         }

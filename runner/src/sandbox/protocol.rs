@@ -1,7 +1,6 @@
 //! What the supervisor and its helper say to each other, over a socket that is the helper's stdin.
 //!
-//! The helper is this same program run again, since namespaces can be entered only by a process
-//! with one thread. When the socket closes, for whatever reason, it kills all that it started.
+//! When the socket closes, for whatever reason, it kills all that it started.
 
 use std::{
     io::{self, IoSlice, IoSliceMut, Read, Write},

@@ -27,9 +27,9 @@ pub(super) fn unshare(flags: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(flags - UnshareFlags::FILES) }?)
 }
 
-/// `None` in the child. Only the helper calls this.
+/// `None` in the child. Only the forker and its helpers call this.
 pub(super) fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the helper never starts a thread, so the child finds no lock held.
+    // SAFETY: neither ever starts a thread, so the child finds no lock held.
     checked(unsafe { libc::fork() }).map(|pid| Pid::from_raw(pid as i32))
 }
 
@@ -39,14 +39,22 @@ pub(super) fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Re
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Blocks every signal, and returns a descriptor that becomes readable when a child changes state.
-pub(super) fn watch_children() -> io::Result<OwnedFd> {
-    // SAFETY: the set is initialised before each use, and `signalfd` returns a new descriptor.
+/// Blocks every signal, and makes sure that children can be waited for.
+pub(super) fn block_signals() {
+    // SAFETY: the set is initialised before it is used, and no handler is installed.
     unsafe {
         let mut set: libc::sigset_t = mem::zeroed();
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         libc::sigfillset(&mut set);
         libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+    }
+}
+
+/// A descriptor that becomes readable when a child changes state. Signals must be blocked.
+pub(super) fn watch_children() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before it is used, and `signalfd` returns a new descriptor.
+    unsafe {
+        let mut set: libc::sigset_t = mem::zeroed();
         libc::sigemptyset(&mut set);
         libc::sigaddset(&mut set, libc::SIGCHLD);
         Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))? as i32))
