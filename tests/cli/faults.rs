@@ -92,7 +92,7 @@ fn a_full_disk_is_named_and_costs_nothing() {
         r#"mkdir small; for step in "ROCKRUN_HOME=small {ROCKRUN} pack" "{ROCKRUN} push t --registry small" "ROCKRUN_HOME=small {ROCKRUN} pull t --registry registry"; do
                mount -t tmpfs -o size=9m none small
                env $step 2>&1 | grep -c 'No space left'; echo ${{PIPESTATUS[0]}}
-               mount -o remount,size=99m small
+               mount --options-mode ignore -o remount,size=99m small
                hash=$(env $step 2>/dev/null)
                ROCKRUN_HOME=small {ROCKRUN} verify $hash | grep -c sound; umount small
            done"#
