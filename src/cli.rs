@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{
     CommandFactory, Parser, Subcommand,
-    error::{ContextKind, ContextValue},
+    error::{ContextKind, ContextValue, ErrorKind},
 };
 
 use crate::commands::*;
@@ -87,6 +87,23 @@ pub fn is_command(name: &str) -> bool {
     name == "help" || Command::has_subcommand(name)
 }
 
+/// Whether `word` may be a misspelling of `known`.
+pub fn is_close(known: &str, word: &str) -> bool {
+    strsim::damerau_levenshtein(known, word) <= 1 + known.len() / 6
+}
+
+/// What to say of a word that `command` has no place for.
+fn advice(command: &str, stray: &str) -> Option<String> {
+    match command {
+        _ if stray.starts_with("--gtest_filter") => Some("select cases with -k".into()),
+        _ if stray.starts_with('-') => None,
+        "run" if is_command(stray) => Some(format!("the command comes first: `rockrun {stray} REF`")),
+        "run" | "list" | "replay" | "bisect" | "show" => Some("select cases with -k".into()),
+        "push" | "pull" => Some("give the registry with --registry".into()),
+        _ => None,
+    }
+}
+
 impl Cli {
     /// Parses a command line, in which `run` may be left out.
     pub fn from_words(mut words: Vec<OsString>) -> Self {
@@ -102,19 +119,21 @@ impl Cli {
             words.insert(at, "run".into());
         }
         Self::try_parse_from(&words).unwrap_or_else(|mut error| {
-            let is_filter = words.iter().any(|word| word.as_encoded_bytes().starts_with(b"--gtest_filter"));
-            let tip = meant
-                .map(|command| format!("did you mean `rockrun {command}`?"))
-                .or(is_filter.then(|| "select cases with -k".into()));
-            tip.into_iter()
-                .for_each(|tip| drop(error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]))));
+            let stray = error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+            let advice = stray.and_then(|stray| advice(words.get(at)?.to_str()?, &stray.to_string()));
+            if let Some(tip) = meant.map(|command| format!("did you mean `rockrun {command}`?")).or(advice) {
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
             error.exit()
         })
     }
 
     /// The command of which `word` may be a misspelling.
     pub fn command_like(word: &str) -> Option<String> {
-        let is_close = |command: &&str| strsim::damerau_levenshtein(command, word) <= 1 + command.len() / 6;
-        Self::command().get_subcommands().map(clap::Command::get_name).find(is_close).map(str::to_owned)
+        Self::command()
+            .get_subcommands()
+            .map(clap::Command::get_name)
+            .find(|command| is_close(command, word))
+            .map(str::to_owned)
     }
 }

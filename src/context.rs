@@ -8,7 +8,7 @@ use std::{
 };
 
 use rockrun_registry::{
-    Context as _, Digest, Fetcher, Signers, Store,
+    Area, Context as _, Digest, Fetcher, Signers, Store,
     remote::{self, Access, Remote},
 };
 use rockrun_runner::{
@@ -113,12 +113,17 @@ impl Context {
     }
 
     pub fn resolve(&self, reference: &str) -> Result<Digest> {
-        let digest = self.fetcher().resolve(reference)?;
+        let digest = self.fetcher().resolve(reference).map_err(|error| {
+            let advice =
+                matches!(error, rockrun_registry::Error::Missing { .. }).then(|| self.meant_by(reference)).flatten();
+            let error = Error::from(error);
+            Error { hint: advice.or(error.hint), ..error }
+        })?;
         if let (Ok(tag), Some(remote)) = (reference.parse(), self.remote.as_deref()) {
             let local =
                 Fetcher { remote: None, ..self.fetcher() }.history(&tag).ok().and_then(|mut history| history.pop());
             if let Some(local) = local.filter(|local| local.digest != digest)
-                && !remote.has(&rockrun_registry::Area::Objects.key(local.digest))?
+                && !remote.has(&Area::Objects.key(local.digest))?
             {
                 let short = local.digest.short();
                 terminal::note(format_args!(
@@ -129,6 +134,16 @@ impl Context {
             }
         }
         Ok(digest)
+    }
+
+    /// What a name that is no tag may have been meant for.
+    fn meant_by(&self, name: &str) -> Option<String> {
+        let names = |area| self.fetcher().sources().flat_map(move |source| source.list(area, "").unwrap_or_default());
+        if names(Area::Groups).any(|group| group.key.name() == name) {
+            return Some(format!("that is a group: `rockrun merge --group {name}` makes a run of it"));
+        }
+        let tag = names(Area::Tags).find(|tag| crate::cli::is_close(tag.key.name(), name))?;
+        Some(format!("did you mean `{}`?", tag.key.name()))
     }
 
     pub fn record(&self, reference: &str) -> Result<(Digest, Record)> {

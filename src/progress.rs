@@ -144,7 +144,7 @@ impl Observer for Display {
             let (name, bundle, seed, level) =
                 (&header.bundle_name, header.bundle.short(), header.seed, header.host.level);
             terminal::status(format_args!(
-                "{name} {bundle}: {}{shard}, seed {seed}, {gpus}, sandbox {level}",
+                "{name} {bundle}: {} to run{shard}, seed {seed}, {gpus}, sandbox {level}",
                 count(cases, "case")
             ));
             if level == Level::Landlock {

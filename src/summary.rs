@@ -56,7 +56,11 @@ pub fn print(subject: &Subject) {
         }
         heading(&case);
         case.telling().iter().filter(|_| at < DETAILED).for_each(|attempt| excerpt(&record.output(attempt)));
-        out(format_args!("  {}", subject.replay_command(Some(&case))));
+        if case.status == Status::UnexpectedPass {
+            out("  it passes, so remove the rule that says it fails, or give the rule `flaky = true`");
+        } else {
+            out(format_args!("  {}", subject.replay_command(Some(&case))));
+        }
     }
     match failures.count() {
         0 => {}

@@ -14,7 +14,7 @@ use crate::{
     Error, PolicySource, Project, ROOT, Result, Suite,
     artifact::{ArtifactSource, Layers, Source},
     config::{BaseSource, SuiteSource},
-    ctest::{source_folder, test_folders},
+    ctest::{project_name, source_folder, test_folders},
     userland::Programs,
 };
 
@@ -26,11 +26,12 @@ impl Project {
             .iter()
             .map(|input| Source::at(input, "".as_ref()).map(ArtifactSource::whole))
             .collect::<Result<Vec<_>>>()?;
-        let name = artifacts[0].name.clone();
+
         let real = |artifact: &ArtifactSource| {
             if let Source::Folder(path) = &artifact.source { path.canonicalize().ok() } else { None }
         };
         let folders: Vec<PathBuf> = artifacts.iter().filter_map(real).collect();
+        let name = folders.iter().find_map(|folder| project_name(folder)).unwrap_or_else(|| artifacts[0].name.clone());
         let has_build = folders.iter().any(|folder| source_folder(folder).is_some());
         // A build tree inside its source folder is packed with that.
         let is_inside = |own: PathBuf| folders.iter().any(|other| own.starts_with(other) && own != *other);

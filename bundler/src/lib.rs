@@ -24,5 +24,6 @@ pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
 pub use rules::PolicySource;
 pub use suite::{
-    ARCH, Entry, EnvChange, EnvOp, Filter, Judge, Kind, ROOT, Resource, Schedule, Suite, TIERS, replace_path,
+    ARCH, Entry, EnvChange, EnvOp, Filter, INTEL_PLATFORMS, Judge, Kind, ROOT, Resource, Schedule, Suite, TIERS,
+    replace_path,
 };

@@ -87,6 +87,8 @@ impl BundleDiff {
                     .filter_map(|change| Some((sign(change.before, change.after)?, format!("{lead}{}", change.path)))),
             );
         }
+        // CMake's own bookkeeping changes with everything else, and says least.
+        diff.files.sort_by_key(|(_, path)| path.contains("CMakeFiles/"));
         diff.suites = changes([before, after].map(|bundle| {
             let mut by_name = BTreeMap::<String, Vec<&Suite>>::new();
             bundle.suites.iter().for_each(|suite| by_name.entry(suite.name.clone()).or_default().push(suite));
@@ -112,12 +114,14 @@ impl BundleDiff {
 
 impl<'a> RunDiff<'a> {
     pub fn new(before: &Record, after: &'a Record) -> Self {
-        let mut earlier: HashMap<(&str, &str), (Status, Duration)> =
+        let mut earlier: HashMap<(&str, &str), (Status, Duration, bool)> =
             HashMap::with_capacity_and_hasher(before.plan.cases.len(), Default::default());
         let time = Case::telling_time;
+        // The first case of a process pays for starting the GPU runtime.
+        let came_first = |case: &Case| case.telling().is_some_and(|attempt| attempt.order == 0);
         for case in before.cases() {
             // Imported suites may share a name, and their cases too; the worst stands for all.
-            let known = earlier.entry((case.suite, case.name)).or_insert((case.status, time(&case)));
+            let known = earlier.entry((case.suite, case.name)).or_insert((case.status, time(&case), came_first(&case)));
             known.0 = known.0.min(case.status);
         }
         let host = before.header().host.differences(&after.header().host);
@@ -135,18 +139,22 @@ impl<'a> RunDiff<'a> {
             let was = earlier.get(&(case.suite, case.name)).copied();
             *if was.is_some() { &mut matched } else { &mut diff.added } += 1;
             match (was, case.status) {
-                (was, now) if now.is_failure() && was.is_none_or(|(status, _)| !status.is_failure()) => {
-                    diff.new_failures.push(case)
-                }
-                (Some((status, _)), Status::Passed) if status.is_failure() || status == Status::KnownFailure => {
+                (Some((status, ..)), Status::UnexpectedPass) if status < Status::UnexpectedPass => {
                     diff.fixes.push(case)
                 }
-                (Some((Status::Passed, took)), Status::Passed)
-                    if time(&case) > took.mul_f64(SLOWER.0).max(took + SLOWER.1) =>
+                (was, now) if now.is_failure() && was.is_none_or(|(status, ..)| !status.is_failure()) => {
+                    diff.new_failures.push(case)
+                }
+                (Some((status, ..)), Status::Passed) if status.is_failure() || status == Status::KnownFailure => {
+                    diff.fixes.push(case)
+                }
+                (Some((Status::Passed, took, is_first)), Status::Passed)
+                    if time(&case) > took.mul_f64(SLOWER.0).max(took + SLOWER.1)
+                        && (is_first || !came_first(&case)) =>
                 {
                     diff.slowdowns.push((case, took))
                 }
-                (Some((status, _)), now) if idle(now) && !idle(status) => diff.dropped.push(case),
+                (Some((status, ..)), now) if idle(now) && !idle(status) => diff.dropped.push(case),
                 _ => {}
             }
         }

@@ -67,3 +67,10 @@ impl From<registry::Conflict> for Error {
         Self::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
     }
 }
+
+/// The first few of some names, for a message.
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 10;
+    let more = if names.len() > SHOWN { format!(", and {} more", names.len() - SHOWN) } else { String::new() };
+    names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ") + &more
+}

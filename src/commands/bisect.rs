@@ -78,7 +78,8 @@ impl Bisect {
                 out(format_args!("it fails even in the oldest bundle that runs, {}", shown(at)));
                 Ok(Exit::Failed)
             }
-            Bisection::NoneRan => Err(Error::cannot_run("no bundle of the tag could run those cases")),
+            Bisection::NoneRan => Err(Error::cannot_run("no bundle of the tag could run those cases")
+                .hint(format!("`rockrun list {}` shows the names of its cases", self.tag))),
         }
     }
 }

@@ -1,13 +1,14 @@
 //! `rockrun list` and `explain`: what would run, and why.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use clap::Args;
+use rockrun_bundler::Bundle;
 use rockrun_policy::sdk::{Action, glob_matches};
 use rockrun_runner::{
     Error, Result, Session,
     host::Gpu,
-    plan::{Plan, PlanOptions, Planned},
+    plan::{Anywhere, Plan, PlanOptions, Planned},
     record::{Record, Shard},
     report::printable,
 };
@@ -69,8 +70,8 @@ fn read_profile(path: &std::path::Path) -> Result<Vec<Gpu>> {
 }
 
 impl Preview {
-    /// The plan, and whether every suite could be listed.
-    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Plan, bool)> {
+    /// The bundle, its plan, and whether every suite could be listed.
+    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Arc<Bundle>, Plan, bool)> {
         let (setup, selection) = (context.setup(&self.host)?, self.selection.selection());
         let (profile, earlier) = (
             self.profile.as_deref().map(read_profile).transpose()?,
@@ -85,8 +86,8 @@ impl Preview {
             timings,
             ..PlanOptions::new(&selection)
         };
-        let Planned { plan, problems, notes, .. } =
-            Session::open(&setup, context.resolve(&self.reference)?)?.plan(&options)?;
+        let mut session = Session::open(&setup, context.resolve(&self.reference)?)?;
+        let Planned { plan, problems, notes, .. } = session.plan(&options)?;
         context.display.clear();
         notes.iter().for_each(terminal::note);
         for (suite, message, printed) in &problems {
@@ -95,14 +96,14 @@ impl Preview {
                 format!("{}: {message}\n{printed}", plan.suites[*suite as usize].name).trim_end(),
             ));
         }
-        Ok((plan, problems.is_empty()))
+        Ok((session.bundle.clone(), plan, problems.is_empty()))
     }
 }
 
 impl List {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let timings = context.earlier_record(self.shards.timings.as_ref())?;
-        let (plan, complete) =
+        let (_, plan, complete) =
             self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
         let line = |id| {
             let (suite, name) = (printable(&plan.suite(id).name, false), printable(plan.name(id), false));
@@ -150,7 +151,8 @@ pub fn describe(action: &Action) -> String {
 
 impl Explain {
     pub fn run(self, context: &Context) -> Result<Exit> {
-        let (plan, complete) = self.preview.plan(context, Shard::WHOLE, None)?;
+        let (bundle, plan, complete) = self.preview.plan(context, Shard::WHOLE, None)?;
+        let mut anywhere = Anywhere::new(&bundle, &plan)?;
         let named =
             |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<u32>>();
         let exact = named(&|name| name == self.case);
@@ -173,14 +175,24 @@ impl Explain {
             if decision.rulings.is_empty() {
                 out("  no rule applies to it here");
             }
+            for ruling in anywhere.rulings(id).iter().filter(|ruling| !decision.rulings.contains(ruling)) {
+                out(format_args!(
+                    "  not here, since its conditions do not hold: {} ({})",
+                    describe(&ruling.action),
+                    ruling.source
+                ));
+            }
         }
         if cases.is_empty() {
             let similar =
                 named(&|name| name.to_lowercase().contains(&self.case.to_lowercase())).first().map(|&id| plan.name(id));
-            let hint = similar.map_or_else(
-                || "`rockrun list` shows the names; a tier or label may also leave it out".into(),
-                |name| format!("did you mean {name}?"),
-            );
+            let is_entry = bundle.suites.iter().flat_map(|suite| &suite.entries).any(|entry| entry.name == self.case);
+            let otherwise = if is_entry {
+                "that is CTest's name; `rockrun list -R` gives the case's own, which rules use too"
+            } else {
+                "`rockrun list` shows the names; a tier or label may also leave it out"
+            };
+            let hint = similar.map_or_else(|| otherwise.into(), |name| format!("did you mean {name}?"));
             terminal::error(&Error::input(format!("no selected case is named {}", self.case)).hint(hint));
             return Ok(if complete { Exit::NothingRan } else { Exit::CouldNotRun });
         }

@@ -121,11 +121,16 @@ impl Replay {
         if self.publish {
             super::transfer::publish(context, digest, None)?;
         }
-        Ok(match (self.expect, record.outcome()) {
-            (None, outcome) | (_, outcome @ Outcome::CouldNotRun) => outcome.into(),
-            (Some(expected), _) if comparisons.iter().all(|comparison| comparison.meets(expected)) => Exit::Success,
-            _ => Exit::Failed,
-        })
+        let Some(expected) = self.expect.filter(|_| record.outcome() != Outcome::CouldNotRun) else {
+            return Ok(record.outcome().into());
+        };
+        let (met, all) =
+            (comparisons.iter().filter(|comparison| comparison.meets(expected)).count(), comparisons.len());
+        terminal::status(format_args!(
+            "{}: {met} of {all} came out {expected}",
+            if met == all { "as expected" } else { "NOT as expected" }
+        ));
+        Ok(if met == all { Exit::Success } else { Exit::Failed })
     }
 }
 

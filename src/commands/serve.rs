@@ -43,7 +43,10 @@ impl Serve {
         let registry = remote::open(&self.folder, &access)?;
         let tls =
             self.tls_cert.as_ref().zip(self.tls_key.as_ref()).map(|(chain, key)| Tls::read(chain, key)).transpose()?;
-        let cannot_listen = |why| Error::input(format!("cannot listen on {}: {why}", self.listen));
+        let cannot_listen = |why| {
+            Error::input(format!("cannot listen on {}: {why}", self.listen))
+                .hint("give an address and a port, as in 127.0.0.1:7625")
+        };
         let listener = TcpListener::bind(&self.listen).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         let rules = Rules { public: self.public, loopback: address.ip().is_loopback(), access };

@@ -262,7 +262,7 @@ fn a_build_tree_runs_after_it_is_deleted() {
     world.shell(&format!("find {build} -type f | sort | xargs -d'\\n' b2sum | cmp - before; rm -r {build} {src}"));
     let results = world.results("t -j1").expect(0);
     assert_eq!(results.json["counts"], serde_json::json!({"passed": 7, "excluded": 2}));
-    assert_eq!(results.processes().len(), 5);
+    assert_eq!((results.processes().len(), results.json["name"].as_str()), (5, Some("p")));
     assert_eq!(world.rockrun("list t -L PRE_TEST -R Links").out, "build/tPRE_TEST\tPRE_TEST.Links\n");
     world.results("t -k 'not data' --sandbox landlock").expect(0);
 }

@@ -123,7 +123,11 @@ fn the_example_says_what_miopen_and_unified_runtime_say() {
     let explain = |arguments: &str| world.rockrun(&format!("explain t {arguments}")).expect(0).out;
     assert_eq!(
         explain("'*3D'"),
-        "g Full/GPU_Bn.SerialRun3D is excluded\n  skip (rules.toml:22): hangs the GPU before firmware 31\n"
+        "g Full/GPU_Bn.SerialRun3D is excluded
+  skip (rules.toml:22): hangs the GPU before firmware 31
+  not here, since its conditions do not hold: skip (rules.toml:4)
+  not here, since its conditions do not hold: skip (rules.toml:10)
+"
     );
     assert!(
         explain("'*Sum' --arch gfx942").contains("flaky (rules.toml:28)")
@@ -288,4 +292,20 @@ fn the_rust_and_c_modules_build_and_decide() {
     world.shell(&format!("printf Slow. > settings; $(sed -n 's|^//  *clang|clang|p' {REPOSITORY}/examples/policy-c/policy.c | sed 's|policy.c|{REPOSITORY}/examples/policy-c/&|')"));
     world.pack(&format!("{suite}[policy]\nmodule = 'policy.wasm'\nsettings = 'settings'"));
     world.results("t").expect(0).statuses("Gemm.Needs8GiB=passed Gemm.Needs64GiB=passed Slow.segv=excluded");
+}
+
+#[test]
+fn a_rule_for_another_gpu_is_explained_and_one_for_no_gpu_is_refused() {
+    let world = World::new();
+    let rule = |arch| format!("[[rule]]\ntests = ['A.*']\nwhen = {{ arch = {arch} }}\naction = 'skip'\nreason = 'r'");
+    world.write("rules.toml", rule("['sm_90', 'pvc', 'gfx110X-dgpu']"));
+    world.pack_gtest("A.pass B.pass", "[policy]\nrules = 'rules.toml'");
+    world.rockrun("explain t A.pass").expect(0).says("its conditions do not hold: skip (rules.toml:1)");
+    for line in ["explain t A.pass --arch pvc", "explain t B.pass"] {
+        assert!(!world.rockrun(line).expect(0).out.contains("do not hold"));
+    }
+    for typo in ["'sm90'", "'H200'", "'MI300'"] {
+        world.write("rules.toml", rule(typo));
+        world.rockrun("pack").expect(2).says("rules.toml:3: `arch` cannot be");
+    }
 }

@@ -99,13 +99,43 @@ fn the_server_shows_since_when_a_case_fails_to_those_who_may_read() {
 }
 
 #[test]
-fn junit_says_why_a_case_skipped_itself() {
+fn reports_say_why_a_case_skipped_itself() {
     let world = World::new();
     world.pack_gtest("A.say_skip B.pass", "");
-    world.rockrun("t --junit out.xml").expect(0);
+    assert_eq!(world.results("t --junit out.xml").expect(0).field("reason")["A.say_skip"], "not today");
     assert!(
         world.read("out.xml").contains(r#"<skipped type="skipped" message="not today">"#),
         "{}",
         world.read("out.xml")
     );
+}
+
+#[test]
+fn a_case_is_not_slower_for_having_come_first() {
+    let world = World::new();
+    world.pack_gtest("A.warms_1 A.warms_2", "");
+    let [together, alone] = ["", "-k _2"].map(|only| world.results(&format!("t -j1 {only}")).expect(0));
+    assert!(alone.cases()[0]["duration"].as_f64().unwrap() >= 0.15);
+    world.rockrun(&format!("diff {} {}", together.run(), alone.run())).expect(0).says("0 slower");
+}
+
+#[test]
+fn a_failure_that_now_passes_against_its_rule_counts_as_fixed() {
+    let world = World::new();
+    world.pack_gtest("A.poison A.victim", "");
+    let before = world.results("t -j1").expect(1);
+    world.write("rules.toml", "[[rule]]\ntests = ['A.victim']\naction = 'known-failure'\nreason = 'r'");
+    world.rockrun("pack --from t --rules rules.toml --tag t").expect(0);
+    world.rockrun(&format!("t --baseline {}", before.run())).expect(1).says("1 fixed").says("remove the rule");
+}
+
+#[test]
+fn a_failure_names_its_parameter_and_still_replays() {
+    let world = World::new();
+    world.pack_gtest("A.fail_sized", "");
+    let results = world.results("t").expect(1);
+    assert!(results.field("reason")["A.fail_sized"].starts_with("where GetParam() = 4096; "));
+    let replay = |expected| world.rockrun(&format!("replay {} --expect {expected}", results.run()));
+    replay("identical").expect(0).says("as expected: 1 of 1");
+    replay("passed").expect(1).says("NOT as expected: 0 of 1");
 }

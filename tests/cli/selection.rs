@@ -89,3 +89,26 @@ fn every_command_has_an_example_that_parses() {
         }
     }
 }
+
+#[test]
+fn a_slip_gets_the_advice_that_mends_it() {
+    let (world, _) = world();
+    world.rockrun("push t --tag nightly --registry registry").expect(0);
+    world.rockrun("t --group tonight").expect(0);
+    for (line, code, advice) in [
+        ("list t --suite prim", 4, "there are: g, rocprim, tool"),
+        ("t -L smok3", 4, "there are: smoke"),
+        ("t -k nothing_has_this", 4, "`rockrun list REF`"),
+        ("nightyl --registry registry", 3, "did you mean `nightly`?"),
+        ("merge tonight", 3, "--group tonight"),
+        ("t list", 2, "`rockrun list REF`"),
+        ("replay t Scan.pass", 2, "with -k"),
+        ("t --gtest_filter=Scan.*", 2, "with -k"),
+        ("push t registry", 2, "with --registry"),
+        ("push t --registry 127.0.0.1:7625", 2, "does not start with http://"),
+        ("serve registry --listen 7625", 2, "127.0.0.1:7625"),
+    ] {
+        world.rockrun(line).expect(code).says(advice);
+    }
+    assert!(!world.path("127.0.0.1:7625").exists());
+}

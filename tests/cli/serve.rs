@@ -44,7 +44,7 @@ fn a_bundle_goes_through_the_server_to_an_empty_store() {
     }
     world.rockrun("verify nightly").expect(0).says(&address);
     world.rockrun("show").expect(0).says("nightly");
-    world.rockrun("nightly --publish").expect(3).says("set ROCKRUN_TOKEN").says("PASSED");
+    world.rockrun("nightly --publish").expect(3).says("does not know that token").says("PASSED");
 }
 
 #[test]

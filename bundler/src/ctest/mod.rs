@@ -100,12 +100,19 @@ pub(crate) fn build_aliases(layers: &Layers) -> Vec<Alias> {
     aliases
 }
 
+/// A value of CMake's cache in a build folder.
+fn cached(build: &Path, key: &str) -> Option<Vec<u8>> {
+    let cache = std::fs::read(build.join("CMakeCache.txt")).ok()?;
+    Some(cache.lines().find_map(|line| line.strip_prefix(key.as_bytes()))?.to_vec())
+}
+
 /// The source folder that a build folder was configured from.
 pub(crate) fn source_folder(build: &Path) -> Option<PathBuf> {
-    let cache = std::fs::read(build.join("CMakeCache.txt")).ok()?;
-    Some(
-        cache.lines().find_map(|line| line.strip_prefix(b"CMAKE_HOME_DIRECTORY:INTERNAL="))?.to_path().ok()?.to_owned(),
-    )
+    Some(cached(build, "CMAKE_HOME_DIRECTORY:INTERNAL=")?.to_path().ok()?.to_owned())
+}
+
+pub(crate) fn project_name(build: &Path) -> Option<String> {
+    Some(cached(build, "CMAKE_PROJECT_NAME:STATIC=")?.to_str_lossy().into_owned())
 }
 
 /// What an import has to work with.

@@ -6,7 +6,7 @@ use rockrun_policy_rules::{BACKENDS, Bound, Condition};
 use toml::{Spanned, Value};
 
 use crate::{
-    Result,
+    INTEL_PLATFORMS, Result,
     toml_file::{TomlFile, scalar},
 };
 
@@ -40,11 +40,10 @@ impl TomlFile {
                 ),
                 "arch" => {
                     let example = "[\"gfx94X\", \"gfx90a:xnack+\", \"sm_90\"]";
-                    let plain = |name: &String| {
-                        name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-+:".contains(&byte))
-                    };
                     Condition::Arch(
-                        Some(names(example)?).filter(|names| names.iter().all(plain)).ok_or_else(|| wrong(example))?,
+                        Some(names(example)?)
+                            .filter(|names| names.iter().all(|name| is_target(name)))
+                            .ok_or_else(|| wrong(example))?,
                     )
                 }
                 "device" => Condition::Device(names("\"MI300\"")?.iter().map(|name| format!("*{name}*")).collect()),
@@ -80,6 +79,16 @@ impl TomlFile {
         };
         known.map(str::to_owned).ok_or_else(unknown)
     }
+}
+
+/// Whether any GPU could have this target or family. A rule for any other would never apply.
+fn is_target(name: &str) -> bool {
+    let target = name.split(':').next().unwrap_or_default().to_ascii_lowercase();
+    let numbered =
+        |prefix| target.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_hexdigit()));
+    let is_known = ["gfx", "sm_", "amd-", "intel_"].into_iter().any(numbered)
+        || INTEL_PLATFORMS.iter().any(|(name, _)| target.split('-').next() == Some(name));
+    is_known && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-+:".contains(&byte))
 }
 
 fn texts(value: &Value) -> Option<Vec<String>> {

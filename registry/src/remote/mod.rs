@@ -9,6 +9,7 @@ use std::{
     any::Any,
     fmt::Display,
     ops::Range,
+    path::Path,
     sync::LazyLock,
     thread,
     time::{Duration, SystemTime},
@@ -101,6 +102,9 @@ const UPLOAD: Duration = Duration::from_secs(15 * 60);
 /// Opens a folder, or an `http(s)://`, `s3://` or `oci://` address.
 pub fn open(address: &str, access: &Access) -> Result<Box<dyn Remote>> {
     Ok(match address.split_once("://") {
+        None if address.split('/').next().is_some_and(|first| first.contains(':')) && !Path::new(address).is_dir() => {
+            return Err(Error::Invalid("the registry looks like a server, but does not start with http://, https://, s3:// or oci://; for a folder, start with ./".into()));
+        }
         None => Box::new(Folder::shared(address.into())),
         Some(("file", path)) => Box::new(Folder::shared(path.into())),
         Some(("http" | "https", _)) => Box::new(http::Http::new(address, access)?),

@@ -44,6 +44,17 @@ impl Rules {
         };
         let Access { token, read_token, .. } = &self.access;
         let refuse = |status, why: &str| Err(Refusal(status, why.to_owned()));
+        let unauthorised = |if_absent| {
+            let is_wrong = presented.is_some() && !holds(read_token);
+            refuse(
+                StatusCode::UNAUTHORIZED,
+                if is_wrong {
+                    "this server does not know that token; check ROCKRUN_TOKEN and ROCKRUN_READ_TOKEN"
+                } else {
+                    if_absent
+                },
+            )
+        };
         if holds(token) {
             Ok(())
         } else if request.method().is_safe() {
@@ -51,11 +62,11 @@ impl Rules {
             if self.public || local || holds(read_token) {
                 return Ok(());
             }
-            refuse(StatusCode::UNAUTHORIZED, "reading needs a token; set ROCKRUN_READ_TOKEN")
+            unauthorised("reading needs a token; set ROCKRUN_READ_TOKEN")
         } else if token.is_none() {
             refuse(StatusCode::FORBIDDEN, "this server takes no writes; start it with ROCKRUN_TOKEN set")
         } else {
-            refuse(StatusCode::UNAUTHORIZED, "writing needs the server's token; set ROCKRUN_TOKEN")
+            unauthorised("writing needs the server's token; set ROCKRUN_TOKEN")
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{path::Path, sync::Arc};
 
+use rockrun_bundler::INTEL_PLATFORMS;
+
 use super::{
     Device, Gpu, Host, Surroundings, Vendor,
     sysfs::{attribute, driver_version, numbered},
@@ -11,14 +13,8 @@ pub(super) struct Intel;
 
 /// Sysfs gives only a PCI id.
 fn platform(device_id: u32) -> String {
-    match device_id {
-        0x0b69 | 0x0b6e | 0x0bd0..=0x0bdb => "pvc".into(),
-        0x4f80..=0x4f88 | 0x5690..=0x56c2 => "dg2".into(),
-        0xe202..=0xe223 => "bmg".into(),
-        0x7d40 | 0x7d45 | 0x7d55 | 0x7d60 | 0x7dd5 => "mtl".into(),
-        0x6420 | 0x64a0 | 0x64b0 => "lnl".into(),
-        _ => format!("intel_{device_id:04x}"),
-    }
+    let known = INTEL_PLATFORMS.iter().find(|(_, ids)| ids.iter().any(|ids| ids.contains(&device_id)));
+    known.map_or_else(|| format!("intel_{device_id:04x}"), |(name, _)| (*name).into())
 }
 
 /// How many devices Level Zero makes of the card in its flat mode.

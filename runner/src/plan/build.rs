@@ -145,7 +145,8 @@ impl Session<'_> {
         }
         builder.decide(self, &policy, &gpus)?;
 
-        let Builder { mut plan, notes, .. } = builder;
+        let Builder { mut plan, mut notes, selector, .. } = builder;
+        notes.extend((plan.cases.is_empty() && problems.is_empty()).then(|| selector.advice(&bundle)));
         let mut runs = vec![false; bundle.suites.len()];
         plan.runnable(0).for_each(|id| runs[plan.cases[id as usize].suite as usize] = true);
         order.restrict(&runs, &bundle.suites)?;

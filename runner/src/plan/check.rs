@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use rockrun_policy::sdk::{Case, Context, GlobSet, Group, Policy, wire};
+use rockrun_bundler::Bundle;
+use rockrun_policy::sdk::{Case, Context, GlobSet, Group, Policy, Ruling, wire};
 use rockrun_policy_rules::{Condition, Rule, Rules};
 
-use super::{PlanOptions, Planned, Selection, select};
-use crate::{Error, Result, Session, record::Record};
+use super::{Plan, PlanOptions, Planned, Selection, select};
+use crate::{Error, Result, Session, diff::rules_of, record::Record};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Finding {
@@ -43,7 +44,7 @@ pub fn check_policy(
     today: &str,
 ) -> Result<Vec<Finding>> {
     let bundle = session.bundle.clone();
-    let rules = crate::diff::rules_of(&bundle);
+    let rules = rules_of(&bundle);
     let everything = Selection::default();
     session.remember_listings();
     let planned = session.plan(&PlanOptions { cases_from, ..PlanOptions::new(&everything) })?;
@@ -91,25 +92,43 @@ pub fn check_policy(
     Ok(findings)
 }
 
-/// Tries the rules on every case with their conditions on the host taken away.
+/// Tries rules with their conditions on the host taken away.
+pub struct Anywhere<'a> {
+    rules: Rules,
+    bundle: &'a Bundle,
+    plan: &'a Plan,
+    /// By suite and tags.
+    groups: foldhash::HashMap<(u32, u32), Group>,
+}
+
+impl<'a> Anywhere<'a> {
+    pub fn new(bundle: &'a Bundle, plan: &'a Plan) -> Result<Self> {
+        let unconditional = |rule| Rule { when: Vec::new(), unless: Vec::new(), ..rule };
+        let settings = wire::encode(&rules_of(bundle).into_iter().map(unconditional).collect::<Vec<_>>());
+        let rules = Rules::new(&Context { settings, ..Context::default() }).map_err(Error::cannot_run)?;
+        Ok(Self { rules, bundle, plan, groups: Default::default() })
+    }
+
+    /// What the case would be given on a host where every condition held.
+    pub fn rulings(&mut self, id: u32) -> Vec<Ruling> {
+        let case = self.plan.cases[id as usize];
+        let group = self.groups.entry((case.suite, case.tags)).or_insert_with(|| {
+            let suite = &self.bundle.suites[case.suite as usize];
+            let labels: BTreeSet<_> = select::labels_of(suite).chain(self.plan.tags(id)).collect();
+            Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
+        });
+        self.rules.decide(&Case { name: self.plan.name(id), group })
+    }
+}
+
 fn unused(rules: &[Rule], Planned { plan, .. }: &Planned, session: &Session) -> Result<Vec<Finding>> {
-    let anywhere: Vec<Rule> =
-        rules.iter().map(|rule| Rule { when: Vec::new(), unless: Vec::new(), ..rule.clone() }).collect();
-    let matcher =
-        Rules::new(&Context { settings: wire::encode(&anywhere), ..Context::default() }).map_err(Error::cannot_run)?;
+    let mut anywhere = Anywhere::new(&session.bundle, plan)?;
     let globs: Vec<(&Rule, &String)> =
         rules.iter().flat_map(|rule| rule.tests.iter().map(move |glob| (rule, glob))).collect();
     let (set, mut hit, mut sources) =
         (GlobSet::new(globs.iter().map(|(_, glob)| *glob)), vec![false; globs.len()], BTreeSet::new());
-    let mut groups = foldhash::HashMap::default();
     for id in plan.ids() {
-        let case = plan.cases[id as usize];
-        let group = groups.entry((case.suite, case.tags)).or_insert_with(|| {
-            let suite = &session.bundle.suites[case.suite as usize];
-            let labels: BTreeSet<_> = select::labels_of(suite).chain(plan.tags(id)).collect();
-            Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
-        });
-        sources.extend(matcher.decide(&Case { name: plan.name(id), group }).into_iter().map(|ruling| ruling.source));
+        sources.extend(anywhere.rulings(id).into_iter().map(|ruling| ruling.source));
         set.matches(plan.name(id)).into_iter().for_each(|at| hit[at] = true);
     }
     let mut findings = Vec::new();

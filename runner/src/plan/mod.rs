@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::order::Order;
 pub use self::{
     build::{PlanOptions, Planned},
-    check::{Finding, check_policy},
+    check::{Anywhere, Finding, check_policy},
     expression::Expression,
     select::Selection,
 };

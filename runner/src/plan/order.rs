@@ -93,12 +93,11 @@ impl Order {
                 }
             }
         }
-        let stuck: Vec<&str> =
-            (0..runs.len()).filter(|&at| waiting[at] > 0).map(|at| suites[at].case_name()).take(10).collect();
+        let stuck: Vec<&str> = (0..runs.len()).filter(|&at| waiting[at] > 0).map(|at| suites[at].case_name()).collect();
         if stuck.is_empty() {
             Ok(())
         } else {
-            Err(Error::input(format!("tests depend on one another in a cycle: {}", stuck.join(", "))))
+            Err(Error::input(format!("tests depend on one another in a cycle: {}", crate::error::some_of(&stuck))))
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The options that choose cases.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use foldhash::{HashMap, HashSet};
 use regex::bytes::Regex;
@@ -8,7 +8,7 @@ use rockrun_bundler::{Bundle, Entry, Kind, Suite, TIERS, cmake_regex};
 use rockrun_policy::sdk::glob_matches;
 
 use super::Expression;
-use crate::{Error, Result};
+use crate::{Error, Result, error::some_of};
 
 /// Labels of this form mark the entry that stands in for another on some GPUs.
 const GPU_LABEL: &str = "ex_gpu_";
@@ -126,6 +126,25 @@ impl<'a> Selector<'a> {
             && (self.exclude_labels.is_empty() || !self.exclude_labels.iter().all(found))
             && self.tier.is_none_or(in_tier)
             && (entry.name.is_empty() || self.admits_name(&entry.name))
+    }
+
+    /// Which option is most likely to blame for an empty plan, and what it could have been.
+    pub fn advice(&self, bundle: &Bundle) -> String {
+        let suites = || bundle.suites.iter().filter(|suite| !suite.is_standby);
+        let names: BTreeSet<&String> = suites().map(|suite| &suite.name).collect();
+        let labels: BTreeSet<&String> = suites().flat_map(labels_of).collect();
+        let is_unmet = |regex: &Regex| labels.iter().all(|label| !regex.is_match(label.as_bytes()));
+        let (globs, unknown_tier) =
+            (&self.selection.suites, self.tier.filter(|tier| labels.iter().all(|label| label != tier)));
+        if !globs.is_empty() && names.iter().all(|name| globs.iter().all(|glob| !glob_matches(glob, name))) {
+            format!("no suite matches --suite; there are: {}", some_of(&Vec::from_iter(names)))
+        } else if let Some(tier) = unknown_tier {
+            format!("there is no tier `{tier}`; there are: {}", some_of(&tiers(bundle)))
+        } else if !labels.is_empty() && self.labels.iter().any(is_unmet) {
+            format!("no label matches -L; there are: {}", some_of(&Vec::from_iter(labels)))
+        } else {
+            "no case is selected; `rockrun list REF` shows them all".into()
+        }
     }
 
     pub fn admits_name(&self, name: &str) -> bool {

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{host::HostFacts, sandbox::Ending};
 
+/// Starts a cause that only gives the case's parameters.
+pub(crate) const WHERE: &str = "where ";
+
 /// What is known before the first test starts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -127,7 +130,7 @@ pub enum Verdict {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Detail {
-    /// How the process ended, if that is what failed the case: `SIGSEGV`, `exit code 3`.
+    /// How the process ended, if that is what failed the case: `SIGSEGV`, `exit code 3`. Or else its parameters.
     pub cause: String,
     /// The first assertion that failed, as `file:line`.
     pub site: String,
@@ -218,9 +221,9 @@ impl Attempt {
         self.detail.as_ref().map_or("", |detail| &detail.site)
     }
 
-    /// Equal for failures that look like the same one.
+    /// Equal for failures that look like the same one. Parameters are no part of that, and may hold addresses.
     pub fn signature(&self) -> (Verdict, &str, &str) {
-        (self.verdict, self.cause(), self.site())
+        (self.verdict, if self.cause().starts_with(WHERE) { "" } else { self.cause() }, self.site())
     }
 }
 

@@ -6,15 +6,7 @@ use foldhash::HashMap;
 use rockrun_registry::{Area, Digest, Fetcher, Tag};
 
 use super::{Header, Record, Run};
-use crate::{Error, Result, plan::Plan};
-
-/// How many names an error shows.
-const SHOWN: usize = 10;
-
-fn some_of(names: &[String]) -> String {
-    let more = if names.len() > SHOWN { format!(", and {} more", names.len() - SHOWN) } else { String::new() };
-    names[..names.len().min(SHOWN)].join(", ") + &more
-}
+use crate::{Error, Result, error::some_of, plan::Plan};
 
 /// Adds shards to the record of the first.
 pub(super) struct Joiner {

@@ -177,14 +177,10 @@ impl<'a> Replay<'a> {
         match self.targets[..] {
             [only] => Ok(only),
             _ => {
-                let names: Vec<&str> = self
-                    .targets
-                    .iter()
-                    .filter_map(|target| Some(self.original.plan.name(target.case?)))
-                    .take(5)
-                    .collect();
+                let names: Vec<&str> =
+                    self.targets.iter().filter_map(|target| Some(self.original.plan.name(target.case?))).collect();
                 Err(Error::input(format!("{what} takes one failure, and there are {}", self.targets.len()))
-                    .hint(format!("pick one with -k: {}", names.join(", "))))
+                    .hint(format!("pick one with -k: {}", crate::error::some_of(&names))))
             }
         }
     }

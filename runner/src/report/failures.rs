@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use regex::Regex;
 
 use super::printable;
-use crate::record::{Record, Status};
+use crate::record::{Attempt, Record, Status};
 
 pub(super) struct Group {
     pub status: Status,
@@ -22,7 +22,8 @@ pub(super) fn groups(record: &Record, new: &HashSet<u32>) -> Vec<Group> {
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]+|[0-9]+").expect("it is valid"));
     let mut groups = BTreeMap::new();
     for case in record.cases().filter(|case| case.is_notable()) {
-        let (cause, site) = case.telling().map(|attempt| (attempt.cause(), attempt.site())).unwrap_or_default();
+        let (cause, site) =
+            case.telling().map(Attempt::signature).map(|(_, cause, site)| (cause, site)).unwrap_or_default();
         let place = if site.is_empty() { case.suite } else { site };
         let group = groups.entry((case.status, place, NUMBER.replace_all(cause, "0"))).or_insert_with(|| Group {
             status: case.status,

@@ -79,6 +79,7 @@ fn attempt<'a>(record: &Record, attempt: &'a Attempt, is_telling: bool) -> JsonA
 
 fn case<'a>(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Comparison>) -> JsonCase<'a> {
     let (record, telling) = (subject.record, case.telling());
+    let output = record.output_of(case);
     let went_wrong = telling.is_some_and(|attempt| attempt.verdict.is_bad()) || case.status == Status::UnexpectedPass;
     let listed = case.attempts.iter().filter(|_| went_wrong || case.attempts.len() > 1);
     JsonCase {
@@ -86,8 +87,8 @@ fn case<'a>(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Compariso
         name: case.name,
         status: case.status,
         duration: case.duration().as_secs_f64(),
-        reason: if case.status == Status::Passed { String::new() } else { case.explanation() },
-        output: record.output_of(case),
+        reason: super::reason(case, &output),
+        output,
         process: telling.map(|attempt| attempt.process),
         attempts: listed
             .map(|each| attempt(record, each, telling.is_some_and(|telling| std::ptr::eq(telling, each))))

@@ -11,11 +11,8 @@ use quick_xml::{
     events::{BytesDecl, BytesText, Event},
 };
 
-use super::{Subject, printable};
+use super::{Subject, printable, reason};
 use crate::record::{Case, Problem, Status};
-
-/// The bytes of a test's own words that go in an attribute.
-const MESSAGE: usize = 500;
 
 type Xml<'a> = Writer<&'a mut dyn Write>;
 
@@ -64,12 +61,8 @@ fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
         .telling()
         .filter(|_| case.status < Status::Passed)
         .map(|_| format!("\n{}\n", subject.replay_command(Some(case))));
-    // A case that skips itself says why last.
-    let last_words = output.trim_end().lines().next_back().filter(|_| case.status == Status::Skipped);
-    let message = Some(case.explanation())
-        .filter(|text| !text.is_empty())
-        .or(last_words.map(|line| line[..line.floor_char_boundary(MESSAGE)].into()))
-        .unwrap_or_else(|| case.status.to_string());
+    let message =
+        Some(reason(case, &output)).filter(|text| !text.is_empty()).unwrap_or_else(|| case.status.to_string());
     let name = result_element(case).unwrap_or("flakyFailure");
     element
         .write_inner_content(|xml| {

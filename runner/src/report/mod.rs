@@ -25,9 +25,12 @@ use crate::{
     diff::RunDiff,
     host::Difference,
     plan::Expression,
-    record::{Case, Record},
+    record::{Case, Record, Status},
     replay::Comparison,
 };
+
+/// The bytes of a test's own words that stand as its reason.
+const MAX_REASON: usize = 500;
 
 /// A stored run, with what a report may add to it.
 pub struct Subject<'a> {
@@ -56,6 +59,15 @@ pub fn printable(text: &str, lines: bool) -> Cow<'_, str> {
     }
     let shown = |c: char| if is_unsafe(c) { c.escape_default().collect::<String>() } else { c.into() };
     text.replace("\r\n", "\n").chars().map(shown).collect::<String>().into()
+}
+
+/// Why a case has its status, given what it printed. One that skips itself says why last.
+fn reason(case: &Case, output: &str) -> String {
+    match (case.status, output.trim_end().lines().next_back()) {
+        (Status::Passed, _) => String::new(),
+        (Status::Skipped, Some(line)) => line[..line.floor_char_boundary(MAX_REASON)].into(),
+        _ => case.explanation(),
+    }
 }
 
 pub fn seconds(duration: Duration) -> String {

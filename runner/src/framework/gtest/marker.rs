@@ -25,6 +25,8 @@ pub(super) struct Marker<'a> {
     /// `None` for the start of a case.
     pub verdict: Option<Verdict>,
     pub name: std::borrow::Cow<'a, str>,
+    /// Of a failure, such as `GetParam() = 4096`.
+    pub parameters: Option<&'a [u8]>,
     pub milliseconds: Option<u64>,
 }
 
@@ -48,11 +50,11 @@ pub(super) fn find(line: &[u8]) -> Option<Marker<'_>> {
         Some((rest[..open].strip_suffix(b" ")?, rest[open + 1..].to_str().ok()?.parse().ok()?))
     });
     let (name, milliseconds) = timed.map_or((rest, None), |(name, time)| (name, Some(time)));
-    let name =
-        name.split_once_str(", where ").filter(|_| verdict == Some(Verdict::Failed)).map_or(name, |(name, _)| name);
+    let split = name.split_once_str(", where ").filter(|_| verdict == Some(Verdict::Failed));
+    let (name, parameters) = split.map_or((name, None), |(name, parameters)| (name, Some(parameters)));
     let name = match name.to_str() {
         Ok(name) => names::normalise(name),
         Err(_) => name.to_str_lossy(),
     };
-    Some(Marker { before: &line[..at], verdict, name, milliseconds })
+    Some(Marker { before: &line[..at], verdict, name, parameters, milliseconds })
 }

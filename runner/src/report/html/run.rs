@@ -55,12 +55,10 @@ fn facts(subject: &Subject) -> Markup {
 }
 
 fn changes(diff: &RunDiff) -> Markup {
-    let slower: Vec<Case> = diff.slowdowns.iter().map(|(case, _)| *case).collect();
     let lists = [
         ("newly failing", "bad", &diff.new_failures),
         ("fixed", "good", &diff.fixes),
         ("no longer run", "warn", &diff.dropped),
-        ("much slower", "warn", &slower),
     ];
     html! {
         @for (title, tone, cases) in lists.into_iter().filter(|(.., cases)| !cases.is_empty()) {
@@ -68,6 +66,15 @@ fn changes(diff: &RunDiff) -> Markup {
                 summary { span .chip.(tone) { (cases.len()) " " (title) } }
                 @for case in cases.iter().take(LISTED) { div { (name(case)) } }
                 (more(cases.len(), LISTED))
+            }
+        }
+        @if !diff.slowdowns.is_empty() {
+            details .card {
+                summary { span .chip.warn { (diff.slowdowns.len()) " much slower" } }
+                @for (case, took) in diff.slowdowns.iter().take(LISTED) {
+                    div { (name(case)) span .dim { " " (seconds(*took)) " → " (seconds(case.telling_time())) } }
+                }
+                (more(diff.slowdowns.len(), LISTED))
             }
         }
         p .dim { "Cases: " (diff.new_failures.len()) " newly failing, " (diff.added) " added, " (diff.removed) " removed" }

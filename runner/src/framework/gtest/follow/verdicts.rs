@@ -5,11 +5,14 @@ use std::{mem, time::Duration};
 use bstr::ByteSlice;
 use foldhash::HashMap;
 
-use super::{Follow, Held, Messages, Open, Stage, SuiteRun};
+use super::{super::marker, Follow, Held, Messages, Open, Stage, SuiteRun};
 use crate::{
     framework::{Report, Ticket, Tracker},
-    record::{Detail, Verdict},
+    record::{Detail, Verdict, WHERE},
 };
+
+/// Longer parameters are a dump of bytes, and no help.
+const MAX_PARAMETERS: usize = 300;
 
 impl<'a> Follow<'a> {
     /// Gives the oldest open case its verdict, or holds it until more is known.
@@ -17,8 +20,13 @@ impl<'a> Follow<'a> {
         let Some(Open { ticket, name, suite, end, messages, mut output, stage, .. }) = self.open.pop_front() else {
             return;
         };
+        let mut cause = String::new();
         let marked = match stage {
-            Stage::Ended { verdict, milliseconds, since, .. } => {
+            Stage::Ended { verdict, milliseconds, marker, since } => {
+                let parameters = marker::find(&marker)
+                    .and_then(|marker| marker.parameters)
+                    .filter(|text| text.len() <= MAX_PARAMETERS);
+                cause.extend(parameters.map(|text| format!("{WHERE}{}", text.as_bstr())));
                 since.lines_with_terminator().for_each(|line| self.outside(line, tracker));
                 Some((verdict, milliseconds))
             }
@@ -33,8 +41,7 @@ impl<'a> Follow<'a> {
             Some((false, time)) => (marked.map_or(Verdict::Unclear, |(verdict, _)| verdict), time),
             None => marked.unwrap_or((Verdict::Unclear, 0)),
         };
-        let detail =
-            Detail { cause: String::new(), site: messages.site, output: tracker.store(output, verdict.is_bad()) };
+        let detail = Detail { cause, site: messages.site, output: tracker.store(output, verdict.is_bad()) };
         let report = Report { verdict, duration: Duration::from_millis(milliseconds), detail };
         if end.is_some() && matches!(verdict, Verdict::Passed | Verdict::Failed) {
             self.give(ticket, suite, report, tracker);
