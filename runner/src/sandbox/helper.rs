@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    net::Shutdown,
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
@@ -11,6 +12,7 @@ use std::{
 
 use rustix::{
     event::{PollFd, PollFlags, poll},
+    io::Errno,
     process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid, kill_process, wait},
 };
 
@@ -82,7 +84,10 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     if getpid() != Pid::INIT {
         kill_descendants();
     }
-    send(socket, &Reply::Ended(ending), &[])
+    send(socket, &Reply::Ended(ending), &[])?;
+    // Leaving closes the socket too, but only once the kernel has taken the namespaces down, which takes milliseconds.
+    let is_alone = matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD));
+    if is_alone { socket.shutdown(Shutdown::Both) } else { Ok(()) }
 }
 
 fn start(
