@@ -104,5 +104,6 @@ def imports() -> None:
     row("pack 100,000 CTest entries", timed("rockrun pack ctest --tag t"), {"ctest --show-only=json-v1": theirs})
     row("run them", timed("rockrun t -j4"))
     Path("ctest/CTestTestfile.cmake").write_text("".join(f"add_test(t{number} true)\n" for number in range(2000)))
-    ours = timed("rockrun t -j4", 3, "rockrun pack ctest --tag t")
+    # A program from outside the tree might use a GPU, so on a host with one GPU these would run one at a time.
+    ours = timed("rockrun t -j4 --no-gpu", 3, "rockrun pack ctest --tag t")
     row("run 2,000 entries that each start `true`", ours, {"ctest": timed("ctest --test-dir ctest -j4", 3)})
