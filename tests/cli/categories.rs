@@ -37,9 +37,11 @@ exclude_gpu:
   exclude_gpu_gfx1151: {test_patterns: ["*"], labels: [quick, ex_gpu_gfx1151]}
   exclude_gpu_gfx942_windows: {test_patterns: ["*"], labels: [quick, ex_gpu_gfx942]}
 "#;
-    world.write("test_categories.yaml", yaml);
-    world.pack_gtest("Smoke.gone Smoke.old Conv.3D Win.x", CATEGORIES);
-    assert_eq!(names(&world, "--tier quick --arch gfx942"), "Smoke.gone");
+    for line_end in ["\r", "\r\n", "\n"] {
+        world.write("test_categories.yaml", yaml.replace('\n', line_end));
+        world.pack_gtest("Smoke.gone Smoke.old Conv.3D Win.x", CATEGORIES);
+        assert_eq!(names(&world, "--tier quick --arch gfx942"), "Smoke.gone");
+    }
     assert_eq!(names(&world, "--tier full"), "Extra.pass; Smoke.gone; Smoke.old; Conv.3D");
     assert_eq!(names(&world, "--tier standard --arch gfx1100"), "Smoke.gone");
     assert_eq!(names(&world, "--tier standard --arch gfx1151"), "Smoke.gone");

@@ -61,7 +61,7 @@ impl Categories {
         Ok(Self {
             path: path.to_owned(),
             root,
-            anchors: text.lines().filter_map(anchor).collect(),
+            anchors: text.split(['\r', '\n']).filter_map(anchor).collect(),
             labelling: Default::default(),
         })
     }
