@@ -104,7 +104,14 @@ fn plans_and_journals_through_every_report() {
     let folder = fetcher.checkout(&fetcher.get(run.parts[0]).unwrap(), &run.parts[..1]).unwrap();
     let file = |name: &str| fs::read(folder.join(name)).unwrap();
     for (damaged, seed) in [("plan", unsealed(&file("plan"))), ("journal", file("journal"))] {
+        let (mut scene, mut inputs) = (Scene::new(), 0);
         fuzz(600, &[seed], |bytes| {
+            // Each checkout reads the stamps of all cached files, so a long search must not keep one store.
+            inputs += 1;
+            if inputs % 100 == 0 {
+                scene = Scene::new();
+            }
+            let fetcher = scene.fetcher();
             let (part, _) = scene
                 .store
                 .write_tree(None, &Silent, |tree| {
