@@ -16,9 +16,11 @@ use rayon::prelude::*;
 use rustix::fs::AtFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::{Context, Digest, Node, Result, Store, Tree, codec::Format, fixed_times, stamp::Stamp};
+use crate::{
+    Context, Digest, Node, Result, Store, Tree, codec::Format, fixed_times, stamp::Stamp, stamp_table::StampTable,
+};
 
-const FORMAT: Format = Format { kind: *b"stmp", version: 1 };
+const FORMAT: Format = Format { kind: *b"stmp", version: 2 };
 const STAMPS: &str = "files/stamps";
 
 /// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes
@@ -66,7 +68,7 @@ pub(crate) fn file_mode(executable: bool) -> u32 {
 pub(crate) struct Cache<'a> {
     store: &'a Store,
     pub dir: Dir,
-    stamps: HashMap<Slot, Stamp>,
+    stamps: StampTable,
     /// Taken since the table was read.
     fresh: Mutex<HashMap<Slot, Stamp>>,
 }
@@ -80,7 +82,7 @@ impl<'a> Cache<'a> {
 
     /// Whether a file that looks like this now is the one that was verified for `slot`.
     pub fn vouches_for(&self, slot: &Slot, stamp: Stamp) -> bool {
-        self.stamps.get(slot) == Some(&stamp) || self.fresh.lock().unwrap().get(slot) == Some(&stamp)
+        self.stamps.get(slot) == Some(stamp) || self.fresh.lock().unwrap().get(slot) == Some(&stamp)
     }
 
     /// Whether this process has verified the slot.
@@ -177,26 +179,27 @@ impl<'a> Cache<'a> {
 
     /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and goes
     /// on vouching for those that were sound before.
-    pub fn relinking<'s, T>(&self, slots: impl Iterator<Item = &'s Slot>, change: impl FnOnce() -> T) -> T {
+    pub fn relinking<T>(&self, slots: impl Iterator<Item = Slot>, change: impl FnOnce() -> T) -> T {
         let sound: Vec<_> = slots
-            .filter_map(|slot| Some((slot, self.stat(slot).filter(|stamp| self.vouches_for(slot, *stamp))?)))
+            .filter_map(|slot| Some((slot, self.stat(&slot).filter(|stamp| self.vouches_for(&slot, *stamp))?)))
             .collect();
         let result = change();
         for (slot, before) in sound {
-            let after = self.stat(slot).filter(|after| before == Stamp { ctime: before.ctime, ..*after });
-            self.fresh.lock().unwrap().extend(after.map(|after| (*slot, after)));
+            let after = self.stat(&slot).filter(|after| before == Stamp { ctime: before.ctime, ..*after });
+            self.fresh.lock().unwrap().extend(after.map(|after| (slot, after)));
         }
         result
     }
 
     /// The same, for a change that may touch any slot.
     pub fn despite_relinking<T>(&self, change: impl FnOnce() -> T) -> T {
-        self.relinking(self.stamps.keys(), change)
+        self.relinking(self.stamps.iter().map(|(slot, _)| slot), change)
     }
 
     /// Adds the stamps taken here to the store's table. The caller holds the cache lock.
     pub fn save(&self, keep: impl Fn(&Slot) -> bool) -> Result<()> {
-        let mut stamps: HashMap<Slot, Stamp> = self.store.read_note(STAMPS, FORMAT).unwrap_or_default();
+        let table: StampTable = self.store.read_note(STAMPS, FORMAT).unwrap_or_default();
+        let mut stamps: HashMap<Slot, Stamp> = table.iter().collect();
         for (slot, stamp) in self.fresh.lock().unwrap().iter() {
             // Another process may have linked and stamped the same inode since.
             let known = stamps.entry(*slot).or_insert(*stamp);
@@ -204,7 +207,7 @@ impl<'a> Cache<'a> {
                 *known = *stamp;
             }
         }
-        stamps.retain(|slot, _| keep(slot));
-        self.store.write_note(STAMPS, FORMAT, &stamps)
+        let table: StampTable = stamps.into_iter().filter(|(slot, _)| keep(slot)).collect();
+        self.store.write_note(STAMPS, FORMAT, &table)
     }
 }

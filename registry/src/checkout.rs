@@ -72,7 +72,7 @@ impl Fetcher<'_> {
             let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
             if path.symlink_metadata().is_ok() {
                 fs::rename(&path, &old).doing(building)?;
-                cache.relinking(layout.slots.iter().flatten(), || crate::remove_folder(&old))?;
+                cache.relinking(layout.slots.iter().flatten().copied(), || crate::remove_folder(&old))?;
             }
             fs::write(path.with_extension(LAYERS), layers.iter().map(|layer| format!("{layer}\n")).collect::<String>())
                 .doing(building)?;
@@ -146,7 +146,7 @@ impl Layout<'_> {
                 rustix::fs::fchmod(file, Mode::from(file_mode(*executable)))?;
             }
             _ => {
-                let slot = &self.slot(entry);
+                let slot = self.slot(entry);
                 return cache.relinking([slot].into_iter(), || cache.dir.hard_link(slot.name(), dir, name));
             }
         }

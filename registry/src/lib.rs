@@ -25,6 +25,7 @@ mod scan;
 pub mod server;
 mod sign;
 mod stamp;
+mod stamp_table;
 mod store;
 mod tag;
 mod text;
