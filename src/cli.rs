@@ -106,7 +106,7 @@ fn advice(command: &str, stray: &str) -> Option<String> {
 
 impl Cli {
     /// Parses a command line, in which `run` may be left out.
-    pub fn from_words(mut words: Vec<OsString>) -> Self {
+    pub fn from_words(mut words: Vec<OsString>) -> Result<Self, clap::Error> {
         let mut at = 1;
         while let Some(word) =
             words.get(at).and_then(|word| word.to_str()).filter(|word| word.starts_with("--registry"))
@@ -118,13 +118,13 @@ impl Cli {
         if words.get(at).is_some_and(|word| !word.to_str().is_some_and(is_explicit)) {
             words.insert(at, "run".into());
         }
-        Self::try_parse_from(&words).unwrap_or_else(|mut error| {
+        Self::try_parse_from(&words).map_err(|mut error| {
             let stray = error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
             let advice = stray.and_then(|stray| advice(words.get(at)?.to_str()?, &stray.to_string()));
             if let Some(tip) = meant.map(|command| format!("did you mean `rockrun {command}`?")).or(advice) {
                 error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
             }
-            error.exit()
+            error
         })
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rockrun_registry::{
-    Area, Context as _, Digest, Fetcher, Signers, Store,
+    Area, Context as _, Digest, Fetcher, Signers, Store, Tag,
     remote::{self, Access, Remote},
 };
 use rockrun_runner::{
@@ -19,10 +19,12 @@ use rockrun_runner::{
 };
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::{args::HostArgs, progress::Display, terminal, variables::variables};
-
-/// These never reach a test, whatever is asked.
-pub const TOKENS: [&str; 2] = ["ROCKRUN_TOKEN", "ROCKRUN_READ_TOKEN"];
+use crate::{
+    args::HostArgs,
+    progress::Display,
+    terminal,
+    variables::{TOKENS, variables},
+};
 
 pub struct Context {
     pub store: Store,
@@ -73,6 +75,13 @@ fn home() -> Result<PathBuf> {
     found.ok_or_else(|| Error::input("there is no home folder for the local store").hint("set ROCKRUN_HOME"))
 }
 
+/// Whether rockrun was started with SIGHUP ignored.
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|signals| signals & 1 << (SIGHUP - 1) != 0)
+}
+
 impl Context {
     pub fn new(registry: Option<&str>) -> Result<Self> {
         let store = Store::open(&home()?)?;
@@ -80,11 +89,13 @@ impl Context {
             .filter(|address| !address.is_empty())
             .map(|address| remote::open(address, &access()))
             .transpose()?;
-        match record::recover(&store) {
-            Ok(runs) => runs
-                .iter()
-                .for_each(|run| terminal::note(format_args!("stored the run {run}, whose rockrun was killed"))),
-            Err(why) => terminal::note(format_args!("cannot yet clear up after a rockrun that was killed: {why}")),
+        for recovered in record::recover(&store).unwrap_or_else(|why| vec![Err(why)]) {
+            match recovered {
+                Ok(run) => {
+                    terminal::note(format_args!("stored the run {run}, which an earlier rockrun had left unstored"))
+                }
+                Err(why) => terminal::note(format_args!("cannot yet clear up after an earlier rockrun: {why}")),
+            }
         }
         let usual = [store.path().join("allowed_signers"), "/etc/rockrun/allowed_signers".into()]
             .into_iter()
@@ -119,18 +130,24 @@ impl Context {
             let error = Error::from(error);
             Error { hint: advice.or(error.hint), ..error }
         })?;
-        if let (Ok(tag), Some(remote)) = (reference.parse(), self.remote.as_deref()) {
-            let local =
-                Fetcher { remote: None, ..self.fetcher() }.history(&tag).ok().and_then(|mut history| history.pop());
-            if let Some(local) = local.filter(|local| local.digest != digest)
-                && !remote.has(&Area::Objects.key(local.digest))?
+        if let (Ok(tag), Some(remote)) = (reference.parse::<Tag>(), self.remote.as_deref()) {
+            let key = Area::Tags.named(&tag);
+            let local = (self.store.registry() as &dyn Remote).history(&key)?.pop().map(|entry| entry.digest);
+            if local == Some(digest) {
+                match remote.history(&key)?.pop() {
+                    Some(published) if published.digest == digest => {}
+                    Some(_) => terminal::note(format_args!(
+                        "using the `{tag}` that was packed here, which is newer than the registry's"
+                    )),
+                    None => terminal::note(format_args!("using the `{tag}` that was packed here; {remote} has none")),
+                }
+            } else if let Some(local) = local
+                && !remote.has(&Area::Objects.key(local))?
             {
-                let short = local.digest.short();
+                let short = local.short();
                 terminal::note(format_args!(
-                    "using the registry's `{tag}`; the local one, {short}, is not pushed, so name it by its hash"
+                    "using the registry's `{tag}`, which is newer; the local one, {short}, is not pushed"
                 ));
-            } else if remote.is_absent() {
-                terminal::note(format_args!("using the local `{tag}`; the registry's folder {remote} does not exist"));
             }
         }
         Ok(digest)
@@ -169,7 +186,8 @@ impl Context {
 
     /// Once tests are running, the first signal ends them in good order. Any other ends rockrun at once.
     pub fn setup(&self, args: &HostArgs) -> Result<Setup<'_>> {
-        for signal in [SIGINT, SIGTERM, SIGHUP] {
+        let signals: &[i32] = if is_under_nohup() { &[SIGINT, SIGTERM] } else { &[SIGINT, SIGTERM, SIGHUP] };
+        for &signal in signals {
             let exit = crate::exit::Exit::CouldNotRun as i32;
             let handled = signal_hook::flag::register_conditional_shutdown(signal, exit, self.display.idle.clone());
             handled

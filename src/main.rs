@@ -20,7 +20,15 @@ fn main() -> ExitCode {
     if words.get(1).is_some_and(|word| word == HELPER_ARGUMENT) {
         return helper_main();
     }
-    let exit = commands::run(cli::Cli::from_words(words)).unwrap_or_else(|error| {
+    let result = rockrun_runner::catch_panic(|| match cli::Cli::from_words(words) {
+        Ok(cli) => commands::run(cli),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => {
+            terminal::note_write(help.print());
+            Ok(exit::Exit::Success)
+        }
+    });
+    let exit = result.and_then(|exit| terminal::check_stdout().map(|()| exit)).unwrap_or_else(|error| {
         terminal::error(&error);
         error.kind.into()
     });

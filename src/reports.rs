@@ -14,7 +14,7 @@ use rockrun_runner::{
     report::{self, Subject},
 };
 
-use crate::{args::ReportArgs, context::Context, summary};
+use crate::{args::ReportArgs, context::Context, summary, terminal};
 
 type Writer = fn(&Subject, &mut dyn Write) -> io::Result<()>;
 
@@ -53,34 +53,43 @@ impl<'a> Reports<'a> {
         self.files.iter().all(|(path, _)| *path != "-")
     }
 
-    pub fn subject<'s>(&'s self, digest: Digest, record: &'s Record) -> Subject<'s> {
+    pub fn subject<'s>(&'s self, digest: Option<Digest>, record: &'s Record) -> Subject<'s> {
         Subject {
             since: self.baseline.as_ref().map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
             ..Subject::new(digest, record)
         }
     }
 
+    /// One that cannot be written does not keep the others from it.
     pub fn write(&self, subject: &Subject) -> Result<()> {
-        for (path, writer) in &self.files {
-            let write = || {
-                let file: Box<dyn Write> =
-                    if *path == "-" { Box::new(io::stdout().lock()) } else { Box::new(File::create(path)?) };
+        let mut outcomes = Vec::new();
+        for &(path, writer) in &self.files {
+            let write = |file: &mut dyn Write| {
                 let mut file = BufWriter::with_capacity(1 << 16, file);
                 writer(subject, &mut file).and_then(|()| file.flush())
             };
-            write().or_else(|why| {
-                if why.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(unwritable(path, why)) }
-            })?;
+            if path == "-" {
+                terminal::note_write(write(&mut io::stdout().lock()));
+            } else {
+                outcomes.push((path, File::create(path).and_then(|mut file| write(&mut file))));
+            }
         }
-        self.step_summary.map_or(Ok(()), |path| {
+        if let Some(path) = self.step_summary {
             let file = File::options().create(true).append(true).open(path);
-            file.and_then(|mut file| report::write_step_summary(subject, &mut file))
-                .map_err(|why| unwritable(path, why))
-        })
+            outcomes.push((path, file.and_then(|mut file| report::write_step_summary(subject, &mut file))));
+        }
+        for (path, outcome) in outcomes {
+            if let Err(why) = outcome
+                && why.kind() != io::ErrorKind::BrokenPipe
+            {
+                return Err(Error::cannot_run(format!("cannot write {}: {why}", path.display())));
+            }
+        }
+        Ok(())
     }
 
     /// Prints the results, and writes the files.
-    pub fn deliver(&self, digest: Digest, record: &Record) -> Result<()> {
+    pub fn deliver(&self, digest: Option<Digest>, record: &Record) -> Result<()> {
         let subject = self.subject(digest, record);
         if self.leaves_stdout() {
             summary::print(&subject);

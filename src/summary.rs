@@ -117,5 +117,7 @@ pub fn conclude(subject: &Subject) {
     };
     let duration = record.duration();
     styled(format_args!("{verdict}: {counts}{errors} in {}", seconds(duration)));
-    out(format_args!("run {}", subject.digest));
+    if let Some(digest) = subject.digest {
+        out(format_args!("run {digest}"));
+    }
 }

@@ -3,26 +3,47 @@
 use std::{
     fmt::Display,
     io::{self, BufWriter, Write},
+    sync::OnceLock,
 };
 
 use console::{StyledObject, style};
 pub use rockrun_runner::report::{date, seconds};
 use rockrun_runner::{Error, record::Status, report::printable};
 
+/// Why stdout lacks something that was written to it.
+static STDOUT_FAILURE: OnceLock<io::Error> = OnceLock::new();
+
+/// Takes the outcome of a write to stdout. The command goes on after a failure, so that its other reports are not lost too.
+pub fn note_write(result: io::Result<()>) {
+    if let Err(why) = result
+        && why.kind() != io::ErrorKind::BrokenPipe
+    {
+        let _ = STDOUT_FAILURE.set(why);
+    }
+}
+
+pub fn check_stdout() -> Result<(), Error> {
+    note_write(io::stdout().flush());
+    match STDOUT_FAILURE.get() {
+        Some(why) => Err(Error::cannot_run(format!("cannot write to stdout: {why}"))),
+        None => Ok(()),
+    }
+}
+
 /// Prints a line of data. Whatever came from a bundle or a test stays text.
 pub fn out(line: impl Display) {
-    let _ = writeln!(io::stdout(), "{}", printable(&line.to_string(), true));
+    styled(printable(&line.to_string(), true));
 }
 
 /// Prints a line that the caller has made safe, and may have coloured.
 pub fn styled(line: impl Display) {
-    let _ = writeln!(io::stdout(), "{line}");
+    note_write(writeln!(io::stdout(), "{line}"));
 }
 
 /// Prints many lines that the caller has made safe.
-pub fn lines(lines: impl Iterator<Item = impl Display>) {
+pub fn lines(mut lines: impl Iterator<Item = impl Display>) {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    let _ = { lines }.try_for_each(|line| writeln!(out, "{line}"));
+    note_write(lines.try_for_each(|line| writeln!(out, "{line}")).and_then(|()| out.flush()));
 }
 
 /// Prints text that a test wrote, behind a bar that keeps a CI service from reading commands in it.

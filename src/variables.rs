@@ -1,54 +1,82 @@
 //! `--env` and `--env-file`: the variables that tests are given, and which of them are secrets.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
-use rockrun_runner::{Error, Result, Variables};
+use dotenv::{EnvLoader, EnvSequence};
+use rockrun_runner::{Error, Result, Variables, is_maskable};
 
-use crate::{args::HostArgs, context::TOKENS, terminal};
+use crate::{args::HostArgs, terminal};
 
-pub fn variables(args: &HostArgs, env: &BTreeMap<String, String>) -> Result<Variables> {
-    let mut given = Vec::new();
+/// These never reach a test, whatever is asked.
+pub const TOKENS: [&str; 2] = ["ROCKRUN_TOKEN", "ROCKRUN_READ_TOKEN"];
+
+/// A value this long that another of the shell's variables has was surely copied from there.
+const MIN_COPIED: usize = 16;
+
+struct Given {
+    value: String,
+    is_secret: bool,
+}
+
+pub fn variables(args: &HostArgs, shell: &BTreeMap<String, String>) -> Result<Variables> {
+    let mut given = BTreeMap::new();
     for path in &args.env_file {
-        let text = rockrun_registry::read_text(path)?;
-        let lines = text.lines().map(str::trim).zip(1..).filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
-        given.extend(lines.map(|(line, number)| {
-            (line.trim_start_matches("export ").to_owned(), format!("{}:{number}", path.display()), true)
-        }));
+        for (name, value) in read_env_file(path)? {
+            given.insert(name, Given { value, is_secret: true });
+        }
     }
-    given.extend(args.env.iter().map(|word| (word.clone(), "--env".into(), false)));
+    for word in &args.env {
+        given.extend(from_option(word, shell)?);
+    }
+    for token in TOKENS {
+        if given.remove(token).is_some() {
+            terminal::note(format_args!("{token} is never given to tests"));
+        }
+    }
+
+    let secrets = given.values().filter(|each| each.is_secret && is_maskable(&each.value));
+    let secrets: Vec<String> = secrets.map(|each| each.value.clone()).collect();
     let mut variables = Variables::default();
-    for (text, place, from_file) in given {
-        let (name, value) = text.split_once('=').map_or((text.as_str(), None), |(name, value)| (name, Some(value)));
-        if name.is_empty() || name.contains(char::is_whitespace) || text.contains('\0') {
-            return Err(Error::input(format!("{place}: this is not NAME or NAME=VALUE")));
-        }
-        let unquoted = |value| {
-            ['"', '\'']
-                .iter()
-                .find_map(|&quote| str::strip_prefix(value, quote)?.strip_suffix(quote))
-                .filter(|_| from_file)
-                .unwrap_or(value)
-        };
-        let inherited = env.get(name).map(String::as_str);
-        let Some(value) = value.map(unquoted).or(inherited) else {
-            terminal::note(format_args!("{place}: {name} is not set here, so tests will not get it"));
-            continue;
-        };
-        if TOKENS.contains(&name) {
-            terminal::note(format_args!("{place}: {name} is never given to tests"));
-            continue;
-        }
-        // `--env TOKEN=$TOKEN` passes a variable through just as `--env TOKEN` does.
-        let is_secret = (from_file
-            || env.values().any(|known| known == value && (inherited == Some(value) || value.len() >= 16)))
-            && !args.record_env;
-        let (into, other) = if is_secret {
-            (&mut variables.passed, &mut variables.recorded)
+    for (name, Given { value, is_secret }) in given {
+        let holds_secret = is_secret || secrets.iter().any(|secret| value.contains(secret));
+        if holds_secret && !args.record_env {
+            variables.passed.insert(name, value);
         } else {
-            (&mut variables.recorded, &mut variables.passed)
-        };
-        other.remove(name);
-        into.insert(name.to_owned(), value.to_owned());
+            variables.recorded.insert(name, value);
+        }
     }
     Ok(variables)
+}
+
+fn read_env_file(path: &Path) -> Result<dotenv::EnvMap> {
+    let text = rockrun_registry::read_text(path)?;
+    let loaded = EnvLoader::with_reader(text.as_bytes()).sequence(EnvSequence::InputOnly).substitution(false).load();
+    // The parser's own message quotes the line, which may be a secret.
+    loaded.map_err(|why| {
+        let place = match why {
+            dotenv::Error::Parse(why, _) => format!("{}:{}", path.display(), why.line()),
+            _ => path.display().to_string(),
+        };
+        Error::input(format!("{place}: this is not NAME=VALUE"))
+            .hint("put a value that has several lines in quotes, and close every quote")
+    })
+}
+
+/// Reads `NAME` or `NAME=VALUE`.
+fn from_option(word: &str, shell: &BTreeMap<String, String>) -> Result<Option<(String, Given)>> {
+    let (name, value) = match word.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (word, None),
+    };
+    if name.is_empty() || name.contains(char::is_whitespace) {
+        return Err(Error::input("--env: this is not NAME or NAME=VALUE"));
+    }
+    let inherited = shell.get(name).map(String::as_str);
+    let Some(value) = value.or(inherited) else {
+        terminal::note(format_args!("--env: {name} is not set here, so tests will not get it"));
+        return Ok(None);
+    };
+    // `--env TOKEN=$TOKEN` passes a variable through just as `--env TOKEN` does.
+    let is_copied = value.len() >= MIN_COPIED && shell.values().any(|known| known == value);
+    Ok(Some((name.into(), Given { value: value.into(), is_secret: inherited == Some(value) || is_copied })))
 }

@@ -130,7 +130,7 @@ fn plans_and_journals_through_every_report() {
                 let Ok(record) = Record::open(&fetcher, digest) else { return false };
                 let subject = Subject {
                     since: Some((merged, rockrun_runner::diff::RunDiff::new(&baseline, &record))),
-                    ..Subject::new(digest, &record)
+                    ..Subject::new(Some(digest), &record)
                 };
                 let writers = [report::write_json, report::write_junit, report::write_html, report::write_step_summary];
                 writers.iter().all(|write| write(&subject, &mut io::sink()).is_ok())

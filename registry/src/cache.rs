@@ -17,7 +17,12 @@ use rustix::fs::AtFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Context, Digest, Node, Result, Store, Tree, codec::Format, fixed_times, stamp::Stamp, stamp_table::StampTable,
+    Context, Digest, Node, Result, Store, Tree,
+    codec::Format,
+    disk::{start_writeback, sync_files},
+    fixed_times,
+    stamp::Stamp,
+    stamp_table::StampTable,
 };
 
 const FORMAT: Format = Format { kind: *b"stmp", version: 2 };
@@ -59,6 +64,13 @@ impl Slot {
     pub fn name(&self) -> String {
         format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
     }
+
+    /// The content that a file of this name holds, if the name is a slot's.
+    pub fn content_of(name: &str) -> Option<Digest> {
+        let (digest, rest) = name.split_once('-')?;
+        rest.strip_prefix(['r', 'x'])?.parse::<u32>().ok()?;
+        digest.parse().ok()
+    }
 }
 
 pub(crate) fn file_mode(executable: bool) -> u32 {
@@ -71,13 +83,21 @@ pub(crate) struct Cache<'a> {
     stamps: StampTable,
     /// Taken since the table was read.
     fresh: Mutex<HashMap<Slot, Stamp>>,
+    /// The names of files that were hashed here, and may not be on the disk yet.
+    unsynced: Mutex<Vec<String>>,
 }
 
 impl<'a> Cache<'a> {
     pub fn open(store: &'a Store) -> Result<Self> {
         let dir =
             Dir::open_ambient_dir(store.path().join("files"), ambient_authority()).doing(|| "open the file cache")?;
-        Ok(Self { store, dir, stamps: store.read_note(STAMPS, FORMAT).unwrap_or_default(), fresh: Mutex::default() })
+        Ok(Self {
+            store,
+            dir,
+            stamps: store.read_note(STAMPS, FORMAT).unwrap_or_default(),
+            fresh: Mutex::default(),
+            unsynced: Mutex::default(),
+        })
     }
 
     /// Whether a file that looks like this now is the one that was verified for `slot`.
@@ -155,6 +175,7 @@ impl<'a> Cache<'a> {
     pub fn write_at(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<File> {
         let file = self.dir.open_with(slot.name(), OpenOptions::new().write(true)).doing(|| self.writing())?.into_std();
         file.write_all_at(bytes, offset).doing(|| self.writing())?;
+        start_writeback(&file, offset..offset + bytes.len() as u64);
         Ok(file)
     }
 
@@ -174,6 +195,7 @@ impl<'a> Cache<'a> {
         rustix::fs::futimens(file, &fixed_times()).doing(|| self.writing())?;
         let stamp = rustix::fs::fstat(file).doing(|| self.writing())?.into();
         self.fresh.lock().unwrap().insert(*slot, stamp);
+        self.unsynced.lock().unwrap().push(slot.name());
         Ok(())
     }
 
@@ -198,6 +220,9 @@ impl<'a> Cache<'a> {
 
     /// Adds the stamps taken here to the store's table. The caller holds the cache lock.
     pub fn save(&self, keep: impl Fn(&Slot) -> bool) -> Result<()> {
+        // After a power cut, a file can have its size and times without its content.
+        let unsynced = std::mem::take(&mut *self.unsynced.lock().unwrap());
+        sync_files(&self.store.path().join("files"), &unsynced).doing(|| self.writing())?;
         let table: StampTable = self.store.read_note(STAMPS, FORMAT).unwrap_or_default();
         let mut stamps: HashMap<Slot, Stamp> = table.iter().collect();
         for (slot, stamp) in self.fresh.lock().unwrap().iter() {

@@ -18,6 +18,9 @@ pub enum Error {
     /// A remote understood the request and said no.
     #[error("{0}")]
     Refused(String),
+    /// A server checked an upload against what it holds, and found damage.
+    #[error("{0}")]
+    Rejected(String),
     /// A remote did not answer properly; trying again may work.
     #[error("{0}")]
     Unavailable(String),
@@ -32,6 +35,11 @@ impl Error {
 
     pub fn missing(what: impl Display, place: impl Display) -> Self {
         Self::Missing { what: what.to_string(), place: place.to_string() }
+    }
+
+    pub fn is_lack_of_space(&self) -> bool {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge))
     }
 }
 

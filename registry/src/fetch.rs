@@ -1,16 +1,21 @@
 //! Brings objects and files into the local store, from its own packs or from a registry.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
+use std::{
+    fs::File,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use crate::{
-    Area, Digest, Error, Object, Progress, Result, Signers, Store, Stored, Tag, Tree,
+    Area, Context, Digest, Error, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
     cache::{Cache, Slot},
     delta::apply_deltas,
     frames::read_parts,
     index::Index,
     object::closure,
     remote::Remote,
+    store::PackedTag,
     transfer::Transfer,
 };
 
@@ -25,6 +30,36 @@ pub struct Fetcher<'a> {
     pub progress: &'a dyn Progress,
     /// If there are any, only what they have signed may run.
     pub signers: Option<&'a Signers>,
+}
+
+/// Files that [`Fetcher::files`] has verified.
+pub struct Fetched<'a>(Cache<'a>);
+
+impl Fetched<'_> {
+    pub fn open(&self, (digest, size): (Digest, u64)) -> Result<File> {
+        if size == 0 {
+            return File::open("/dev/null").doing(|| "open an empty file");
+        }
+        self.0.read(&Slot::plain((digest, size)))
+    }
+}
+
+/// Whether a tag was packed here after the registry's last moved. `published` is not empty.
+fn is_later(packed: PackedTag, remote: &dyn Remote, key: &Key, published: &[TagEntry]) -> bool {
+    let current = published[published.len() - 1];
+    let was_pushed_since = |entry: &TagEntry| entry.digest == packed.digest && entry.time >= packed.seconds();
+    if current.digest == packed.digest || current.time > packed.seconds() {
+        return false;
+    }
+    if current.time < packed.seconds() {
+        return true;
+    }
+    // A log has whole seconds. In a folder, its file has the rest.
+    let second = UNIX_EPOCH + Duration::from_secs(current.time);
+    match remote.as_folder().and_then(|folder| folder.modified(key)) {
+        Some(moved) if moved < second + Duration::from_secs(1) => moved < packed.time,
+        _ => !published.iter().any(was_pushed_since),
+    }
 }
 
 impl<'a> Fetcher<'a> {
@@ -64,7 +99,7 @@ impl<'a> Fetcher<'a> {
         Err(failure.unwrap_or_else(|| self.missing(what)))
     }
 
-    /// Turns a hash, a unique prefix or a tag into a hash. A registry's tag outranks a local one.
+    /// Turns a hash, a unique prefix or a tag into a hash.
     pub fn resolve(&self, reference: &str) -> Result<Digest> {
         if let Ok(digest) = reference.parse() {
             return Ok(digest);
@@ -90,14 +125,41 @@ impl<'a> Fetcher<'a> {
     }
 
     /// A tag's entries, oldest first; there is at least one.
-    pub fn history(&self, tag: &Tag) -> Result<Vec<crate::TagEntry>> {
-        for source in self.sources().rev() {
-            let history = source.history(&Area::Tags.named(tag))?;
-            if !history.is_empty() {
-                return Ok(history);
+    ///
+    /// Where there is a registry, the local store counts only with what was packed here, and later.
+    pub fn history(&self, tag: &Tag) -> Result<Vec<TagEntry>> {
+        let key = Area::Tags.named(tag);
+        let local = (self.store.registry() as &dyn Remote).history(&key)?;
+        let Some(remote) = self.remote else {
+            return if local.is_empty() { Err(self.missing(format!("the tag `{tag}`"))) } else { Ok(local) };
+        };
+        let mut published = remote.history(&key)?;
+        match (self.store.packed(tag, &local), local.last()) {
+            (Some(_), _) if published.is_empty() => return Ok(local),
+            (Some(packed), _) if is_later(packed, remote, &key, &published) => {
+                published.push(TagEntry { digest: packed.digest, time: packed.seconds() });
             }
+            (None, Some(pulled)) if published.is_empty() => {
+                let short = pulled.digest.short();
+                let place =
+                    format!("{remote}; the local one was not packed here, so name it as {short} if you mean it");
+                return Err(Error::missing(format!("the tag `{tag}`"), place));
+            }
+            (None, None) if published.is_empty() => return Err(self.missing(format!("the tag `{tag}`"))),
+            _ => {}
         }
-        Err(self.missing(format!("the tag `{tag}`")))
+        Ok(published)
+    }
+
+    /// Fetches some files of the stored tree `tree`, each given by its hash and size, and no others.
+    pub fn files(&self, tree: Digest, files: impl IntoIterator<Item = (Digest, u64)>) -> Result<Fetched<'a>> {
+        let cache = Cache::open(self.store)?;
+        let slots: HashSet<Slot> = files.into_iter().filter(|(_, size)| *size > 0).map(Slot::plain).collect();
+        let lacking = cache.unsound(slots);
+        if !lacking.is_empty() {
+            self.fill(&[tree], lacking)?;
+        }
+        Ok(Fetched(cache))
     }
 
     pub fn object(&self, digest: Digest) -> Result<Object> {

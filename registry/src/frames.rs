@@ -33,7 +33,9 @@ pub(crate) fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(
     let next = || queue.lock().unwrap().next().filter(|_| !failed.load(Ordering::Relaxed));
     let drain = || std::iter::from_fn(next).try_for_each(&work).inspect_err(|_| failed.store(true, Ordering::Relaxed));
     thread::scope(|scope| {
-        let others: Vec<_> = (1..threads).map(|_| scope.spawn(drain)).collect();
+        // If a thread cannot be started, the others do its share.
+        let others: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, drain).ok()).collect();
         others.into_iter().fold(drain(), |first, other| first.and(other.join().unwrap()))
     })
 }
@@ -81,7 +83,11 @@ pub(crate) fn read_together(source: &dyn Remote, pack: Digest, extents: &[Extent
     let key = Area::Packs.key(pack);
     let start = extents[0].offset;
     let end = extents.iter().map(|extent| extent.offset + extent.len).max().unwrap_or(start);
-    let corrupt = |why: String| Error::corrupt(format!("{key} in {source}"), why);
+    let corrupt = |why: String| {
+        let damage = Error::corrupt(format!("{key} in {source}"), why);
+        source.passes_over(&key, &damage);
+        damage
+    };
     retrying(source, || {
         let bytes = source.get_range(&key, start.into()..end.into())?;
         if bytes.len() != (end - start) as usize {

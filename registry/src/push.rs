@@ -1,16 +1,13 @@
 //! Publishes an object and all that it needs. Whatever is referred to arrives first, so a push
 //! that is cut short leaves nothing incomplete to be found.
 
-use std::sync::{
-    Mutex,
-    atomic::{AtomicU64, Ordering},
-};
+use std::{sync::Mutex, time::UNIX_EPOCH};
 
-use bstr::ByteSlice;
-use foldhash::HashMap;
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
 
 use crate::{
-    Area, Digest, Fetcher, Object, Result, Silent, Tag, Tree,
+    Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     delta::make_deltas,
     frames::{in_parallel, read_together},
     index::{Extent, Index},
@@ -18,10 +15,31 @@ use crate::{
     pack::PACK_SIZE,
     remote::{Remote, retrying},
     scan,
+    store::PackedTag,
+    verify::{complete_index, is_sound_pack, verify_remote},
 };
 
 /// Packs in flight at once; each is held in memory.
 const UPLOADS: usize = 4;
+
+/// How closely a push looks at content that the registry already has. What is damaged is sent again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Check {
+    /// A tree that is there is taken to be sound. Every shard of a run pushes the same bundle.
+    NewTrees,
+    /// Wherever that costs no download.
+    WithoutDownload,
+    Everything,
+}
+
+#[derive(Clone, Copy)]
+pub struct PushOptions<'a> {
+    /// Moved once all has arrived.
+    pub tag: Option<&'a Tag>,
+    /// Gives hosts that have the tag's previous target a cheaper way to this one.
+    pub deltas: bool,
+    pub check: Check,
+}
 
 #[derive(Debug, Default)]
 pub struct Pushed {
@@ -31,37 +49,69 @@ pub struct Pushed {
     pub delta_bytes: u64,
     /// Why some could not be.
     pub delta_failure: Option<String>,
+    /// The registry had a damaged copy of something that this needs.
+    pub found_damage: bool,
 }
 
-/// Sends `root` to `remote`, and then moves `tag` to it. With `deltas`, hosts that have the tag's
-/// previous target get a cheaper way to this one.
-pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, tag: Option<&Tag>, deltas: bool) -> Result<Pushed> {
+/// Where frames lie, by what each holds: a pack, and the place in it.
+type FramePlaces = HashMap<Digest, (Digest, Extent)>;
+
+/// Whether an upload may count on packs that the registry already has.
+#[derive(Clone, Copy, PartialEq)]
+enum Reuse {
+    SoundPacks,
+    Nothing,
+}
+
+pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, options: PushOptions) -> Result<Pushed> {
     let _not_collected = remote.hold()?;
+    let history = match options.tag {
+        Some(tag) => remote.history(&Area::Tags.named(tag))?,
+        None => Vec::new(),
+    };
+    let previous = history.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root);
+    // What only saves bytes may be unreadable without stopping the push.
+    let earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
     let mut upload = Upload {
         local,
         remote,
-        sent: AtomicU64::new(0),
-        earlier: Vec::new(),
-        shared: HashMap::default(),
+        options,
+        earlier_frames: frames_of(remote, &earlier),
+        earlier,
+        checked_packs: Mutex::default(),
         report: Mutex::default(),
     };
-    let tag = tag.map(|tag| Area::Tags.named(tag));
-    let history = tag.as_ref().map(|tag| remote.history(tag)).transpose()?.unwrap_or_default();
-    let previous = history.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root);
-    // What only saves bytes may be unreadable without stopping the push.
-    upload.earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
-    upload.shared = frames_of(remote, &upload.earlier);
     let objects = closure(root, |digest| local.object(digest).map(Some))?;
-    let send_all = |upload: &Upload| objects.iter().try_for_each(|object| upload.send(object, deltas));
-    send_all(&upload).or_else(|error| {
+    match upload.send_all(&objects) {
         // A server takes each upload alone, so a clean-up can come between two of them.
-        (upload.earlier, upload.shared) = Default::default();
-        if matches!(error, crate::Error::Missing { .. }) { send_all(&upload) } else { Err(error) }
-    })?;
-    if let Some(tag) = &tag {
-        remote.record(tag, root)?;
+        Err(Error::Missing { .. }) => {
+            upload.earlier.clear();
+            upload.earlier_frames.clear();
+            upload.send_all(&objects)?;
+        }
+        other => other?,
     }
-    Ok(Pushed { bytes: upload.sent.into_inner(), ..upload.report.into_inner().unwrap() })
+    let pushed = upload.report.into_inner().unwrap();
+    if pushed.found_damage && options.check == Check::Everything {
+        // A registry that stores blobs by their hash may keep its damaged one.
+        verify_remote(remote, root, local.progress)?;
+    }
+    if let Some(tag) = options.tag {
+        remote.record(&Area::Tags.named(tag), root)?;
+        supersede_packed(local, tag, root)?;
+    }
+    Ok(pushed)
+}
+
+/// What was packed here under the tag is now older than the registry's, whatever the clocks say.
+fn supersede_packed(local: &Fetcher, tag: &Tag, pushed: Digest) -> Result<()> {
+    let history = (local.store.registry() as &dyn Remote).history(&Area::Tags.named(tag))?;
+    match local.store.packed(tag, &history) {
+        Some(packed) if packed.digest != pushed => {
+            local.store.note_packed(tag, PackedTag { time: UNIX_EPOCH, ..packed })
+        }
+        _ => Ok(()),
+    }
 }
 
 fn trees_of(remote: &dyn Remote, root: Digest) -> Result<Vec<(Digest, Tree)>> {
@@ -69,161 +119,230 @@ fn trees_of(remote: &dyn Remote, root: Digest) -> Result<Vec<(Digest, Tree)>> {
     objects.iter().filter(|object| object.is::<Tree>()).map(|object| Ok((object.digest(), object.decode()?))).collect()
 }
 
-/// Where the remote already keeps each frame of `trees`, by what the frame holds.
-fn frames_of(remote: &dyn Remote, trees: &[(Digest, Tree)]) -> HashMap<Digest, (Digest, Extent)> {
+/// Where the remote already keeps the frames of `trees`.
+fn frames_of(remote: &dyn Remote, trees: &[(Digest, Tree)]) -> FramePlaces {
     let mut frames = HashMap::default();
     for (digest, tree) in trees {
-        let Ok(Some(index)) = Index::load(remote, *digest, tree) else { continue };
-        let present: Vec<bool> =
-            index.packs.iter().map(|pack| remote.has(&Area::Packs.key(*pack)).unwrap_or(false)).collect();
-        for frame in index.frames.iter().filter(|frame| present[frame.extent.pack as usize]) {
+        let Ok(Some(index)) = complete_index(remote, *digest, tree) else { continue };
+        for frame in &index.frames {
             frames.insert(frame.content.id(tree), (index.packs[frame.extent.pack as usize], frame.extent));
         }
     }
     frames
 }
 
+/// Splits frames, each with its id, into those of each new pack.
+fn into_packs(frames: Vec<(Digest, Extent)>) -> Vec<Vec<(Digest, Extent)>> {
+    let mut packs = Vec::new();
+    let mut open = Vec::new();
+    let mut filled = 0;
+    for (id, extent) in frames {
+        open.push((id, extent));
+        filled += extent.len as usize;
+        if filled >= PACK_SIZE {
+            packs.push(std::mem::take(&mut open));
+            filled = 0;
+        }
+    }
+    if !open.is_empty() {
+        packs.push(open);
+    }
+    packs
+}
+
 struct Upload<'a> {
     local: &'a Fetcher<'a>,
     remote: &'a dyn Remote,
-    sent: AtomicU64,
-    /// The trees of the tag's previous target, and where the remote keeps their frames.
+    options: PushOptions<'a>,
+    /// The trees of the tag's previous target.
     earlier: Vec<(Digest, Tree)>,
-    shared: HashMap<Digest, (Digest, Extent)>,
+    earlier_frames: FramePlaces,
+    /// The remote's packs that have been read or written, and whether each is sound.
+    checked_packs: Mutex<HashMap<Digest, bool>>,
     report: Mutex<Pushed>,
 }
 
 impl Upload<'_> {
-    fn put(&self, area: Area, name: Digest, bytes: bytes::Bytes) -> Result<()> {
-        self.sent.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+    fn put(&self, area: Area, name: Digest, bytes: Bytes) -> Result<()> {
+        self.report.lock().unwrap().bytes += bytes.len() as u64;
         retrying(self.remote, || self.remote.put(&area.key(name), bytes.clone()))
     }
 
-    fn send(&self, object: &Object, deltas: bool) -> Result<()> {
-        if !object.is::<Tree>() {
-            self.object(object)?;
-            return crate::sign::copy_signatures(self.local.store.registry(), self.remote, object.digest());
-        }
-        let tree = object.decode()?;
-        self.tree(object, &tree)?;
-        if let Some(Err(why)) = deltas.then(|| self.deltas(object.digest(), &tree)) {
-            self.report.lock().unwrap().delta_failure = Some(why.to_string());
-        }
-        Ok(())
-    }
-
-    fn deltas(&self, digest: Digest, tree: &Tree) -> Result<()> {
-        if self.earlier.iter().all(|(old, _)| *old != digest)
-            && !self.earlier.is_empty()
-            && !self.remote.has(&Area::Deltas.key(digest))?
-        {
-            let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
-            if let Some(deltas) =
-                make_deltas(&fetcher, self.remote, (tree, &self.local_index(digest, tree)?), &self.earlier)?
+    fn send_all(&self, objects: &[Object]) -> Result<()> {
+        for object in objects {
+            if !object.is::<Tree>() {
+                self.send_object(object)?;
+                crate::sign::copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
+                continue;
+            }
+            let tree = object.decode()?;
+            self.send_tree(object, &tree)?;
+            if self.options.deltas
+                && let Err(why) = self.send_deltas(object.digest(), &tree)
             {
-                let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
-                self.sent.fetch_add(bytes, Ordering::Relaxed);
-                self.put(Area::Deltas, digest, deltas.encode().into())?;
-                self.report.lock().unwrap().delta_bytes += bytes;
+                self.report.lock().unwrap().delta_failure = Some(why.to_string());
             }
         }
         Ok(())
     }
 
     /// Sends the object unless the remote has a sound copy.
-    fn object(&self, object: &Object) -> Result<()> {
+    fn send_object(&self, object: &Object) -> Result<()> {
         match self.remote.object(object.digest()) {
-            Ok(Some(_)) => Ok(()),
-            Ok(None) | Err(crate::Error::Corrupt { .. }) => self.put(Area::Objects, object.digest(), object.bytes()),
-            Err(error) => Err(error),
+            Ok(Some(_)) => return Ok(()),
+            Ok(None) => {}
+            Err(Error::Corrupt { .. }) => self.report.lock().unwrap().found_damage = true,
+            Err(error) => return Err(error),
         }
+        self.put(Area::Objects, object.digest(), object.bytes())
     }
 
-    /// Whether the remote has an index for the tree, and packs long enough for it.
-    fn has_content(&self, digest: Digest, tree: &Tree) -> Result<bool> {
-        let index = match Index::load(self.remote, digest, tree) {
-            Ok(Some(index)) => index,
-            Ok(None) | Err(crate::Error::Corrupt { .. }) => return Ok(false),
-            Err(error) => return Err(error),
+    fn send_deltas(&self, digest: Digest, tree: &Tree) -> Result<()> {
+        let is_new = !self.earlier.is_empty() && self.earlier.iter().all(|(old, _)| *old != digest);
+        let is_repair = self.options.check == Check::Everything;
+        if !is_new || (!is_repair && self.remote.has(&Area::Deltas.key(digest))?) {
+            return Ok(());
+        }
+        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+        let index = self.local_index(digest, tree)?;
+        if let Some(deltas) = make_deltas(&fetcher, self.remote, (tree, &index), &self.earlier)? {
+            self.put(Area::Deltas, digest, deltas.encode().into())?;
+            let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
+            let mut report = self.report.lock().unwrap();
+            report.bytes += bytes;
+            report.delta_bytes += bytes;
+        }
+        Ok(())
+    }
+
+    fn send_tree(&self, object: &Object, tree: &Tree) -> Result<()> {
+        self.send_object(object)?;
+        let digest = object.digest();
+        let sent = match self.has_sound_content(digest, tree) {
+            Ok(true) => Ok(()),
+            Ok(false) => self.send_content(digest, tree, Reuse::SoundPacks),
+            Err(error) => Err(error),
         };
-        let size = |pack: &Digest| retrying(self.remote, || self.remote.size(&Area::Packs.key(*pack)));
-        let sizes = index.packs.iter().map(size).collect::<Result<Vec<_>>>()?;
-        let fits = |extent: Extent| {
-            sizes[extent.pack as usize].is_some_and(|size| size >= u64::from(extent.offset + extent.len))
-        };
-        Ok(index.frames.iter().all(|frame| fits(frame.extent)))
+        if let Err(Error::Rejected(_)) = sent {
+            self.report.lock().unwrap().found_damage = true;
+            return self.send_content(digest, tree, Reuse::Nothing);
+        }
+        sent
+    }
+
+    fn has_sound_content(&self, digest: Digest, tree: &Tree) -> Result<bool> {
+        let Some(index) = complete_index(self.remote, digest, tree)? else { return Ok(false) };
+        if self.options.check == Check::NewTrees {
+            return Ok(true);
+        }
+        if self.remote.checks_uploads() {
+            // The server reads its own packs, and rejects the index if they are damaged.
+            let bytes = Bytes::from(index.encode());
+            retrying(self.remote, || self.remote.put(&Area::Indexes.key(digest), bytes.clone()))?;
+            return Ok(true);
+        }
+        Ok(self.damaged_among(index.packs)?.is_empty())
+    }
+
+    /// Those of the remote's packs that are damaged, as far as this push may read them.
+    fn damaged_among(&self, packs: Vec<Digest>) -> Result<HashSet<Digest>> {
+        let may_download = self.options.check == Check::Everything && !self.remote.checks_uploads();
+        if self.remote.as_folder().is_none() && !may_download {
+            return Ok(HashSet::default());
+        }
+        let damaged = Mutex::new(HashSet::default());
+        in_parallel(packs, UPLOADS, |pack| {
+            let known = self.checked_packs.lock().unwrap().get(&pack).copied();
+            let is_sound = match known {
+                Some(is_sound) => is_sound,
+                None => is_sound_pack(self.remote, pack)?,
+            };
+            self.checked_packs.lock().unwrap().insert(pack, is_sound);
+            if !is_sound {
+                self.report.lock().unwrap().found_damage = true;
+                damaged.lock().unwrap().insert(pack);
+            }
+            Ok(())
+        })?;
+        Ok(damaged.into_inner().unwrap())
     }
 
     /// The local index, made now if this host only has the tree's files.
     fn local_index(&self, digest: Digest, tree: &Tree) -> Result<Index> {
         let store = self.local.store;
-        if let Ok(Some(index)) = Index::load(store.registry(), digest, tree) {
+        if let Some(index) = complete_index(store.registry(), digest, tree)? {
             return Ok(index);
         }
         let found = scan(&self.local.checkout(tree, &[digest])?, &|_| true)?;
         store.write_tree(None, &Silent, |writer| {
             found.into_iter().try_for_each(|(path, item)| writer.scanned(path, item))
         })?;
-        let what = || format!("the content of tree {digest}");
-        Index::load(store.registry(), digest, tree)?.ok_or_else(|| crate::Error::missing(what(), "the local store"))
+        let index = Index::load(store.registry(), digest, tree)?;
+        index.ok_or_else(|| Error::missing(format!("the content of tree {digest}"), "the local store"))
+    }
+
+    /// Those of these frames that the remote has in a sound pack of the tag's previous target.
+    fn reusable(&self, ids: &[Digest]) -> Result<FramePlaces> {
+        let mut places: FramePlaces = ids.iter().filter_map(|id| Some((*id, *self.earlier_frames.get(id)?))).collect();
+        let packs: HashSet<Digest> = places.values().map(|(pack, _)| *pack).collect();
+        let damaged = self.damaged_among(Vec::from_iter(packs))?;
+        places.retain(|_, (pack, _)| !damaged.contains(pack));
+        Ok(places)
     }
 
     /// Packs are made afresh, from this tree's frames alone: a local pack may also hold files that
     /// were never meant to be published.
-    fn tree(&self, object: &Object, tree: &Tree) -> Result<()> {
-        let (digest, shared) = (object.digest(), &self.shared);
-        if self.has_content(digest, tree)? {
-            return self.object(object);
-        }
-        let local = self.local_index(digest, tree)?;
-        let ids: Vec<Digest> = local.frames.iter().map(|frame| frame.content.id(tree)).collect();
-        let (mut packs, mut filled) = (Vec::<Vec<(Digest, Extent)>>::new(), PACK_SIZE);
-        let mut planned = foldhash::HashSet::default();
-        for (frame, id) in
-            local.frames.iter().zip(&ids).filter(|(_, id)| !shared.contains_key(*id) && planned.insert(**id))
-        {
-            if filled >= PACK_SIZE {
-                packs.push(Vec::new());
-                filled = 0;
+    fn send_content(&self, digest: Digest, tree: &Tree, reuse: Reuse) -> Result<()> {
+        let mut index = self.local_index(digest, tree)?;
+        let ids: Vec<Digest> = index.frames.iter().map(|frame| frame.content.id(tree)).collect();
+        let places = match reuse {
+            Reuse::SoundPacks => self.reusable(&ids)?,
+            Reuse::Nothing => FramePlaces::default(),
+        };
+        let mut seen = HashSet::default();
+        let mut to_send = Vec::new();
+        for (frame, &id) in index.frames.iter().zip(&ids) {
+            if !places.contains_key(&id) && seen.insert(id) {
+                self.local.progress.expect(frame.extent.len.into());
+                to_send.push((id, frame.extent));
             }
-            filled += frame.extent.len as usize;
-            self.local.progress.expect(frame.extent.len.into());
-            packs.last_mut().expect("just pushed").push((*id, frame.extent));
         }
-        let placed = Mutex::new(shared.clone());
-        in_parallel(packs, UPLOADS, |frames| {
-            let (pack, offsets) = self.pack(&local, &frames)?;
-            let moved =
-                frames.into_iter().zip(offsets).map(|((id, extent), offset)| (id, (pack, Extent { offset, ..extent })));
-            placed.lock().unwrap().extend(moved);
+        let places = Mutex::new(places);
+        in_parallel(into_packs(to_send), UPLOADS, |frames| {
+            let sent = self.send_pack(&index, &frames, reuse)?;
+            places.lock().unwrap().extend(sent);
             Ok(())
         })?;
 
-        let (placed, mut numbers) = (placed.into_inner().unwrap(), indexmap::IndexSet::new());
-        let mut index = local;
+        let places = places.into_inner().unwrap();
+        let mut packs = indexmap::IndexSet::new();
         for (frame, id) in index.frames.iter_mut().zip(&ids) {
-            let (pack, extent) = placed[id];
-            frame.extent = Extent { pack: numbers.insert_full(pack).0 as u32, ..extent };
+            let (pack, extent) = places[id];
+            frame.extent = Extent { pack: packs.insert_full(pack).0 as u32, ..extent };
         }
-        index.packs = Vec::from_iter(numbers);
-        self.object(object)?;
+        index.packs = Vec::from_iter(packs);
         self.put(Area::Indexes, digest, index.encode().into())
     }
 
     /// Sends one pack. Its bytes depend only on its frames, so a repeated push finds it there.
-    fn pack(&self, local: &Index, frames: &[(Digest, Extent)]) -> Result<(Digest, Vec<u32>)> {
+    fn send_pack(&self, local: &Index, frames: &[(Digest, Extent)], reuse: Reuse) -> Result<FramePlaces> {
         let mut bytes = Vec::with_capacity(frames.iter().map(|(_, extent)| extent.len as usize).sum());
-        let mut offsets = Vec::new();
-        for (_, extent) in frames {
-            offsets.push(bytes.len() as u32);
-            let stored = read_together(self.local.store.registry(), local.packs[extent.pack as usize], &[*extent])?;
-            bytes.extend_from_slice(stored[0].as_bytes());
+        let mut moved = Vec::new();
+        for &(id, extent) in frames {
+            moved.push((id, Extent { offset: bytes.len() as u32, ..extent }));
+            let stored = read_together(self.local.store.registry(), local.packs[extent.pack as usize], &[extent])?;
+            bytes.extend_from_slice(&stored[0]);
         }
-        let (digest, len) = (Digest::of(&bytes), bytes.len() as u64);
-        if retrying(self.remote, || self.remote.size(&Area::Packs.key(digest)))? != Some(len) {
-            self.put(Area::Packs, digest, bytes.into())?;
+        let pack = Digest::of(&bytes);
+        let len = bytes.len() as u64;
+        let is_there = reuse == Reuse::SoundPacks
+            && retrying(self.remote, || self.remote.size(&Area::Packs.key(pack)))? == Some(len)
+            && self.damaged_among(vec![pack])?.is_empty();
+        if !is_there {
+            self.put(Area::Packs, pack, bytes.into())?;
+            self.checked_packs.lock().unwrap().insert(pack, true);
         }
         self.local.progress.advance(len);
-        Ok((digest, offsets))
+        Ok(moved.into_iter().map(|(id, extent)| (id, (pack, extent))).collect())
     }
 }

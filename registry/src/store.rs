@@ -3,19 +3,23 @@
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder, File},
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Area, Context, Digest, Object, Result, Stored,
+    Area, Context, Digest, Object, Result, Stored, Tag, TagEntry,
     codec::Format,
-    remote::{Folder, Item, Remote},
+    disk::{is_own_name, own_name, remove_folder},
+    remote::{Durability, Folder, Item, Remote},
     stamp::Stamp,
 };
+
+/// Made when the store is opened, so that clean-up needs no room on a full disk.
+const PRIVATE_FOLDERS: [&str; 7] = ["active", "files", "locks", "pins", "sources", "tmp", "trees"];
 
 pub struct Store {
     folder: Folder,
@@ -36,6 +40,21 @@ pub struct Listed {
     pub time: u64,
 }
 
+/// The last time that `pack` moved a tag.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct PackedTag {
+    pub digest: Digest,
+    pub time: SystemTime,
+}
+
+impl PackedTag {
+    const FORMAT: Format = Format { kind: *b"ptag", version: 1 };
+
+    pub fn seconds(&self) -> u64 {
+        self.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    }
+}
+
 /// See [`Store::pin`].
 pub struct Pin(Scratch);
 
@@ -53,7 +72,7 @@ impl Store {
         DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
         let store = Self { folder: Folder::local(path.canonicalize().doing(opening)?) };
         // The folder may be one that the user made, with a laxer mode.
-        for area in Area::ALL.map(Area::name).into_iter().chain(["files", "locks", "sources", "tmp", "trees"]) {
+        for area in Area::ALL.map(Area::name).into_iter().chain(PRIVATE_FOLDERS) {
             store.private(area)?;
         }
         Ok(store)
@@ -95,6 +114,27 @@ impl Store {
             .doing(|| format!("write in {}", self.path().display()))
     }
 
+    /// Points a tag at a bundle that was just packed here.
+    pub fn tag_packed(&self, tag: &Tag, digest: Digest) -> Result<()> {
+        (&self.folder as &dyn Remote).record(&Area::Tags.named(tag), digest)?;
+        self.note_packed(tag, PackedTag { digest, time: SystemTime::now() })
+    }
+
+    pub(crate) fn note_packed(&self, tag: &Tag, packed: PackedTag) -> Result<()> {
+        self.write_note(&format!("made/tag-{tag}"), PackedTag::FORMAT, &packed)
+    }
+
+    /// What was last packed here under a tag, unless a pull has since moved the tag elsewhere.
+    pub(crate) fn packed(&self, tag: &Tag, history: &[TagEntry]) -> Option<PackedTag> {
+        let packed: PackedTag = self.read_note(&format!("made/tag-{tag}"), PackedTag::FORMAT)?;
+        (history.last()?.digest == packed.digest).then_some(packed)
+    }
+
+    /// Whether the store's file system refuses to start the programs on it.
+    pub fn forbids_programs(&self) -> bool {
+        rustix::fs::statvfs(self.path()).is_ok_and(|stat| stat.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
+    }
+
     /// Every object here, oldest first.
     pub fn objects(&self) -> Result<Vec<Listed>> {
         let mut items = self.folder.list(Area::Objects, "")?;
@@ -116,7 +156,10 @@ impl Store {
     }
 
     pub fn write_note(&self, name: &str, format: Format, value: &impl Serialize) -> Result<()> {
-        self.folder.replace(&self.path().join(name), &format.seal(value))
+        if let Some((folder, _)) = name.split_once('/') {
+            self.private(folder)?;
+        }
+        self.folder.replace(&self.path().join(name), &format.seal(value), Durability::Never)
     }
 
     /// Waits for a named lock, which is held until the file is dropped or the process dies.
@@ -165,21 +208,34 @@ impl Store {
         let parent = self.private(area)?;
         let creating = || format!("create a folder in {}", parent.display());
         let _nobody_looks = self.lock("scratch")?;
-        let path = tempfile::Builder::new().prefix("work-").tempdir_in(&parent).doing(creating)?.keep();
+        let path = parent.join(own_name());
+        DirBuilder::new().mode(0o700).create(&path).doing(creating)?;
         let lock = File::open(&path).and_then(|file| file.lock().map(|()| file)).doing(creating)?;
         Ok(Scratch { path, _lock: lock })
     }
 
     /// Takes over the scratch folders in `area` whose owners have died.
     pub fn abandoned(&self, area: &str) -> Result<Vec<Scratch>> {
+        self.abandoned_or(area, |_| false)
+    }
+
+    /// The same, and also the unlocked folders of any other name that `is_rockruns` knows by their content.
+    pub fn abandoned_or(&self, area: &str, is_rockruns: impl Fn(&Path) -> bool) -> Result<Vec<Scratch>> {
         let parent = self.private(area)?;
         let _nobody_creates = self.lock("scratch")?;
-        let claim = |entry: fs::DirEntry| {
-            let lock =
-                File::open(entry.path()).ok().filter(|_| entry.file_name().as_encoded_bytes().starts_with(b"work-"))?;
-            lock.try_lock().ok().map(|()| Scratch { path: entry.path(), _lock: lock })
-        };
-        Ok(fs::read_dir(&parent).doing(|| format!("read {}", parent.display()))?.flatten().filter_map(claim).collect())
+        let mut abandoned = Vec::new();
+        for entry in fs::read_dir(&parent).doing(|| format!("read {}", parent.display()))?.flatten() {
+            let path = entry.path();
+            let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+            if is_folder
+                && (is_own_name(&entry.file_name()) || is_rockruns(&path))
+                && let Ok(lock) = File::open(&path)
+                && lock.try_lock().is_ok()
+            {
+                abandoned.push(Scratch { path, _lock: lock });
+            }
+        }
+        Ok(abandoned)
     }
 }
 
@@ -190,31 +246,5 @@ impl Scratch {
 
     pub fn remove(self) -> Result<()> {
         remove_folder(&self.path)
-    }
-}
-
-/// Gives the owner access to everything under `path`, whatever modes a test left there.
-pub fn reclaim(path: &Path) {
-    let Ok(metadata) = path.symlink_metadata() else { return };
-    let needed = if metadata.is_dir() { 0o700 } else { 0o400 };
-    let mode = metadata.permissions().mode();
-    if !metadata.is_symlink() && mode & needed != needed {
-        // What this cannot mend, the caller's own attempt reports.
-        let _ = fs::set_permissions(path, fs::Permissions::from_mode(mode | needed));
-    }
-    if metadata.is_dir() {
-        fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| reclaim(&entry.path()));
-    }
-}
-
-/// Removes a folder and all that it holds, if it exists.
-pub fn remove_folder(path: &Path) -> Result<()> {
-    let removed = fs::remove_dir_all(path).or_else(|_| {
-        reclaim(path);
-        fs::remove_dir_all(path)
-    });
-    match removed {
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(()),
-        other => other.doing(|| format!("remove {}", path.display())),
     }
 }

@@ -65,25 +65,33 @@ impl TagEntry {
         let (digest, time) = line.split_once(' ')?;
         Some(Self { digest: digest.parse().ok()?, time: time.parse().ok()? })
     }
+
+    pub(crate) fn parse_log(key: &Key, bytes: &[u8]) -> Result<Vec<Self>> {
+        let corrupt = || Error::corrupt(key, "a line is not `HASH TIME`");
+        let text = str::from_utf8(bytes).ok().filter(|text| text.ends_with('\n')).ok_or_else(corrupt)?;
+        text.lines().map(|line| Self::parse(line).ok_or_else(corrupt)).collect()
+    }
 }
 
 impl dyn Remote + '_ {
     /// Every entry of a tag or group, oldest first; none if it does not exist.
     pub fn history(&self, key: &Key) -> Result<Vec<TagEntry>> {
-        let corrupt = || Error::corrupt(key, "a line is not `HASH TIME`");
-        let entries = self.read(key, |bytes| {
-            let text = str::from_utf8(&bytes).ok().filter(|text| text.ends_with('\n')).ok_or_else(corrupt)?;
-            text.lines().map(|line| TagEntry::parse(line).ok_or_else(corrupt)).collect()
-        })?;
-        Ok(entries.unwrap_or_default())
+        Ok(self.read(key, |bytes| TagEntry::parse_log(key, &bytes))?.unwrap_or_default())
     }
 
     /// Points a tag at `digest`, or adds it to a group. Racing writers all get their line.
     pub fn record(&self, key: &Key, digest: Digest) -> Result<()> {
-        let time = now();
-        retrying(self, || match self.history(key)?.last() {
-            Some(last) if last.digest == digest => Ok(()),
-            _ => self.append(key, &format!("{digest} {time}")),
+        let entry = TagEntry { digest, time: now() };
+        retrying(self, || {
+            if self.history(key)?.last().is_some_and(|last| last.digest == digest) {
+                return Ok(());
+            }
+            self.append(key, &format!("{digest} {}", entry.time))?;
+            // Something between here and the registry may answer in its place.
+            if self.as_folder().is_none() && !self.history(key)?.contains(&entry) {
+                return Err(Error::Unavailable(format!("{self} accepted a line for {key}, and does not show it")));
+            }
+            Ok(())
         })
     }
 }

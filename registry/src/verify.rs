@@ -8,7 +8,7 @@ use crate::{
     frames::read_parts,
     index::Index,
     object::closure,
-    remote::Remote,
+    remote::{Remote, retrying},
 };
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -30,6 +30,29 @@ impl Verified {
 
 pub(crate) fn verify_frames(source: &dyn Remote, tree: &Tree, index: &Index, progress: &dyn Progress) -> Result<()> {
     read_parts(source, (tree, index), &index.frames, progress, |_| Ok(()))
+}
+
+/// The remote's index for a tree, if it has one, and packs that are long enough for it.
+pub(crate) fn complete_index(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Index>> {
+    let index = match Index::load(remote, digest, tree) {
+        Ok(Some(index)) => index,
+        Ok(None) | Err(Error::Corrupt { .. }) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    let size = |pack: &Digest| retrying(remote, || remote.size(&Area::Packs.key(*pack)));
+    let sizes = index.packs.iter().map(size).collect::<Result<Vec<_>>>()?;
+    for extent in index.frames.iter().map(|frame| frame.extent) {
+        if sizes[extent.pack as usize].unwrap_or(0) < u64::from(extent.offset + extent.len) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(index))
+}
+
+/// Reads a whole pack, and says whether it is there and matches its name.
+pub(crate) fn is_sound_pack(remote: &dyn Remote, pack: Digest) -> Result<bool> {
+    let bytes = retrying(remote, || remote.get(&Area::Packs.key(pack)))?;
+    Ok(bytes.is_some_and(|bytes| Digest::of(&bytes) == pack))
 }
 
 /// Reads all of `root` from a registry, keeping nothing.
@@ -87,6 +110,9 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         } else {
             verified.absent += 1;
         }
+    }
+    if let Some(damage) = store.registry().take_damage().first() {
+        return Err(Error::corrupt("the local store", damage));
     }
     Ok(verified)
 }

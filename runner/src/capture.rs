@@ -4,14 +4,15 @@ use std::{
     fs::File,
     io,
     os::unix::fs::FileExt,
-    path::Path,
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use aho_corasick::AhoCorasick;
 use rockrun_registry::Digest;
 
-use crate::record::{Output, Span};
+use crate::{
+    record::{Output, Span},
+    secrets::Secrets,
+};
 
 /// Of longer output, this much of the start and of the end is kept.
 const HEAD: usize = 256 << 10;
@@ -24,52 +25,6 @@ const QUIET_BUDGET: u64 = 256 << 20;
 /// Past this, even a failure keeps only a little.
 const BUDGET: u64 = 1 << 30;
 const LAST_RESORT: usize = 4 << 10;
-
-/// A shorter value, such as `1`, is no secret, and masking it would ruin the output.
-const MIN_SECRET: usize = 4;
-
-/// The values that must not be stored.
-pub(crate) struct Secrets(Option<AhoCorasick>);
-
-impl Secrets {
-    pub fn new<'a>(values: impl IntoIterator<Item = &'a String>) -> Self {
-        let values: Vec<_> = values.into_iter().filter(|value| value.len() >= MIN_SECRET).collect();
-        Self(
-            (!values.is_empty())
-                .then(|| AhoCorasick::new(values).expect("variables are far below the automaton's limits")),
-        )
-    }
-
-    /// Overwrites each secret with stars, and says whether there were any.
-    pub fn mask(&self, bytes: &mut [u8]) -> bool {
-        let Some(finder) = &self.0 else { return false };
-        let found: Vec<_> = finder.find_overlapping_iter(&*bytes).map(|found| found.range()).collect();
-        found.iter().for_each(|range| bytes[range.clone()].fill(b'*'));
-        !found.is_empty()
-    }
-
-    pub fn masked(&self, text: String) -> String {
-        let mut bytes = text.into_bytes();
-        self.mask(&mut bytes);
-        String::from_utf8(bytes).expect("whole characters were replaced")
-    }
-
-    /// Masks a kept file where it lies. Its length stays, so binary formats survive.
-    pub fn mask_file(&self, path: &Path) -> io::Result<()> {
-        let Some(finder) = &self.0 else { return Ok(()) };
-        std::fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o644))?;
-        let file = File::options().read(true).write(true).open(path)?;
-        let size = file.metadata()?.len();
-        for offset in (0..size).step_by(TAIL) {
-            let mut bytes = vec![0; (size - offset).min((TAIL + finder.max_pattern_len()) as u64) as usize];
-            file.read_exact_at(&mut bytes, offset)?;
-            if self.mask(&mut bytes) {
-                file.write_all_at(&bytes, offset)?;
-            }
-        }
-        Ok(())
-    }
-}
 
 /// The run's one file of output, which every process's thread appends to.
 pub(crate) struct Log {
@@ -163,7 +118,7 @@ mod tests {
     #[test]
     fn the_hash_and_the_mask_do_not_depend_on_how_output_arrives() {
         let secret = "hunter2-hunter2".to_owned();
-        let secrets = Secrets::new([&secret]);
+        let secrets = Secrets::new(&[("KEY".to_owned(), secret.clone())].into());
         let mut rng = fastrand::Rng::with_seed(3);
         for lines in [1, 3_000, 400_000] {
             let text: String = (0..lines).map(|line| format!("{line} {secret}\n")).collect();

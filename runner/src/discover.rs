@@ -21,6 +21,7 @@ use crate::{
     process,
     record::{Launch, Record},
     sandbox::{Ending, Level},
+    secrets::Secrets,
 };
 
 /// A process that prints more than this while listing is stopped.
@@ -41,9 +42,9 @@ pub(crate) struct Discovered {
 }
 
 impl Discovered {
-    /// Once a plan has its own copy, the names matter only where a filter has wildcards.
-    pub fn forget_unless_needed(&mut self) {
-        if !framework::needs_listing(&self.listing) {
+    /// Once a plan has its own copy, the names matter only where a filter has wildcards, or may hold a secret.
+    pub fn forget_unless_needed(&mut self, secrets: &Secrets) {
+        if !framework::needs_listing(&self.listing) && !self.listing.has_secret(secrets) {
             self.listing = Arc::default();
         }
     }
@@ -52,6 +53,7 @@ impl Discovered {
 struct Processes<'a> {
     session: &'a Session<'a>,
     suite: u32,
+    workspace: Option<u32>,
     devices: Vec<usize>,
     last: Option<(Folder, Duration)>,
 }
@@ -67,7 +69,7 @@ impl Lister for Processes<'_> {
             let folder = session.folder()?;
             let placement = Placement {
                 suite: self.suite,
-                workspace: None,
+                workspace: self.workspace,
                 devices: &self.devices,
                 folder: &folder,
                 output: &folder.0.join("output"),
@@ -196,13 +198,24 @@ impl Session<'_> {
 
     fn list(&self, at: u32, devices: Vec<usize>, seed: u64) -> Result<Discovered> {
         let suite = &self.bundle.suites[at as usize];
-        let mut processes = Processes { session: self, suite: at, devices, last: None };
         let launch = if suite.kind == Kind::Command {
             Launch::default()
         } else {
             self.launch(suite, &Decision::default(), seed)
         };
-        let message = match framework::of(suite.kind).list(suite, launch, &mut processes) {
+        self.list_with(at, launch, devices, None)
+    }
+
+    pub(crate) fn list_with(
+        &self,
+        at: u32,
+        launch: Launch,
+        devices: Vec<usize>,
+        workspace: Option<u32>,
+    ) -> Result<Discovered> {
+        let suite = &self.bundle.suites[at as usize];
+        let mut processes = Processes { session: self, suite: at, workspace, devices, last: None };
+        let message = match framework::of(suite).list(suite, launch, &mut processes) {
             Ok(listing) if !listing.is_empty() => {
                 let startup = processes.last.as_ref().map(|(_, took)| *took).unwrap_or_default();
                 let enabled = listing.iter().filter(|case| !case.flags.has(Flags::DISABLED)).count();

@@ -40,7 +40,9 @@ impl From<registry::Error> for Error {
     fn from(error: registry::Error) -> Self {
         match error {
             registry::Error::Invalid(_) => Self::input(error),
-            registry::Error::Corrupt { .. } => Self::cannot_run(error).hint("pack or push it again from a sound copy"),
+            registry::Error::Corrupt { .. } => {
+                Self::cannot_run(error).hint("pack it again, or `rockrun push --repair` it from a sound copy")
+            }
             registry::Error::TooNew { .. } => Self::cannot_run(error).hint("upgrade rockrun"),
             _ => Self::cannot_run(error),
         }
@@ -66,6 +68,14 @@ impl From<registry::Conflict> for Error {
     fn from(conflict: registry::Conflict) -> Self {
         Self::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
     }
+}
+
+/// Runs `work`, and makes an error of a panic. The standard library also panics when it cannot start a thread.
+pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::cannot_run(format!("rockrun itself failed: {}", message.unwrap_or("a thread panicked"))))
+    })
 }
 
 /// The first few of some names, for a message.

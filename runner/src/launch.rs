@@ -12,7 +12,8 @@ use crate::{
     host::{ALLOCATION_VARIABLES, Device},
     plan::Decision,
     record::{Channel, Launch},
-    sandbox::{Child, DRIVER, HOME, Invocation, OUTPUT, PORT, TMP, USER_NAME, View},
+    resources::gpu_id_placeholder,
+    sandbox::{Child, DRIVER, HOME, Invocation, Level, OUTPUT, PORT, TMP, USER_NAME, View},
 };
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -96,8 +97,29 @@ impl Session<'_> {
             files: Vec::new(),
             channel: Channel::None,
         };
-        framework::of(suite.kind).prepare(&mut launch, seed);
+        framework::of(suite).prepare(&mut launch, seed);
         launch
+    }
+
+    /// Tells a process which GPUs are its own, in the terms of its sandbox.
+    fn assign_gpus(&self, env: &mut BTreeMap<String, String>, devices: &[usize]) {
+        let gets_ids = env.values().any(|value| value.contains(&gpu_id_placeholder(0)));
+        let ids = if self.sandbox.level == Level::Namespaces {
+            (0..devices.len()).map(|at| at.to_string()).collect()
+        } else {
+            // Every GPU is in sight, so the runtimes' own variables must do the choosing.
+            let limit = self.host.limit_to(devices, gets_ids);
+            env.retain(|name, _| !ALLOCATION_VARIABLES.contains(&name.as_str()));
+            env.extend(limit.variables.into_iter().map(|(name, value)| (name.to_owned(), value)));
+            limit.ids
+        };
+        if gets_ids {
+            for value in env.values_mut() {
+                for (at, id) in ids.iter().enumerate() {
+                    *value = value.replace(&gpu_id_placeholder(at), id);
+                }
+            }
+        }
     }
 
     /// Starts a process in its sandbox. With no `output`, it takes over the terminal.
@@ -121,6 +143,7 @@ impl Session<'_> {
         for (name, value) in devices.iter().flat_map(|device| device.defaults()) {
             env.entry((*name).into()).or_insert_with(|| (*value).into());
         }
+        self.assign_gpus(&mut env, placement.devices);
         let connects = launch.channel == Channel::Socket && self.sandbox.allows_connections();
         let argv: Vec<String> = launch.argv.iter().filter(|word| connects || !word.contains(PORT)).cloned().collect();
         let (tree, base) = self.files_of(placement.suite);

@@ -25,12 +25,17 @@ pub mod report;
 mod resources;
 mod run;
 pub mod sandbox;
+mod secrets;
 mod session;
 mod setup;
 mod timings;
+#[cfg(test)]
+mod verdict_tests;
+mod worker;
 
 pub use engine::{Observer, Quiet};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use run::{RunOptions, run};
+pub use secrets::is_maskable;
 pub use session::Session;
 pub use setup::{Setup, Variables, probe_sandbox};

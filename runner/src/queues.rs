@@ -11,7 +11,6 @@ use crate::{
     framework::{self, Flags, Member},
     launch::gpus_wanted,
     plan::{Decision, Plan},
-    record::Shard,
     timings::Timings,
 };
 
@@ -29,19 +28,19 @@ fn stays_whole(suite: &Suite, queue: &Queue, members: &[Member], found: &Discove
 }
 
 impl Session<'_> {
-    /// The shard's queues, for every round.
+    /// The queues for these cases, for every round.
     pub(crate) fn queues(
         &self,
         plan: &Plan,
-        shard: Shard,
+        cases: impl Iterator<Item = u32>,
         timings: &Timings,
         discovered: &HashMap<u32, Discovered>,
     ) -> Vec<Queue> {
-        let mut queues = self.sort(plan, shard, timings);
+        let mut queues = self.sort(plan, cases, timings);
         for queue in &mut queues {
             let members: Vec<Member> = queue.work.iter().map(|work| plan.member(work.case)).collect();
             let (suite, found) = (&self.bundle.suites[queue.suite as usize], &discovered[&queue.suite]);
-            queue.drag = framework::of(suite.kind).drag(&members, &found.listing);
+            queue.drag = framework::of(suite).drag(&members, &found.listing);
             queue.whole = stays_whole(suite, queue, &members, found).then_some(members.len());
         }
         let later = queues.iter().flat_map(|queue| {
@@ -52,12 +51,13 @@ impl Session<'_> {
         queues
     }
 
-    fn sort(&self, plan: &Plan, shard: Shard, timings: &Timings) -> Vec<Queue> {
+    fn sort(&self, plan: &Plan, cases: impl Iterator<Item = u32>, timings: &Timings) -> Vec<Queue> {
         // With no event stream, only its closing report shows that a process ended well.
         let most = if self.sandbox.allows_connections() { usize::MAX } else { framework::MAX_REPORTED };
         let mut queues: Vec<Queue> = Vec::new();
+        let mut frameworks = Vec::new();
         let (mut by_decision, mut by_treatment) = (HashMap::default(), HashMap::default());
-        for id in plan.runnable(shard.index) {
+        for id in cases {
             let case = plan.cases[id as usize];
             let suite = &self.bundle.suites[case.suite as usize];
             let (at, remembered) = *by_decision.entry((case.suite, case.decision)).or_insert_with(|| {
@@ -69,7 +69,7 @@ impl Session<'_> {
                 let treatment =
                     (case.suite, self.needs(suite, decision), isolate, env, decision.known_failure().is_some());
                 let at = *by_treatment.entry(treatment).or_insert_with_key(|(_, needs, ..)| {
-                    let max_batch = if isolate { 1 } else { framework::of(suite.kind).max_batch().min(most) };
+                    let max_batch = if isolate { 1 } else { framework::of(suite).max_batch().min(most) };
                     queues.push(Queue {
                         stage: case.suite,
                         suite: case.suite,
@@ -77,11 +77,13 @@ impl Session<'_> {
                         max_batch,
                         ..Queue::default()
                     });
+                    frameworks.push(framework::of(suite));
                     queues.len() - 1
                 });
                 (at, timings.of(suite))
             });
-            let (work, fixture) = (&mut queues[at].work, |id| framework::of(suite.kind).fixture(plan.name(id)));
+            let framework = frameworks[at];
+            let (work, fixture) = (&mut queues[at].work, |id| framework.fixture(plan.name(id)));
             let follows = work.last().is_some_and(|last| fixture(last.case) == fixture(id));
             work.push(Work { case: id, estimate: remembered.map(|timings| timings.of_case(plan.name(id))), follows });
         }

@@ -28,8 +28,13 @@ impl ResourceFile {
     }
 }
 
+/// In a launch, stands for the id of one of the process's GPUs, which depends on the host.
+pub(crate) fn gpu_id_placeholder(position: usize) -> String {
+    format!("${{ROCKRUN_GPU_{position}}}")
+}
+
 /// Tells a test its resource groups, as CTest does. Without a resource file, the groups are the
-/// process's GPUs, numbered as it sees them; with neither, CTest says nothing.
+/// process's GPUs; with neither, CTest says nothing.
 pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat) {
     let groups = &suite.schedule.resources;
     let only_gpus = !seat.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
@@ -44,7 +49,7 @@ pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat
     for (number, group) in groups.iter().enumerate() {
         let mut kinds = BTreeMap::<&str, Vec<String>>::new();
         for resource in group {
-            let device = number.checked_rem(seat.devices.len()).filter(|_| resource.is_gpu()).map(|at| at.to_string());
+            let device = number.checked_rem(seat.devices.len()).filter(|_| resource.is_gpu()).map(gpu_id_placeholder);
             let id = device.or(ids.next().cloned()).unwrap_or_default();
             kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
         }

@@ -2,18 +2,20 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use rockrun_registry::{Context, Digest};
+use foldhash::{HashMap, HashSet};
+use rockrun_registry::Context;
 
 use crate::{
     Result, Session,
-    capture::Capture,
+    capture::{Capture, Log},
+    discover::Discovered,
     dispatch::{Batch, Dispatcher, Pace, Stage},
-    engine::{Engine, Recipe},
-    framework::{self, Member},
+    engine::{Engine, Revision, Workload},
     host::HostFacts,
-    plan::{PlanOptions, Planned},
-    record::{Event, Header, Journal, Problem, Record, Shard, Status, Verdict},
+    plan::{Decider, Decision, Order, Plan, PlanOptions, Planned, Unlisted},
+    record::{Concluded, Event, Header, Journal, Problem},
     timings::Timings,
+    worker::Recipe,
 };
 
 pub struct RunOptions<'a> {
@@ -24,11 +26,11 @@ pub struct RunOptions<'a> {
 }
 
 /// Runs the selected cases, and stores the run.
-pub fn run(session: &mut Session, options: &RunOptions) -> Result<(Digest, Record)> {
+pub fn run(session: &mut Session, options: &RunOptions) -> Result<Concluded> {
     let began = Instant::now();
-    let Planned { plan, problems, notes, order, discovered } = session.plan(&options.plan)?;
+    let Planned { plan, problems, notes, order, discovered, decider } = session.plan(&options.plan)?;
     let (plan, shard, seed) = (Arc::new(plan), options.plan.shard, options.plan.seed);
-    let unlisted: Vec<u32> = problems.iter().map(|(suite, ..)| *suite).collect();
+    let unlisted: Vec<u32> = problems.iter().map(|unlisted| unlisted.suite).collect();
     session.check_host(&plan, &unlisted, options.plan.arch)?;
     let suites: Vec<u32> = plan
         .runnable(shard.index)
@@ -41,7 +43,7 @@ pub fn run(session: &mut Session, options: &RunOptions) -> Result<(Digest, Recor
 
     let header = Header {
         seed,
-        selection: options.plan.selection.to_string(),
+        selection: session.secrets.conceal(&options.plan.selection.to_string()).into_owned(),
         shard,
         group: options.group.clone(),
         allow_flaky: options.allow_flaky,
@@ -51,15 +53,8 @@ pub fn run(session: &mut Session, options: &RunOptions) -> Result<(Digest, Recor
     let observer = session.setup.observer;
     observer.begin(&journal.record, plan.runnable(shard.index).map(|id| u64::from(plan.suite(id).rounds)).sum());
     let mut events: Vec<Event> = notes.into_iter().map(Event::Note).collect();
-    for (suite, message, printed) in problems {
-        let mut capture = Capture::new(&session.secrets);
-        capture.write(&printed);
-        events.push(Event::Problem(Problem {
-            suite,
-            process: None,
-            message,
-            output: capture.store(&journal.log, true).doing(|| "write the log")?,
-        }));
+    for unlisted in problems {
+        events.push(problem_of(session, unlisted, &journal.log)?);
     }
     observer.events(&journal.record, &events);
     journal.write(events)?;
@@ -74,57 +69,93 @@ pub fn run(session: &mut Session, options: &RunOptions) -> Result<(Digest, Recor
         .iter()
         .zip(&order.set_up_by)
         .map(|(after, set_up_by)| Stage { after: after.clone(), set_up_by: set_up_by.clone() });
-    let retries = |case, verdict| {
-        let decision = plan.decision(case);
-        let retries = if verdict == Verdict::Passed { 0 } else { decision.retries };
-        Status::of_verdict(verdict, decision).is_failure().then_some(retries)
-    };
-    let queues = session.queues(&plan, shard, &timings, &discovered);
-    let dispatcher = Dispatcher::new(
-        queues,
-        stages.collect(),
-        suites.iter().copied().map(startup).collect(),
-        session.places(),
-        retries,
-    );
-    let recipe = |batch: &Batch, members: &[Member]| {
-        let suite = &session.bundle.suites[batch.suite as usize];
-        let mut launch = session.launch(suite, plan.decision(batch.cases[0]), seed);
-        let (framework, listing) = (framework::of(suite.kind), &discovered[&batch.suite].listing);
-        if batch.is_whole {
-            framework.select_all(&mut launch, members, listing);
-        } else {
-            framework.select(&mut launch, members, listing);
-        }
-        Ok(Recipe { launch, workspace: order.workspace[batch.suite as usize], stop_after: Default::default() })
-    };
-    Engine { session, recipe: &recipe, observer, fail_fast: options.fail_fast }.drive(
+    let queues = session.queues(&plan, plan.runnable(shard.index), &timings, &discovered);
+    let paces = suites.iter().copied().map(startup).collect();
+    let dispatcher = Dispatcher::new(queues, stages.collect(), paces, session.places());
+    let to_list_again = suites.into_iter().filter(|&at| order.may_change_cases(at, &session.bundle.suites)).collect();
+    let mut workload =
+        Planning { session, options: &options.plan, order, decider, timings: &timings, discovered, to_list_again };
+    Engine {
+        session,
+        workload: &mut workload,
         dispatcher,
-        &mut journal,
+        journal: &mut journal,
+        observer,
+        fail_fast: options.fail_fast,
         began,
-    )?;
-    let (digest, record) = journal.finish(store)?;
-    timings.update(store, &session.bundle, &record)?;
-    Ok((digest, record))
+    }
+    .drive();
+    let mut concluded = journal.finish(store);
+    if let Err(why) = timings.update(store, &session.bundle, &concluded.record) {
+        concluded.record.notes.push(format!("this run's timings are not remembered: {why}"));
+    }
+    Ok(concluded)
+}
+
+fn problem_of(session: &Session, Unlisted { suite, message, printed }: Unlisted, log: &Log) -> Result<Event> {
+    let mut capture = Capture::new(&session.secrets);
+    capture.write(&printed);
+    let output = capture.store(log, true).doing(|| "write the log")?;
+    Ok(Event::Problem(Problem { suite, process: None, message, output }))
+}
+
+/// A run's batches, which come from its plan.
+struct Planning<'a> {
+    session: &'a Session<'a>,
+    options: &'a PlanOptions<'a>,
+    order: Order,
+    decider: Decider,
+    timings: &'a Timings,
+    discovered: HashMap<u32, Discovered>,
+    /// The suites that wait for other tests, and have not yet been listed after those.
+    to_list_again: HashSet<u32>,
+}
+
+impl Workload for Planning<'_> {
+    fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe> {
+        let suite = &self.session.bundle.suites[batch.suite as usize];
+        Ok(Recipe {
+            launch: self.session.launch(suite, plan.decision(batch.cases[0]), self.options.seed),
+            select_from: Some(self.discovered[&batch.suite].listing.clone()),
+            workspace: self.order.workspace[batch.suite as usize],
+            stop_after: HashSet::default(),
+        })
+    }
+
+    fn revise(&mut self, journal: &mut Journal, batch: &Batch) -> Result<Option<Revision>> {
+        let (session, at) = (self.session, batch.suite);
+        if !self.to_list_again.remove(&at) {
+            return Ok(None);
+        }
+        let launch = session.launch(&session.bundle.suites[at as usize], &Decision::default(), self.options.seed);
+        let found = session.list_with(at, launch, batch.seat.devices.clone(), self.order.workspace[at as usize])?;
+        if session.interrupted() || (found.failure.is_none() && found.listing == self.discovered[&at].listing) {
+            return Ok(None);
+        }
+        let fresh = match self.decider.plan_suite(session, self.options, at, &found)? {
+            Ok(fresh) => fresh,
+            Err(unlisted) => {
+                return Ok(Some(Revision {
+                    queues: Vec::new(),
+                    events: vec![problem_of(session, unlisted, &journal.log)?],
+                }));
+            }
+        };
+        self.discovered.insert(at, found);
+        journal.replace_plan(journal.record.plan.revised(at, &fresh)?)?;
+        let plan = &journal.record.plan;
+        let cases = plan.runnable(self.options.shard.index).filter(|&id| plan.cases[id as usize].suite == at);
+        Ok(Some(Revision { queues: session.queues(plan, cases, self.timings, &self.discovered), events: Vec::new() }))
+    }
 }
 
 impl Session<'_> {
     pub(crate) fn header(&self, host: HostFacts) -> Header {
         Header {
-            bundle: self.digest,
-            bundle_name: self.bundle.name.clone(),
-            seed: 0,
-            started: rockrun_registry::now(),
-            host,
-            selection: String::new(),
-            shard: Shard::WHOLE,
-            group: None,
-            allow_flaky: false,
             mounts: self.setup.access.mounts.iter().map(|mount| mount.target.display().to_string()).collect(),
             network: self.setup.access.network,
-            replay_of: None,
             patch: self.patch,
-            altered: Vec::new(),
+            ..Header::new(self.digest, self.bundle.name.clone(), host)
         }
     }
 }

@@ -20,12 +20,12 @@ use rockrun_registry::{Context, Digest, Entry, Fetcher, Pin, Scratch, Tree};
 
 use crate::{
     Error, Result, Setup, Variables,
-    capture::Secrets,
     discover::Discovered,
     framework::Folder,
     host::{Host, HostFacts, driver_files},
     record::Run,
     sandbox::{Checkout, Level, Limit, Sandbox},
+    secrets::Secrets,
 };
 
 pub struct Session<'a> {
@@ -35,7 +35,7 @@ pub struct Session<'a> {
     pub(crate) setup: &'a Setup<'a>,
     pub(crate) fetcher: Fetcher<'a>,
     pub(crate) variables: &'a Variables,
-    pub(crate) secrets: Secrets,
+    pub(crate) secrets: Arc<Secrets>,
     pub(crate) sandbox: Sandbox,
     /// The GPU target that tests are told of.
     pub(crate) arch: String,
@@ -89,6 +89,13 @@ impl<'a> Session<'a> {
             (host.join().unwrap(), sandbox)
         });
         let (host, mut sandbox) = (host?, sandbox?);
+        if fetcher.store.forbids_programs() {
+            let message = format!(
+                "the local store {} is on a file system that is mounted `noexec`",
+                fetcher.store.path().display()
+            );
+            return Err(Error::cannot_run(message).hint("set ROCKRUN_HOME to a folder from which programs can run"));
+        }
         (sandbox.aliases, sandbox.device_root, sandbox.probed_nodes) =
             (bundle.aliases.clone(), host.root.clone(), host.probed_nodes.clone());
         sandbox.driver = driver_files(&HostLibraries::new(setup.library_path()));
@@ -112,7 +119,7 @@ impl<'a> Session<'a> {
             setup,
             fetcher,
             variables: &setup.variables,
-            secrets: Secrets::new(setup.variables.passed.values()),
+            secrets: Arc::new(Secrets::new(&setup.variables.passed)),
             sandbox,
             patch,
             listings: None,

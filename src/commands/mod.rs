@@ -59,5 +59,6 @@ pub fn run(cli: Cli) -> Result<Exit> {
         Command::Serve(_) | Command::Completions { .. } => unreachable!("handled above"),
     };
     context.display.clear();
+    context.store.registry().take_damage().iter().for_each(crate::terminal::note);
     result
 }

@@ -9,7 +9,7 @@ use std::{
 use clap::Args;
 use rockrun_bundler::{Packed, Packer, PolicySource, Project};
 use rockrun_registry::{
-    Area, Tag,
+    Tag,
     remote::{Access, Remote},
 };
 use rockrun_runner::{Error, Result};
@@ -46,7 +46,7 @@ pub struct Pack {
     #[arg(long, value_name = "FILE", requires = "module")]
     settings: Option<PathBuf>,
     /// Give an existing bundle another policy, without reading its artifacts
-    #[arg(long, value_name = "REF")]
+    #[arg(long, value_name = "REF", conflicts_with_all = ["config", "run_discovery"])]
     from: Option<String>,
     #[command(flatten)]
     ctest: CtestArgs,
@@ -119,18 +119,35 @@ impl Pack {
         }?)
     }
 
+    /// The policy that `--from` applies. An input can only say what that is, since no artifact is read.
+    fn policy_for_repacking(&self, from_options: Option<PolicySource>) -> Result<PolicySource> {
+        let is_project =
+            |input: &str| input.to_ascii_lowercase().ends_with(".toml") || Path::new(input).join(CONFIG).is_file();
+        let policy = match (from_options, &self.inputs[..]) {
+            (Some(policy), []) => policy,
+            (None, [rules]) if rules.ends_with("rules.toml") => PolicySource::Rules(Some(rules.into())),
+            (None, []) if !Path::new(CONFIG).exists() => PolicySource::Rules(None),
+            (None, []) => self.project()?.policy,
+            (None, [project]) if is_project(project) => self.project()?.policy,
+            _ => {
+                let message = format!("--from changes only the policy, so it cannot pack {}", self.inputs.join(" "));
+                return Err(Error::input(message).hint("leave --from out to pack new files"));
+            }
+        };
+        if matches!(policy, PolicySource::Rules(None)) {
+            return Err(Error::input("--from needs a policy, and none is named")
+                .hint("give --rules or --module; an empty rules file removes every rule"));
+        }
+        Ok(policy)
+    }
+
     pub fn run(self, context: &Context) -> Result<Exit> {
         let local: &dyn Remote = context.store.registry();
         let _not_collected = local.hold()?;
         let module = self.module.clone().map(|module| PolicySource::Module { module, settings: self.settings.clone() });
         let policy = module.or(self.rules.clone().map(|rules| PolicySource::Rules(Some(rules))));
         let digest = if let Some(reference) = &self.from {
-            let rules = self
-                .inputs
-                .first()
-                .filter(|input| input.ends_with("rules.toml"))
-                .map(|rules| PolicySource::Rules(Some(rules.into())));
-            let policy = policy.or(rules).map_or_else(|| self.project().map(|project| project.policy), Ok)?;
+            let policy = self.policy_for_repacking(policy)?;
             let bundle = context.fetcher().object(context.resolve(reference)?)?;
             let bundle = bundle
                 .is::<rockrun_bundler::Bundle>()
@@ -143,7 +160,7 @@ impl Pack {
             self.ctest.pack(context, project)?.digest
         };
         if let Some(tag) = &self.tag {
-            local.record(&Area::Tags.named(tag), digest)?;
+            context.store.tag_packed(tag, digest)?;
         }
         terminal::out(digest);
         Ok(Exit::Success)

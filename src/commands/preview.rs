@@ -8,7 +8,7 @@ use rockrun_policy::sdk::{Action, glob_matches};
 use rockrun_runner::{
     Error, Result, Session,
     host::Gpu,
-    plan::{Anywhere, Plan, PlanOptions, Planned},
+    plan::{Anywhere, Plan, PlanOptions, Planned, Unlisted},
     record::{Record, Shard},
     report::printable,
 };
@@ -90,7 +90,7 @@ impl Preview {
         let Planned { plan, problems, notes, .. } = session.plan(&options)?;
         context.display.clear();
         notes.iter().for_each(terminal::note);
-        for (suite, message, printed) in &problems {
+        for Unlisted { suite, message, printed } in &problems {
             let printed = String::from_utf8_lossy(printed);
             terminal::error(&Error::cannot_run(
                 format!("{}: {message}\n{printed}", plan.suites[*suite as usize].name).trim_end(),

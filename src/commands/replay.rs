@@ -110,7 +110,8 @@ impl Replay {
             });
         }
         let Replayed { digest, record, comparisons } = replay.run(self.repeat)?;
-        let subject = Subject { replay: Some((&comparisons, &replay.differences)), ..reports.subject(digest, &record) };
+        let subject =
+            Subject { replay: Some((&comparisons, &replay.differences)), ..reports.subject(Some(digest), &record) };
         if reports.leaves_stdout() {
             comparisons.iter().enumerate().for_each(|(at, comparison)| print(&original, &record, comparison, at < 10));
             out(if replay.differences.is_empty() { "\nthe hosts do not differ" } else { "\nthe hosts differ:" });

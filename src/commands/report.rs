@@ -59,7 +59,7 @@ pub struct Export {
 impl Report {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let (digest, record) = context.record(&self.reference)?;
-        Reports::prepare(context, &self.reports)?.deliver(digest, &record).map(|()| Exit::Success)
+        Reports::prepare(context, &self.reports)?.deliver(Some(digest), &record).map(|()| Exit::Success)
     }
 }
 
@@ -70,7 +70,7 @@ impl Merge {
         runs.extend(self.group.map(|group| record::group_members(&fetcher, &group)).transpose()?.unwrap_or_default());
         let (digest, record) = record::merge(&fetcher, &runs)?;
         context.display.clear();
-        reports.deliver(digest, &record)?;
+        reports.deliver(Some(digest), &record)?;
         if self.publish {
             super::transfer::publish(context, digest, self.tag.as_ref())?;
         }
@@ -80,7 +80,7 @@ impl Merge {
 
 impl Export {
     pub fn run(self, context: &Context) -> Result<Exit> {
-        let files = report::export(&context.record(&self.reference)?.1, &self.folder)?;
+        let files = report::export(&context.fetcher(), &context.record(&self.reference)?.1, &self.folder)?;
         terminal::status(format_args!("wrote {} in {}", count(files, "file"), self.folder.display()));
         Ok(Exit::Success)
     }

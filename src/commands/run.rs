@@ -7,7 +7,7 @@ use rockrun_registry::Digest;
 use rockrun_runner::{
     Result, RunOptions, Session,
     plan::{PlanOptions, Selection},
-    record::{Record, Shard},
+    record::{Concluded, Record, Shard},
 };
 
 use crate::{
@@ -42,7 +42,7 @@ pub struct Run {
     #[command(flatten)]
     shards: ShardArgs,
     #[command(flatten)]
-    selection: SelectionArgs,
+    pub selection: SelectionArgs,
     #[command(flatten)]
     reports: ReportArgs,
     #[command(flatten)]
@@ -121,9 +121,11 @@ impl Run {
             fail_fast: self.fail_fast,
             allow_flaky: self.allow_flaky,
         };
-        let (digest, record) = rockrun_runner::run(&mut Session::open(&setup, self.resolve(context)?)?, &options)?;
-        let delivered = reports.deliver(digest, &record);
+        let Concluded { digest, record } =
+            rockrun_runner::run(&mut Session::open(&setup, self.resolve(context)?)?, &options)?;
+        let delivered = reports.deliver(digest.as_ref().ok().copied(), &record);
         context.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
+        let digest = digest.map_err(|error| error.hint("the run is not stored yet; the next command tries again"))?;
         if self.publish {
             super::transfer::publish(context, digest, None)?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::Args;
 use rockrun_bundler::{Base, Bundle, ROOT};
-use rockrun_registry::{Area, Digest, Node, Stored, Tag, Tree};
+use rockrun_registry::{Area, Digest, Node, Stored, Tag, Tree, remote::Remote};
 use rockrun_runner::{
     Error, Result,
     diff::{rules_of, whole_tree},
@@ -87,7 +87,7 @@ fn overview(context: &Context) -> Result<Exit> {
         let of_kind: Vec<_> = stored.iter().filter(|object| object.kind == kind).collect();
         out(format_args!("{} in the local store", count(of_kind.len(), noun)));
         for stored in of_kind.into_iter().rev().take(NEWEST) {
-            let object = context.fetcher().object(stored.digest)?;
+            let Some(object) = (context.store.registry() as &dyn Remote).object(stored.digest)? else { continue };
             let described = match object.is::<Run>().then(|| object.decode::<Run>()).transpose()? {
                 Some(Run { summary, .. }) => format!(
                     "{}{}: {}",
@@ -202,6 +202,6 @@ fn run((digest, record): &(Digest, Record), keyword: Option<&Expression>) -> Exi
             host.name, part.header.shard, host.kernel, host.level
         ));
     }
-    summary::print(&Subject::new(*digest, record));
+    summary::print(&Subject::new(Some(*digest), record));
     Exit::Success
 }

@@ -114,8 +114,10 @@ impl Slurm {
         }
         command.extend(self.options.iter().cloned());
         // A mistake is found here, and not after a wait in the queue.
-        Cli::try_parse_from(command.iter().map(String::as_str).chain(["--shard", "1/1"]))
+        let parsed = Cli::try_parse_from(command.iter().map(String::as_str).chain(["--shard", "1/1"]))
             .map_err(|why| Error::input(why.to_string().trim_start_matches("error: ").trim_end()))?;
+        let crate::cli::Command::Run(run) = parsed.command else { unreachable!("the command is `run`") };
+        self.check_group(context, &group, bundle, &run.selection.selection().to_string())?;
         let ReportArgs { json, junit, html, baseline, step_summary } = &self.reports;
         let [json, junit, html] = [json, junit, html].map(|path| family.file(path));
         let reports = ReportArgs {
@@ -128,6 +130,29 @@ impl Slurm {
         crate::reports::Reports::prepare(context, &ReportArgs { baseline: None, ..reports.clone() })?;
         let merge = Merge { runs: Vec::new(), group: Some(group.clone()), publish: true, tag, reports };
         Ok(Array { family, group, command, merge })
+    }
+
+    /// Refuses a group that holds shards of other work, which would be taken for this one's.
+    fn check_group(&self, context: &Context, group: &str, bundle: Digest, selection: &str) -> Result<()> {
+        let key = Area::Groups.named(&Tag::any(group)?);
+        for source in context.fetcher().sources() {
+            for entry in source.history(&key)? {
+                let run: Run = context.fetcher().get(entry.digest)?;
+                let total = run.summary.shard.map_or(1, |shard| shard.total);
+                let difference = if run.bundle != bundle {
+                    format!("of the bundle {}", run.bundle.short())
+                } else if total != self.shards {
+                    format!("from a split into {total}")
+                } else if run.summary.selection != selection {
+                    format!("with the selection `{}`", run.summary.selection)
+                } else {
+                    continue;
+                };
+                return Err(Error::input(format!("the group {group} already has shards {difference}"))
+                    .hint("give a new --group"));
+            }
+        }
+        Ok(())
     }
 
     /// The shards, counted from 1, that have not run to their end.

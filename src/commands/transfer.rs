@@ -3,7 +3,9 @@
 use std::{path::PathBuf, time::Instant};
 
 use clap::Args;
-use rockrun_registry::{Area, Digest, Fetcher, SigningKey, Tag, Verified, remote::Remote, verify_local, verify_remote};
+use rockrun_registry::{
+    Area, Check, Digest, Fetcher, PushOptions, SigningKey, Tag, Verified, remote::Remote, verify_local, verify_remote,
+};
 use rockrun_runner::{Error, Result, record};
 
 use crate::{
@@ -27,6 +29,9 @@ pub struct Push {
     /// Make no deltas against the tag's previous bundle
     #[arg(long)]
     no_deltas: bool,
+    /// Read back what the registry already has of it, and send again what is damaged
+    #[arg(long)]
+    repair: bool,
     /// Sign it with this OpenSSH private key; the variable also signs what --publish sends
     #[arg(long, value_name = "KEY", env = SIGNING_KEY)]
     sign: Option<PathBuf>,
@@ -57,19 +62,27 @@ const SIGNING_KEY: &str = "ROCKRUN_SIGNING_KEY";
 
 /// What `--publish` does.
 pub fn publish(context: &Context, digest: Digest, tag: Option<&Tag>) -> Result<()> {
-    send(context, digest, tag, false, context::variable(SIGNING_KEY).map(Into::into))
+    send(
+        context,
+        digest,
+        PushOptions { tag, deltas: false, check: Check::NewTrees },
+        context::variable(SIGNING_KEY).map(Into::into),
+    )
 }
 
-fn send(context: &Context, digest: Digest, tag: Option<&Tag>, deltas: bool, key: Option<PathBuf>) -> Result<()> {
+fn send(context: &Context, digest: Digest, options: PushOptions, key: Option<PathBuf>) -> Result<()> {
     let (began, registry) = (Instant::now(), context.registry()?);
     let _pin = context.store.pin([digest])?;
     key.map_or(Ok(()), |key| SigningKey::read(&key)?.sign(context.store.registry(), digest))?;
-    let pushed = record::publish(&context.fetcher(), registry, digest, tag, deltas)?;
+    let pushed = record::publish(&context.fetcher(), registry, digest, options)?;
     context.display.clear();
     pushed.delta_failure.iter().for_each(|why| {
         terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"))
     });
-    let tagged = tag.map(|tag| format!(" as {tag}")).unwrap_or_default();
+    if pushed.found_damage {
+        terminal::note("the registry had damaged content, which was sent again; `rockrun verify` checks older bundles");
+    }
+    let tagged = options.tag.map(|tag| format!(" as {tag}")).unwrap_or_default();
     let deltas =
         if pushed.delta_bytes > 0 { format!(", {} of it deltas,", bytes(pushed.delta_bytes)) } else { String::new() };
     terminal::status(format_args!(
@@ -88,7 +101,9 @@ impl Push {
         let digest = Fetcher { remote: None, ..context.fetcher() }
             .resolve(&self.reference)
             .or_else(|_| context.resolve(&self.reference))?;
-        send(context, digest, self.tag.or(self.reference.parse().ok()).as_ref(), !self.no_deltas, self.sign)?;
+        let tag = self.tag.or(self.reference.parse().ok());
+        let check = if self.repair { Check::Everything } else { Check::WithoutDownload };
+        send(context, digest, PushOptions { tag: tag.as_ref(), deltas: !self.no_deltas, check }, self.sign)?;
         terminal::out(digest);
         Ok(Exit::Success)
     }

@@ -1,21 +1,28 @@
 //! Kills, full disks, races and servers that misbehave; and clean-up.
 
-use std::{process::Stdio, thread, time::Duration};
+use std::{os::unix::process::ExitStatusExt, thread, time::Duration};
 
 use fastrand::Rng;
 
 use crate::{
     remotes::night,
     support::{
-        ROCKRUN, Running, World, script_suite,
+        ROCKRUN, World, script_suite,
         servers::{self, Proxy},
     },
 };
 
-/// Starts a command, and kills it at a random moment.
-fn kill_soon(world: &World, line: &str, rng: &mut Rng) {
-    let _victim = Running(world.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-    thread::sleep(Duration::from_micros(rng.u64(..400).pow(2)));
+/// The system calls by which rockrun publishes a file, fills the cache, and removes things.
+const RENAME: &str = "/rename";
+const WRITE: &str = "pwrite64";
+const UNLINK: &str = "/unlink";
+
+/// Kills a command as one of its threads is about to make this call for the `nth` time, and checks that it got that far.
+#[track_caller]
+fn kill_at(world: &World, line: &str, call: &str, nth: u32) {
+    let strace = format!("-f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth} {ROCKRUN} {line}");
+    let finished = world.program("strace", &strace).output().unwrap();
+    assert_eq!(finished.status.signal(), Some(libc::SIGKILL), "`{line}` ended before {call} {nth}: {finished:?}");
 }
 
 /// Whatever bundles the registry shows are whole.
@@ -31,31 +38,32 @@ fn all_published_are_whole(world: &World) {
 
 #[test]
 fn a_kill_at_any_moment_loses_nothing_and_the_next_command_works() {
-    let (mut world, mut rng) = (World::new(), Rng::with_seed(2));
+    let mut world = World::new();
     world.folder("registry");
-    for round in 1..=6 {
+    for round in 1..=4 {
         world.switch_store("builder");
         night(&world, round);
         world.write("dist/more", round.to_string());
         world.shell("rm builder/sources/*");
-        (0..3).for_each(|_| kill_soon(&world, "pack --tag t", &mut rng));
+        for nth in 1..=5 {
+            kill_at(&world, "pack --tag t", RENAME, nth);
+        }
         let hash = world.rockrun("pack --tag t").hash();
-        for _ in 0..3 {
-            kill_soon(&world, "push t --registry registry", &mut rng);
+        // Each push gets one file further than the one before.
+        for nth in [1, 2, 2] {
+            kill_at(&world, "push t --registry registry", RENAME, nth);
             all_published_are_whole(&world);
         }
         world.rockrun("push t --registry registry").expect(0);
-        kill_soon(&world, "gc --keep 1 --registry registry", &mut Rng::with_seed(u64::from(round)));
-        kill_soon(&world, "gc --max-size 0 --registry registry", &mut rng);
-        all_published_are_whole(&world);
+        if round > 1 {
+            kill_at(&world, "gc --keep 1 --registry registry", UNLINK, round);
+            kill_at(&world, "gc --max-size 0 --registry registry", UNLINK, round);
+            all_published_are_whole(&world);
+        }
         world.switch_store("host");
-        (0..3).for_each(|_| {
-            kill_soon(
-                &world,
-                if rng.bool() { "pull t --registry registry" } else { "t -k x --registry registry" },
-                &mut rng,
-            )
-        });
+        kill_at(&world, "pull t --registry registry", WRITE, 1);
+        kill_at(&world, "t -k x --registry registry", WRITE, 2);
+        kill_at(&world, "t -k x --registry registry", RENAME, round + 1);
         assert_eq!(world.results("t -k x --registry registry").expect(0).json["bundle"], hash);
     }
     assert_eq!(world.shell("find host/tmp host/active -mindepth 1 -maxdepth 1 -type d"), "");

@@ -148,7 +148,7 @@ fn the_first_night_needs_no_earlier_run_and_slips_are_named() {
     world.rockrun("push t").expect(0);
     world.rockrun("t --timings results --baseline results").expect(0).says("going on with no earlier run");
     let unpushed = world.pack_gtest("A.fail", "");
-    world.rockrun("t").expect(0).says(&format!("the local one, {}", &unpushed[..12]));
+    world.rockrun("t").expect(1).says(&unpushed[..12]).says("newer than the registry's");
     world.rockrun("t --json same --html same").expect(2).says("cannot both go to same");
     world.rockrun("reprot t").expect(2).says("did you mean `rockrun report`?");
     world.rockrun("t --gtest_filter=A.*").expect(2).says("select cases with -k");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{World, script_suite};
+use crate::support::{World, script_suite, servers};
 
 fn published() -> (World, String) {
     let world = World::new();
@@ -13,10 +13,52 @@ fn published() -> (World, String) {
     (world, hash)
 }
 
+fn damage_packs(world: &World, folder: &str) {
+    world.shell(&format!(
+        "for pack in {folder}/packs/*; do printf XXXX | dd of=$pack bs=1 seek=40 conv=notrunc status=none; done"
+    ));
+}
+
+#[test]
+fn damage_survives_no_push_and_spreads_to_no_later_night() {
+    for through_server in [false, true] {
+        let (mut world, _) = published();
+        world.set("ROCKRUN_TOKEN", "secret");
+        let (_server, address) = world.serve("registry --listen 127.0.0.1:0");
+        world.set("ROCKRUN_REGISTRY", if through_server { &address } else { "registry" });
+        damage_packs(&world, "registry");
+        world.rockrun("push t").expect(0).says("damaged content");
+        world.rockrun("verify t").expect(0);
+        damage_packs(&world, "registry");
+        world.write("dist/more", "the next night");
+        world.rockrun("pack --tag t").expect(0);
+        world.rockrun("push t").expect(0).says("damaged content");
+        world.rockrun("verify t").expect(0);
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/setup --all"]
+fn repair_mends_a_bucket() {
+    let (mut world, _) = published();
+    let _bucket = servers::s3(&mut world);
+    world.env.insert("ROCKRUN_REGISTRY".into(), "s3://bucket/nightly".into());
+    world.rockrun("push t").expect(0);
+    damage_packs(&world, "registry");
+    let endpoint = &world.env["AWS_ENDPOINT_URL"];
+    world.shell(&format!(
+        r#"cd registry; for pack in packs/*; do curl -fsS --aws-sigv4 aws:amz:us-east-1:s3 -u "$AWS_ACCESS_KEY_ID:$AWS_SECRET_ACCESS_KEY" \
+           -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' -T $pack {endpoint}/bucket/nightly/$pack; done"#
+    ));
+    world.rockrun("verify t").expect(3).says("push --repair");
+    world.rockrun("push t --repair").expect(0).says("damaged content");
+    world.rockrun("verify t").expect(0);
+}
+
 const SOUND: &str = "small\n1000000\n.:\nlarge\nlink\nsub\n\nsub:\nsmall\n";
 
 #[test]
-fn any_damage_in_a_registry_stops_the_run_and_is_named() {
+fn any_damage_in_a_registry_stops_the_run_is_named_and_is_mended_by_a_push() {
     let (mut world, hash) = published();
     let mut rng = fastrand::Rng::with_seed(11);
     let files: Vec<_> =
@@ -35,8 +77,11 @@ fn any_damage_in_a_registry_stops_the_run_and_is_named() {
         world.rockrun(&format!("{hash} --registry registry {}", world.shared())).expect(3).says(name);
         world.rockrun(&format!("verify {hash} --registry registry")).expect(3).says(name);
         assert!(!world.path("shared/ran").exists());
-        fs::write(path, sound).unwrap();
+        world.switch_store("store");
+        world.rockrun("push t --registry registry").expect(0);
+        world.rockrun("verify t --registry registry").expect(0);
     }
+    world.switch_store("host");
     assert_eq!(
         world.results(&format!("t --registry registry {}", world.shared())).expect(0).field("output")["x"],
         SOUND
@@ -76,11 +121,7 @@ fn whatever_is_done_to_the_cache_is_mended_before_use() {
 #[test]
 fn a_damaged_local_pack_is_mended_by_packing_again_or_from_the_registry() {
     let (world, hash) = published();
-    let damage = || {
-        world.shell(
-            "for pack in store/packs/*; do printf XXXX | dd of=$pack bs=1 seek=40 conv=notrunc status=none; done",
-        )
-    };
+    let damage = || damage_packs(&world, "store");
     damage();
     world.rockrun(&format!("t {}", world.shared())).expect(3).says("is corrupt");
     world.rockrun("push t --registry second").expect(3).says("is corrupt");

@@ -66,7 +66,7 @@ fn a_run_that_cannot_start_leaves_no_earlier_report() {
 fn a_registry_folder_that_does_not_exist_is_named() {
     let (world, _) = world();
     world.rockrun("other --registry typo").expect(3).says("folder typo does not exist");
-    world.rockrun("list t --registry typo").expect(0).says("using the local `t`");
+    world.rockrun("list t --registry typo").expect(0).says("packed here; typo has none");
 }
 
 #[test]

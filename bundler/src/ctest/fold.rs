@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 
 use super::Test;
-use crate::{Entry, Filter, Judge, Kind, Suite, arguments::take_filter};
+use crate::{Entry, Error, Filter, Judge, Kind, Result, Suite, arguments::take_filter};
 
 /// What CMake's own integrations set, to learn of skips. rockrun asks the framework, which also
 /// tells a failed set-up from a skip.
@@ -16,28 +16,58 @@ const CATCH2_WHOLE: [&str; 10] =
     ["--list", "-l", "-t", "-f", "--input-file", "-c", "--section", "--help", "-h", "--libidentify"];
 
 impl Test {
-    /// Whether its verdict is just that of its cases.
+    /// Whether it stands for many tests, each of which is one case, and has conditions that apply to each alone.
+    fn is_judged_by_case(&self, kind: Kind) -> bool {
+        self.known_kind.is_some() && self.own_judge(kind) != Judge::default()
+    }
+
+    /// Its conditions, less those by which CMake learns of the framework's skips.
+    fn own_judge(&self, kind: Kind) -> Judge {
+        let mut judge = self.suite.judge.clone();
+        match kind {
+            Kind::Gtest => judge.skip.retain(|expression| expression != GTEST_SKIPPED),
+            Kind::Catch2 => judge.skip_code = judge.skip_code.filter(|&code| code != CATCH2_SKIPPED),
+            _ => {}
+        }
+        judge
+    }
+
+    fn is_fixture(&self) -> bool {
+        let schedule = &self.suite.schedule;
+        !schedule.sets_up.is_empty() || !schedule.cleans_up.is_empty() || schedule.resource_file.is_some()
+    }
+
+    /// Refuses a test that must run whole, although its conditions are for one case at a time.
+    pub(super) fn check_conditions(&self) -> Result<()> {
+        if self.is_fixture() && self.known_kind.is_some_and(|kind| self.is_judged_by_case(kind)) {
+            let message =
+                format!("the cases of {} are fixtures, and have conditions for passing or skipping", self.entry.name);
+            return Err(Error::input(message).hint("discover them with DISCOVERY_MODE POST_BUILD"));
+        }
+        Ok(())
+    }
+    /// Whether its cases can be run and reported one by one.
     fn can_open(&self, kind: Kind) -> bool {
-        let Suite { judge, schedule, command, .. } = &self.suite;
-        let skip = judge
-            .skip
-            .iter()
-            .filter(|expression| kind != Kind::Gtest || *expression != GTEST_SKIPPED)
-            .cloned()
-            .collect();
-        let skip_code = judge.skip_code.filter(|&code| kind != Kind::Catch2 || code != CATCH2_SKIPPED);
+        if self.is_fixture() {
+            return false;
+        }
         let flags: &[&str] = if kind == Kind::Gtest { &GTEST_WHOLE } else { &CATCH2_WHOLE };
         let is_flag =
             |word: &String| flags.iter().any(|flag| word == flag || (flag.starts_with("--") && word.starts_with(flag)));
-        Judge { skip, skip_code, ..judge.clone() } == Judge::default()
-            && (schedule.sets_up.is_empty() && schedule.cleans_up.is_empty() && schedule.resource_file.is_none())
-            && !command.iter().any(is_flag)
-            && self.suite.variable("GTEST_REPEAT").is_none()
+        let runs_each_once = !self.suite.command.iter().any(is_flag) && self.suite.variable("GTEST_REPEAT").is_none();
+        self.is_judged_by_case(kind) || (self.own_judge(kind) == Judge::default() && runs_each_once)
     }
 
     /// The suite that it shares with its like, and its entry there.
     fn open(&self, kind: Kind) -> (Suite, Entry) {
         let mut suite = Suite { kind, judge: Judge::default(), ..self.suite.clone() };
+        if self.is_judged_by_case(kind) {
+            suite.judge = self.own_judge(kind);
+            match kind {
+                Kind::Gtest => suite.judge.skip.push(GTEST_SKIPPED.into()),
+                _ => suite.judge.skip_code = suite.judge.skip_code.or(Some(CATCH2_SKIPPED)),
+            }
+        }
         let mut filter = take_filter(kind, &mut suite.command);
         if kind == Kind::Gtest {
             if let (Filter::All, Some(given)) = (&filter, suite.variable("GTEST_FILTER")) {

@@ -184,6 +184,7 @@ impl Import<'_, '_> {
                 test.suite.component = format!("/{root}");
                 test.relocate(&relocation, linker, self.packer.configuration.as_deref());
                 self.check(test, linker, source.as_deref())?;
+                test.check_conditions()?;
                 categories.map_or(Ok(()), |categories| categories.label(&mut test.entry))?;
             }
             found |= !tests.is_empty();

@@ -1,129 +1,289 @@
 //! Shrinks the local store to a size, dropping what was used least recently.
 
-use std::{fs, time::Duration};
+use std::{fs, path::PathBuf, time::Duration};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Freed, Inventory};
+use super::inventory::{Freed, Inventory};
 use crate::{
-    Area, Context, Digest, Fetcher, Result, Store, Tree,
+    Area, Context, Digest, Error, Fetcher, Key, Result, Store, Tree,
     cache::{Cache, Slot},
     checkout::LAYERS,
     remote::Remote,
     remove_folder,
+    verify::complete_index,
 };
 
-fn names(store: &Store, folder: &str) -> Result<Vec<fs::DirEntry>> {
-    let path = store.private(folder)?;
-    fs::read_dir(&path).and_then(Iterator::collect).doing(|| format!("read {}", path.display()))
-}
+/// A draft that is this old belongs to a writer that has died.
+const DRAFT_AGE: Duration = Duration::from_secs(600);
 
-/// What live processes are using.
-fn pinned(store: &Store) -> Result<Vec<Digest>> {
-    store.abandoned("pins")?.into_iter().try_for_each(crate::Scratch::remove)?;
-    let pins =
-        names(store, "pins")?.into_iter().flat_map(|pin| fs::read_dir(pin.path()).into_iter().flatten().flatten());
-    Ok(pins.filter_map(|pin| pin.file_name().to_str()?.parse().ok()).collect())
-}
+/// The cache's files by their content, each with its size.
+type CachedFiles = HashMap<Digest, Vec<(PathBuf, u64)>>;
 
-/// Unpacked files can always be made again, and go first. A bundle or run itself goes only if the
-/// fetcher's registry has it, or with `even_only_copies`; and never while a tag or a process needs it.
+/// Cached files that can be made again go first. A bundle or run itself goes only if the
+/// fetcher's registry has all of it, or with `even_only_copies`; and never while a tag or a process needs it.
 pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, dry_run: bool) -> Result<Freed> {
-    let (store, registry): (_, &dyn Remote) = (fetcher.store, fetcher.store.registry());
-    let _locks = (registry.hold_alone()?, store.lock("fetch")?, store.lock("cache")?);
-    let (inventory, pinned) = (Inventory::take(registry)?, pinned(store)?);
-    let mut tagged = Vec::new();
-    for tag in inventory.in_area(Area::Tags) {
-        tagged.extend(registry.history(&tag.key)?.last().map(|entry| entry.digest));
-    }
-    // Each cached file's name starts with the hash of its content.
-    let mut files = HashMap::<Digest, Vec<(fs::DirEntry, u64)>>::default();
-    for entry in names(store, "files")? {
-        if let Some((digest, metadata)) =
-            entry.file_name().to_str().and_then(|name| name.get(..64)?.parse().ok()).zip(entry.metadata().ok())
-        {
-            files.entry(digest).or_default().push((entry, metadata.len()));
-        }
-    }
-    let trees_of = |root| inventory.reach(root).into_iter().filter(|digest| inventory.objects[digest].0);
-    let (mut kept, mut unpacked, mut kept_files, mut size) =
-        (HashSet::default(), HashSet::default(), HashSet::default(), 0);
-    // Keeps the cached files of `trees`, if they fit in `room`, and says how much they take.
-    let mut keep_files = |trees: Vec<Digest>, room: u64| -> Result<Option<u64>> {
-        let mut more = HashSet::default();
-        for &digest in trees.iter().filter(|digest| !unpacked.contains(*digest)) {
-            // A damaged tree is fetched again, and its files with it.
-            let tree: Tree =
-                registry.object(digest).ok().flatten().and_then(|object| object.decode().ok()).unwrap_or_default();
-            more.extend(
-                tree.entries()
-                    .iter()
-                    .filter_map(|entry| Some(entry.file()?.0))
-                    .filter(|file| !kept_files.contains(file)),
-            );
-        }
-        let bytes = more.iter().filter_map(|file| files.get(file)).flatten().map(|(_, size)| size).sum();
-        if bytes > room {
-            return Ok(None);
-        }
-        kept_files.extend(more);
-        unpacked.extend(trees);
-        Ok(Some(bytes))
-    };
+    let store = fetcher.store;
+    let _nobody_writes = (store.registry().hold_alone()?, store.lock("fetch")?, store.lock("cache")?);
+    let inventory = Inventory::take(store.registry())?;
+    let cached = cached_files(store)?;
+    let mut kept = Kept::new(store, &inventory, &cached);
 
-    let (roots, mut only_copies) = (inventory.roots(), 0);
-    let is_elsewhere = |root: &Digest| fetcher.remote.map_or(Ok(false), |remote| remote.has(&Area::Objects.key(*root)));
-    for &root in pinned.iter().chain(&tagged).chain(&roots) {
-        let is_needed = pinned.contains(&root) || tagged.contains(&root);
-        if is_needed || (!even_only_copies && !kept.contains(&Area::Objects.key(root)) && !is_elsewhere(&root)?) {
-            only_copies += usize::from(!is_needed);
-            let needs = inventory.needs(root, &kept)?;
-            size += inventory.size(&needs);
-            kept.extend(needs);
-        }
-        // For a tag that was pulled, the cached files are all that there is of it here.
-        let is_content =
-            |tree: &Digest| pinned.contains(&root) || !inventory.items.contains_key(&Area::Indexes.key(*tree));
-        size +=
-            keep_files(trees_of(root).filter(|tree| is_needed && is_content(tree)).collect(), u64::MAX)?.unwrap_or(0);
+    for root in pinned(store)? {
+        kept.add_objects(root, u64::MAX)?;
+        kept.add_files(inventory.trees_of(root), u64::MAX);
     }
-    let mut has_room = true;
-    for &root in &roots {
-        let needs = inventory.needs(root, &kept)?;
-        if size + inventory.size(&needs) > max_size {
-            break;
-        }
-        size += inventory.size(&needs);
-        kept.extend(needs);
-        let added = has_room.then(|| keep_files(trees_of(root).collect(), max_size - size)).transpose()?.flatten();
-        (has_room, size) = (added.is_some(), size + added.unwrap_or(0));
+    for root in tagged(store, &inventory)? {
+        kept.add_objects(root, u64::MAX)?;
+        kept.add_files(kept.without_packs(root)?, u64::MAX);
     }
+    let only_copies = if even_only_copies { 0 } else { kept.add_only_copies(&mut OtherCopies::new(fetcher))? };
+    kept.fill_up_to(max_size)?;
 
-    let mut freed = Freed { only_copies, ..inventory.sweep(kept, dry_run)? };
-    for (digest, copies) in &files {
-        *if kept_files.contains(digest) { &mut freed.left } else { &mut freed.bytes } +=
-            copies.iter().map(|(_, size)| size).sum::<u64>();
+    let mut freed = Freed { only_copies, ..inventory.sweep(&kept.items, dry_run)? };
+    for (digest, copies) in &cached {
+        if kept.files.contains(digest) {
+            freed.left += size_of_copies(copies);
+        } else {
+            freed.bytes += size_of_copies(copies);
+        }
     }
     if !dry_run {
-        let cache = Cache::open(store)?;
-        cache.despite_relinking(|| remove_checkouts(store, &unpacked))?;
-        let doomed = files.iter().filter(|(digest, _)| !kept_files.contains(*digest)).flat_map(|(_, copies)| copies);
-        doomed.into_iter().try_for_each(|(entry, _)| fs::remove_file(entry.path())).doing(|| cache.writing())?;
-        cache.save(|slot: &Slot| kept_files.contains(&slot.digest))?;
-        registry.clear_drafts(Duration::from_secs(600));
+        shrink_cache(store, &kept)?;
+        store.registry().clear_drafts(DRAFT_AGE);
     }
     Ok(freed)
 }
 
-/// Removes the checkouts that are made of any tree but these.
-fn remove_checkouts(store: &Store, unpacked: &HashSet<Digest>) -> Result<()> {
-    for path in names(store, "trees")?.into_iter().map(|entry| entry.path()).filter(|path| path.extension().is_none()) {
-        let layers = fs::read_to_string(path.with_extension(LAYERS));
-        if !layers
-            .is_ok_and(|layers| layers.lines().all(|layer| layer.parse().is_ok_and(|layer| unpacked.contains(&layer))))
+fn entries(store: &Store, folder: &str) -> Result<Vec<fs::DirEntry>> {
+    let path = store.private(folder)?;
+    fs::read_dir(&path).and_then(Iterator::collect).doing(|| format!("read {}", path.display()))
+}
+
+fn cached_files(store: &Store) -> Result<CachedFiles> {
+    let mut files = CachedFiles::default();
+    for entry in entries(store, "files")? {
+        if let Some(digest) = entry.file_name().to_str().and_then(Slot::content_of)
+            && let Ok(metadata) = entry.metadata()
         {
-            remove_folder(&path)?;
-            let _ = fs::remove_file(path.with_extension(LAYERS));
+            files.entry(digest).or_default().push((entry.path(), metadata.len()));
+        }
+    }
+    Ok(files)
+}
+
+fn size_of_copies(copies: &[(PathBuf, u64)]) -> u64 {
+    copies.iter().map(|(_, size)| size).sum()
+}
+
+/// What live processes are using.
+fn pinned(store: &Store) -> Result<Vec<Digest>> {
+    for scratch in store.abandoned("pins")? {
+        scratch.remove()?;
+    }
+    let mut roots = Vec::new();
+    for folder in entries(store, "pins")? {
+        for pin in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
+            roots.extend(pin.file_name().to_str().and_then(|name| name.parse::<Digest>().ok()));
+        }
+    }
+    Ok(roots)
+}
+
+fn tagged(store: &Store, inventory: &Inventory) -> Result<Vec<Digest>> {
+    let registry: &dyn Remote = store.registry();
+    let mut roots = Vec::new();
+    for tag in inventory.in_area(Area::Tags) {
+        roots.extend(registry.history(&tag.key)?.last().map(|entry| entry.digest));
+    }
+    Ok(roots)
+}
+
+/// `None` if it is absent or damaged.
+fn local_tree(store: &Store, digest: Digest) -> Option<Tree> {
+    (store.registry() as &dyn Remote).object(digest).ok()??.decode().ok()
+}
+
+/// Asks the registry, once for each object, whether it has that whole.
+struct OtherCopies<'a> {
+    store: &'a Store,
+    registry: Option<&'a dyn Remote>,
+    answers: HashMap<Digest, bool>,
+}
+
+impl<'a> OtherCopies<'a> {
+    fn new(fetcher: &Fetcher<'a>) -> Self {
+        let is_the_store =
+            |remote: &dyn Remote| remote.as_folder().is_some_and(|folder| folder.is_same_as(fetcher.store.registry()));
+        Self {
+            store: fetcher.store,
+            registry: fetcher.remote.filter(|remote| !is_the_store(*remote)),
+            answers: HashMap::default(),
+        }
+    }
+
+    fn has(&mut self, digest: Digest, is_tree: bool) -> Result<bool> {
+        let Some(registry) = self.registry else { return Ok(false) };
+        if let Some(&answer) = self.answers.get(&digest) {
+            return Ok(answer);
+        }
+        let answer = if is_tree {
+            match local_tree(self.store, digest) {
+                Some(tree) => {
+                    registry.has(&Area::Objects.key(digest))? && complete_index(registry, digest, &tree)?.is_some()
+                }
+                None => true,
+            }
+        } else {
+            match registry.object(digest) {
+                Err(Error::Corrupt { .. }) => false,
+                other => other?.is_some(),
+            }
+        };
+        self.answers.insert(digest, answer);
+        Ok(answer)
+    }
+
+    fn has_all_of(&mut self, root: Digest, inventory: &Inventory) -> Result<bool> {
+        for digest in inventory.reach(root) {
+            if !self.has(digest, inventory.objects[&digest].is_tree)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// What stays, and how much room it takes.
+struct Kept<'a> {
+    store: &'a Store,
+    inventory: &'a Inventory<'a>,
+    cached: &'a CachedFiles,
+    items: HashSet<Key>,
+    /// The trees whose cached files stay, and those files.
+    trees: HashSet<Digest>,
+    files: HashSet<Digest>,
+    size: u64,
+}
+
+impl<'a> Kept<'a> {
+    fn new(store: &'a Store, inventory: &'a Inventory, cached: &'a CachedFiles) -> Self {
+        Self {
+            store,
+            inventory,
+            cached,
+            items: HashSet::default(),
+            trees: HashSet::default(),
+            files: HashSet::default(),
+            size: 0,
+        }
+    }
+
+    /// Keeps the objects and packs of `root`, unless all that is kept would then exceed `max_size`.
+    fn add_objects(&mut self, root: Digest, max_size: u64) -> Result<bool> {
+        let needs = self.inventory.needs(root, &self.items)?;
+        let size = self.size + self.inventory.size(&needs);
+        if size > max_size {
+            return Ok(false);
+        }
+        self.size = size;
+        self.items.extend(needs);
+        Ok(true)
+    }
+
+    /// The same, for the cached files of `trees`.
+    fn add_files(&mut self, trees: Vec<Digest>, max_size: u64) -> bool {
+        let mut more = HashSet::default();
+        for &digest in trees.iter().filter(|digest| !self.trees.contains(*digest)) {
+            // A damaged tree is fetched again, and its files with it.
+            let tree = local_tree(self.store, digest).unwrap_or_default();
+            let files = tree.entries().iter().filter_map(|entry| Some(entry.file()?.0));
+            more.extend(files.filter(|file| !self.files.contains(file)));
+        }
+        let bytes: u64 =
+            more.iter().filter_map(|file| self.cached.get(file)).map(|copies| size_of_copies(copies)).sum();
+        if self.size + bytes > max_size {
+            return false;
+        }
+        self.size += bytes;
+        self.files.extend(more);
+        self.trees.extend(trees);
+        true
+    }
+
+    /// The trees of `root` whose cached files are all that there is of them here, as after a pull.
+    fn without_packs(&self, root: Digest) -> Result<Vec<Digest>> {
+        let mut trees = Vec::new();
+        for digest in self.inventory.trees_of(root) {
+            if !self.trees.contains(&digest)
+                && let Some(tree) = local_tree(self.store, digest)
+                && complete_index(self.store.registry(), digest, &tree)?.is_none()
+            {
+                trees.push(digest);
+            }
+        }
+        Ok(trees)
+    }
+
+    /// Keeps each bundle and run that the registry lacks in any part, and says how many there are.
+    fn add_only_copies(&mut self, others: &mut OtherCopies) -> Result<usize> {
+        let mut count = 0;
+        let mut roots = self.inventory.roots();
+        roots.retain(|root| !self.items.contains(&Area::Objects.key(*root)));
+        let mut examined = HashSet::default();
+        for root in roots {
+            if others.has_all_of(root, self.inventory)? {
+                continue;
+            }
+            count += 1;
+            self.add_objects(root, u64::MAX)?;
+            for tree in self.inventory.trees_of(root) {
+                if examined.insert(tree) && !others.has(tree, true)? {
+                    self.add_files(self.without_packs(tree)?, u64::MAX);
+                }
+            }
+        }
+        Ok(count)
+    }
+
+    /// Keeps what was used most recently, while it fits: objects and packs for longest, and cached files while they fit too.
+    fn fill_up_to(&mut self, max_size: u64) -> Result<()> {
+        let mut has_room_for_files = true;
+        for root in self.inventory.roots() {
+            if !self.add_objects(root, max_size)? {
+                break;
+            }
+            has_room_for_files = has_room_for_files && self.add_files(self.inventory.trees_of(root), max_size);
+        }
+        Ok(())
+    }
+}
+
+fn shrink_cache(store: &Store, kept: &Kept) -> Result<()> {
+    let cache = Cache::open(store)?;
+    cache.despite_relinking(|| remove_checkouts(store, &kept.trees))?;
+    for (digest, copies) in kept.cached {
+        if !kept.files.contains(digest) {
+            copies.iter().try_for_each(|(path, _)| fs::remove_file(path)).doing(|| cache.writing())?;
+        }
+    }
+    cache.save(|slot: &Slot| kept.files.contains(&slot.digest))
+}
+
+/// Removes the checkouts that are made of any tree but these. A checkout is known by the list of layers beside it.
+fn remove_checkouts(store: &Store, kept_trees: &HashSet<Digest>) -> Result<()> {
+    for entry in entries(store, "trees")? {
+        let list = entry.path();
+        let checkout = list.with_extension("");
+        let is_named_by_hash = checkout.file_name().and_then(|name| name.to_str()?.parse::<Digest>().ok()).is_some();
+        if !is_named_by_hash || list.extension().is_none_or(|extension| extension != LAYERS) {
+            continue;
+        }
+        let layers = fs::read_to_string(&list).unwrap_or_default();
+        let is_kept = |layer: &str| layer.parse().is_ok_and(|layer| kept_trees.contains(&layer));
+        if layers.is_empty() || !layers.lines().all(is_kept) {
+            remove_folder(&checkout)?;
+            fs::remove_file(&list).doing(|| format!("remove {}", list.display()))?;
         }
     }
     Ok(())

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use foldhash::HashSet;
 
-use super::{Freed, Inventory};
-use crate::{Area, Digest, Result, remote::Remote};
+use super::inventory::{Freed, Inventory};
+use crate::{Area, Digest, Key, Result, remote::Remote};
 
 /// A pack or tree that nothing refers to yet may belong to a push in progress for this long.
 const GRACE: Duration = Duration::from_secs(6 * 3600);
@@ -20,54 +20,66 @@ pub struct Retention {
 
 /// The runs of a bundle that stays, stay too; and a run that stays keeps its bundle.
 pub fn collect_registry(registry: &dyn Remote, retention: Retention, dry_run: bool) -> Result<Freed> {
-    let _nobody_pushes = (!dry_run).then(|| registry.hold_alone()).transpose()?;
-    let (inventory, now) = (Inventory::take(registry)?, SystemTime::now());
-    let within = |time: SystemTime, age: Option<Duration>| {
-        age.is_some_and(|age| now.duration_since(time).unwrap_or_default() < age)
-    };
-    let (mut wanted, mut named) = (Vec::new(), HashSet::default());
-    for tag in inventory.in_area(Area::Tags) {
-        for (at, entry) in registry.history(&tag.key)?.into_iter().rev().enumerate() {
-            let is_young =
-                UNIX_EPOCH.checked_add(Duration::from_secs(entry.time)).is_some_and(|time| within(time, retention.age));
-            wanted.extend((at < retention.count.unwrap_or(0).max(1) || is_young).then_some(entry.digest));
-            named.insert(entry.digest);
-        }
-    }
-    let roots = inventory.roots();
-    let is_root: HashSet<Digest> = roots.iter().copied().collect();
-    let bundle_of = |root: &Digest| inventory.objects[root].1.iter().find(|link| is_root.contains(*link));
-    wanted.extend(
-        roots
-            .iter()
-            .filter(|root| !named.contains(*root) && bundle_of(root).is_none())
-            .take(retention.count.unwrap_or(0)),
-    );
-    wanted.extend(
-        roots.iter().filter(|root| within(inventory.items[&Area::Objects.key(**root)].modified, retention.age)),
-    );
-    let bundles: HashSet<Digest> = wanted.iter().copied().collect();
-    wanted.extend(roots.iter().filter(|root| bundle_of(root).is_some_and(|bundle| bundles.contains(bundle))));
-
-    // What a removed bundle or run refers to goes at once; what nothing has ever referred to, only after a while.
-    let (mut kept, mut referred) = (HashSet::default(), HashSet::default());
-    for &root in &roots {
-        referred.extend(inventory.needs(root, &referred)?);
-    }
-    let in_flight: Vec<_> = inventory
-        .items
-        .values()
-        .filter(|item| !referred.contains(&item.key) && within(item.modified, Some(GRACE)) && !item.key.area().is_log())
-        .collect();
-    wanted
-        .extend(in_flight.iter().filter(|item| item.key.area() == Area::Objects).filter_map(|item| item.key.digest()));
+    let _nobody_pushes = if dry_run { None } else { Some(registry.hold_alone()?) };
+    let inventory = Inventory::take(registry)?;
+    let mut wanted = retained_roots(registry, &inventory, retention)?;
+    let in_flight = in_flight(&inventory)?;
+    wanted.extend(in_flight.iter().filter(|key| key.area() == Area::Objects).filter_map(Key::digest));
+    let mut kept = HashSet::default();
     for root in wanted {
         kept.extend(inventory.needs(root, &kept)?);
     }
-    kept.extend(in_flight.into_iter().filter(|item| item.key.area() == Area::Packs).map(|item| item.key.clone()));
-    let freed = inventory.sweep(kept, dry_run)?;
+    kept.extend(in_flight.into_iter().filter(|key| key.area() == Area::Packs));
+    let freed = inventory.sweep(&kept, dry_run)?;
     if !dry_run {
         registry.clear_drafts(GRACE);
     }
     Ok(freed)
+}
+
+fn is_younger(time: SystemTime, age: Option<Duration>) -> bool {
+    age.is_some_and(|age| time.elapsed().unwrap_or_default() < age)
+}
+
+/// The bundles and runs that stay.
+fn retained_roots(registry: &dyn Remote, inventory: &Inventory, retention: Retention) -> Result<HashSet<Digest>> {
+    let count = retention.count.unwrap_or(0);
+    let mut retained = HashSet::default();
+    let mut tagged = HashSet::default();
+    for tag in inventory.in_area(Area::Tags) {
+        for (newer, entry) in registry.history(&tag.key)?.into_iter().rev().enumerate() {
+            let moved = UNIX_EPOCH.checked_add(Duration::from_secs(entry.time));
+            if newer < count.max(1) || moved.is_some_and(|moved| is_younger(moved, retention.age)) {
+                retained.insert(entry.digest);
+            }
+            tagged.insert(entry.digest);
+        }
+    }
+
+    let roots = inventory.roots();
+    let is_root: HashSet<Digest> = roots.iter().copied().collect();
+    let bundle_of = |run: &Digest| inventory.objects[run].links.iter().find(|link| is_root.contains(*link));
+    let untagged_bundles = roots.iter().filter(|root| !tagged.contains(*root) && bundle_of(root).is_none());
+    retained.extend(untagged_bundles.take(count));
+    for &root in &roots {
+        if is_younger(inventory.items[&Area::Objects.key(root)].modified, retention.age) {
+            retained.insert(root);
+        }
+    }
+    for root in &roots {
+        if bundle_of(root).is_some_and(|bundle| retained.contains(bundle)) {
+            retained.insert(*root);
+        }
+    }
+    Ok(retained)
+}
+
+/// Recent items to which no bundle or run refers. What a removed one referred to is not among them, and goes at once.
+fn in_flight(inventory: &Inventory) -> Result<Vec<Key>> {
+    let mut referred_to = HashSet::default();
+    for root in inventory.roots() {
+        referred_to.extend(inventory.needs(root, &referred_to)?);
+    }
+    let unreferred = inventory.items.values().filter(|item| !referred_to.contains(&item.key));
+    Ok(unreferred.filter(|item| is_younger(item.modified, Some(GRACE))).map(|item| item.key.clone()).collect())
 }

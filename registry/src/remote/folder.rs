@@ -6,21 +6,55 @@ use std::{
     fs::{self, File},
     io::{self, Read, Seek, SeekFrom, Write},
     ops::Range,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::Duration,
+    sync::Mutex,
+    time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
 use tempfile::NamedTempFile;
 
 use super::{Item, Remote};
-use crate::{Area, Context, Error, Key, Result, codec::MAX_BYTES};
+use crate::{
+    Area, Context, Error, Key, Result, TagEntry,
+    codec::MAX_BYTES,
+    disk::{is_own_name, own_name, start_writeback},
+};
 
 pub struct Folder {
     path: PathBuf,
-    /// Others depend on it, so a write reaches the disk before it is acknowledged.
+    /// It is a published registry, and not the local store.
     shared: bool,
+    /// The damage that has been met in the local store, a line each.
+    damage: Mutex<Vec<String>>,
+}
+
+/// When a written file must be on the disk.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Durability {
+    /// Before it takes its name.
+    Now,
+    /// When the caller syncs it.
+    Later,
+    /// It has a checksum, and only saves time.
+    Never,
+}
+
+/// Gives something new the access that `folder` gives, whatever the umask of its writer.
+fn inherit_access(new: &File, folder: &Path) -> io::Result<()> {
+    let model = folder.metadata()?;
+    let mode = if new.metadata()?.is_dir() {
+        model.mode() & 0o7777
+    } else {
+        // Whoever may enter the folder may read. In a sticky one, nobody may change another's files.
+        let is_sticky = model.mode() & 0o1000 != 0;
+        (model.mode() & 0o111) << 2 | model.mode() & if is_sticky { 0o200 } else { 0o222 }
+    };
+    // The writer may not be in the folder's group, and some file systems have no groups or modes.
+    let _ = std::os::unix::fs::fchown(new, None, Some(model.gid()));
+    let _ = new.set_permissions(PermissionsExt::from_mode(mode));
+    Ok(())
 }
 
 fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -33,15 +67,19 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 impl Folder {
     /// A registry that is published. Its folder is created by the first write.
     pub fn shared(path: PathBuf) -> Self {
-        Self { path, shared: true }
+        Self { path, shared: true, damage: Mutex::default() }
     }
 
     pub(crate) fn local(path: PathBuf) -> Self {
-        Self { path, shared: false }
+        Self { path, shared: false, damage: Mutex::default() }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        !self.shared
     }
 
     pub(crate) fn locate(&self, key: &Key) -> PathBuf {
@@ -50,41 +88,84 @@ impl Folder {
 
     fn subfolder(&self, name: &str) -> Result<PathBuf> {
         let path = self.path.join(name);
-        fs::create_dir_all(&path).doing(|| format!("create {}", path.display()))?;
+        if !path.is_dir() {
+            let create = || {
+                fs::create_dir_all(&path)?;
+                inherit_access(&File::open(&path)?, &self.path)?;
+                File::open(&self.path)?.sync_all()
+            };
+            create().doing(|| format!("create {}", path.display()))?;
+        }
         Ok(path)
     }
 
     pub(crate) fn lock_file(&self, name: &str) -> Result<File> {
-        let path = self.subfolder("locks")?.join(name);
-        // Another user's lock file can still be locked through a read-only handle.
-        let opened = File::options().read(true).append(true).create(true).open(&path).or_else(|_| File::open(&path));
+        let folder = self.subfolder("locks")?;
+        let path = folder.join(name);
+        let opened = match File::create_new(&path) {
+            Ok(file) => inherit_access(&file, &folder).map(|()| file),
+            // Another user's lock file can still be locked through a read-only handle.
+            Err(_) if path.exists() => {
+                File::options().read(true).append(true).open(&path).or_else(|_| File::open(&path))
+            }
+            Err(cause) => Err(cause),
+        };
         opened.doing(|| format!("open {}", path.display()))
     }
 
-    /// A file to fill, and then to [`publish`](Self::publish).
-    pub(crate) fn draft(&self) -> Result<NamedTempFile> {
-        let mut builder = tempfile::Builder::new();
-        let draft = builder.permissions(PermissionsExt::from_mode(0o666)).tempfile_in(self.subfolder("tmp")?);
-        draft.doing(|| format!("write in {self}"))
-    }
-
-    pub(crate) fn publish(&self, draft: NamedTempFile, path: &Path) -> Result<()> {
+    /// Writes a file of this folder. Readers see all of it, or what was there before.
+    pub(crate) fn replace(&self, path: &Path, bytes: &[u8], durability: Durability) -> Result<()> {
         let parent = path.parent().expect("items lie in a folder");
-        let publish = || {
-            fs::create_dir_all(parent)?;
-            if self.shared {
-                draft.as_file().sync_data()?;
+        let draft_path = self.subfolder("tmp")?.join(own_name());
+        let write = || {
+            let file = File::create_new(&draft_path)?;
+            let mut draft = NamedTempFile::from_parts(file, tempfile::TempPath::try_from_path(&draft_path)?);
+            inherit_access(draft.as_file(), parent)?;
+            draft.as_file_mut().write_all(bytes)?;
+            match durability {
+                Durability::Now => draft.as_file().sync_all()?,
+                Durability::Later => start_writeback(draft.as_file(), 0..bytes.len() as u64),
+                Durability::Never => {}
             }
             draft.persist(path)?;
-            if self.shared { File::open(parent)?.sync_all() } else { Ok(()) }
+            if durability == Durability::Now {
+                File::open(parent)?.sync_all()?;
+            }
+            io::Result::Ok(())
         };
-        publish().doing(|| format!("write {}", path.display()))
+        write().doing(|| format!("write {}", path.display()))
     }
 
-    pub(crate) fn replace(&self, path: &Path, bytes: &[u8]) -> Result<()> {
-        let draft = self.draft()?;
-        draft.as_file().write_all(bytes).doing(|| format!("write {}", path.display()))?;
-        self.publish(draft, path)
+    /// Moves a damaged file or folder of the local store to `damaged/`, where nothing reads or removes it.
+    pub fn set_aside(&self, path: &Path, damage: &Error) -> Result<()> {
+        let name = format!("{}-{}", path.file_name().unwrap_or_default().display(), own_name());
+        let target = self.subfolder("damaged")?.join(name);
+        optional(fs::rename(path, &target)).doing(|| format!("set {} aside", path.display()))?;
+        self.note_damage(format!("{damage}; it is now {}", target.display()));
+        Ok(())
+    }
+
+    fn note_damage(&self, line: String) {
+        let mut damage = self.damage.lock().unwrap();
+        if !damage.contains(&line) {
+            damage.push(line);
+        }
+    }
+
+    /// The damage that has been passed over since this was last asked.
+    pub fn take_damage(&self) -> Vec<String> {
+        std::mem::take(&mut self.damage.lock().unwrap())
+    }
+
+    pub(crate) fn modified(&self, key: &Key) -> Option<SystemTime> {
+        fs::metadata(self.locate(key)).ok()?.modified().ok()
+    }
+
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        match (self.path.metadata(), other.path.metadata()) {
+            (Ok(own), Ok(other)) => (own.dev(), own.ino()) == (other.dev(), other.ino()),
+            _ => false,
+        }
     }
 
     fn read_from(&self, key: &Key, range: Range<u64>) -> Result<Option<Bytes>> {
@@ -123,13 +204,26 @@ impl Remote for Folder {
     }
 
     fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
-        self.replace(&self.locate(key), &bytes)
+        self.subfolder(key.area().name())?;
+        let path = self.locate(key);
+        // The writer of a tree syncs its new packs together, before anything refers to them.
+        let is_new_local_pack = !self.shared && key.area() == Area::Packs && !path.exists();
+        self.replace(&path, &bytes, if is_new_local_pack { Durability::Later } else { Durability::Now })
     }
 
     fn append(&self, key: &Key, line: &str) -> Result<()> {
         let lock = self.lock_file("logs")?;
         lock.lock().doing(|| format!("lock {self}"))?;
-        self.put(key, [&self.get(key)?.unwrap_or_default(), line.as_bytes(), b"\n"].concat().into())
+        let mut log = self.get(key)?.unwrap_or_default();
+        if !self.shared
+            && !log.is_empty()
+            && key.area() != Area::Signatures
+            && let Err(damage) = TagEntry::parse_log(key, &log)
+        {
+            self.set_aside(&self.locate(key), &damage)?;
+            log.clear();
+        }
+        self.put(key, [&log, line.as_bytes(), b"\n"].concat().into())
     }
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
@@ -171,11 +265,38 @@ impl Remote for Folder {
                 .is_ok_and(|time| time.elapsed().unwrap_or_default() > age)
         };
         let entries = fs::read_dir(self.path.join("tmp")).into_iter().flatten().flatten();
-        entries.filter(is_old).for_each(|entry| drop(fs::remove_file(entry.path())));
+        for entry in entries {
+            if is_own_name(&entry.file_name()) && is_old(&entry) {
+                // A scratch folder has such a name too, and this leaves it alone.
+                let _ = fs::remove_file(entry.path());
+            }
+        }
     }
 
     fn is_absent(&self) -> bool {
         !self.path.exists()
+    }
+
+    fn as_folder(&self) -> Option<&Folder> {
+        Some(self)
+    }
+
+    fn passes_over(&self, key: &Key, damage: &Error) -> bool {
+        if self.shared {
+            return false;
+        }
+        let path = self.locate(key);
+        if key.area() == Area::Packs {
+            // Its other frames are still of use. A new time keeps the next `pack` from building on it.
+            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+            return false;
+        }
+        // A file with content and a freely chosen name may be the user's own, so it stays until that name is written.
+        let is_rockruns = key.digest().is_some() || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
+        if !is_rockruns || self.set_aside(&path, damage).is_err() {
+            self.note_damage(format!("{damage}; it is ignored"));
+        }
+        true
     }
 
     fn connections(&self) -> usize {

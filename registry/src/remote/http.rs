@@ -5,6 +5,7 @@ use std::{
     fmt,
     io::{self, Read},
     ops::Range,
+    sync::OnceLock,
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -12,7 +13,8 @@ use bytes::Bytes;
 use reqwest::{
     Method, StatusCode, Url,
     blocking::{Client, RequestBuilder, Response},
-    header::{CONTENT_LENGTH, CONTENT_TYPE, RANGE},
+    header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION, RANGE},
+    redirect::Policy,
 };
 
 use super::{Access, Item, Remote, STALL, UPLOAD, oversized};
@@ -21,20 +23,24 @@ use crate::{Area, Error, Key, Result, codec::MAX_BYTES};
 /// The media type of a listing, which tells `rockrun serve` from other servers.
 pub(crate) const LISTING: &str = "text/x-rockrun-listing";
 
+const MAX_REDIRECTS: usize = 10;
+
 pub struct Http {
     client: Client,
+    /// It follows no redirect by itself, since that can turn a write into a read that succeeds.
+    writer: OnceLock<Client>,
     base: Url,
     access: Access,
 }
 
-fn client() -> Result<Client> {
-    let client = Client::builder().user_agent("rockrun").timeout(STALL).build();
+fn client(redirects: Policy) -> Result<Client> {
+    let client = Client::builder().user_agent("rockrun").redirect(redirects).timeout(STALL).build();
     client.map_err(|why| Error::Refused(format!("cannot set up HTTP: {}", causes(why))))
 }
 
 /// Starts to download any file. No token goes with the request.
 pub fn download(url: &str) -> Result<impl Read + use<>> {
-    let response = client()?.get(url).send().and_then(Response::error_for_status);
+    let response = client(Policy::default())?.get(url).send().and_then(Response::error_for_status);
     let name = url.split(['?', '#']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
     response.map_err(|why| Error::Unavailable(format!("cannot download {name}: {}", causes(why))))
 }
@@ -43,13 +49,13 @@ impl Http {
     pub fn new(address: &str, access: &Access) -> Result<Self> {
         let invalid = |why| Error::Invalid(format!("the registry's address is not a URL: {why}"));
         let base = Url::parse(&format!("{}/", address.trim_end_matches('/'))).map_err(invalid)?;
-        Ok(Self { client: client()?, base, access: access.clone() })
+        Ok(Self { client: client(Policy::default())?, writer: OnceLock::new(), base, access: access.clone() })
     }
 
-    /// The client drops the token if a redirect leads to another host.
+    /// A read. The client drops the token if a redirect leads to another host.
     fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
         let Access { token, read_token, .. } = &self.access;
-        let token = if method.is_safe() { read_token.as_ref().or(token.as_ref()) } else { token.as_ref() };
+        let token = read_token.as_ref().or(token.as_ref());
         let request = self.client.request(method, format!("{}{path}", self.base));
         match token {
             Some(token) => request.bearer_auth(token),
@@ -59,8 +65,14 @@ impl Http {
 
     /// `None` for 404.
     fn send(&self, request: RequestBuilder, what: impl fmt::Display) -> Result<Option<Response>> {
-        let response =
-            request.send().map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))?;
+        self.judge(self.reach(request)?, what)
+    }
+
+    fn reach(&self, request: RequestBuilder) -> Result<Response> {
+        request.send().map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))
+    }
+
+    fn judge(&self, response: Response, what: impl fmt::Display) -> Result<Option<Response>> {
         let status = response.status();
         if status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(Some(response));
@@ -72,11 +84,12 @@ impl Http {
             let detail = self.body(response, 500, &what).unwrap_or_default();
             message += &format!(": {}", String::from_utf8_lossy(&detail).trim().replace(char::is_control, " "));
         }
-        if status == StatusCode::CONFLICT {
-            return Err(Error::missing(format!("what {what} refers to"), self));
-        }
-        let passing = matches!(status.as_u16(), 408 | 429 | 500 | 502..=504);
-        Err(if passing { Error::Unavailable(message) } else { Error::Refused(message) })
+        Err(match status.as_u16() {
+            400 => Error::Rejected(message),
+            409 => Error::missing(format!("what {what} refers to"), self),
+            408 | 429 | 500 | 502..=504 => Error::Unavailable(message),
+            _ => Error::Refused(message),
+        })
     }
 
     fn body(&self, response: Response, limit: u64, what: impl fmt::Display) -> Result<Bytes> {
@@ -89,9 +102,37 @@ impl Http {
         Error::Unavailable(format!("the transfer of {what} from {self} broke off: {why}"))
     }
 
+    /// Follows redirects with the same method and body.
     fn write(&self, method: Method, key: &Key, bytes: Bytes) -> Result<()> {
-        let done = self.send(self.request(method, key).timeout(UPLOAD).body(bytes), key)?;
-        done.map(drop).ok_or_else(|| Error::Refused(format!("{self} takes no writes")))
+        let writer = match self.writer.get() {
+            Some(writer) => writer,
+            None => {
+                let new = client(Policy::none())?;
+                self.writer.get_or_init(|| new)
+            }
+        };
+        let mut url = self.base.join(&key.to_string()).expect("a key is a plain path");
+        for _ in 0..MAX_REDIRECTS {
+            let mut request = writer.request(method.clone(), url.clone()).timeout(UPLOAD).body(bytes.clone());
+            if let Some(token) = &self.access.token
+                && self.may_have_token(&url)
+            {
+                request = request.bearer_auth(token);
+            }
+            let response = self.reach(request)?;
+            match redirect_of(&response) {
+                Some(target) => url = target,
+                None if self.judge(response, key)?.is_some() => return Ok(()),
+                None => return Err(Error::Refused(format!("{self} takes no writes"))),
+            }
+        }
+        Err(Error::Refused(format!("{self} redirects {key} more than {MAX_REDIRECTS} times")))
+    }
+
+    /// Whether `url` is at the registry's own server, or at that host's usual port for HTTPS.
+    fn may_have_token(&self, url: &Url) -> bool {
+        let is_upgrade = url.scheme() == "https" && url.port().is_none() && self.base.port().is_none();
+        url.origin() == self.base.origin() || (is_upgrade && url.host() == self.base.host())
     }
 }
 
@@ -102,6 +143,14 @@ pub(super) fn causes(error: reqwest::Error) -> String {
     chain.last().map_or_else(|| error.to_string(), ToString::to_string)
 }
 
+/// Where a response says to repeat its request.
+fn redirect_of(response: &Response) -> Option<Url> {
+    if !matches!(response.status().as_u16(), 301 | 302 | 307 | 308) {
+        return None;
+    }
+    response.url().join(response.headers().get(LOCATION)?.to_str().ok()?).ok()
+}
+
 impl fmt::Display for Http {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.base.origin().ascii_serialization(), self.base.path().trim_end_matches('/'))
@@ -109,6 +158,9 @@ impl fmt::Display for Http {
 }
 
 impl Remote for Http {
+    fn checks_uploads(&self) -> bool {
+        true
+    }
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
         let Some(response) = self.send(self.request(Method::GET, key), key)? else { return Ok(None) };
         if response.content_length().is_some_and(|len| len > MAX_BYTES as u64) {

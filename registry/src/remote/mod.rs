@@ -17,7 +17,7 @@ use std::{
 
 use bytes::Bytes;
 
-pub(crate) use self::http::LISTING;
+pub(crate) use self::{folder::Durability, http::LISTING};
 pub use self::{folder::Folder, http::download, oci::Image};
 use crate::{Area, Digest, Error, Key, Object, Result};
 
@@ -71,6 +71,21 @@ pub trait Remote: Display + Send + Sync {
 
     /// Whether it is known that nothing has ever been published there.
     fn is_absent(&self) -> bool {
+        false
+    }
+
+    /// Reading a folder costs no download.
+    fn as_folder(&self) -> Option<&Folder> {
+        None
+    }
+
+    /// Whether it checks the frames of each index that it is sent.
+    fn checks_uploads(&self) -> bool {
+        false
+    }
+
+    /// Hears that an item is damaged, and says whether it now counts as absent.
+    fn passes_over(&self, _key: &Key, _damage: &Error) -> bool {
         false
     }
 
@@ -155,10 +170,13 @@ impl dyn Remote + '_ {
 
     /// Gets and checks an item, again if it may have been damaged on the way.
     pub fn read<T>(&self, key: &Key, check: impl Fn(Bytes) -> Result<T>) -> Result<Option<T>> {
-        retrying(self, || self.get(key)?.map(&check).transpose()).map_err(|error| match error {
-            Error::Corrupt { what, why } => Error::corrupt(format!("{what} in {self}"), why),
+        match retrying(self, || self.get(key)?.map(&check).transpose()) {
+            Err(Error::Corrupt { what, why }) => {
+                let damage = Error::corrupt(format!("{what} in {self}"), why);
+                if self.passes_over(key, &damage) { Ok(None) } else { Err(damage) }
+            }
             other => other,
-        })
+        }
     }
 
     pub fn object(&self, digest: Digest) -> Result<Option<Object>> {

@@ -39,6 +39,13 @@ impl Drop for Lease {
     }
 }
 
+fn is_lease_name(name: &str) -> bool {
+    match name.split_once('-') {
+        Some(("push" | "gc", id)) => id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()),
+        _ => false,
+    }
+}
+
 impl S3 {
     /// `location` is `BUCKET[/PREFIX]`.
     pub fn new(location: &str, access: &Access) -> Result<Self> {
@@ -118,7 +125,8 @@ impl S3 {
                 Lease { renewing: runtime().spawn(renew(store.clone(), path.clone())), store, path }
             });
             // Ages go by the bucket's own clock.
-            let leases = self.under("locks")?;
+            let mut leases = self.under("locks")?;
+            leases.retain(|lease| lease.location.filename().is_some_and(is_lease_name));
             let now = leases.iter().map(|lease| lease.last_modified).max().unwrap_or_default();
             let is_live = |lease: &ObjectMeta| lease.last_modified + 3 * RENEWAL > now;
             if !leases

@@ -77,7 +77,7 @@ impl From<Error> for Refusal {
         let status = match &error {
             Error::Invalid(_) | Error::Corrupt { .. } | Error::TooNew { .. } => StatusCode::BAD_REQUEST,
             Error::Missing { .. } => StatusCode::CONFLICT,
-            Error::Unavailable(_) | Error::Refused(_) => StatusCode::BAD_GATEWAY,
+            Error::Unavailable(_) | Error::Refused(_) | Error::Rejected(_) => StatusCode::BAD_GATEWAY,
             Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
                 StatusCode::INSUFFICIENT_STORAGE
             }

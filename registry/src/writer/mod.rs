@@ -23,8 +23,7 @@ use self::{
     previous::Previous,
 };
 use crate::{
-    Area, Context, Digest, Entry, Error, Node, Progress, Result, Scanned, Store, Tree,
-    frames::workers,
+    Area, Context, Digest, Entry, Error, Node, Progress, Result, Scanned, Store, Tree, frames,
     index::{Content, Frame, Index, SEGMENT, join_chains},
     pack::PackWriter,
     remote::Remote,
@@ -180,6 +179,9 @@ impl Store {
         let (listing, encoded) = encode_all(&encoder, fill)?;
         let (tree, frames) = listing.assemble(self, &encoder, encoded)?;
         let packs = encoder.packs.finish()?;
+        let names: Vec<String> = packs.iter().map(Digest::to_string).collect();
+        let folder = self.path().join(Area::Packs.name());
+        crate::disk::sync_files(&folder, &names).doing(|| format!("write {}", folder.display()))?;
         let index = Index { tree: self.put(&tree)?, packs, frames };
         self.registry().put(&Area::Indexes.key(index.tree), index.encode().into())?;
         if let Some(source) = source {
@@ -208,7 +210,9 @@ fn encode_all<E: From<Error>>(
         encoded.collect::<Result<Vec<_>>>().inspect_err(|_| *queue.lock().unwrap() = None)
     };
     thread::scope(|scope| {
-        let workers: Vec<_> = (0..workers()).map(|_| scope.spawn(work)).collect();
+        let mut workers = vec![thread::Builder::new().spawn_scoped(scope, work).doing(|| "start a thread")?];
+        // If a further thread cannot be started, the others do its share.
+        workers.extend((1..frames::workers()).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()));
         let mut writer = TreeWriter { encoder, jobs, group: Vec::new(), group_len: 0, listing: Listing::default() };
         let filled = fill(&mut writer).and_then(|()| Ok(writer.flush()?));
         drop(writer.jobs);

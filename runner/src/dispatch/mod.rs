@@ -71,6 +71,8 @@ pub(crate) struct Results {
     pub duration: f64,
     /// Its devices that are no longer fit for use.
     pub lost: Vec<usize>,
+    /// Something went wrong outside its cases.
+    pub has_error: bool,
 }
 
 /// What the dispatcher made of a batch's results.
@@ -107,7 +109,38 @@ struct Running {
     expected_work: f64,
 }
 
-pub(crate) struct Dispatcher<'a> {
+/// How many retries a case with this verdict deserves; `None` if the verdict is as expected.
+pub(crate) type Retries<'a> = &'a dyn Fn(u32, Verdict) -> Option<u32>;
+
+/// What becomes of a case after an attempt.
+enum Fate {
+    Settled,
+    /// The attempt does not count, and is made again on another GPU.
+    Void,
+    /// It runs again, apart from the others, to learn whether it failed or skipped itself.
+    Clarify,
+    Retry,
+}
+
+impl History {
+    fn fate(&mut self, verdict: Verdict, lost_gpu: bool, allowed_retries: Option<u32>) -> Fate {
+        // A case moves only once, or one that kills GPUs would take them all.
+        if lost_gpu && !self.moved {
+            self.moved = true;
+            Fate::Void
+        } else if verdict == Verdict::Unclear && !self.unclear {
+            self.unclear = true;
+            Fate::Clarify
+        } else if allowed_retries.is_some_and(|allowed| self.retries < allowed) {
+            self.retries += 1;
+            Fate::Retry
+        } else {
+            Fate::Settled
+        }
+    }
+}
+
+pub(crate) struct Dispatcher {
     pub places: Places,
     queues: Vec<Queue>,
     backlogs: Vec<Backlog>,
@@ -123,18 +156,10 @@ pub(crate) struct Dispatcher<'a> {
     /// By slot.
     running: HashMap<u32, Running>,
     histories: HashMap<(u32, u32), History>,
-    /// How many retries a case with this verdict deserves; `None` if the verdict is as expected.
-    retries: Box<dyn Fn(u32, Verdict) -> Option<u32> + 'a>,
 }
 
-impl<'a> Dispatcher<'a> {
-    pub fn new(
-        mut queues: Vec<Queue>,
-        stages: Vec<Stage>,
-        paces: HashMap<u32, Pace>,
-        places: Places,
-        retries: impl Fn(u32, Verdict) -> Option<u32> + 'a,
-    ) -> Self {
+impl Dispatcher {
+    pub fn new(mut queues: Vec<Queue>, stages: Vec<Stage>, paces: HashMap<u32, Pace>, places: Places) -> Self {
         let pace = |queue: &Queue| paces.get(&queue.suite).copied().unwrap_or_default();
         let sizes: Vec<f64> =
             queues.iter().map(|queue| queue.work.iter().map(|work| pace(queue).seconds(work)).sum()).collect();
@@ -174,22 +199,9 @@ impl<'a> Dispatcher<'a> {
                 progress[earlier as usize].followers.push(at);
             }
         }
-        let (ready, running, histories, retries) =
-            (BTreeMap::new(), HashMap::default(), HashMap::default(), Box::new(retries));
-        let mut dispatcher = Self {
-            places,
-            queues,
-            backlogs,
-            paces,
-            stages,
-            progress,
-            ready,
-            ranks,
-            waiting,
-            running,
-            histories,
-            retries,
-        };
+        let (ready, running, histories) = (BTreeMap::new(), HashMap::default(), HashMap::default());
+        let mut dispatcher =
+            Self { places, queues, backlogs, paces, stages, progress, ready, ranks, waiting, running, histories };
         (0..dispatcher.queues.len()).for_each(|at| dispatcher.refresh(at));
         dispatcher
     }
@@ -246,36 +258,60 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// Whether a case with this verdict is now certain to fail the run.
-    pub fn is_final_failure(&self, round: u32, case: u32, verdict: Verdict) -> bool {
+    pub fn is_final_failure(&self, round: u32, case: u32, verdict: Verdict, retries: Retries) -> bool {
         let history = self.histories.get(&(round, case)).copied().unwrap_or_default();
-        verdict != Verdict::Unclear && (self.retries)(case, verdict).is_some_and(|allowed| history.retries >= allowed)
+        verdict != Verdict::Unclear && retries(case, verdict).is_some_and(|allowed| history.retries >= allowed)
     }
 
-    pub fn finish(&mut self, batch: &Batch, results: &Results) -> Aftermath {
+    /// Takes back a batch that has not started, and gives its stage these queues in place of all that it had.
+    pub fn replace_stage(&mut self, batch: &Batch, queues: Vec<Queue>) -> Aftermath {
+        let like = self.running.remove(&batch.seat.slot).expect("the batch was handed out").queue;
+        self.places.leave(&self.queues[like].needs, &batch.seat, &[]);
+        let stage = self.queues[like].stage;
+        for at in std::mem::take(&mut self.progress[stage as usize].queues) {
+            self.change(at, |backlog, _| backlog.clear());
+        }
+        self.progress[stage as usize].open = queues.iter().map(|queue| queue.work.len()).sum();
+        for queue in queues {
+            self.add_queue(queue, self.ranks[like]);
+        }
+        let mut aftermath = Aftermath::default();
+        self.settle(stage, &mut aftermath);
+        aftermath
+    }
+
+    fn add_queue(&mut self, mut queue: Queue, rank: u32) {
+        let work = std::mem::take(&mut queue.work);
+        self.queues.push(queue);
+        self.backlogs.push(Backlog::new(Vec::new(), &Pace::default(), None));
+        self.ranks.push(rank);
+        self.change(self.queues.len() - 1, |backlog, _| backlog.put_back(work));
+    }
+
+    pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Aftermath {
         let Running { queue: at, work, .. } = self.running.remove(&batch.seat.slot).expect("the batch is running");
         self.places.leave(&self.queues[at].needs, &batch.seat, &results.lost);
         let (mut aftermath, mut again, mut failed) = (Aftermath::default(), HashSet::default(), false);
         let mut unclear = Vec::new();
         let (fixed, lost) = (self.queues[at].origin.is_some(), !results.lost.is_empty());
-        for &(case, verdict) in results
-            .verdicts
-            .iter()
-            .filter(|(_, verdict)| !fixed && *verdict != Verdict::Passed && (lost || verdict.is_bad()))
-        {
-            let history = self.histories.entry((batch.round, case)).or_default();
-            // A case moves only once, or one that kills GPUs would take them all.
-            if lost && !std::mem::replace(&mut history.moved, true) {
-                aftermath.voided.push(case);
-            } else if verdict == Verdict::Unclear && !std::mem::replace(&mut history.unclear, true) {
-                unclear.push(Work { case, ..Work::default() });
-                continue;
-            } else if (self.retries)(case, verdict).is_some_and(|allowed| history.retries < allowed) {
-                history.retries += 1;
-            } else {
-                failed |= verdict.is_bad();
+        for &(case, verdict) in &results.verdicts {
+            // An error outside the cases is excused only if all of them run again.
+            let is_in_doubt = lost && (verdict != Verdict::Passed || results.has_error);
+            if fixed || !(verdict.is_bad() || is_in_doubt) {
                 continue;
             }
-            again.insert(case);
+            let history = self.histories.entry((batch.round, case)).or_default();
+            match history.fate(verdict, lost, retries(case, verdict)) {
+                Fate::Settled => failed |= verdict.is_bad(),
+                Fate::Void => {
+                    aftermath.voided.push(case);
+                    again.insert(case);
+                }
+                Fate::Clarify => unclear.push(Work { case, ..Work::default() }),
+                Fate::Retry => {
+                    again.insert(case);
+                }
+            }
         }
         // The rest of a batch resumes, unless its process got nowhere and so would again.
         let resumes = !fixed && (lost || !results.verdicts.is_empty());
@@ -301,13 +337,8 @@ impl<'a> Dispatcher<'a> {
 
     /// Queues cases that only a report can settle, away from any that might crash before it is written.
     fn set_apart(&mut self, like: usize, work: Vec<Work>) {
-        self.queues.push(Queue {
-            max_batch: self.queues[like].max_batch.min(crate::framework::MAX_REPORTED),
-            ..self.queues[like].clone()
-        });
-        self.backlogs.push(Backlog::new(Vec::new(), &Pace::default(), None));
-        self.ranks.push(self.ranks[like]);
-        self.change(self.queues.len() - 1, |backlog, _| backlog.put_back(work));
+        let max_batch = self.queues[like].max_batch.min(crate::framework::MAX_REPORTED);
+        self.add_queue(Queue { max_batch, work, ..self.queues[like].clone() }, self.ranks[like]);
     }
 
     /// Releases or blocks what waits for a stage, if it is done.

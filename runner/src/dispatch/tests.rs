@@ -2,8 +2,9 @@
 
 use super::*;
 
-struct Simulation<'a> {
-    dispatcher: Dispatcher<'a>,
+struct Simulation {
+    dispatcher: Dispatcher,
+    retries: u32,
     startup: f64,
     now: f64,
     starts: Vec<Batch>,
@@ -15,12 +16,11 @@ fn queue(stage: u32, cases: std::ops::Range<u32>, needs: Needs) -> Queue {
     Queue { stage, suite: stage, needs, max_batch: usize::MAX, work, ..Queue::default() }
 }
 
-impl<'a> Simulation<'a> {
+impl Simulation {
     fn new(queues: Vec<Queue>, stages: Vec<Stage>, startup: f64, places: Places, retries: u32) -> Self {
         let paces = queues.iter().map(|queue| (queue.suite, Pace::new(startup))).collect();
-        let dispatcher =
-            Dispatcher::new(queues, stages, paces, places, move |_, verdict| verdict.is_bad().then_some(retries));
-        Self { dispatcher, startup, now: 0.0, starts: Vec::new(), ran: Vec::new() }
+        let dispatcher = Dispatcher::new(queues, stages, paces, places);
+        Self { dispatcher, retries, startup, now: 0.0, starts: Vec::new(), ran: Vec::new() }
     }
 
     /// `behave` gives a case's time and verdict, and whether it kills its GPU. A crash ends its batch.
@@ -50,12 +50,13 @@ impl<'a> Simulation<'a> {
             running.sort_by(|a, b| b.0.total_cmp(&a.0));
             let Some((end, batch, results)) = running.pop() else { return aftermaths };
             self.now = end;
-            aftermaths.push(self.dispatcher.finish(&batch, &results));
+            aftermaths
+                .push(self.dispatcher.finish(&batch, &results, &|_, verdict| verdict.is_bad().then_some(self.retries)));
         }
     }
 }
 
-fn simple(queue: Queue, startup: f64, jobs: u32, seconds: impl Fn(u32) -> f64) -> Simulation<'static> {
+fn simple(queue: Queue, startup: f64, jobs: u32, seconds: impl Fn(u32) -> f64) -> Simulation {
     let mut simulation = Simulation::new(vec![queue], vec![Stage::default()], startup, Places::new(jobs, 0, 1), 0);
     simulation.run(|case, _| (seconds(case), Verdict::Passed, false), |_| {});
     simulation

@@ -6,9 +6,10 @@ use rockrun_bundler::{Kind, Suite};
 
 use super::{Flags, Folder, Member, Tracker};
 use crate::{
-    capture::{Log, Secrets},
+    capture::Log,
     record::{Event, Verdict},
     sandbox::Ending,
+    secrets::Secrets,
 };
 
 /// Each has what a process sends on its channel, then `|`, and then what it prints.
@@ -43,7 +44,8 @@ const SEEDS: [(Kind, &str); 3] = [
 #[test]
 fn followers_take_any_bytes_in_any_pieces() {
     let scratch = tempfile::tempdir().unwrap();
-    let (log, secrets) = (Log::new(tempfile::tempfile().unwrap()), Secrets::new(&["said".to_owned()]));
+    let (log, secrets) =
+        (Log::new(tempfile::tempfile().unwrap()), Secrets::new(&[("KEY".to_owned(), "said".to_owned())].into()));
     let members = [(0, "A.a"), (1, "A.b")].map(|(id, name)| Member {
         id,
         name,
@@ -54,7 +56,7 @@ fn followers_take_any_bytes_in_any_pieces() {
         let suite = Suite { kind, ..Suite::default() };
         rockrun_fuzz::fuzz(5_000, &[seed], |bytes| {
             let (mut tracker, mut follower) =
-                (Tracker::new(&members, (0, 0), &log, &secrets), super::of(kind).follower(&suite));
+                (Tracker::new(&members, (0, 0), &log, &secrets), super::of(&suite).follower(&suite));
             let (sent, printed) = bytes.split_at(bytes.iter().position(|&byte| byte == b'|').unwrap_or(bytes.len()));
             let size = 1 + bytes.len() % 97;
             printed.get(1..).unwrap_or_default().chunks(size).for_each(|piece| follower.output(piece, &mut tracker));

@@ -21,6 +21,12 @@ impl Flags {
     pub const NUMBERED: Self = Self(8);
     /// Hidden, but as in Catch2 version 2, where even a filter that only rules others out picks it.
     pub const SHY: Self = Self(16);
+    /// It was listed only once the tests that its suite waits for had run.
+    pub const ADDED: Self = Self(32);
+    /// It was no longer listed by then.
+    pub const GONE: Self = Self(64);
+    /// Its name has placeholders for secrets.
+    pub const CONCEALED: Self = Self(128);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -37,7 +43,7 @@ impl Flags {
 }
 
 /// Names lie end to end, since there can be millions.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub(crate) struct Listing {
     names: String,
     /// Where each name ends, its tags' position in `tag_sets`, and its flags.
@@ -62,6 +68,10 @@ impl Listing {
 
     pub fn is_empty(&self) -> bool {
         self.items.is_empty()
+    }
+
+    pub fn has_secret(&self, secrets: &crate::secrets::Secrets) -> bool {
+        secrets.occur_in(&self.names)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {

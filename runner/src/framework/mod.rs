@@ -5,6 +5,7 @@ mod command;
 #[cfg(test)]
 mod fuzz;
 mod gtest;
+mod judged;
 mod lines;
 mod listing;
 mod pytest;
@@ -17,7 +18,7 @@ use std::{
 };
 
 use cap_std::{ambient_authority, fs::Dir};
-use rockrun_bundler::{Kind, Suite};
+use rockrun_bundler::{Judge, Kind, Suite};
 
 pub(crate) use self::{
     gtest::needs_listing,
@@ -51,6 +52,9 @@ pub(crate) trait Framework: Sync {
         self.select(launch, cases, listed);
     }
 
+    /// Makes `launch` report in the way that the follower reads.
+    fn ask_for_reports(&self, _launch: &mut Launch, _cases: &[Member]) {}
+
     fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a>;
 
     /// Cases with the same fixture share set-up, and are kept together when that costs little.
@@ -68,8 +72,11 @@ pub(crate) trait Framework: Sync {
     }
 }
 
-pub(crate) fn of(kind: Kind) -> &'static dyn Framework {
-    match kind {
+pub(crate) fn of(suite: &Suite) -> &'static dyn Framework {
+    let is_judged = suite.judge != Judge::default();
+    match suite.kind {
+        Kind::Gtest if is_judged => &judged::Judged(gtest::Gtest),
+        Kind::Catch2 if is_judged => &judged::Judged(catch2::Catch2),
         Kind::Gtest => &gtest::Gtest,
         Kind::Catch2 => &catch2::Catch2,
         Kind::Pytest => &pytest::Pytest,

@@ -127,6 +127,8 @@ impl<'a> Follower<'a> for Follow<'a> {
         if let Some((ticket, output)) = self.running.take() {
             tracker.charge(ticket, ending, output, String::new());
         }
-        Finish { clean: self.done && *ending == Ending::Exit((tracker.failures > 0).into()), shared: false }
+        // A process whose cases were all skipped while they were collected has found no tests.
+        let codes: &[i32] = if tracker.failures > 0 { &[1] } else { &[0, NO_TESTS] };
+        Finish { clean: self.done && matches!(ending, Ending::Exit(code) if codes.contains(code)), shared: false }
     }
 }

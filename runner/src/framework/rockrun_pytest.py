@@ -22,6 +22,9 @@ WANTED: set[str] | None = set(json.loads(SELECTION.read_text())) if SELECTION.ex
 FILES = {name.partition("::")[0] for name in WANTED or ()}
 REPORTS: list[pytest.TestReport] = []
 
+# The folders, modules and classes that skipped themselves while they were collected, each with its reason.
+SKIPPED: dict[str, str] = {}
+
 
 def write(data: bytes) -> None:
     if os.getpid() == OWNER:
@@ -63,12 +66,41 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
         items[:] = [item for item in items if name_of(item.nodeid) in WANTED]
 
 
+def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str | None:
+    return report.longrepr[2] if isinstance(report.longrepr, tuple) else None
+
+
+def pytest_collectreport(report: pytest.CollectReport) -> None:
+    if report.skipped:
+        SKIPPED[name_of(report.nodeid) or "."] = skip_reason(report) or report.longreprtext
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     if WANTED is None:
-        with open(FOLDER / "list", "w") as out:
-            for item in session.items:
-                markers = sorted({marker.name for marker in item.iter_markers()} - {"parametrize"})
-                print(json.dumps([name_of(item.nodeid), markers]), file=out)
+        write_list(session)
+    elif SKIPPED:
+        report_skipped(WANTED - {name_of(item.nodeid) for item in session.items})
+
+
+def write_list(session: pytest.Session) -> None:
+    """As in pytest's own count, what skipped itself as a whole is one case."""
+    with open(FOLDER / "list", "w") as out:
+        for name in SKIPPED:
+            print(json.dumps([name, []]), file=out)
+        for item in session.items:
+            markers = sorted({marker.name for marker in item.iter_markers()} - {"parametrize"})
+            print(json.dumps([name_of(item.nodeid), markers]), file=out)
+
+
+def report_skipped(absent: set[str]) -> None:
+    """Reports those of the wanted cases that are, or lie in, something that skipped itself."""
+    for name in sorted(absent):
+        for skipped, reason in SKIPPED.items():
+            if name == skipped or name.startswith((f"{skipped}::", f"{skipped}/")):
+                mark({"start": name})
+                write(f"{reason}\n".encode(errors="replace"))
+                mark({"end": {"verdict": "skipped", "seconds": 0, "site": ""}})
+                break
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -93,8 +125,7 @@ def pytest_runtest_logstart(nodeid: str) -> None:
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
     REPORTS.append(report)
     if report.failed or report.skipped:
-        skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else None
-        text = skip or getattr(report, "wasxfail", None) or report.longreprtext
+        text = skip_reason(report) or getattr(report, "wasxfail", None) or report.longreprtext
         write(f"{text}\n".encode(errors="replace"))
 
 

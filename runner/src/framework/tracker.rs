@@ -14,9 +14,10 @@ use rockrun_policy::sdk::glob_matches;
 
 use super::{Finish, Flags};
 use crate::{
-    capture::{Capture, Log, Secrets},
+    capture::{Capture, Log},
     record::{Attempt, Detail, Event, Output, Problem, Verdict},
     sandbox::Ending,
+    secrets::Secrets,
 };
 
 /// What GPU runtimes print before they abort, and what to call it.

@@ -17,6 +17,9 @@ use super::{
 const NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
 const KFD: &str = "/dev/kfd";
 
+/// The id of a card that has none.
+const NO_ID: &str = "GPU-0000000000000000";
+
 /// The bit of `capability` that says that SRAM has ECC on.
 const SRAM_ECC: u64 = 0x0400_0000;
 
@@ -86,11 +89,25 @@ impl Vendor for Amd {
                 host.probed_nodes.push(render.clone());
                 unique_ids.push(format!("GPU-{:016x}", value("unique_id")));
                 let (nodes, selector) = (vec![PathBuf::from(KFD), render], devices.len().to_string());
-                devices.push(Device { gpu, nodes, links: Vec::new(), selector, vendor: self.clone() });
+                devices.push(Device {
+                    gpu,
+                    nodes,
+                    links: Vec::new(),
+                    selector,
+                    number: devices.len(),
+                    counted: 0,
+                    uuid: None,
+                    vendor: self.clone(),
+                });
             }
         }
         if devices.is_empty() || !host.can_open(KFD.as_ref()) {
             return;
+        }
+        for (device, id) in devices.iter_mut().zip(&unique_ids) {
+            let is_unique = id != NO_ID && unique_ids.iter().filter(|other| *other == id).count() == 1;
+            device.counted = unique_ids.len();
+            device.uuid = is_unique.then(|| id.clone());
         }
         if let Some(list) = around.env.get("ROCR_VISIBLE_DEVICES") {
             // Partitions of one card share an id, and the runtime refuses an ambiguous one.

@@ -61,6 +61,9 @@ impl Vendor for Intel {
                     nodes: vec![node],
                     links: vec![link],
                     selector: cards.len().to_string(),
+                    number: cards.len(),
+                    counted: 0,
+                    uuid: None,
                     vendor: self.clone(),
                 },
                 tiles,
@@ -69,6 +72,7 @@ impl Vendor for Intel {
         let mask = around.env.get("ZE_AFFINITY_MASK").filter(|mask| !mask.is_empty());
         let composite = around.env.get("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode == "COMPOSITE");
         let mut first_tile = 0;
+        let counted = cards.len();
         for (card, (device, tiles)) in cards.into_iter().enumerate() {
             let lists = |word: String| mask.is_none_or(|mask| mask.split(',').any(|listed| listed.trim() == word));
             let allowed = |tile: usize| {
@@ -79,7 +83,7 @@ impl Vendor for Intel {
                 }
             };
             if (0..tiles).all(allowed) {
-                host.devices.push(device);
+                host.devices.push(Device { counted, ..device });
             } else {
                 host.obstruct(
                     format!("ZE_AFFINITY_MASK leaves out all or part of {}", device.gpu.id),

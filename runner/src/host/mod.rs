@@ -51,6 +51,11 @@ pub struct Device {
     pub(crate) links: Vec<(PathBuf, PathBuf)>,
     /// What picks it in its runtime's variable, when every node is visible.
     selector: String,
+    /// Its runtime's number for it when every node is visible, and how many GPUs the runtime then counts.
+    number: usize,
+    counted: usize,
+    /// Names it to its runtime whatever is visible, if it has such a name.
+    uuid: Option<String>,
     vendor: Arc<dyn Vendor>,
 }
 
@@ -78,6 +83,17 @@ pub struct Obstacle {
     pub fix: String,
 }
 
+/// See [`Host::limit_to`].
+pub(crate) struct GpuLimit {
+    pub variables: Vec<(&'static str, String)>,
+    /// CTest's resource id for each of the GPUs.
+    pub ids: Vec<String>,
+}
+
+fn is_numbered_in_order(devices: &[&Device]) -> bool {
+    devices.iter().enumerate().all(|(at, device)| device.number == at)
+}
+
 #[derive(Clone, Default)]
 pub struct Host {
     pub devices: Vec<Device>,
@@ -87,11 +103,12 @@ pub struct Host {
     pub(crate) probed_nodes: Vec<PathBuf>,
 }
 
-/// Runs `work`, giving up on it if it blocks in a driver.
-fn patiently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+/// Runs `work`, giving up on it if it blocks in a driver. The error completes "the driver …".
+fn patiently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
     let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || sender.send(work()));
-    receiver.recv_timeout(PATIENCE).ok()
+    let started = thread::Builder::new().spawn(move || sender.send(work()));
+    started.map_err(|why| format!("cannot be asked, for lack of a thread: {why}"))?;
+    receiver.recv_timeout(PATIENCE).map_err(|_| "does not answer".into())
 }
 
 impl Host {
@@ -106,9 +123,9 @@ impl Host {
                 next
             };
             match patiently(find) {
-                Some(next) => host = next,
-                None => host
-                    .obstruct("a GPU driver does not answer", "look in the kernel's log; the machine may need a reset"),
+                Ok(next) => host = next,
+                Err(why) => host
+                    .obstruct(format!("a GPU driver {why}"), "look in the kernel's log; the machine may need a reset"),
             }
         }
         host
@@ -163,7 +180,7 @@ impl Host {
             };
             device.nodes.iter().find_map(closed).or_else(|| device.vendor.fault(&root, &device))
         };
-        patiently(check).unwrap_or_else(|| Some("its driver does not answer".into()))
+        patiently(check).unwrap_or_else(|why| Some(format!("its driver {why}")))
     }
 
     /// Narrows the host to GPUs of one kind, so that one policy decision holds for all of them:
@@ -179,17 +196,36 @@ impl Host {
     pub fn gpus(&self) -> Vec<Gpu> {
         self.devices.iter().map(|device| device.gpu.clone()).collect()
     }
+
+    /// How a process that can see every GPU is kept to those at these positions.
+    pub(crate) fn limit_to(&self, positions: &[usize], gets_ids: bool) -> GpuLimit {
+        let own: Vec<&Device> = positions.iter().map(|&at| &self.devices[at]).collect();
+        let Some(first) = own.first() else {
+            let variables = vec![("ROCR_VISIBLE_DEVICES", String::new()), ("CUDA_VISIBLE_DEVICES", String::new())];
+            return GpuLimit { variables, ids: Vec::new() };
+        };
+        // A test may use its id as a position in the runtime's variable, or put it in that variable.
+        // A number serves both ways only if each listed GPU is at the position of its own number.
+        let mut listed = own.clone();
+        if gets_ids && !is_numbered_in_order(&own) && self.devices.len() == first.counted {
+            listed = self.devices.iter().collect();
+            listed.sort_by_key(|device| device.number);
+        }
+        let id = |device: &&Device| match &device.uuid {
+            Some(uuid) if !is_numbered_in_order(&listed) => uuid.clone(),
+            _ => device.number.to_string(),
+        };
+        let selectors: Vec<&str> = listed.iter().map(|device| device.selector.as_str()).collect();
+        GpuLimit {
+            variables: vec![(first.vendor.selection_variable(), selectors.join(","))],
+            ids: own.iter().map(id).collect(),
+        }
+    }
 }
 
 impl Device {
     pub(crate) fn defaults(&self) -> &'static [(&'static str, &'static str)] {
         self.vendor.defaults()
-    }
-
-    /// The variable that shows a runtime these devices alone.
-    pub(crate) fn selection(devices: &[&Device]) -> Option<(&'static str, String)> {
-        let selectors: Vec<&str> = devices.iter().map(|device| device.selector.as_str()).collect();
-        Some((devices.first()?.vendor.selection_variable(), selectors.join(",")))
     }
 }
 

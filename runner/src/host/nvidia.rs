@@ -82,13 +82,30 @@ impl Vendor for Nvidia {
             if selector.is_empty() || host.can_open(&node) {
                 host.probed_nodes.extend((!selector.is_empty()).then(|| node.clone()));
                 let nodes = shared.iter().cloned().chain([node]).collect();
-                devices.push(Device { gpu, nodes, links: Vec::new(), selector, vendor: self.clone() });
+                devices.push(Device {
+                    gpu,
+                    nodes,
+                    links: Vec::new(),
+                    uuid: Some(selector.clone()),
+                    selector,
+                    number: 0,
+                    counted: 0,
+                    vendor: self.clone(),
+                });
             }
         }
+        // CUDA counts from the fastest, and among equals by bus.
+        let mut fastest_first: Vec<usize> = (0..devices.len()).collect();
+        if broken.is_empty() {
+            fastest_first.sort_by_key(|&at| std::cmp::Reverse(devices[at].gpu.arch[3..].parse::<u32>().unwrap_or(0)));
+        }
+        for (number, &at) in fastest_first.iter().enumerate() {
+            devices[at].number = number;
+            devices[at].counted = fastest_first.len();
+        }
         if let Some(list) = around.env.get("CUDA_VISIBLE_DEVICES") {
-            if broken.is_empty() && around.env.get("CUDA_DEVICE_ORDER").is_none_or(|order| order != "PCI_BUS_ID") {
-                // CUDA counts from the fastest, and among equals by bus.
-                devices.sort_by_key(|device| std::cmp::Reverse(device.gpu.arch[3..].parse::<u32>().unwrap_or(0)));
+            if around.env.get("CUDA_DEVICE_ORDER").is_none_or(|order| order != "PCI_BUS_ID") {
+                devices.sort_by_key(|device| device.number);
             }
             let uuids: Vec<String> = devices.iter().map(|device| device.selector.clone()).collect();
             let named = |word: &str| uuids.iter().position(|uuid| word.len() > 4 && uuid.starts_with(word));

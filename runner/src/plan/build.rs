@@ -4,7 +4,8 @@ use std::{thread, time::Duration};
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
-use rockrun_policy::sdk::arch_matches;
+use rockrun_bundler::Bundle;
+use rockrun_policy::{Policy, sdk::arch_matches};
 
 use super::{Order, Plan, PlannedSuite, Selection, gather::Builder, select::Selector, shard};
 use crate::{
@@ -12,6 +13,7 @@ use crate::{
     discover::Discovered,
     host::Gpu,
     record::{Record, Shard},
+    secrets::Secrets,
 };
 
 /// The most cases in a plan, rounds counted.
@@ -36,11 +38,61 @@ pub struct PlanOptions<'a> {
 
 pub struct Planned {
     pub plan: Plan,
-    /// Suites that could not be listed: position, message and output.
-    pub problems: Vec<(u32, String, Vec<u8>)>,
+    pub problems: Vec<Unlisted>,
     pub notes: Vec<String>,
     pub(crate) order: Order,
     pub(crate) discovered: HashMap<u32, Discovered>,
+    pub(crate) decider: Decider,
+}
+
+/// A suite that could not be listed, or whose filters leave it nothing to run.
+pub struct Unlisted {
+    pub suite: u32,
+    pub message: String,
+    pub printed: Vec<u8>,
+}
+
+/// The policy, and the GPUs that it is told of.
+pub(crate) struct Decider {
+    policy: Policy,
+    gpus: Vec<Gpu>,
+}
+
+impl Decider {
+    /// A plan of one suite alone, from a new listing.
+    pub fn plan_suite(
+        &self,
+        session: &Session,
+        options: &PlanOptions,
+        at: u32,
+        found: &Discovered,
+    ) -> Result<Result<Plan, Unlisted>> {
+        if let Some((message, printed)) = found.failure.clone() {
+            return Ok(Err(Unlisted { suite: at, message, printed }));
+        }
+        let bundle = &session.bundle;
+        let selector = Selector::new(options.selection, bundle, options.arch.or(self.gpus.first().map(Gpu::target)))?;
+        let mut builder = Builder::new(options, selector, bundle, &session.secrets);
+        if let Some(message) = builder.add(at, &bundle.suites[at as usize], &found.listing, false)? {
+            return Ok(Err(Unlisted { suite: at, message, printed: Vec::new() }));
+        }
+        builder.decide(session, &self.policy, &self.gpus)?;
+        for case in &mut builder.plan.cases {
+            case.shard = options.shard.index;
+        }
+        Ok(Ok(builder.plan))
+    }
+}
+
+impl<'a> Builder<'a> {
+    fn new(options: &'a PlanOptions<'a>, selector: Selector<'a>, bundle: &Bundle, secrets: &'a Secrets) -> Self {
+        let suites = bundle.suites.iter().map(|suite| {
+            let is_fixture = !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
+            PlannedSuite { name: suite.name.clone(), rounds: if is_fixture { 1 } else { options.repeat } }
+        });
+        let plan = Plan { suites: suites.collect(), ..Plan::default() };
+        Self { options, selector, plan, traits: IndexSet::new(), notes: Vec::new(), secrets }
+    }
 }
 
 impl<'a> PlanOptions<'a> {
@@ -88,37 +140,33 @@ impl Session<'_> {
             (compiling.join().unwrap(), discovered)
         });
         let (policy, mut discovered) = (policy?, discovered?);
-        let suites = bundle.suites.iter().map(|suite| {
-            let is_fixture = !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
-            PlannedSuite { name: suite.name.clone(), rounds: if is_fixture { 1 } else { options.repeat } }
-        });
-        let plan = Plan { suites: suites.collect(), ..Plan::default() };
-        let mut builder = Builder { options, selector, plan, traits: IndexSet::new(), notes: Vec::new() };
+        let secrets = self.secrets.clone();
+        let mut builder = Builder::new(options, selector, &bundle, &secrets);
+        let mut order = Order::new(&bundle.suites);
         let (mut problems, mut chosen) = (Vec::new(), vec![false; bundle.suites.len()]);
         let mut standbys = Vec::new();
         for &at in &candidates {
+            let suite = &bundle.suites[at as usize];
             let found = discovered.get_mut(&at).expect("every candidate was listed");
             let before = builder.plan.cases.len();
-            match found.failure.take() {
-                Some((message, output)) => match builder.standbys(&bundle.suites[at as usize]) {
-                    Some(own) => {
-                        builder.notes.push(format!(
-                            "{} runs whole, as under ctest, since {}",
-                            bundle.suites[at as usize].name,
-                            message.replace("cannot list", "it cannot list")
-                        ));
-                        standbys.extend(own);
-                    }
-                    None => problems.push((at, message, output)),
-                },
-                None => problems.extend(
-                    builder
-                        .add(at, &bundle.suites[at as usize], &found.listing, false)?
-                        .map(|message| (at, message, Vec::new())),
-                ),
+            let trouble = match (found.failure.take(), builder.standbys(suite)) {
+                (Some((message, _)), Some(own)) => {
+                    let why = message.replace("cannot list", "it cannot list");
+                    builder.notes.push(format!("{} runs whole, as under ctest, since {why}", suite.name));
+                    standbys.extend(own);
+                    None
+                }
+                (Some(failure), None) => Some(failure),
+                (None, _) => builder.add(at, suite, &found.listing, false)?.map(|message| (message, Vec::new())),
+            };
+            let may_change = order.may_change_cases(at, &bundle.suites);
+            match trouble {
+                Some(_) if may_change && builder.add_stand_in(at, suite)? => *found = Discovered::default(),
+                Some((message, printed)) => problems.push(Unlisted { suite: at, message, printed }),
+                None if may_change => {}
+                None => found.forget_unless_needed(&secrets),
             }
             chosen[at as usize] = builder.plan.cases.len() > before;
-            found.forget_unless_needed();
         }
         discovered.extend(self.discover(&standbys, options.seed, None)?);
         for &at in &standbys {
@@ -126,7 +174,6 @@ impl Session<'_> {
             builder.add(at, &bundle.suites[at as usize], &discovered[&at].listing, false)?;
             chosen[at as usize] = builder.plan.cases.len() > before;
         }
-        let mut order = Order::new(&bundle.suites);
         let mut fixtures: Vec<u32> = candidates
             .iter()
             .chain(&standbys)
@@ -153,6 +200,6 @@ impl Session<'_> {
         if options.shard.total > 1 {
             shard::assign(&mut plan, &order, options.shard.total, options.timings);
         }
-        Ok(Planned { plan, problems, notes, order, discovered })
+        Ok(Planned { plan, problems, notes, order, discovered, decider: Decider { policy, gpus } })
     }
 }

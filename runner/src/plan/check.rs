@@ -48,7 +48,7 @@ pub fn check_policy(
     let everything = Selection::default();
     session.remember_listings();
     let planned = session.plan(&PlanOptions { cases_from, ..PlanOptions::new(&everything) })?;
-    if let Some((suite, message, _)) = planned.problems.first() {
+    if let Some(super::Unlisted { suite, message, .. }) = planned.problems.first() {
         let error = Error::cannot_run(format!("{}: {message}", bundle.suites[*suite as usize].name));
         return Err(error.hint("use --cases-from with a run from a host that can list it"));
     }

@@ -1,15 +1,16 @@
 //! Gathers the selected cases of each suite.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use rockrun_bundler::{Entry, Kind, Suite};
 
-use super::{Plan, PlanOptions, PlannedCase, entries::Coverage, select::Selector};
+use super::{Plan, PlanOptions, entries::Coverage, select::Selector};
 use crate::{
-    Error, Result,
+    Result,
     framework::{Flags, Listing},
+    secrets::Secrets,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -30,6 +31,7 @@ pub(super) struct Builder<'a> {
     pub plan: Plan,
     pub traits: IndexSet<Traits>,
     pub notes: Vec<String>,
+    pub secrets: &'a Secrets,
 }
 
 impl Builder<'_> {
@@ -46,7 +48,9 @@ impl Builder<'_> {
         let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
         let coverage = Coverage::new(entries);
         let first_tags = self.plan.tag_sets.len() as u32;
-        self.plan.tag_sets.extend(listing.tag_sets.iter().cloned());
+        for tags in &listing.tag_sets {
+            self.plan.tag_sets.push(tags.iter().map(|tag| self.secrets.conceal(tag).into_owned()).collect());
+        }
         let (mut used, mut covering) = (vec![false; entries.len()], Vec::new());
         // Cases with the same entries, tags and flags fare alike: their traits, the text for `-k`, and whether `-R` is theirs to pass.
         let mut alike = HashMap::<Vec<usize>, Option<(u32, String, bool)>>::default();
@@ -75,24 +79,12 @@ impl Builder<'_> {
                 alike.insert(covering.clone(), fate);
             }
             let Some((traits, around, unnamed)) = &alike[&covering] else { continue };
+            let name = self.secrets.conceal(case.name);
             if brought
-                || ((!unnamed || self.selector.admits_name(case.name))
-                    && self.selector.admits_keyword(around, case.name))
+                || ((!unnamed || self.selector.admits_name(&name)) && self.selector.admits_keyword(around, &name))
             {
-                let too_long = || Error::cannot_run("the cases' names take more than 2 GiB");
-                let name_start =
-                    u32::try_from(self.plan.names.len()).ok().filter(|&len| len < 1 << 31).ok_or_else(too_long)?;
-                self.plan.names.push_str(case.name);
-                let (name_len, tags) = (case.name.len() as u32, first_tags + case.tags);
-                self.plan.cases.push(PlannedCase {
-                    name_len,
-                    name_start,
-                    suite: at,
-                    decision: *traits,
-                    tags,
-                    shard: 0,
-                    flags: case.flags,
-                });
+                let flags = case.flags.with(Flags::CONCEALED, matches!(name, Cow::Owned(_)));
+                self.plan.push(&name, at, *traits, first_tags + case.tags, flags)?;
             }
         }
         if self.options.cases_from.is_some() {
@@ -117,6 +109,20 @@ impl Builder<'_> {
                 .map(|name| format!("{} entries of {} match no case, such as {name}", empty.len(), suite.name)),
         );
         Ok(None)
+    }
+
+    /// Adds one case that stands for those that the suite will have once the tests that it waits for have run.
+    /// False if the selection rules that out.
+    pub fn add_stand_in(&mut self, at: u32, suite: &Suite) -> Result<bool> {
+        if !self.selector.admits_keyword("", &suite.name) {
+            return Ok(false);
+        }
+        let traits = Traits { suite: at, labels: suite.labels.clone(), timeout: DEFAULT_TIMEOUT, disabled: None };
+        let traits = self.traits.insert_full(traits).0 as u32;
+        self.plan.tag_sets.push(Vec::new());
+        self.plan.push(&suite.name, at, traits, self.plan.tag_sets.len() as u32 - 1, Flags::default())?;
+        self.notes.push(format!("{} shows its cases only after the tests that it waits for", suite.name));
+        Ok(true)
     }
 
     fn traits_of(&self, at: u32, suite: &Suite, entries: &[&Entry], tags: &[String], flags: Flags) -> Traits {

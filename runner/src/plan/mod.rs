@@ -1,4 +1,4 @@
-//! Which cases run, and how. A plan is fixed before the first test starts, and stored with the run.
+//! Which cases run, and how. A plan is made before the first test starts, and stored with the run.
 
 mod build;
 mod check;
@@ -15,14 +15,18 @@ use std::time::Duration;
 use rockrun_policy::sdk::{Action, Ruling};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::order::Order;
+pub(crate) use self::{build::Decider, order::Order};
 pub use self::{
-    build::{PlanOptions, Planned},
+    build::{PlanOptions, Planned, Unlisted},
     check::{Anywhere, Finding, check_policy},
     expression::Expression,
     select::Selection,
 };
-use crate::framework::{Flags, Member};
+use crate::{
+    Error, Result,
+    framework::{Flags, Member},
+    record::{Status, Verdict},
+};
 
 /// Marks a case that is in a plan only to keep its batch whole.
 pub(crate) const NO_SHARD: u32 = u32::MAX;
@@ -98,11 +102,64 @@ impl Plan {
 
     /// The cases that a shard runs.
     pub fn runnable(&self, shard: u32) -> impl Iterator<Item = u32> + '_ {
-        self.ids().filter(move |&id| self.cases[id as usize].shard == shard && !self.decision(id).excluded)
+        self.ids().filter(move |&id| {
+            let case = &self.cases[id as usize];
+            case.shard == shard && !case.flags.has(Flags::GONE) && !self.decision(id).excluded
+        })
     }
 
     pub(crate) fn member(&self, id: u32) -> Member<'_> {
         Member { id, name: self.name(id), flags: self.cases[id as usize].flags, timeout: self.decision(id).timeout }
+    }
+
+    /// Adds a case to the first shard, and returns its number.
+    pub(crate) fn push(&mut self, name: &str, suite: u32, decision: u32, tags: u32, flags: Flags) -> Result<u32> {
+        if self.names.len() + name.len() >= 1 << 31 {
+            return Err(Error::cannot_run("the cases' names take more than 2 GiB"));
+        }
+        let name_start = self.names.len() as u32;
+        self.names.push_str(name);
+        self.cases.push(PlannedCase {
+            name_len: name.len() as u32,
+            name_start,
+            suite,
+            decision,
+            tags,
+            shard: 0,
+            flags,
+        });
+        Ok(self.cases.len() as u32 - 1)
+    }
+
+    /// Adds a case that another plan found after fixtures had run.
+    pub(crate) fn adopt(&mut self, other: &Self, id: u32) -> Result<u32> {
+        let case = other.cases[id as usize];
+        let decision = position_or_push(&mut self.decisions, other.decision(id));
+        let tags = position_or_push(&mut self.tag_sets, &other.tag_sets[case.tags as usize]);
+        let own = self.push(other.name(id), case.suite, decision, tags, case.flags.with(Flags::ADDED, true))?;
+        self.cases[own as usize].shard = case.shard;
+        Ok(own)
+    }
+
+    pub(crate) fn mark_gone(&mut self, id: u32) {
+        let case = &mut self.cases[id as usize];
+        case.flags = case.flags.with(Flags::GONE, true);
+    }
+
+    /// Gives `suite` the cases that `fresh` has, which are all of that suite. No case changes its number.
+    pub(crate) fn revised(&self, suite: u32, fresh: &Self) -> Result<Self> {
+        let own = self.ids().filter(|&id| self.cases[id as usize].suite == suite);
+        let mut unmatched: foldhash::HashMap<&str, u32> = own.map(|id| (self.name(id), id)).collect();
+        let mut revised = self.clone();
+        for id in fresh.ids() {
+            if unmatched.remove(fresh.name(id)).is_none() {
+                revised.adopt(fresh, id)?;
+            }
+        }
+        for id in unmatched.into_values() {
+            revised.mark_gone(id);
+        }
+        Ok(revised)
     }
 
     /// Checks a stored plan's references.
@@ -118,7 +175,24 @@ impl Plan {
     }
 }
 
+fn position_or_push<T: PartialEq + Clone>(list: &mut Vec<T>, item: &T) -> u32 {
+    // What was pushed last is the likeliest.
+    let at = list.iter().rposition(|known| known == item).unwrap_or_else(|| {
+        list.push(item.clone());
+        list.len() - 1
+    });
+    at as u32
+}
+
 impl Decision {
+    /// How many retries a case with this verdict deserves; `None` if the verdict is as expected.
+    pub(crate) fn retries_after(&self, verdict: Verdict) -> Option<u32> {
+        match verdict {
+            _ if !Status::of_verdict(verdict, self).is_failure() => None,
+            Verdict::Passed => Some(0),
+            _ => Some(self.retries),
+        }
+    }
     pub fn actions(&self) -> impl DoubleEndedIterator<Item = &Action> {
         self.rulings.iter().map(|ruling| &ruling.action)
     }

@@ -1,7 +1,7 @@
 //! What fixtures and dependencies mean for the order of suites.
 
 use foldhash::HashMap;
-use rockrun_bundler::Suite;
+use rockrun_bundler::{Kind, Suite};
 
 use crate::{Error, Result};
 
@@ -54,6 +54,13 @@ impl Order {
         }
         order.workspace = order.components();
         order
+    }
+
+    /// Whether tests that run before this suite may change which cases it has.
+    pub fn may_change_cases(&self, at: u32, suites: &[Suite]) -> bool {
+        // The test that describes resources comes before all others, and makes nothing else.
+        let makes_files = |other: &u32| suites[*other as usize].schedule.resource_file.is_none();
+        suites[at as usize].kind != Kind::Command && self.after[at as usize].iter().any(makes_files)
     }
 
     fn components(&self) -> Vec<Option<u32>> {

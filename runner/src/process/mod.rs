@@ -38,6 +38,8 @@ pub(crate) struct Job<'a> {
     pub process: u32,
     pub members: &'a [Member<'a>],
     pub launch: &'a Launch,
+    /// The launch as the run stores it.
+    pub stored_launch: &'a Launch,
     pub placement: Placement<'a>,
     pub log: &'a Log,
     /// Asked every tick.
@@ -95,7 +97,7 @@ pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
     let _ = rustix::pipe::fcntl_setpipe_size(&reader, PIPE_SIZE);
     let fifo = (job.launch.channel == Channel::Fifo).then(|| job.placement.folder.fifo()).transpose()?;
     let mut launch = Vec::new();
-    codec::append(&mut launch, job.launch);
+    codec::append(&mut launch, job.stored_launch);
     (job.emit)(vec![Event::Launched { process: job.process, launch: job.log.append(&launch)? }]);
     drop(launch);
     let began = Instant::now();
@@ -103,7 +105,7 @@ pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
     let mut sources = Sources::new(&mut child, Some(reader.into()), fifo);
 
     let mut tracker = Tracker::new(job.members, (job.placement.suite, job.process), job.log, &session.secrets);
-    let mut follower = framework::of(suite.kind).follower(suite);
+    let mut follower = framework::of(suite).follower(suite);
     let (mut buffer, mut rounds, mut signalled) = (vec![0; 256 << 10], 0u32, None);
     let ending = loop {
         let ended = ready(&sources.descriptors(&child), TICK);

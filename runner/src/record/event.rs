@@ -57,7 +57,7 @@ pub enum Event {
         process: u32,
         end: End,
     },
-    /// A GPU went bad. What `voided` came to in this process does not count, nor do its problems.
+    /// A GPU went bad. What `voided` came to in this process does not count.
     DeviceLost {
         process: u32,
         device: String,
@@ -189,6 +189,28 @@ pub enum Channel {
     None,
     Fifo,
     Socket,
+}
+
+impl Header {
+    /// Of a whole run that starts now, with no options.
+    pub fn new(bundle: Digest, bundle_name: String, host: HostFacts) -> Self {
+        Self {
+            bundle,
+            bundle_name,
+            seed: 0,
+            started: rockrun_registry::now(),
+            host,
+            selection: String::new(),
+            shard: Shard::WHOLE,
+            group: None,
+            allow_flaky: false,
+            mounts: Vec::new(),
+            network: false,
+            replay_of: None,
+            patch: None,
+            altered: Vec::new(),
+        }
+    }
 }
 
 impl Verdict {

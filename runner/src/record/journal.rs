@@ -2,24 +2,21 @@
 
 use std::{
     fs::{self, File},
-    io::Write,
-    path::{Path, PathBuf},
+    io::{self, Read},
+    os::unix::fs::FileExt,
+    path::Path,
     sync::Arc,
 };
 
-use bstr::ByteSlice;
 use rockrun_registry::{
-    self as registry, Context, Digest, Scanned, Scratch, Silent, Store, Tree,
+    self as registry, Context, Digest, Fetcher, Scanned, Scratch, Silent, Store, Tree,
     codec::{self, Format},
-    reclaim, scan,
+    remote::Remote,
+    remove_folder, scan,
 };
 
-use super::{Event, Header, Record, Run};
-use crate::{
-    Result,
-    capture::{Log, Secrets},
-    plan::Plan,
-};
+use super::{Event, Header, KeptFiles, Record, Run};
+use crate::{Result, capture::Log, plan::Plan};
 
 const JOURNAL: Format = Format { kind: *b"jrnl", version: 1 };
 const PLAN: Format = Format { kind: *b"plan", version: 1 };
@@ -27,69 +24,105 @@ const PLAN: Format = Format { kind: *b"plan", version: 1 };
 /// The store's folder for runs in progress.
 const ACTIVE: &str = "active";
 
-/// Kept files that lie deeper than this, or have longer paths, are left out.
-const MAX_DEPTH: usize = 64;
-const MAX_PATH: usize = 2048;
-
 pub(crate) struct Journal {
     pub record: Record,
     pub log: Arc<Log>,
+    pub kept_files: Arc<KeptFiles>,
     file: File,
+    /// How much of the file is sound, and the events that a full disk has kept from following that.
+    written: u64,
+    unwritten: Vec<u8>,
     scratch: Scratch,
+}
+
+/// A run that has ended. If it could not be stored, a later command tries again.
+pub struct Concluded {
+    pub record: Record,
+    pub digest: Result<Digest>,
 }
 
 impl Journal {
     pub fn create(store: &Store, header: Header, plan: Arc<Plan>) -> Result<Self> {
         let scratch = store.scratch(ACTIVE)?;
-        let folder = scratch.path().to_owned();
+        let folder = scratch.path();
+        let mut start = JOURNAL.header();
+        codec::append(&mut start, &header);
         let create = || {
-            ["output", "unmasked"].iter().try_for_each(|name| fs::create_dir(folder.join(name)))?;
+            fs::create_dir(folder.join("unmasked"))?;
             fs::write(folder.join("plan"), PLAN.seal(&*plan))?;
             let log = File::options().read(true).write(true).create_new(true).open(folder.join("log"))?;
-            let mut start = JOURNAL.header();
-            codec::append(&mut start, &header);
-            let mut file = File::create_new(folder.join("journal"))?;
-            file.write_all(&start)?;
-            std::io::Result::Ok((file, log.try_clone()?, log))
+            fs::write(folder.join("journal"), &start)?;
+            io::Result::Ok(log)
         };
-        let (file, reader, log) = create().doing(|| format!("write the run in {}", folder.display()))?;
-        Ok(Self { record: Record::new(plan, header, reader, folder), log: Arc::new(Log::new(log)), file, scratch })
+        let log = create().doing(|| writing(folder))?;
+        Self::of(Record::new(plan, header, log), start.len(), scratch)
     }
 
-    pub fn write(&mut self, events: Vec<Event>) -> Result<()> {
-        let mut bytes = Vec::new();
+    fn of(record: Record, written: usize, scratch: Scratch) -> Result<Self> {
+        let folder = scratch.path();
+        let file = File::options().write(true).open(folder.join("journal")).doing(|| writing(folder))?;
+        let log = record.parts[0].log.try_clone().doing(|| writing(folder))?;
+        Ok(Self {
+            record,
+            log: Arc::new(Log::new(log)),
+            kept_files: Arc::new(KeptFiles::new(folder)),
+            file,
+            written: written as u64,
+            unwritten: Vec::new(),
+            scratch,
+        })
+    }
+
+    /// The record gets the events even if the disk does not.
+    pub fn write(&mut self, events: Vec<Event>) -> Result<(), registry::Error> {
         for event in events {
-            codec::append(&mut bytes, &event);
+            codec::append(&mut self.unwritten, &event);
             self.record.apply(event).expect("a run's own events are consistent");
         }
-        Ok(self.file.write_all(&bytes).doing(|| format!("write the run in {}", self.scratch.path().display()))?)
+        self.file.write_all_at(&self.unwritten, self.written).doing(|| writing(self.scratch.path()))?;
+        self.written += self.unwritten.len() as u64;
+        self.unwritten.clear();
+        Ok(())
     }
 
-    /// The folder that a process sees as `ROCKRUN_OUTPUT`.
-    pub fn output_folder(&self, process: u32) -> PathBuf {
-        self.scratch.path().join(format!("unmasked/{process}"))
+    /// Takes a plan that has all cases of the present one, under the same numbers.
+    pub fn replace_plan(&mut self, plan: Plan) -> Result<()> {
+        let folder = self.scratch.path();
+        let draft = folder.join("unmasked/plan");
+        fs::write(&draft, PLAN.seal(&plan))
+            .and_then(|()| fs::rename(draft, folder.join("plan")))
+            .doing(|| writing(folder))?;
+        self.record.plan = Arc::new(plan);
+        Ok(())
     }
 
-    /// Makes a finished process's files part of the run, with secrets masked. Only regular files are
-    /// kept: a symlink would lead whoever exports them to a file of their own.
-    pub fn keep_files(folder: &Path, secrets: &Secrets) -> Result<()> {
-        if fs::remove_dir(folder).is_ok() {
-            return Ok(());
+    /// Stores the run. If the disk is full, its kept files give way to its results.
+    pub fn finish(mut self, store: &Store) -> Concluded {
+        let mut digest = self.store(store);
+        let output = self.scratch.path().join("output");
+        if digest.as_ref().is_err_and(registry::Error::is_lack_of_space) && output.exists() {
+            let note = Event::Note("the kept files are lost, since the local store has no room for them".into());
+            digest = remove_folder(&output).and_then(|()| self.write(vec![note])).and_then(|()| self.store(store));
         }
-        reclaim(folder);
-        let keeping = || format!("keep the files in {}", folder.display());
-        for (_, item) in scan(folder, &storable)? {
-            if let Scanned::File(file) = item {
-                secrets.mask_file(&file.location()).doing(keeping)?;
-            }
+        if digest.is_ok() {
+            // Storing has synced the run. If this fails, a later command stores the same run again.
+            let _ = self.scratch.remove();
         }
-        let kept = folder.with_file_name("../output").join(folder.file_name().unwrap_or_default());
-        Ok(fs::rename(folder, kept).doing(keeping)?)
+        Concluded { record: self.record, digest: digest.map_err(Into::into) }
     }
 
-    /// Stores the run.
-    pub fn finish(self, store: &Store) -> Result<(Digest, Record)> {
-        store_run(store, self.record, self.scratch)
+    fn store(&mut self, store: &Store) -> Result<Digest, registry::Error> {
+        remove_folder(&self.scratch.path().join("unmasked"))?;
+        self.write(Vec::new())?;
+        let folder = self.scratch.path();
+        self.file.set_len(self.written).doing(|| writing(folder))?;
+        let _not_collected = store.registry().hold()?;
+        let mut files = scan(folder, &|_| true)?.into_iter().filter(|(_, item)| matches!(item, Scanned::File(_)));
+        let stored =
+            store.write_tree(None, &Silent, |writer| files.try_for_each(|(path, item)| writer.scanned(path, item)))?;
+        store.claim(stored.0)?;
+        self.record.parts[0].files = Some(stored);
+        Run::store(store, &self.record)
     }
 
     pub fn discard(self) -> Result<()> {
@@ -97,62 +130,90 @@ impl Journal {
     }
 }
 
-fn storable(path: &[u8]) -> bool {
-    path.len() <= MAX_PATH && path.split_str("/").count() <= MAX_DEPTH
+fn writing(folder: &Path) -> String {
+    format!("write the run in {}", folder.display())
 }
 
-fn store_run(store: &Store, mut record: Record, scratch: Scratch) -> Result<(Digest, Record)> {
-    let _not_collected = registry::remote::Remote::hold(store.registry())?;
-    let found =
-        scan(scratch.path(), &|path| path != b"unmasked" && storable(path.splitn_str(3, "/").last().unwrap_or(path)))?;
-    let mut files = found.into_iter().filter(|(_, item)| matches!(item, Scanned::File(_)));
-    let stored =
-        store.write_tree(None, &Silent, |writer| files.try_for_each(|(path, item)| writer.scanned(path, item)))?;
-    store.claim(stored.0)?;
-    record.parts[0].files = Some(stored);
-    let digest = Run::store(store, &record)?;
-    scratch.remove()?;
-    Ok((digest, record))
+/// Reads one part of a run, and says how many bytes of its journal are sound: it may end in the middle of an event.
+fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<(Record, usize)> {
+    let read = |name: &str| {
+        let mut bytes = Vec::new();
+        open(name)?.read_to_end(&mut bytes).doing(|| format!("read the {name} of {what}"))?;
+        registry::Result::Ok(bytes)
+    };
+    let plan: Plan = PLAN.unseal(&read("plan")?, what)?;
+    plan.validate().map_err(|why| registry::Error::corrupt(what, why))?;
+    let journal = read("journal")?;
+    let mut rest = JOURNAL.expect(&journal, what)?;
+    let mut record = Record::new(Arc::new(plan), codec::take(&mut rest, what)?, open("log")?);
+    while let Ok(event) = codec::take(&mut rest, what) {
+        record.apply(event).ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
+    }
+    record.settle();
+    Ok((record, journal.len() - rest.len()))
 }
 
-/// Reads one part of a run from the folder that holds its files. A journal may end in the middle of an event.
-pub(super) fn read(folder: &Path, files: Option<(Digest, Tree)>) -> Result<Record> {
-    let what =
-        files.as_ref().map_or_else(|| folder.display().to_string(), |(digest, _)| format!("the run's tree {digest}"));
-    if files.as_ref().is_some_and(|(_, tree)| tree.entries().iter().any(|entry| entry.file().is_none())) {
+/// Reads a stored part of a run. Its kept files are not fetched.
+pub(super) fn read_stored(fetcher: &Fetcher, digest: Digest) -> Result<Record> {
+    let what = format!("the run's tree {digest}");
+    let tree: Tree = fetcher.get(digest)?;
+    if tree.entries().iter().any(|entry| entry.file().is_none()) {
         return Err(registry::Error::corrupt(what, "it holds more than files").into());
     }
-    let read = |name: &str| fs::read(folder.join(name)).doing(|| format!("read the {name} of {what}"));
-    let plan: Plan = PLAN.unseal(&read("plan")?, &what)?;
-    plan.validate().map_err(|why| registry::Error::corrupt(&what, why))?;
-    let journal = read("journal")?;
-    let mut rest = JOURNAL.expect(&journal, &what)?;
-    let log = File::open(folder.join("log")).doing(|| format!("read the log of {what}"))?;
-    let mut record = Record::new(Arc::new(plan), codec::take(&mut rest, &what)?, log, folder.to_owned());
-    while let Ok(event) = codec::take(&mut rest, &what) {
-        record.apply(event).ok_or_else(|| registry::Error::corrupt(&what, "an event refers to nothing"))?;
-    }
-    record.parts[0].files = files;
-    record.settle();
+    let file = |name: &str| tree.entries()[tree.position(name.as_bytes())?].file();
+    let fetched = fetcher.files(digest, ["plan", "journal", "log"].into_iter().filter_map(file))?;
+    let open = |name: &str| match file(name) {
+        Some(file) => fetched.open(file),
+        None => Err(registry::Error::corrupt(&what, format!("it has no {name}"))),
+    };
+    let (mut record, _) = read(&what, open)?;
+    record.parts[0].files = Some((digest, tree));
     Ok(record)
 }
 
-/// Stores the runs whose rockrun was killed, and clears away what dead processes left.
-pub fn recover(store: &Store) -> Result<Vec<Digest>> {
-    let mut recovered = Vec::new();
+/// Stores the runs whose rockrun was killed, and clears away what dead processes left. Trouble with one stops no other.
+pub fn recover(store: &Store) -> Result<Vec<Result<Digest>>> {
+    let mut outcomes = Vec::new();
     for scratch in store.abandoned("tmp")? {
-        scratch.remove()?;
-    }
-    for scratch in store.abandoned(ACTIVE)? {
-        match read(scratch.path(), None) {
-            Ok(record) => recovered.push(store_run(store, record, scratch)?.0),
-            // It died before its first result.
-            Err(_) if fs::metadata(scratch.path().join("journal")).map_or(true, |journal| journal.len() == 0) => {
-                scratch.remove()?
-            }
-            // Perhaps a later rockrun wrote it, and can read it.
-            Err(_) => {}
+        if let Err(why) = scratch.remove() {
+            outcomes.push(Err(why.into()));
         }
     }
-    Ok(recovered)
+    for scratch in store.abandoned_or(ACTIVE, has_journal)? {
+        outcomes.extend(recover_run(store, scratch).transpose());
+    }
+    Ok(outcomes)
+}
+
+fn has_journal(folder: &Path) -> bool {
+    let mut start = [0; 16];
+    let read = File::open(folder.join("journal")).and_then(|mut file| file.read_exact(&mut start));
+    read.is_ok() && Format::read(&start, "").is_ok_and(|(format, _)| format.kind == JOURNAL.kind)
+}
+
+fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
+    let folder = scratch.path().to_owned();
+    if fs::metadata(folder.join("journal")).map_or(true, |journal| journal.len() == 0) {
+        // It died before its first result.
+        scratch.remove()?;
+        return Ok(None);
+    }
+    let open = |name: &str| match File::open(folder.join(name)) {
+        Err(why) if why.kind() == io::ErrorKind::NotFound => {
+            Err(registry::Error::corrupt("a killed run", format!("it has no {name}")))
+        }
+        other => other.doing(|| format!("read the run in {}", folder.display())),
+    };
+    match read("a killed run", open) {
+        Ok((record, written)) => Journal::of(record, written, scratch)?.finish(store).digest.map(Some),
+        Err(damage @ registry::Error::Corrupt { .. }) => {
+            // What a test was still writing may hold a secret.
+            remove_folder(&folder.join("unmasked"))?;
+            store.registry().set_aside(&folder, &damage)?;
+            Ok(None)
+        }
+        // A later rockrun wrote it, and will store it.
+        Err(registry::Error::TooNew { .. }) => Ok(None),
+        Err(why) => Err(why.into()),
+    }
 }

@@ -5,65 +5,78 @@ use std::{collections::BTreeSet, sync::Arc};
 use foldhash::HashMap;
 use rockrun_registry::{Area, Digest, Fetcher, Tag};
 
-use super::{Header, Record, Run};
-use crate::{Error, Result, error::some_of, plan::Plan};
+use super::{Header, Record, Run, Shard};
+use crate::{Error, Result, error::some_of, framework::Flags, plan::Plan};
 
-/// Adds shards to the record of the first.
-pub(super) struct Joiner {
-    plan: Arc<Plan>,
+fn label(plan: &Plan, id: u32) -> String {
+    format!("{} {}", plan.suite(id).name, plan.name(id))
 }
 
-impl Joiner {
-    pub fn new(plan: Arc<Plan>) -> Self {
-        Self { plan }
+/// For each case of `other`, its number in `plan`, if it is there. Hosts may list cases in different orders.
+fn match_cases(plan: &Plan, other: &Plan, [first, second]: [Shard; 2]) -> Result<Vec<Option<u32>>> {
+    if plan == other {
+        return Ok(plan.ids().map(Some).collect());
     }
+    let mut unmatched: HashMap<(u32, &str), u32> =
+        plan.ids().map(|id| ((plan.cases[id as usize].suite, plan.name(id)), id)).collect();
+    let treatment = |plan: &Plan, id: u32| {
+        let decision = plan.decision(id);
+        (plan.cases[id as usize].shard, decision.excluded, decision.known_failure(), decision.allows_flaky())
+    };
+    // Only the shard that ran a suite's fixtures knows the cases that those made.
+    let is_added = |plan: &Plan, id: u32| plan.cases[id as usize].flags.has(Flags::ADDED);
+    let mut numbers = Vec::new();
+    let mut only_in_one = Vec::new();
+    let mut treated_differently = Vec::new();
+    for id in other.ids() {
+        let own = unmatched.remove(&(other.cases[id as usize].suite, other.name(id)));
+        match own {
+            Some(own) if treatment(plan, own) != treatment(other, id) => treated_differently.push(label(other, id)),
+            None if !is_added(other, id) => only_in_one.push(label(other, id)),
+            _ => {}
+        }
+        numbers.push(own);
+    }
+    let left: BTreeSet<u32> = unmatched.into_values().filter(|&id| !is_added(plan, id)).collect();
+    only_in_one.extend(left.into_iter().map(|id| label(plan, id)));
+    if !only_in_one.is_empty() {
+        return Err(Error::cannot_run(format!(
+            "shards {first} and {second} do not have the same cases; only one has {}",
+            some_of(&only_in_one)
+        )));
+    }
+    if !treated_differently.is_empty() || plan.suites != other.suites {
+        let message = format!(
+            "shards {first} and {second} do not have the same plan; they split or judge these differently: {}",
+            some_of(&treated_differently)
+        );
+        return Err(Error::cannot_run(message)
+            .hint("give every shard the same --timings and --repeat, and the same kind of GPU"));
+    }
+    Ok(numbers)
+}
 
-    /// The number that each case of `other` has in the first plan. Hosts may list cases in different orders.
-    fn renumber(&self, other: &Plan, shards: [&Header; 2]) -> Result<Vec<u32>> {
-        let ids = || 0..other.cases.len() as u32;
-        if *self.plan == *other {
-            return Ok(ids().collect());
-        }
-        fn key(plan: &Plan, id: u32) -> (u32, &str) {
-            (plan.cases[id as usize].suite, plan.name(id))
-        }
-        let label = |plan: &Plan, id| format!("{} {}", plan.suite(id).name, plan.name(id));
-        let mut unmatched: HashMap<_, u32> =
-            (0..self.plan.cases.len() as u32).map(|id| (key(&self.plan, id), id)).collect();
-        let (mut numbers, mut strangers, mut moved) = (Vec::new(), Vec::new(), Vec::new());
-        for id in ids() {
-            let Some(own) = unmatched.remove(&key(other, id)) else {
-                strangers.push(label(other, id));
-                continue;
+impl Record {
+    /// Takes in what only another shard's plan knows, and gives the number that each of its cases has here.
+    fn join_plan(&mut self, other: &Record) -> Result<Vec<u32>> {
+        let matches = match_cases(&self.plan, &other.plan, [self.header().shard, other.header().shard])?;
+        let mut numbers = Vec::with_capacity(matches.len());
+        for (id, own) in other.plan.ids().zip(matches) {
+            let own = match own {
+                Some(own) => own,
+                None => Arc::make_mut(&mut self.plan).adopt(&other.plan, id)?,
             };
-            let place = |plan: &Plan, id: u32| {
-                (plan.cases[id as usize].shard, plan.decision(id).excluded, plan.decision(id).known_failure())
-            };
-            if place(&self.plan, own) != place(other, id) {
-                moved.push(label(other, id));
+            if other.plan.cases[id as usize].flags.has(Flags::GONE) {
+                Arc::make_mut(&mut self.plan).mark_gone(own);
             }
             numbers.push(own);
-        }
-        strangers.extend(unmatched.into_values().collect::<BTreeSet<_>>().into_iter().map(|id| label(&self.plan, id)));
-        let [first, second] = shards.map(|header| header.shard);
-        if !strangers.is_empty() {
-            return Err(Error::cannot_run(format!(
-                "shards {first} and {second} do not have the same cases; only one has {}",
-                some_of(&strangers)
-            )));
-        }
-        if !moved.is_empty() || self.plan.suites != other.suites {
-            let message = format!(
-                "shards {first} and {second} do not have the same plan; they split or judge these differently: {}",
-                some_of(&moved)
-            );
-            return Err(Error::cannot_run(message)
-                .hint("give every shard the same --timings and --repeat, and the same kind of GPU"));
         }
         Ok(numbers)
     }
 
-    pub fn join(&self, whole: &mut Record, mut other: Record) -> Result<()> {
+    /// Adds a shard. The record must be settled afterwards.
+    pub(crate) fn join(&mut self, mut other: Record) -> Result<()> {
+        let whole = self;
         let (ours, theirs) = (whole.header(), other.header());
         let aspects = |header: &Header| {
             let family = header.host.gpus.first().map_or_else(|| "none".into(), |gpu| gpu.family());
@@ -83,7 +96,7 @@ impl Joiner {
             ))
             .hint("run the shards again under a new --group, or merge the right runs by their hashes"));
         }
-        let numbers = self.renumber(&other.plan, [ours, theirs])?;
+        let numbers = whole.join_plan(&other)?;
         let (part, first_process) = (whole.parts.len() as u32, whole.processes.len() as u32);
         for mut process in other.processes {
             process.part = part;

@@ -3,25 +3,30 @@
 mod case;
 mod event;
 mod journal;
+mod kept;
 mod merge;
 mod output;
 mod status;
 mod stored;
 
-use std::{fs::File, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs::File, sync::Arc, time::Duration};
 
 use rockrun_registry::{Digest, Tree};
 
-pub(crate) use self::journal::Journal;
 pub use self::{
     case::Case,
     event::*,
-    journal::recover,
+    journal::{Concluded, recover},
     merge::{group_members, merge},
+    output::KeptFile,
     status::{Counts, Outcome, Status},
     stored::{Run, SuiteSummary, Summary, publish, runs_of},
 };
-use crate::plan::{Expression, Plan};
+pub(crate) use self::{journal::Journal, kept::KeptFiles};
+use crate::{
+    framework::Flags,
+    plan::{Expression, Plan},
+};
 
 pub struct Record {
     pub plan: Arc<Plan>,
@@ -41,8 +46,7 @@ pub struct Part {
     log: File,
     /// The stored tree with the log and the kept files.
     pub files: Option<(Digest, Tree)>,
-    /// Where those files can be read.
-    folder: PathBuf,
+
     /// The number that its first process has in the record.
     first_process: u32,
 }
@@ -53,10 +57,12 @@ pub struct Process {
     launch: Option<Span>,
     /// Absent if rockrun was killed first.
     pub end: Option<End>,
+    /// A GPU that it used went bad.
+    lost_gpu: bool,
 }
 
 impl Record {
-    fn new(plan: Arc<Plan>, header: Header, log: File, folder: PathBuf) -> Self {
+    pub(crate) fn new(plan: Arc<Plan>, header: Header, log: File) -> Self {
         // Until it says otherwise, a run was killed.
         let part = Part {
             header,
@@ -64,7 +70,6 @@ impl Record {
             stop: Some(Stop::Interrupted),
             log,
             files: None,
-            folder,
             first_process: 0,
         };
         Self {
@@ -78,13 +83,13 @@ impl Record {
     }
 
     /// Folds an event in. `None` if it refers to what does not exist.
-    fn apply(&mut self, event: Event) -> Option<()> {
+    pub(crate) fn apply(&mut self, event: Event) -> Option<()> {
         let is_case = |case: &u32| (*case as usize) < self.plan.cases.len();
         let is_suite = |suite: u32| (suite as usize) < self.plan.suites.len();
         let is_process = |process: u32| (process as usize) < self.processes.len();
         match event {
             Event::Started(start) if is_suite(start.suite) && start.cases.iter().all(is_case) => {
-                self.processes.push(Process { part: 0, start, launch: None, end: None });
+                self.processes.push(Process { part: 0, start, launch: None, end: None, lost_gpu: false });
             }
             Event::Launched { process, launch } => self.processes.get_mut(process as usize)?.launch = Some(launch),
             Event::Attempt(attempt) if is_case(&attempt.case) && is_process(attempt.process) => {
@@ -102,7 +107,7 @@ impl Record {
                 let voided: foldhash::HashSet<u32> = voided.into_iter().collect();
                 let own = self.attempts.iter_mut().filter(|attempt| attempt.process == process);
                 own.for_each(|attempt| attempt.void |= voided.contains(&attempt.case));
-                self.problems.retain(|problem| problem.process != Some(process));
+                self.processes.get_mut(process as usize)?.lost_gpu = true;
                 self.notes.push(format!("the GPU {device} was retired: {why}"));
             }
             Event::Note(note) => self.notes.push(note),
@@ -112,10 +117,36 @@ impl Record {
         Some(())
     }
 
-    /// Sorts the attempts by case, which all that reads a record relies on.
+    /// Sorts the attempts by case, which all that reads a record relies on, and makes notes of the errors that are excused.
     pub(crate) fn settle(&mut self) {
         self.attempts
             .sort_by_cached_key(|attempt| (attempt.case, self.processes[attempt.process as usize].start.round));
+        for problem in std::mem::take(&mut self.problems) {
+            if problem.process.is_some_and(|process| self.was_run_again(process)) {
+                let title = self.problem_title(&problem);
+                self.notes.push(format!("this error came with a lost GPU, and all its cases ran again: {title}"));
+            } else {
+                self.problems.push(problem);
+            }
+        }
+    }
+
+    /// Whether a process lost its GPU, counts for no case, and had every case repeated by a later one.
+    fn was_run_again(&self, number: u32) -> bool {
+        let process = self.process(number);
+        let is_repeated = |&case: &u32| {
+            let mut is_repeated = false;
+            for attempt in self.attempts_at(case).iter().filter(|attempt| !attempt.void) {
+                if attempt.process == number {
+                    return false;
+                }
+                let other = self.process(attempt.process);
+                is_repeated |=
+                    attempt.process > number && other.part == process.part && other.start.round == process.start.round;
+            }
+            is_repeated
+        };
+        process.lost_gpu && process.start.cases.iter().all(is_repeated)
     }
 
     pub fn header(&self) -> &Header {
@@ -154,7 +185,9 @@ impl Record {
         let mut rest = self.attempts.as_slice();
         (0..self.plan.cases.len() as u32).filter_map(move |id| {
             let attempts = rest.split_off(..rest.iter().take_while(|attempt| attempt.case == id).count())?;
-            shards.binary_search(&self.plan.cases[id as usize].shard).is_ok().then(|| self.view(id, attempts))
+            let case = &self.plan.cases[id as usize];
+            let never_existed = case.flags.has(Flags::GONE) && attempts.is_empty();
+            (shards.binary_search(&case.shard).is_ok() && !never_existed).then(|| self.view(id, attempts))
         })
     }
 
@@ -172,22 +205,36 @@ impl Record {
     }
 
     fn view<'a>(&'a self, id: u32, attempts: &'a [Attempt]) -> Case<'a> {
-        let (decision, suite) = (self.plan.decision(id), self.plan.suite(id));
-        let round = |attempt: &Attempt| (self.process(attempt.process).start.round, self.process(attempt.process).part);
-        let rounds = attempts.chunk_by(|a, b| round(a) == round(b));
-        let statuses =
-            rounds.map(|attempts| Status::of_round(attempts.iter().filter(|attempt| !attempt.void), decision));
-        // A shard that ran twice counts once: its worse result stands, unless that is only an attempt cut short.
-        let (worst, done) = statuses
-            .filter(|status| *status != Status::NotRun)
-            .fold((Status::Excluded, 0), |(worst, done), status| (worst.min(status), done + 1));
-        let status = match decision.excluded {
-            true => Status::Excluded,
-            false if done < suite.rounds => worst.min(Status::NotRun),
-            false => worst,
+        let decision = self.plan.decision(id);
+        let suite = self.plan.suite(id);
+        let round_of = |attempt: &Attempt| self.process(attempt.process).start.round;
+        let part_of = |attempt: &Attempt| self.process(attempt.process).part;
+        let mut worst = Status::Excluded;
+        let mut fails = false;
+        let mut rounds_done = 0;
+        for round in attempts.chunk_by(|a, b| round_of(a) == round_of(b)) {
+            // A shard that ran twice counts once: its worse result stands, unless that is only an attempt cut short.
+            let mut is_done = false;
+            for on_one_host in round.chunk_by(|a, b| part_of(a) == part_of(b)) {
+                let status = Status::of_round(on_one_host, decision);
+                if status == Status::NotRun {
+                    continue;
+                }
+                let allows_flaky =
+                    || self.part_of(on_one_host[0].process).header.allow_flaky || decision.allows_flaky();
+                fails |= status.is_failure() || (status == Status::Flaky && !allows_flaky());
+                worst = worst.min(status);
+                is_done = true;
+            }
+            rounds_done += u32::from(is_done);
+        }
+        let status = if decision.excluded {
+            Status::Excluded
+        } else if rounds_done < suite.rounds {
+            worst.min(Status::NotRun)
+        } else {
+            worst
         };
-        let tolerated = self.header().allow_flaky || decision.allows_flaky();
-        let fails = status.is_failure() || (worst == Status::Flaky && !tolerated);
         Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails }
     }
 

@@ -1,6 +1,6 @@
 //! Reads a record's output, launches and kept files.
 
-use std::{os::unix::fs::FileExt, path::PathBuf};
+use std::os::unix::fs::FileExt;
 
 use bstr::ByteSlice;
 use rockrun_registry::{Digest, codec};
@@ -10,6 +10,13 @@ use crate::Result;
 
 /// How much of a process's shared output is shown with each of its failures.
 const SHARED_TAIL: usize = 16 << 10;
+
+/// A file that a process left in `ROCKRUN_OUTPUT`.
+pub struct KeptFile<'a> {
+    pub name: &'a [u8],
+    pub digest: Digest,
+    pub size: u64,
+}
 
 impl Record {
     /// What was kept of some output of `process`, or of the run itself.
@@ -55,16 +62,17 @@ impl Record {
         )?)
     }
 
-    /// The files that a process left in `ROCKRUN_OUTPUT`: name, hash, and where each can be read.
-    pub fn kept_files(&self, process: u32) -> Vec<(&[u8], Digest, PathBuf)> {
+    pub fn kept_files(&self, process: u32) -> Vec<KeptFile<'_>> {
         let part = self.part_of(process);
-        let prefix = format!("output/{}/", process - part.first_process);
-        let entries =
-            part.files.as_ref().map_or(&[][..], |(_, tree)| tree.under(prefix.trim_end_matches('/').as_bytes()));
-        let located = entries.iter().filter_map(|entry| {
-            Some((&entry.path[prefix.len()..], entry.file()?.0, part.folder.join(entry.path.to_path().ok()?)))
-        });
-        located.collect()
+        let Some((_, tree)) = &part.files else { return Vec::new() };
+        let folder = format!("output/{}", process - part.first_process);
+        let mut files = Vec::new();
+        for entry in tree.under(folder.as_bytes()) {
+            if let Some((digest, size)) = entry.file() {
+                files.push(KeptFile { name: &entry.path[folder.len() + 1..], digest, size });
+            }
+        }
+        files
     }
 }
 

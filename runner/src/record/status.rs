@@ -97,18 +97,28 @@ impl Status {
     }
 
     /// The status of one round: a first attempt and its retries, in order.
-    pub(super) fn of_round<'a>(attempts: impl Iterator<Item = &'a Attempt>, decision: &Decision) -> Self {
-        let mut earlier: Option<(Self, Verdict)> = None;
-        for attempt in attempts {
-            let status = match (earlier, Self::of_verdict(attempt.verdict, decision)) {
-                (Some((before, _)), Self::Passed) if before.is_failure() => Self::Flaky,
-                // Skipping on a retry does not undo a failure.
-                (Some((before, verdict)), Self::Skipped) if verdict != Verdict::Unclear => before,
-                (_, status) => status,
-            };
-            earlier = Some((status, attempt.verdict));
+    pub(super) fn of_round(attempts: &[Attempt], decision: &Decision) -> Self {
+        let mut counted = attempts.iter().filter(|attempt| !attempt.void).peekable();
+        let mut status = Self::NotRun;
+        while let Some(attempt) = counted.next() {
+            // An unclear attempt failed or skipped itself, and was run again to find out which.
+            let was_a_skip = attempt.verdict == Verdict::Unclear
+                && counted.peek().is_some_and(|next| next.verdict == Verdict::Skipped);
+            if !was_a_skip {
+                status = status.followed_by(Self::of_verdict(attempt.verdict, decision));
+            }
         }
-        earlier.map_or(Self::NotRun, |(status, _)| status)
+        status
+    }
+
+    /// The status after a further attempt. No retry wipes out a failure.
+    fn followed_by(self, retry: Self) -> Self {
+        let has_failed = self.is_failure() || self == Self::Flaky;
+        match retry {
+            Self::Passed | Self::KnownFailure if has_failed => Self::Flaky,
+            Self::Skipped if self != Self::NotRun => self,
+            _ => retry,
+        }
     }
 }
 

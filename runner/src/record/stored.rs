@@ -3,11 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rockrun_registry::{
-    Area, Digest, Fetcher, Key, Pushed, Store, Stored, Tag, Tree, codec::Format, push, remote::Remote,
+    self as registry, Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag, codec::Format, push,
+    remote::Remote,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Outcome, Record, Shard, Status, journal, merge};
+use super::{Counts, Outcome, Record, Shard, Status, journal};
 use crate::Result;
 
 /// A summary names at most this many cases.
@@ -105,7 +106,7 @@ pub fn runs_of(bundle: Digest) -> Key {
 
 impl Run {
     /// Stores the run of a record whose parts are stored.
-    pub(super) fn store(store: &Store, record: &Record) -> Result<Digest> {
+    pub(super) fn store(store: &Store, record: &Record) -> registry::Result<Digest> {
         let parts = record.parts.iter().filter_map(|part| Some(part.files.as_ref()?.0)).collect();
         let run =
             Self { bundle: record.header().bundle, parts, patch: record.header().patch, summary: Summary::of(record) };
@@ -115,15 +116,15 @@ impl Run {
     }
 
     /// Lists the run under its bundle, and a shard under its group.
-    fn announce(&self, registry: &dyn Remote, digest: Digest) -> Result<()> {
-        let group = self.summary.group.as_ref().filter(|_| self.parts.len() == 1 && !self.summary.is_replay);
-        for key in [
-            Some(runs_of(self.bundle)),
-            group.map(|group| Tag::any(group)).transpose()?.map(|group| Area::Groups.named(&group)),
-        ]
-        .into_iter()
-        .flatten()
+    fn announce(&self, registry: &dyn Remote, digest: Digest) -> registry::Result<()> {
+        let mut logs = vec![runs_of(self.bundle)];
+        if let Some(group) = &self.summary.group
+            && self.parts.len() == 1
+            && !self.summary.is_replay
         {
+            logs.push(Area::Groups.named(&Tag::any(group)?));
+        }
+        for key in logs {
             if registry.history(&key)?.iter().all(|entry| entry.digest != digest) {
                 registry.record(&key, digest)?;
             }
@@ -133,15 +134,10 @@ impl Run {
 }
 
 /// Pushes a bundle, or a run with its bundle.
-pub fn publish(
-    local: &Fetcher,
-    registry: &dyn Remote,
-    digest: Digest,
-    tag: Option<&Tag>,
-    deltas: bool,
-) -> Result<Pushed> {
+pub fn publish(local: &Fetcher, registry: &dyn Remote, digest: Digest, options: PushOptions) -> Result<Pushed> {
     let object = local.object(digest)?;
-    let pushed = push(local, registry, digest, tag, deltas && !object.is::<Run>())?;
+    let pushed =
+        push(local, registry, digest, PushOptions { deltas: options.deltas && !object.is::<Run>(), ..options })?;
     if object.is::<Run>() {
         object.decode::<Run>()?.announce(registry, digest)?;
     }
@@ -160,14 +156,9 @@ impl Record {
     }
 
     pub(super) fn from_parts(fetcher: &Fetcher, parts: &[Digest]) -> Result<Self> {
-        let read = |&digest: &Digest| {
-            let tree: Tree = fetcher.get(digest)?;
-            journal::read(&fetcher.checkout(&tree, &[digest])?, Some((digest, tree)))
-        };
-        let mut whole = read(&parts[0])?;
-        let mut joiner = None;
-        for part in &parts[1..] {
-            joiner.get_or_insert_with(|| merge::Joiner::new(whole.plan.clone())).join(&mut whole, read(part)?)?;
+        let mut whole = journal::read_stored(fetcher, parts[0])?;
+        for &part in &parts[1..] {
+            whole.join(journal::read_stored(fetcher, part)?)?;
         }
         if parts.len() > 1 {
             whole.settle();

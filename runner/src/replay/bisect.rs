@@ -62,7 +62,7 @@ pub fn bisect(
             _ if setup.interrupt.load(std::sync::atomic::Ordering::Relaxed) => {
                 return Err(Error::cannot_run("interrupted"));
             }
-            Ok((digest, record)) => judge(digest, &record),
+            Ok(concluded) => judge(concluded.digest?, &concluded.record),
             Err(error) if error.kind == ErrorKind::CannotRun => Probe::Skipped(error.message),
             Err(error) => return Err(error),
         };

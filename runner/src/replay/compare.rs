@@ -88,7 +88,7 @@ impl<'a> Sighting<'a> {
             side.record
                 .kept_files(side.process)
                 .into_iter()
-                .map(|(name, digest, _)| (name, digest))
+                .map(|file| (file.name, file.digest))
                 .collect::<BTreeMap<_, _>>()
         });
         for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {

@@ -8,27 +8,57 @@ use super::{Replay, Target, with_fixtures};
 use crate::{
     Observer, Result,
     dispatch::{Batch, Dispatcher, Needs, Queue, Stage, Work},
-    engine::{Engine, Recipe},
-    framework::{self, Member},
+    engine::{Engine, Workload},
+    framework::Flags,
     plan::{NO_SHARD, Plan},
     record::{Header, Journal, Launch},
+    worker::Recipe,
 };
 
-impl Replay<'_> {
-    /// The recorded launch, with any variables that the user gives now. With `cases`, it runs those instead.
-    pub(super) fn launch(&self, process: u32, cases: Option<&[Member]>) -> Result<Launch> {
-        let mut launch = self.original.launch(process)?;
-        if let Some(cases) = cases {
-            let at = self.original.process(process).start.suite;
-            let suite = &self.session.bundle.suites[at as usize];
-            let fresh = self.session.launch(
-                suite,
-                self.original.plan.decision(cases[0].id),
-                self.original.part_of(process).header.seed,
-            );
-            launch = Launch { env: launch.env, passed: launch.passed, ..fresh };
-            framework::of(suite.kind).select(&mut launch, cases, &self.discovered[&at].listing);
+/// A replay's batches, each of which is a recorded process.
+struct Recorded<'a> {
+    replay: &'a Replay<'a>,
+    targets: &'a [Target],
+    /// The first target's process runs fewer cases than it did.
+    is_narrowed: bool,
+}
+
+impl Workload for Recorded<'_> {
+    fn recipe(&self, _: &Plan, batch: &Batch) -> Result<Recipe> {
+        let (replay, process) = (self.replay, batch.origin.expect("every queue has one"));
+        let own: Option<HashSet<u32>> =
+            self.targets.iter().filter(|target| target.process == process).map(|target| target.case).collect();
+        // Kept files and shared output belong to the whole process, so can be compared only if all of it runs.
+        let whole = replay.original.process(process).end.as_ref().is_some_and(|end| end.shared)
+            || !replay.original.kept_files(process).is_empty();
+        let workspace = replay.workspace(batch.suite, batch.round);
+        let stop_after = own.filter(|_| !whole && workspace.is_none()).unwrap_or_default();
+        if (self.is_narrowed && process == self.targets[0].process) || replay.has_concealed_cases(process) {
+            let select_from = Some(replay.listings[&process].clone());
+            return Ok(Recipe { launch: replay.launch_without_cases(process)?, select_from, workspace, stop_after });
         }
+        Ok(Recipe { launch: replay.launch(process)?, select_from: None, workspace, stop_after })
+    }
+}
+
+impl Replay<'_> {
+    /// Whether the recorded launch lacks the real names of some cases, which hold a secret.
+    pub(super) fn has_concealed_cases(&self, process: u32) -> bool {
+        let cases = &self.original.process(process).start.cases;
+        cases.iter().any(|&id| self.original.plan.cases[id as usize].flags.has(Flags::CONCEALED))
+    }
+
+    /// What the process would be started with before any cases are chosen, with its recorded variables.
+    pub(super) fn launch_without_cases(&self, process: u32) -> Result<Launch> {
+        let suite = &self.session.bundle.suites[self.original.process(process).start.suite as usize];
+        let fresh = self.session.launch(suite, &Default::default(), self.original.part_of(process).header.seed);
+        let Launch { env, passed, .. } = self.launch(process)?;
+        Ok(Launch { env, passed, ..fresh })
+    }
+
+    /// The recorded launch, with any variables that the user gives now.
+    pub(super) fn launch(&self, process: u32) -> Result<Launch> {
+        let mut launch = self.original.launch(process)?;
         let given = &self.session.variables;
         launch.env.extend(given.recorded.clone());
         launch.passed.retain(|name| !given.recorded.contains_key(name));
@@ -91,17 +121,7 @@ impl Replay<'_> {
             let before = self.workspace(start.suite, round).and_then(|workspace| latest.insert(workspace, stage));
             stages.push(Stage { after: before.into_iter().collect(), set_up_by: Vec::new() });
         }
-        let recipe = |batch: &Batch, members: &[Member]| {
-            let process = batch.origin.expect("every queue has one");
-            let own: Option<HashSet<u32>> =
-                targets.iter().filter(|target| target.process == process).map(|target| target.case).collect();
-            // Kept files and shared output belong to the whole process, so can be compared only if all of it runs.
-            let whole = original.process(process).end.as_ref().is_some_and(|end| end.shared)
-                || !original.kept_files(process).is_empty();
-            let workspace = self.workspace(batch.suite, batch.round);
-            let stop_after = own.filter(|_| !whole && workspace.is_none()).unwrap_or_default();
-            Ok(Recipe { launch: self.launch(process, narrowed(process).map(|_| members))?, workspace, stop_after })
-        };
+
         let recorded = &original.part_of(targets[0].process).header;
         let mut altered = self.altered.clone();
         altered.extend(only.map(|_| "fewer cases ran before it".into()));
@@ -109,12 +129,18 @@ impl Replay<'_> {
             Header { seed: recorded.seed, replay_of: Some(self.digest), altered, ..session.header(self.host.clone()) };
         let mut journal = Journal::create(session.fetcher.store, header, Arc::new(plan))?;
         observer.begin(&journal.record, queues.iter().map(|queue| queue.work.len() as u64).sum());
-        let dispatcher = Dispatcher::new(queues, stages, HashMap::default(), session.places(), |_, _| None);
-        Engine { session, recipe: &recipe, observer, fail_fast: false }.drive(
+        let dispatcher = Dispatcher::new(queues, stages, HashMap::default(), session.places());
+        let mut workload = Recorded { replay: self, targets, is_narrowed: only.is_some() };
+        Engine {
+            session,
+            workload: &mut workload,
             dispatcher,
-            &mut journal,
-            Instant::now(),
-        )?;
+            journal: &mut journal,
+            observer,
+            fail_fast: false,
+            began: Instant::now(),
+        }
+        .drive();
         Ok(journal)
     }
 }

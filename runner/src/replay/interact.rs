@@ -77,7 +77,20 @@ impl Replay<'_> {
             self.execute_processes(&fixtures, &[target], None, 1, &Quiet)?.discard()?;
         }
         let (session, suite) = (&self.session, self.original.process(target.process).start.suite);
-        let mut launch = self.launch(target.process, None)?;
+        let mut launch = self.launch(target.process)?;
+        if self.has_concealed_cases(target.process) {
+            let cases = &self.original.process(target.process).start.cases;
+            let names: Vec<String> =
+                cases.iter().map(|&id| session.secrets.reveal(self.original.plan.name(id))).collect();
+            let members: Vec<_> = cases
+                .iter()
+                .zip(&names)
+                .map(|(&id, name)| crate::framework::Member { name, ..self.original.plan.member(id) })
+                .collect();
+            let framework = crate::framework::of(&session.bundle.suites[suite as usize]);
+            launch = self.launch_without_cases(target.process)?;
+            framework.select(&mut launch, &members, &self.listings[&target.process]);
+        }
         // With nobody following it, a framework's report goes to the terminal.
         if launch.channel == Channel::Fifo {
             launch

@@ -67,7 +67,7 @@ impl Replay<'_> {
             let superseded = if fails { run.replace(journal) } else { Some(journal) };
             superseded.map_or(Ok(()), |journal| journal.discard()).map(|()| fails)
         });
-        let run = run.map(|journal| journal.finish(self.session.fetcher.store)).transpose()?.map(|(digest, _)| digest);
+        let run = run.map(|journal| journal.finish(self.session.fetcher.store).digest).transpose()?;
         Ok(Minimized { target, preceding: preceding.len(), needed: needed?, trials, run })
     }
 }

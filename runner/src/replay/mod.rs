@@ -8,7 +8,11 @@ mod minimize;
 mod patch;
 mod targets;
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_registry::Digest;
@@ -22,10 +26,10 @@ pub use self::{
 };
 use crate::{
     Error, Result, Session, Setup,
-    discover::Discovered,
+    framework::{Flags, Listing},
     host::{Difference, HostFacts},
     plan::{Expression, Order},
-    record::Record,
+    record::{Concluded, Launch, Record},
 };
 
 pub struct Replay<'a> {
@@ -40,7 +44,8 @@ pub struct Replay<'a> {
     host: HostFacts,
     altered: Vec<String>,
     workspaces: Vec<Option<u32>>,
-    discovered: HashMap<u32, Discovered>,
+    /// By process.
+    listings: HashMap<u32, Arc<Listing>>,
     /// How many workspaces have been used up.
     generation: u32,
 }
@@ -86,7 +91,8 @@ impl<'a> Replay<'a> {
             arch,
         );
 
-        let workspaces = Order::new(&bundle.suites).workspace;
+        let order = Order::new(&bundle.suites);
+        let workspaces = order.workspace.clone();
         let processes = with_fixtures(original, &workspaces, &targets);
         let suites: Vec<u32> =
             processes.iter().map(|&process| suite_of(process)).collect::<BTreeSet<_>>().into_iter().collect();
@@ -111,7 +117,7 @@ impl<'a> Replay<'a> {
         );
 
         session.load(suites.iter().copied())?;
-        let discovered = session.discover(&suites, recorded.seed, None)?;
+
         let host = session.facts(&suites)?;
         let mut differences = recorded.host.differences(&host);
         // The recorded run may have had more suites, and so more libraries.
@@ -121,7 +127,7 @@ impl<'a> Replay<'a> {
                 && host.level == recorded.host.level)
         });
         let lacking = lacking.into_iter().collect();
-        let replay = Self {
+        let mut replay = Self {
             targets,
             lacking,
             differences,
@@ -131,45 +137,71 @@ impl<'a> Replay<'a> {
             host,
             altered,
             workspaces,
-            discovered,
+            listings: HashMap::default(),
             generation: 0,
         };
-        replay.check_cases(&suites, &processes)?;
+        replay.list_cases(&processes, &order)?;
         Ok(Some(replay))
     }
 
-    /// Every case that these processes ran must exist here.
-    fn check_cases(&self, suites: &[u32], processes: &BTreeSet<u32>) -> Result<()> {
-        for &suite in suites {
-            let (found, name) = (&self.discovered[&suite], &self.original.plan.suites[suite as usize].name);
+    /// Lists each process's suite with that process's variables, and checks that the cases that it ran exist here.
+    fn list_cases(&mut self, processes: &BTreeSet<u32>, order: &Order) -> Result<()> {
+        let mut alike = BTreeMap::<_, (Launch, Vec<u32>)>::new();
+        for &process in processes {
+            let suite = self.original.process(process).start.suite;
+            if order.may_change_cases(suite, &self.session.bundle.suites) {
+                // Its cases may exist only once its fixtures have run.
+                self.listings.insert(process, Arc::default());
+                continue;
+            }
+            let launch = self.launch_without_cases(process)?;
+            alike.entry((suite, launch.env.clone())).or_insert((launch, Vec::new())).1.push(process);
+        }
+        for ((suite, _), (launch, processes)) in alike {
+            let devices = (0..self.session.gpus_as_recorded(self.original, processes[0]) as usize).collect();
+            let found = self.session.list_with(suite, launch, devices, None)?;
+            let name = &self.original.plan.suites[suite as usize].name;
             if let Some((why, printed)) = &found.failure {
                 return Err(Error::cannot_run(format!(
                     "{name}: {why}\n{}",
                     String::from_utf8_lossy(printed).trim_end()
                 )));
             }
-            let listed: HashSet<&str> = found.listing.iter().map(|case| case.name).collect();
-            let own = processes.iter().filter(|&&process| self.original.process(process).start.suite == suite);
-            let ran = own
-                .flat_map(|&process| self.original.attempts_of(process))
-                .map(|attempt| self.original.plan.name(attempt.case));
-            let missing: Vec<&str> = ran.filter(|name| !listed.contains(name)).collect();
+            let missing = self.missing_cases(&processes, &found.listing);
             if let Some(first) = missing.first() {
                 let message =
                     format!("{} recorded cases of {name} do not exist on this host, such as {first}", missing.len());
                 return Err(Error::cannot_run(message)
                     .hint("their names may depend on the GPU, or on a variable that is missing"));
             }
+            self.listings.extend(processes.into_iter().map(|process| (process, found.listing.clone())));
         }
         Ok(())
+    }
+
+    fn missing_cases(&self, processes: &[u32], listing: &Listing) -> Vec<&str> {
+        let listed: HashSet<&str> = listing.iter().map(|case| case.name).collect();
+        let mut missing = Vec::new();
+        for attempt in processes.iter().flat_map(|&process| self.original.attempts_of(process)) {
+            let case = self.original.plan.member(attempt.case);
+            let exists = if case.flags.has(Flags::CONCEALED) {
+                listed.contains(self.session.secrets.reveal(case.name).as_str())
+            } else {
+                listed.contains(case.name)
+            };
+            if !exists {
+                missing.push(case.name);
+            }
+        }
+        missing
     }
 
     /// Replays every target `rounds` times, and stores that as a run of its own.
     pub fn run(&mut self, rounds: u32) -> Result<Replayed> {
         let journal = self.execute(&self.targets.clone(), None, rounds, self.session.setup.observer)?;
-        let (digest, record) = journal.finish(self.session.fetcher.store)?;
+        let Concluded { digest, record } = journal.finish(self.session.fetcher.store);
         let comparisons = self.targets.iter().map(|&target| compare::compare(self.original, &record, target)).collect();
-        Ok(Replayed { digest, record, comparisons })
+        Ok(Replayed { digest: digest?, record, comparisons })
     }
 
     /// The one target that `what` can work on.

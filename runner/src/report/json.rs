@@ -122,7 +122,7 @@ pub fn write_json(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
     });
     let counts: BTreeMap<_, _> = record.counts().present().map(|(status, count)| (status.name(), count)).collect();
     let head = json!({
-        "run": subject.digest.to_string(),
+        "run": subject.digest.map(|digest| digest.to_string()),
         "bundle": header.bundle.to_string(),
         "name": header.bundle_name,
         "outcome": record.outcome(),

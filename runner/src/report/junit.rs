@@ -114,7 +114,8 @@ pub fn write_junit(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
         element.with_attributes(counts.iter().map(|(key, count)| (*key, count.as_str()))).write_inner_content(
             |xml| {
                 xml.create_element("properties").write_inner_content(|xml| {
-                    let values = [("rockrun.run", subject.digest), ("rockrun.bundle", record.header().bundle)];
+                    let values =
+                        [("rockrun.run", subject.run_name()), ("rockrun.bundle", record.header().bundle.to_string())];
                     values.iter().try_for_each(|(key, digest)| {
                         xml.create_element("property")
                             .with_attributes([("name", *key), ("value", &digest.to_string())])

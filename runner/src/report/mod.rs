@@ -32,9 +32,10 @@ use crate::{
 /// The bytes of a test's own words that stand as its reason.
 const MAX_REASON: usize = 500;
 
-/// A stored run, with what a report may add to it.
+/// A run, with what a report may add to it.
 pub struct Subject<'a> {
-    pub digest: Digest,
+    /// `None` if it could not be stored.
+    pub digest: Option<Digest>,
     pub record: &'a Record,
     /// If it is a replay that has just been made.
     pub replay: Option<(&'a [Comparison], &'a [Difference])>,
@@ -83,7 +84,7 @@ pub fn date(time: u64) -> String {
 }
 
 impl<'a> Subject<'a> {
-    pub fn new(digest: Digest, record: &'a Record) -> Self {
+    pub fn new(digest: Option<Digest>, record: &'a Record) -> Self {
         Self { digest, record, replay: None, since: None }
     }
 
@@ -98,6 +99,11 @@ impl<'a> Subject<'a> {
         let name =
             case.map(|case| case.name.split(char::is_control).max_by_key(|piece| piece.len()).unwrap_or_default());
         let keyword = name.map(|name| format!(" -k {}", shell_word(&Expression::quote(name))));
-        format!("rockrun replay {}{}", self.digest, keyword.unwrap_or_default())
+        format!("rockrun replay {}{}", self.run_name(), keyword.unwrap_or_default())
+    }
+
+    /// The run's hash; or, until it has been stored, the word that the manual has for one.
+    pub fn run_name(&self) -> String {
+        self.digest.map_or_else(|| "RUN".into(), |digest| digest.to_string())
     }
 }

@@ -19,7 +19,7 @@ pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<
     let line = |text: &str| html! { code { (printable(&text[..text.floor_char_boundary(LINE)], false)) } };
     let summary = html! {
         h2 { (record.outcome().title()) ": " (line(&record.header().bundle_name)) }
-        p { (record.counts()) " in " (seconds(record.duration())) ". Run " code { (subject.digest) } }
+        p { (record.counts()) " in " (seconds(record.duration())) ". Run " code { (subject.run_name()) } }
         @if let Some(stop) = record.stop() { p { "Stopped: " (line(stop.reason())) } }
         @if let Some((digest, diff)) = &subject.since {
             p { "Since " code { (digest.short()) } ": " (diff.new_failures.len()) " newly failing, " (diff.fixes.len()) " fixed" }

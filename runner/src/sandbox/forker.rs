@@ -2,6 +2,7 @@
 //! copy forks each helper: a fork costs a tenth of what loading the program does.
 
 use std::{
+    collections::HashSet,
     io,
     net::Shutdown,
     os::{
@@ -14,13 +15,14 @@ use std::{
 };
 
 use rustix::{
-    process::{WaitOptions, wait},
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
 };
 
 use super::{
     Child, helper,
-    protocol::{Request, receive, send},
+    protocol::{Reply, Request, receive, send},
     sys,
 };
 
@@ -82,18 +84,55 @@ pub fn helper_main() -> ExitCode {
 fn fork_on_request() -> io::Result<Option<UnixStream>> {
     // A signal for rockrun's whole group is for rockrun to act on.
     sys::block_signals();
+    // If a helper is killed, its test's processes become children of this one.
+    set_child_subreaper(Some(getpid()))?;
+    let children = sys::watch_children()?;
     let requests = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    while let Ok(((), descriptors)) = receive(&requests) {
-        while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
+    let mut helpers = HashSet::new();
+    loop {
+        let mut watched = [PollFd::new(&requests, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let _ = rustix::io::read(&children, &mut [0; 1024]);
+        reap(&mut helpers, WaitOptions::NOHANG);
+        if watched[0].revents().is_empty() {
+            continue;
+        }
+        let Ok(((), descriptors)) = receive(&requests) else { break };
         let Ok([socket, out, err]) = <[OwnedFd; 3]>::try_from(descriptors) else { continue };
-        // If the fork fails, the supervisor finds the socket closed.
-        if let Ok(None) = sys::fork() {
-            dup2_stdin(&socket)?;
-            dup2_stdout(out)?;
-            dup2_stderr(err)?;
-            return Ok(Some(socket.into()));
+        match sys::fork() {
+            Ok(Some(helper)) => {
+                helpers.insert(helper);
+            }
+            Ok(None) => {
+                dup2_stdin(&socket)?;
+                dup2_stdout(out)?;
+                dup2_stderr(err)?;
+                return Ok(Some(socket.into()));
+            }
+            Err(why) => {
+                let _ = send(&socket.into(), &Reply::Failed(format!("cannot start a process: {why}")), &[]);
+            }
         }
     }
-    while wait(WaitOptions::empty()).is_ok() {}
+    while reap(&mut helpers, WaitOptions::empty()) {}
     Ok(None)
+}
+
+/// Collects the children that have ended, and kills any process that has lost its helper. False if none had ended.
+fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
+    let mut reaped_any = false;
+    let mut may_have_orphans = false;
+    while let Ok(Some((pid, status))) = wait(options) {
+        options = WaitOptions::NOHANG;
+        reaped_any = true;
+        let was_helper = helpers.remove(&pid);
+        may_have_orphans |= !was_helper || status.exit_status() != Some(0);
+    }
+    if may_have_orphans {
+        // Each that dies hands on its own children, and brings this back for them.
+        for orphan in helper::children().into_iter().filter(|pid| !helpers.contains(pid)) {
+            let _ = kill_process(orphan, Signal::KILL);
+        }
+    }
+    reaped_any
 }

@@ -79,7 +79,8 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             let guard = |allowed| Guard::new(receive::<()>(&from_child)?.1.remove(0), allowed);
             supervise(test, socket, &children, allowed.map(guard).transpose()?)?
         }
-        Err(why) => Ending::NotStarted(why),
+        Err(NotStarted::Program(why)) => Ending::NotStarted(why),
+        Err(NotStarted::Host(why)) => return Err(io::Error::other(why)),
     };
     if getpid() != Pid::INIT {
         kill_descendants();
@@ -90,14 +91,32 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     if is_alone { socket.shutdown(Shutdown::Both) } else { Ok(()) }
 }
 
+/// Whose fault it is that a program did not start.
+enum NotStarted {
+    Program(String),
+    Host(String),
+}
+
+impl NotStarted {
+    fn new(action: String, cause: io::Error) -> Self {
+        let message = format!("cannot {action}: {cause}");
+        match cause.raw_os_error() {
+            Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC | libc::EIO) | None => {
+                Self::Host(message)
+            }
+            Some(_) => Self::Program(message),
+        }
+    }
+}
+
 fn start(
     program: &Program,
     terminal: Option<OwnedFd>,
     mut restriction: Option<(landlock::Restriction, UnixStream)>,
-) -> Result<Pid, String> {
-    std::env::set_current_dir(&program.cwd).map_err(|why| format!("cannot enter {}: {why}", program.cwd))?;
+) -> Result<Pid, NotStarted> {
+    std::env::set_current_dir(&program.cwd).map_err(|why| NotStarted::new(format!("enter {}", program.cwd), why))?;
     if let Some(path) = program.required.iter().find(|path| !std::path::Path::new(path).exists()) {
-        return Err(format!("the required file {path} is missing"));
+        return Err(NotStarted::Program(format!("the required file {path} is missing")));
     }
     let mut command = Command::new(&program.argv[0]);
     command.args(&program.argv[1..]).env_clear().envs(program.env.iter().cloned());
@@ -120,7 +139,7 @@ fn start(
     command
         .spawn()
         .map(|child| Pid::from_child(&child))
-        .map_err(|why| format!("cannot start {}: {why}", program.argv[0]))
+        .map_err(|why| NotStarted::new(format!("start {}", program.argv[0]), why))
 }
 
 /// Reaps orphans and passes signals on, until the test's first process ends.
@@ -153,8 +172,8 @@ fn supervise(test: Pid, socket: &UnixStream, children: &OwnedFd, guard: Option<G
     }
 }
 
-/// As a subreaper, this process inherits the children of each process that it kills.
-fn kill_descendants() {
+/// This process's children, zombies included.
+pub(super) fn children() -> Vec<Pid> {
     let own = getpid().as_raw_nonzero().to_string();
     let child = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
@@ -162,9 +181,14 @@ fn kill_descendants() {
         let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.to_owned();
         (parent == own).then_some(pid)
     };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+}
+
+/// As a subreaper, this process inherits the children of each process that it kills.
+fn kill_descendants() {
     while let Ok(reaped) = wait(WaitOptions::NOHANG) {
         if reaped.is_none() {
-            for pid in fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child) {
+            for pid in children() {
                 let _ = kill_process(pid, Signal::KILL);
             }
             std::thread::sleep(std::time::Duration::from_millis(1));

@@ -212,20 +212,8 @@ impl Sandbox {
             }
         };
         places.0.push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
-        let mut env: Vec<_> = invocation.env.into_iter().map(|(name, value)| (name, places.expand(&value))).collect();
-        if self.namespaces.is_none() {
-            // Every GPU is in sight, so the runtimes' own variables must do the choosing.
-            let chosen = Device::selection(&view.devices);
-            env.retain(|(name, _)| !crate::host::ALLOCATION_VARIABLES.contains(&name.as_str()));
-            let none = [("ROCR_VISIBLE_DEVICES", ""), ("CUDA_VISIBLE_DEVICES", "")]
-                .map(|(name, value)| (name, value.to_owned()));
-            env.extend(
-                chosen
-                    .map_or_else(|| none.into(), |chosen| vec![chosen])
-                    .into_iter()
-                    .map(|(name, value)| (name.into(), value)),
-            );
-        }
+        let env: Vec<_> = invocation.env.into_iter().map(|(name, value)| (name, places.expand(&value))).collect();
+
         let argv = invocation.argv.iter().map(|word| places.expand(word)).collect();
         let program = Program {
             argv,

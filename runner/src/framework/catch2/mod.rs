@@ -87,8 +87,11 @@ impl Framework for Catch2 {
             specs.push_str("\"\n");
         }
         launch.files.push(("cases".into(), specs.into()));
-        launch.argv.extend(["--input-file".into(), format!("{IO}/cases"), "-o".into(), format!("{IO}/{FIFO}")]);
-        launch.argv.extend(["-r", "xml", "--durations", "yes"].map(String::from));
+        launch.argv.extend(["--input-file".into(), format!("{IO}/cases")]);
+    }
+
+    fn ask_for_reports(&self, launch: &mut Launch, _: &[Member]) {
+        launch.argv.extend(["-o", &format!("{IO}/{FIFO}"), "-r", "xml", "--durations", "yes"].map(String::from));
         launch.channel = Channel::Fifo;
     }
 

@@ -60,15 +60,18 @@ impl Framework for Gtest {
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
         launch.files.push(("flags".into(), format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into()));
         launch.argv.push(format!("--gtest_flagfile={IO}/flags"));
-        self.select_all(launch, cases, listed);
+        if cases.iter().any(|case| case.flags.has(Flags::DISABLED)) {
+            launch.argv.push("--gtest_also_run_disabled_tests".into());
+        }
     }
 
-    fn select_all(&self, launch: &mut Launch, cases: &[Member], _: &Listing) {
+    fn select_all(&self, _: &mut Launch, _: &[Member], _: &Listing) {}
+
+    fn ask_for_reports(&self, launch: &mut Launch, cases: &[Member]) {
         launch.argv.push(format!("--gtest_stream_result_to=127.0.0.1:{PORT}"));
-        launch.argv.extend((cases.len() <= MAX_REPORTED).then(|| format!("--gtest_output=json:{IO}/{REPORT}")));
-        launch.argv.extend(
-            cases.iter().any(|case| case.flags.has(Flags::DISABLED)).then(|| "--gtest_also_run_disabled_tests".into()),
-        );
+        if cases.len() <= MAX_REPORTED {
+            launch.argv.push(format!("--gtest_output=json:{IO}/{REPORT}"));
+        }
         launch.channel = Channel::Socket;
     }
 

@@ -47,7 +47,7 @@ fn facts(subject: &Subject) -> Markup {
             }
             @if !header.selection.is_empty() { dt { "Selection" } dd { code { (printable(&header.selection, false)) } } }
             dt { "Bundle" } dd { code { (header.bundle) } }
-            dt { "Run" } dd { code { (subject.digest) } }
+            dt { "Run" } dd { code { (subject.run_name()) } }
             @if let Some(stop) = record.stop() { dt { "Stopped" } dd { (printable(stop.reason(), false)) } }
             @for note in header.altered.iter().chain(&record.notes).take(LISTED) { dt { "Note" } dd { (printable(note, false)) } }
         }

@@ -1,0 +1,229 @@
+//! All that a registry holds, what refers to what, and how to remove some of it safely.
+
+use std::{cmp::Reverse, sync::Mutex};
+
+use foldhash::{HashMap, HashSet};
+
+use crate::{
+    Area, Digest, Error, Key, Result, Stored, Tree,
+    codec::Format,
+    delta::Deltas,
+    frames::in_parallel,
+    index::Index,
+    remote::{Item, Remote},
+    verify::is_sound_pack,
+};
+
+/// Objects that are read at once.
+const READERS: usize = 8;
+
+/// What a clean-up removed, or would.
+#[derive(Debug, Default)]
+pub struct Freed {
+    /// Bundles and runs.
+    pub roots: Vec<Digest>,
+    pub bytes: u64,
+    /// The size of what stays.
+    pub left: u64,
+    /// Bundles and runs that stay only because no other copy is known.
+    pub only_copies: usize,
+}
+
+/// What a clean-up knows of an object.
+pub(super) struct Known {
+    pub is_tree: bool,
+    pub links: Vec<Digest>,
+}
+
+/// The order of removal. What refers to something goes before it, so a clean-up that is cut short leaves nothing incomplete.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum RemovalStep {
+    Logs,
+    /// Runs, then bundles, then modules: those that reach most objects go first.
+    Objects(Reverse<usize>),
+    IndexesAndDeltas,
+    Trees,
+    Packs,
+}
+
+pub(super) struct Inventory<'a> {
+    registry: &'a dyn Remote,
+    pub items: HashMap<Key, Item>,
+    pub objects: HashMap<Digest, Known>,
+}
+
+/// `None` for a file of the local store that is damaged, or is not rockrun's. In a published
+/// registry such a file stops the clean-up, since what it needs is unknown.
+fn read_object(registry: &dyn Remote, digest: Digest) -> Result<Option<Known>> {
+    let key = Area::Objects.key(digest);
+    let start = registry.get_range(&key, 0..16)?;
+    match Format::read(&start, &key) {
+        // A tree links to nothing, so need not be read.
+        Ok((format, _)) if format.kind == Tree::FORMAT.kind => {
+            return Ok(Some(Known { is_tree: true, links: Vec::new() }));
+        }
+        Err(_)
+            if registry.as_folder().is_some_and(|folder| folder.is_local()) && start.iter().any(|&byte| byte != 0) =>
+        {
+            return Ok(None);
+        }
+        _ => {}
+    }
+    Ok(registry.object(digest)?.map(|object| Known { is_tree: false, links: object.links().to_vec() }))
+}
+
+impl<'a> Inventory<'a> {
+    pub fn take(registry: &'a dyn Remote) -> Result<Self> {
+        let mut items = HashMap::default();
+        for area in Area::ALL {
+            items.extend(registry.list(area, "")?.into_iter().map(|item| (item.key.clone(), item)));
+        }
+        let digests = items.keys().filter(|key| key.area() == Area::Objects).filter_map(Key::digest).collect();
+        let objects = Mutex::new(HashMap::default());
+        in_parallel(digests, READERS, |digest| {
+            if let Some(known) = read_object(registry, digest)? {
+                objects.lock().unwrap().insert(digest, known);
+            }
+            Ok(())
+        })?;
+        Ok(Self { registry, items, objects: objects.into_inner().unwrap() })
+    }
+
+    pub fn in_area(&self, area: Area) -> impl Iterator<Item = &Item> {
+        self.items.values().filter(move |item| item.key.area() == area)
+    }
+
+    /// Bundles and runs, the most recently written first. They are the objects that have links.
+    pub fn roots(&self) -> Vec<Digest> {
+        let with_links = self.objects.iter().filter(|(_, known)| !known.links.is_empty());
+        let mut roots: Vec<Digest> = with_links.map(|(digest, _)| *digest).collect();
+        roots.sort_by_key(|root| Reverse((self.items[&Area::Objects.key(*root)].modified, *root)));
+        roots
+    }
+
+    /// The objects that `root` needs, itself among them.
+    pub fn reach(&self, root: Digest) -> HashSet<Digest> {
+        let mut reached = HashSet::default();
+        let mut next = vec![root];
+        while let Some(digest) = next.pop() {
+            if let Some(known) = self.objects.get(&digest)
+                && reached.insert(digest)
+            {
+                next.extend(&known.links);
+            }
+        }
+        reached
+    }
+
+    pub fn trees_of(&self, root: Digest) -> Vec<Digest> {
+        self.reach(root).into_iter().filter(|digest| self.objects[digest].is_tree).collect()
+    }
+
+    /// The items that `root` needs and `kept` lacks.
+    pub fn needs(&self, root: Digest, kept: &HashSet<Key>) -> Result<HashSet<Key>> {
+        let mut needed = HashSet::default();
+        for digest in self.reach(root) {
+            if kept.contains(&Area::Objects.key(digest)) {
+                continue;
+            }
+            for area in [Area::Objects, Area::Indexes, Area::Deltas, Area::Runs, Area::Signatures] {
+                needed.insert(area.key(digest));
+            }
+            needed.extend(self.packs_of(digest)?.into_iter().map(|pack| Area::Packs.key(pack)));
+        }
+        needed.retain(|key| self.items.contains_key(key) && !kept.contains(key));
+        Ok(needed)
+    }
+
+    fn packs_of(&self, tree: Digest) -> Result<Vec<Digest>> {
+        let mut packs = Vec::new();
+        let index_key = Area::Indexes.key(tree);
+        if self.items.contains_key(&index_key)
+            && let Some(index) = self.registry.read(&index_key, |bytes| Index::decode(&bytes, tree))?
+        {
+            packs.extend(index.packs);
+        }
+        if self.items.contains_key(&Area::Deltas.key(tree))
+            && let Some(deltas) = Deltas::load(self.registry, tree)?
+        {
+            packs.extend(deltas.packs);
+        }
+        Ok(packs)
+    }
+
+    pub fn size<'k>(&self, keys: impl IntoIterator<Item = &'k Key>) -> u64 {
+        keys.into_iter().filter_map(|key| self.items.get(key)).map(|item| item.size).sum()
+    }
+
+    /// Whether an item to which no object leads shows by its content that rockrun wrote it.
+    fn is_rockruns(&self, key: &Key) -> Result<bool> {
+        let verdict = match (key.area(), key.digest()) {
+            (Area::Packs, Some(pack)) => is_sound_pack(self.registry, pack),
+            (Area::Indexes | Area::Deltas, _) => {
+                self.registry.get_range(key, 0..16).map(|start| Format::read(&start, key).is_ok())
+            }
+            (Area::Runs, _) => {
+                self.registry.get(key).map(|log| log.is_some_and(|log| crate::TagEntry::parse_log(key, &log).is_ok()))
+            }
+            _ => Ok(false),
+        };
+        match verdict {
+            Err(Error::Missing { .. } | Error::Refused(_)) => Ok(false),
+            other => other,
+        }
+    }
+
+    /// Whether a group's log is sound, and names only runs that are not kept.
+    fn is_spent_group(&self, key: &Key, kept: &HashSet<Key>) -> Result<bool> {
+        let members = match self.registry.history(key) {
+            Err(Error::Corrupt { .. }) => return Ok(false),
+            other => other?,
+        };
+        Ok(!members.is_empty() && members.iter().all(|entry| !kept.contains(&Area::Objects.key(entry.digest))))
+    }
+
+    /// The items that are not kept and that rockrun wrote, in the order in which they are to go. Tags always stay.
+    fn doomed(&self, kept: &HashSet<Key>) -> Result<Vec<&Key>> {
+        let mut accounted_for = kept.clone();
+        for &digest in self.objects.keys() {
+            accounted_for.extend(self.needs(digest, &accounted_for)?);
+        }
+        let mut doomed = Vec::new();
+        for key in self.items.keys().filter(|key| !kept.contains(key)) {
+            let goes = match key.area() {
+                Area::Tags => false,
+                Area::Groups => self.is_spent_group(key, kept)?,
+                _ => accounted_for.contains(key) || self.is_rockruns(key)?,
+            };
+            if goes {
+                doomed.push(key);
+            }
+        }
+        doomed.sort_by_cached_key(|key| self.removal_step(key));
+        Ok(doomed)
+    }
+
+    fn removal_step(&self, key: &Key) -> RemovalStep {
+        match (key.area(), key.digest()) {
+            (Area::Objects, Some(digest)) if self.objects[&digest].is_tree => RemovalStep::Trees,
+            (Area::Objects, Some(digest)) => RemovalStep::Objects(Reverse(self.reach(digest).len())),
+            (Area::Indexes | Area::Deltas, _) => RemovalStep::IndexesAndDeltas,
+            (Area::Packs, _) => RemovalStep::Packs,
+            _ => RemovalStep::Logs,
+        }
+    }
+
+    /// Removes what is not kept.
+    pub fn sweep(&self, kept: &HashSet<Key>, dry_run: bool) -> Result<Freed> {
+        let doomed = self.doomed(kept)?;
+        if !dry_run {
+            for key in &doomed {
+                self.registry.delete(key)?;
+            }
+        }
+        let bytes = self.size(doomed);
+        let mut roots = self.roots();
+        roots.retain(|root| !kept.contains(&Area::Objects.key(*root)));
+        Ok(Freed { roots, bytes, left: self.size(self.items.keys()) - bytes, only_copies: 0 })
+    }
+}

@@ -1,0 +1,33 @@
+//! A framework's cases under CTest's conditions for passing and skipping, as `PRE_TEST` discovery sets them.
+//!
+//! The conditions are about the output and the exit code of one case's process. So each case gets a
+//! process, with the framework's ordinary output, which is judged as a plain command is.
+
+use rockrun_bundler::Suite;
+
+use super::{Follower, Framework, ListError, Lister, Listing, Member, command::Command};
+use crate::record::Launch;
+
+pub(super) struct Judged<F>(pub F);
+
+impl<F: Framework> Framework for Judged<F> {
+    fn prepare(&self, launch: &mut Launch, seed: u64) {
+        self.0.prepare(launch, seed);
+    }
+
+    fn list(&self, suite: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+        self.0.list(suite, launch, lister)
+    }
+
+    fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
+        self.0.select(launch, cases, listed);
+    }
+
+    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
+        Command.follower(suite)
+    }
+
+    fn max_batch(&self) -> usize {
+        1
+    }
+}
