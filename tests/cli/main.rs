@@ -9,6 +9,7 @@ mod faults;
 mod fleet;
 mod frameworks;
 mod frozen;
+mod frozen_wide;
 mod gpus;
 mod gtest;
 mod housekeeping;
