@@ -8,8 +8,8 @@ use std::{
 };
 
 use rockrun_registry::{
-    Area, Context as _, Digest, Fetcher, Signers, Store, Tag,
-    remote::{self, Access, Remote},
+    Area, Digest, Fetcher, IoResultExt, Signers, Store, Tag,
+    remote::{self, Credentials, Remote},
 };
 use rockrun_runner::{
     Error, Result, Setup,
@@ -50,7 +50,7 @@ pub fn paths(name: &str) -> Vec<PathBuf> {
         .unwrap_or_default()
 }
 
-pub fn access() -> Access {
+pub fn access() -> Credentials {
     let [token, read_token] = TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
 
     let login = |host: &str| match docker_credential::get_credential(host)
@@ -59,7 +59,7 @@ pub fn access() -> Access {
         Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => Some((user, password)),
         _ => None,
     };
-    Access {
+    Credentials {
         token,
         read_token,
         aws: environment().filter(|(name, _)| name.starts_with("AWS_")).collect(),

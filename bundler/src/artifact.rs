@@ -9,7 +9,7 @@ use std::{
 
 use bstr::{BString, ByteSlice};
 use rockrun_policy::sdk::glob_matches;
-use rockrun_registry::{Context, Digest, Fetcher, Scanned, Tree, read_text, scan, split_path};
+use rockrun_registry::{Digest, Fetcher, IoResultExt, Scanned, Tree, read_text, scan, split_path};
 
 use crate::{
     Alias, Error, Packer, Result,

@@ -1,65 +1,11 @@
-//! What one hash stands for. Field and variant order is the stored format.
+//! What one hash stands for.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use bstr::BString;
 use rockrun_registry::{Digest, Stored, codec::Format};
-use serde::{Deserialize, Serialize};
 
-use crate::Suite;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Bundle {
-    pub name: String,
-    /// The processor that its programs are built for, as `uname -m` names it; empty if any will do.
-    pub machine: String,
-    /// For the policy.
-    pub variables: BTreeMap<String, String>,
-    pub artifacts: Vec<Artifact>,
-    pub base: Base,
-    pub aliases: Vec<Alias>,
-    pub suites: Vec<Suite>,
-    pub policy: PolicyRef,
-}
-
-/// Artifacts are laid over one another into one tree.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Artifact {
-    pub name: String,
-    pub tree: Digest,
-}
-
-/// The userland that tests see at `/`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Base {
-    Host,
-    Captured(Digest),
-    /// An OCI image or a root file system, with the variables that it sets.
-    Image {
-        tree: Digest,
-        origin: String,
-        env: Vec<(String, String)>,
-    },
-}
-
-/// A folder of the tree that also appears where it was built, for the sake of absolute paths.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Alias {
-    pub outside: String,
-    pub inside: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PolicyRef {
-    pub module: Digest,
-    pub settings: BString,
-    /// The module is the built-in one, so the settings are rules.
-    pub built_in: bool,
-}
-
-/// A policy's WebAssembly, stored apart so that bundles share it.
-#[derive(Serialize, Deserialize)]
-pub struct Module(pub BString);
+use crate::{Alias, Base, Bundle, Module, Suite, SuiteId, stored};
 
 impl Base {
     pub fn tree(&self) -> Option<Digest> {
@@ -92,7 +38,7 @@ impl Alias {
 }
 
 impl Stored for Bundle {
-    const FORMAT: Format = Format { kind: *b"bndl", version: 1 };
+    const FORMAT: Format = stored::BUNDLE;
 
     fn links(&self) -> Vec<Digest> {
         self.artifacts
@@ -105,14 +51,15 @@ impl Stored for Bundle {
 
     fn validate(&self) -> Result<(), String> {
         for suite in &self.suites {
-            if suite.command.is_empty() || suite.needs.iter().any(|&at| at as usize >= self.artifacts.len()) {
+            if suite.command.is_empty() || suite.needs.iter().any(|artifact| artifact.index() >= self.artifacts.len()) {
                 return Err(format!(
                     "the suite {:?} has no command, or needs an artifact that is not there",
                     suite.name
                 ));
             }
         }
-        let is_command = |at: u32| self.suites.get(at as usize).is_some_and(|suite| suite.kind == crate::Kind::Command);
+        let is_command =
+            |id: SuiteId| self.suites.get(id.index()).is_some_and(|suite| suite.kind == crate::Kind::Command);
         let is_fixture = |suite: &&Suite| !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
         let mut standbys = self.suites.iter().flat_map(|suite| &suite.entries).filter_map(|entry| entry.standby);
         if !standbys.all(is_command)
@@ -129,7 +76,7 @@ impl Stored for Bundle {
 }
 
 impl Stored for Module {
-    const FORMAT: Format = Format { kind: *b"wasm", version: 1 };
+    const FORMAT: Format = stored::MODULE;
 
     fn links(&self) -> Vec<Digest> {
         Vec::new()

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::{
-    EnvChange, Kind, PolicySource, ROOT, Result, Schedule, Suite,
+    ArtifactId, EnvChange, Kind, PolicySource, ROOT, Result, Schedule, Suite,
     artifact::{ArtifactSource, Source},
     toml_file::{Strings, TomlFile, Variables},
 };
@@ -260,6 +260,7 @@ impl TomlFile {
         };
         needs.sort_unstable();
         needs.dedup();
+        let needs = needs.into_iter().map(ArtifactId).collect();
         let suite = Suite {
             name: table.name.map(Spanned::into_inner).unwrap_or_default(),
             kind,

@@ -4,7 +4,7 @@ use std::io::{Seek, SeekFrom};
 
 use bstr::{BString, ByteSlice};
 use foldhash::HashSet;
-use rockrun_registry::{Context, remote::Image};
+use rockrun_registry::{IoResultExt, remote::Image};
 
 use crate::{
     Base, Error, Packer, Result,

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use rockrun_registry::Node;
 
 use crate::{
-    Error, PolicySource, Project, ROOT, Result, Suite,
+    ArtifactId, Error, PolicySource, Project, ROOT, Result, Suite,
     artifact::{ArtifactSource, Layers, Source},
     config::{BaseSource, SuiteSource},
     ctest::{project_name, source_folder, test_folders},
@@ -89,12 +89,13 @@ impl Project {
 
 /// The tree's CTest files; or with none, its gtest and Catch2 binaries.
 pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<SuiteSource>> {
-    let template = Suite { cwd: ROOT.into(), needs: (0..layers.layers.len() as u32).collect(), ..Suite::default() };
+    let template =
+        Suite { cwd: ROOT.into(), needs: ArtifactId::all(layers.layers.len()).collect(), ..Suite::default() };
     let source = |suite, ctest| SuiteSource { suite, ctest, categories: None, place: String::new() };
     if !test_folders(layers).is_empty() {
         return Ok(vec![source(template, Some(String::new()))]);
     }
-    let suite = |entry: &rockrun_registry::Entry| {
+    let suite = |entry: &rockrun_registry::TreeEntry| {
         let path = entry.path.to_str().ok().filter(|_| matches!(entry.node, Node::File { executable: true, .. }))?;
         let kind = programs
             .framework(&format!("{ROOT}/{path}"))

@@ -13,17 +13,18 @@ mod image;
 mod infer;
 mod pack;
 mod rules;
+mod stored;
 mod suite;
 mod toml_file;
 pub mod userland;
 
-pub use bundle::{Alias, Artifact, Base, Bundle, Module, PolicyRef};
 pub use cmake_regex::cmake_regex;
 pub use config::Project;
 pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
 pub use rules::PolicySource;
-pub use suite::{
-    ARCH, Entry, EnvChange, EnvOp, Filter, INTEL_PLATFORMS, Judge, Kind, ROOT, Resource, Schedule, Suite, TIERS,
-    replace_path,
+pub use stored::{
+    Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind, Module, PolicyRef,
+    Resource, Schedule, Suite, SuiteId,
 };
+pub use suite::{ARCH, INTEL_PLATFORMS, ROOT, TIERS, replace_path};

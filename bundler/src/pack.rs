@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rockrun_registry::{Digest, Node, Progress, Store, remote::Access};
+use rockrun_registry::{Digest, Node, Progress, Store, remote::Credentials};
 
 use crate::{
     Artifact, Base, Bundle, Entry, Filter, Kind, PolicySource, Project, Result, Suite,
@@ -19,7 +19,7 @@ pub struct Packer<'a> {
     pub store: &'a Store,
     pub progress: &'a dyn Progress,
     /// For pulling a base image.
-    pub access: &'a Access,
+    pub access: &'a Credentials,
     /// `PATH` and `LD_LIBRARY_PATH`, for the programs and libraries that are captured.
     pub search_path: Vec<PathBuf>,
     pub library_path: Vec<PathBuf>,

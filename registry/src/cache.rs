@@ -17,15 +17,15 @@ use rustix::fs::AtFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Context, Digest, Node, Result, Store, Tree,
-    codec::Format,
+    Digest, IoResultExt, Node, Result, Store, Tree,
     disk::{start_writeback, sync_files},
     fixed_times,
+    positional::NoteFormat,
     stamp::Stamp,
     stamp_table::StampTable,
 };
 
-const FORMAT: Format = Format { kind: *b"stmp", version: 2 };
+const FORMAT: NoteFormat = NoteFormat { kind: *b"stmp", version: 2 };
 const STAMPS: &str = "files/stamps";
 
 /// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps};
 
 use crate::{
-    Context, Digest, Entry, Error, Fetcher, Node, Object, Result, Tree,
+    Digest, Error, Fetcher, IoResultExt, Node, Object, Result, Tree, TreeEntry,
     cache::{Cache, Slot, file_mode},
     split_path,
     stamp::Stamp,
@@ -33,8 +33,8 @@ pub(crate) const LAYERS: &str = "layers";
 
 /// A tree, with the cache slot of each file.
 struct Layout<'a> {
-    folders: Vec<(&'a BStr, Vec<&'a Entry>)>,
-    entries: &'a [Entry],
+    folders: Vec<(&'a BStr, Vec<&'a TreeEntry>)>,
+    entries: &'a [TreeEntry],
     slots: Vec<Option<Slot>>,
 }
 
@@ -85,7 +85,7 @@ impl Fetcher<'_> {
 }
 
 impl Layout<'_> {
-    fn slot(&self, entry: &Entry) -> Slot {
+    fn slot(&self, entry: &TreeEntry) -> Slot {
         self.entries
             .element_offset(entry)
             .and_then(|at| self.slots[at])
@@ -99,7 +99,7 @@ impl Layout<'_> {
         for (folder, _) in &self.folders[1..] {
             *subfolders.entry(split_path(folder).0).or_default() += 1;
         }
-        let check = |folder: &BStr, entries: &[&Entry]| -> io::Result<bool> {
+        let check = |folder: &BStr, entries: &[&TreeEntry]| -> io::Result<bool> {
             let own = Stamp::from(rustix::fs::statat(&root, os_path(folder), AtFlags::SYMLINK_NOFOLLOW)?);
             let dir = root.open_dir(os_path(folder))?;
             let expected = entries.len() + subfolders.get(folder.as_bytes()).unwrap_or(&0);
@@ -111,7 +111,7 @@ impl Layout<'_> {
         self.folders.par_iter().all(|(folder, entries)| check(folder, entries).unwrap_or(false))
     }
 
-    fn holds(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<bool> {
+    fn holds(&self, dir: &Dir, entry: &TreeEntry, cache: &Cache) -> io::Result<bool> {
         let name = os_path(split_path(&entry.path).1);
         let stamp = Stamp::from(rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?);
         Ok(match &entry.node {
@@ -137,7 +137,7 @@ impl Layout<'_> {
         })
     }
 
-    fn place(&self, dir: &Dir, entry: &Entry, cache: &Cache) -> io::Result<()> {
+    fn place(&self, dir: &Dir, entry: &TreeEntry, cache: &Cache) -> io::Result<()> {
         let name = os_path(split_path(&entry.path).1);
         match &entry.node {
             Node::Symlink(target) => dir.symlink_contents(os_path(target), name)?,

@@ -12,7 +12,7 @@ use std::{
 
 use rustix::fs::Advice;
 
-use crate::{Context, Result};
+use crate::{IoResultExt, Result};
 
 const OWN_PREFIX: &str = "rockrun-";
 

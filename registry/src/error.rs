@@ -13,8 +13,9 @@ pub enum Error {
     Corrupt { what: String, why: String },
     #[error("{what} is not in {place}")]
     Missing { what: String, place: String },
-    #[error("{what} has format version {found}, and this rockrun reads up to {supported}")]
-    TooNew { what: String, found: u16, supported: u16 },
+    /// A later release wrote it, with something that this one cannot do without understanding.
+    #[error("{what} needs a newer rockrun, since it has {uses}")]
+    TooNew { what: String, uses: String },
     /// A remote understood the request and said no.
     #[error("{0}")]
     Refused(String),
@@ -44,12 +45,12 @@ impl Error {
 }
 
 /// Says what was being done when I/O failed.
-pub trait Context<T> {
+pub trait IoResultExt<T> {
     /// `action` completes the sentence "cannot …".
     fn doing<D: Display>(self, action: impl FnOnce() -> D) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoResultExt<T> for Result<T, E> {
     fn doing<D: Display>(self, action: impl FnOnce() -> D) -> Result<T> {
         self.map_err(|cause| Error::Io { action: action().to_string(), cause: cause.into() })
     }

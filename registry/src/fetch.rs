@@ -1,21 +1,22 @@
 //! Brings objects and files into the local store, from its own packs or from a registry.
 
-use foldhash::{HashMap, HashSet};
-use rayon::prelude::*;
 use std::{
     fs::File,
     time::{Duration, UNIX_EPOCH},
 };
 
+use foldhash::{HashMap, HashSet};
+use rayon::prelude::*;
+
 use crate::{
-    Area, Context, Digest, Error, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
+    Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
     cache::{Cache, Slot},
     delta::apply_deltas,
     frames::read_parts,
-    index::Index,
     object::closure,
     remote::Remote,
     store::PackedTag,
+    stored::Index,
     transfer::Transfer,
 };
 

@@ -13,8 +13,9 @@ use bytes::Bytes;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Tree,
-    index::{Extent, Frame, Index, Part, SEGMENT},
+    index::{FilePiece, SEGMENT},
     remote::{Remote, retrying},
+    stored::{Extent, Frame, Index},
 };
 
 /// Neighbours this close are fetched in one request, up to this size.
@@ -108,7 +109,7 @@ pub(crate) fn open_frame(
     frame: &Frame,
     stored: &[u8],
     pack: Digest,
-    each: impl FnMut(Part) -> Result<()>,
+    each: impl FnMut(FilePiece) -> Result<()>,
 ) -> Result<()> {
     thread_local! {
         static DECODER: RefCell<(zstd::bulk::Decompressor<'static>, Vec<u8>)> =
@@ -128,7 +129,7 @@ pub(crate) fn read_parts<'a>(
     (tree, index): (&Tree, &Index),
     frames: impl IntoIterator<Item = &'a Frame>,
     progress: &dyn Progress,
-    each: impl Fn(Part) -> Result<()> + Sync,
+    each: impl Fn(FilePiece) -> Result<()> + Sync,
 ) -> Result<()> {
     let wanted = frames.into_iter().map(|frame| (frame.extent, frame)).collect();
     read_extents(source, &index.packs, wanted, (usize::MAX, MAX_REQUEST), progress, |frame, stored, pack| {
@@ -139,10 +140,10 @@ pub(crate) fn read_parts<'a>(
 #[test]
 fn a_decompression_bomb_stops_at_one_segment() {
     let node = crate::Node::File { digest: Digest::of(b"x"), size: 1, executable: false };
-    let tree = Tree::new(vec![crate::Entry { path: "x".into(), node }]).unwrap();
+    let tree = Tree::new(vec![crate::TreeEntry { path: "x".into(), node }]).unwrap();
     let bomb = zstd::encode_all(std::io::Read::take(std::io::repeat(0), 256 << 20), 1).unwrap();
     let extent = Extent { pack: 0, offset: 0, len: bomb.len() as u32, check: Digest::of(&bomb) };
-    let frame = Frame { content: crate::index::Content::Files(vec![0]), extent };
+    let frame = Frame { content: crate::stored::Content::Files(vec![0]), extent };
     let error = open_frame(&tree, &frame, &bomb, extent.check, |_| Ok(())).unwrap_err();
     assert!(error.to_string().contains("too small"), "{error}");
 }

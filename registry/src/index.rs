@@ -3,11 +3,16 @@
 //! An index is transport only. Nothing in it is trusted: whatever it points at is checked against
 //! the tree's file hashes before use.
 
-use blake3::hazmat::{self, HasherExt, Mode};
+use blake3::hazmat::{
+    HasherExt, Mode, {self},
+};
 use foldhash::{HashMap, HashSet};
-use serde::{Deserialize, Serialize};
 
-use crate::{Area, Digest, Error, Result, Tree, codec::Format, remote::Remote};
+use crate::{
+    Area, Digest, Error, Result, Tree,
+    remote::Remote,
+    stored::{Content, Extent, INDEX, Index},
+};
 
 /// The most content in one frame. Larger files are cut at multiples of it; being a power of two,
 /// each piece is a subtree of the file's BLAKE3 hash, and can be hashed and checked alone.
@@ -16,43 +21,8 @@ pub(crate) const SEGMENT: u64 = 4 << 20;
 /// The most that a frame can take in a pack.
 pub(crate) const MAX_FRAME: u32 = 5 << 20;
 
-const FORMAT: Format = Format { kind: *b"indx", version: 1 };
-
-/// A run of bytes in a pack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Extent {
-    /// A position in the list of packs that comes with it.
-    pub pack: u32,
-    pub offset: u32,
-    pub len: u32,
-    /// The hash of those bytes as stored.
-    pub check: Digest,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Content {
-    /// Whole small files, end to end, by their position in the tree.
-    Files(Vec<u32>),
-    /// One piece of a large file, with its BLAKE3 chaining value.
-    Segment { entry: u32, number: u32, chain: Digest },
-}
-
-/// One zstd frame.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Frame {
-    pub content: Content,
-    pub extent: Extent,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Index {
-    pub tree: Digest,
-    pub packs: Vec<Digest>,
-    pub frames: Vec<Frame>,
-}
-
 /// Verified bytes of a file.
-pub(crate) struct Part<'a> {
+pub(crate) struct FilePiece<'a> {
     pub file: Digest,
     pub offset: u64,
     pub bytes: &'a [u8],
@@ -114,7 +84,7 @@ impl Content {
     }
 
     /// Cuts a decompressed frame into files' parts, each checked against its file's hash.
-    pub fn parts<'a>(&self, tree: &Tree, mut raw: &'a [u8]) -> Result<Vec<Part<'a>>, String> {
+    pub fn parts<'a>(&self, tree: &Tree, mut raw: &'a [u8]) -> Result<Vec<FilePiece<'a>>, String> {
         if raw.len() as u64 != self.size(tree) {
             return Err("a frame has the wrong length".into());
         }
@@ -128,7 +98,11 @@ impl Content {
                     (Digest::of(bytes) == file, 0, bytes)
                 }
             };
-            if sound { Ok(Part { file, offset, bytes }) } else { Err(format!("file {file} does not match its hash")) }
+            if sound {
+                Ok(FilePiece { file, offset, bytes })
+            } else {
+                Err(format!("file {file} does not match its hash"))
+            }
         };
         self.files(tree).map(part).collect()
     }
@@ -136,13 +110,13 @@ impl Content {
 
 impl Index {
     pub fn encode(&self) -> Vec<u8> {
-        FORMAT.seal(self)
+        INDEX.seal(self)
     }
 
     /// Decodes without the tree, for those who only want the list of packs.
     pub fn decode(bytes: &[u8], digest: Digest) -> Result<Self> {
         let what = Area::Indexes.key(digest);
-        let index: Self = FORMAT.unseal(bytes, &what)?;
+        let index: Self = INDEX.unseal(bytes, &what)?;
         if index.tree == digest { Ok(index) } else { Err(Error::corrupt(what, "it describes another tree")) }
     }
 

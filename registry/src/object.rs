@@ -1,15 +1,17 @@
 //! Immutable values named by the hash of their stored bytes.
 
 use bytes::Bytes;
-use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Digest, Error, Result,
-    codec::{self, Format},
+    codec::{
+        Format, Header, Value, {self},
+    },
+    positional,
 };
 
 /// A type that is stored as an [`Object`].
-pub trait Stored: Serialize + DeserializeOwned {
+pub trait Stored: Value {
     const FORMAT: Format;
 
     /// The other objects that this one needs.
@@ -32,7 +34,8 @@ impl Object {
     pub fn encode<T: Stored>(value: &T) -> Result<Self> {
         let links = value.links();
         let mut bytes = T::FORMAT.header();
-        codec::append(&mut bytes, &(&links, value));
+        positional::append(&mut bytes, &links);
+        value.write(&mut bytes);
         if bytes.len() > codec::MAX_BYTES {
             return Err(Error::Invalid(format!("an object would take more than {} MiB", codec::MAX_BYTES >> 20)));
         }
@@ -45,14 +48,16 @@ impl Object {
         if Digest::of(&bytes) != digest {
             return Err(Error::corrupt(what, "its bytes do not match its hash"));
         }
-        let (format, mut rest) = Format::read(&bytes, &what)?;
-        let links = codec::take(&mut rest, &what)?;
-        Ok(Self { digest, format, links, bytes })
+        let (header, mut rest) = Header::read(&bytes, &what)?;
+        let links = positional::take(&mut rest, &what)?;
+        Ok(Self { digest, format: header.format, links, bytes })
     }
 
     pub fn decode<T: Stored>(&self) -> Result<T> {
         let what = format!("object {}", self.digest);
-        let (links, value): (Vec<Digest>, T) = codec::decode(T::FORMAT.expect(&self.bytes, &what)?, &what)?;
+        let (header, mut rest) = Header::read(&self.bytes, &what)?;
+        let links: Vec<Digest> = positional::take(&mut rest, &what)?;
+        let value = T::read(&header.current(T::FORMAT, rest, &what)?).map_err(|why| why.about(&what))?;
         if links != value.links() {
             return Err(Error::corrupt(what, "its list of links is wrong"));
         }
@@ -61,7 +66,7 @@ impl Object {
     }
 
     pub fn is<T: Stored>(&self) -> bool {
-        self.format.kind == T::FORMAT.kind
+        self.format == T::FORMAT
     }
 
     pub fn digest(&self) -> Digest {

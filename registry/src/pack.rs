@@ -6,8 +6,8 @@ use foldhash::HashMap;
 
 use crate::{
     Area, Digest, Result,
-    index::Extent,
     remote::{Remote, retrying},
+    stored::Extent,
 };
 
 /// A pack is closed once it reaches this size.

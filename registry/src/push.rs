@@ -10,12 +10,12 @@ use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     delta::make_deltas,
     frames::{in_parallel, read_together},
-    index::{Extent, Index},
     object::closure,
     pack::PACK_SIZE,
     remote::{Remote, retrying},
     scan,
     store::PackedTag,
+    stored::{Extent, Index},
     verify::{complete_index, is_sound_pack, verify_remote},
 };
 

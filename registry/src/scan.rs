@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType};
 
 use crate::{
-    Context, DiskFile, Error, Result,
+    DiskFile, Error, IoResultExt, Result,
     stamp::Stamp,
     tree::{MAX_DEPTH, path_order},
 };

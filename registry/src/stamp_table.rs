@@ -3,7 +3,7 @@
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{cache::Slot, codec, stamp::Stamp};
+use crate::{cache::Slot, positional, stamp::Stamp};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct StampTable {
@@ -20,7 +20,7 @@ fn key(slot: &Slot) -> u32 {
 
 impl StampTable {
     fn row(&self, start: usize) -> Option<(Slot, Stamp)> {
-        codec::take(&mut self.rows.get(start..)?, "a stamp").ok()
+        positional::take(&mut self.rows.get(start..)?, "a stamp").ok()
     }
 
     pub fn get(&self, slot: &Slot) -> Option<Stamp> {
@@ -40,7 +40,7 @@ impl FromIterator<(Slot, Stamp)> for StampTable {
         let mut table = Self::default();
         for row in rows {
             table.index.push((key(&row.0), table.rows.len()));
-            codec::append(&mut table.rows, &row);
+            positional::append(&mut table.rows, &row);
         }
         table.index.sort_unstable();
         table
@@ -66,8 +66,8 @@ mod tests {
             let stamp = |inode| Stamp { inode, size: 1, mode: 0o644, mtime: -1, ctime: i64::MAX };
             let map: HashMap<_, _> = (0..seed * 4).map(|inode| (slot(), stamp(inode))).collect();
             let mut stored = Vec::new();
-            codec::append(&mut stored, &map.clone().into_iter().collect::<StampTable>());
-            let table: StampTable = codec::decode(&stored, "the table").unwrap();
+            positional::append(&mut stored, &map.clone().into_iter().collect::<StampTable>());
+            let table: StampTable = positional::decode(&stored, "the table").unwrap();
             assert_eq!(table.iter().collect::<HashMap<_, _>>(), map, "seed {seed}");
             for slot in (0..200).map(|_| slot()) {
                 assert_eq!(table.get(&slot), map.get(&slot).copied(), "seed {seed}");

@@ -11,10 +11,11 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    Area, Context, Digest, Object, Result, Stored, Tag, TagEntry,
+    Area, Digest, IoResultExt, Object, Result, Stored, Tag, TagEntry,
     codec::Format,
     disk::{is_own_name, own_name, remove_folder},
-    remote::{Durability, Folder, Item, Remote},
+    positional::NoteFormat,
+    remote::{Durability, FolderRegistry, Item, Remote},
     stamp::Stamp,
 };
 
@@ -22,7 +23,7 @@ use crate::{
 const PRIVATE_FOLDERS: [&str; 7] = ["active", "files", "locks", "pins", "sources", "tmp", "trees"];
 
 pub struct Store {
-    folder: Folder,
+    folder: FolderRegistry,
 }
 
 /// A working folder in the store that is locked while its owner lives, so that whoever comes
@@ -35,7 +36,7 @@ pub struct Scratch {
 /// An object in the store, not yet verified.
 pub struct Listed {
     pub digest: Digest,
-    pub kind: [u8; 4],
+    pub format: Format,
     /// When it was stored or last used, in seconds since 1970.
     pub time: u64,
 }
@@ -48,7 +49,7 @@ pub(crate) struct PackedTag {
 }
 
 impl PackedTag {
-    const FORMAT: Format = Format { kind: *b"ptag", version: 1 };
+    const FORMAT: NoteFormat = NoteFormat { kind: *b"ptag", version: 1 };
 
     pub fn seconds(&self) -> u64 {
         self.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
@@ -70,7 +71,7 @@ impl Store {
     pub fn open(path: &Path) -> Result<Self> {
         let opening = || format!("open the local store {}", path.display());
         DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
-        let store = Self { folder: Folder::local(path.canonicalize().doing(opening)?) };
+        let store = Self { folder: FolderRegistry::local(path.canonicalize().doing(opening)?) };
         // The folder may be one that the user made, with a laxer mode.
         for area in Area::ALL.map(Area::name).into_iter().chain(PRIVATE_FOLDERS) {
             store.private(area)?;
@@ -83,7 +84,7 @@ impl Store {
     }
 
     /// The store, seen as a registry.
-    pub fn registry(&self) -> &Folder {
+    pub fn registry(&self) -> &FolderRegistry {
         &self.folder
     }
 
@@ -140,10 +141,10 @@ impl Store {
         let mut items = self.folder.list(Area::Objects, "")?;
         items.sort_by_key(|item| item.modified);
         let listed = |item: &Item| {
-            let format = Format::read(&self.folder.get_range(&item.key, 0..16).ok()?, "").ok()?.0;
+            let format = Format::of(&self.folder.get_range(&item.key, 0..16).ok()?)?;
             Some(Listed {
                 digest: item.key.digest()?,
-                kind: format.kind,
+                format,
                 time: item.modified.duration_since(UNIX_EPOCH).ok()?.as_secs(),
             })
         };
@@ -151,11 +152,11 @@ impl Store {
     }
 
     /// Reads a note that only saves time: one that is absent or damaged is `None`.
-    pub fn read_note<T: DeserializeOwned>(&self, name: &str, format: Format) -> Option<T> {
-        format.unseal(&fs::read(self.path().join(name)).ok()?, name).ok()
+    pub fn read_note<T: DeserializeOwned>(&self, name: &str, format: NoteFormat) -> Option<T> {
+        format.unseal(&fs::read(self.path().join(name)).ok()?)
     }
 
-    pub fn write_note(&self, name: &str, format: Format, value: &impl Serialize) -> Result<()> {
+    pub fn write_note(&self, name: &str, format: NoteFormat, value: &impl Serialize) -> Result<()> {
         if let Some((folder, _)) = name.split_once('/') {
             self.private(folder)?;
         }
@@ -171,7 +172,7 @@ impl Store {
 
     /// The hashes of files outside the store, each read only if it has changed since it last was.
     pub fn digests_of<'p>(&self, paths: impl IntoIterator<Item = &'p PathBuf>) -> Result<Vec<Digest>> {
-        const FORMAT: Format = Format { kind: *b"host", version: 1 };
+        const FORMAT: NoteFormat = NoteFormat { kind: *b"host", version: 1 };
         let mut known: BTreeMap<Vec<u8>, (Stamp, Digest)> = self.read_note("sources/host", FORMAT).unwrap_or_default();
         let mut changed = false;
         let mut digest = |path: &PathBuf| {

@@ -8,9 +8,10 @@ use std::{
 use foldhash::{HashMap, HashSet};
 
 use crate::{
-    Context, Digest, Result, Tree,
+    Digest, IoResultExt, Result, Tree,
     cache::{Cache, Slot},
-    index::{Content, Frame, Index, Part, SEGMENT, segment_chain},
+    index::{FilePiece, SEGMENT, segment_chain},
+    stored::{Content, Frame, Index},
 };
 
 /// Files on their way into the cache, each with the number of its bytes still to come.
@@ -65,7 +66,7 @@ impl<'a> Transfer<'a> {
         Ok(Self { cache, files })
     }
 
-    pub fn write(&self, part: Part) -> Result<()> {
+    pub fn write(&self, part: FilePiece) -> Result<()> {
         let Some((slot, to_come)) = self.files.get(&part.file) else { return Ok(()) };
         if slot.size <= SEGMENT {
             // A small file can lie in several frames.

@@ -4,9 +4,14 @@ use std::cmp::Ordering;
 
 use bstr::{BStr, BString, ByteSlice};
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Error, Result, Stored, codec::Format};
+use crate::{
+    Digest, Error, Result, Stored,
+    codec::Format,
+    stored::{
+        Node, Tree, TreeEntry, {self},
+    },
+};
 
 /// Limits that keep a tree usable on every Linux file system.
 const MAX_PATH: usize = 3072;
@@ -14,26 +19,7 @@ const MAX_NAME: usize = 255;
 pub(crate) const MAX_DEPTH: usize = 128;
 const MAX_FILE: u64 = 1 << 40;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Node {
-    File {
-        digest: Digest,
-        size: u64,
-        executable: bool,
-    },
-    /// The target is text: rockrun never follows it on the host.
-    Symlink(BString),
-    /// An empty folder. Others are implied by what they hold.
-    Folder,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Entry {
-    pub path: BString,
-    pub node: Node,
-}
-
-impl Entry {
+impl TreeEntry {
     /// The digest and size of a regular file.
     pub fn file(&self) -> Option<(Digest, u64)> {
         match self.node {
@@ -41,12 +27,6 @@ impl Entry {
             _ => None,
         }
     }
-}
-
-/// Entries in the one order that is hashed: by path, component by component.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tree {
-    entries: Vec<Entry>,
 }
 
 /// Two layers that disagree on a path.
@@ -97,7 +77,7 @@ pub(crate) fn check_path(path: &[u8]) -> Result<(), String> {
 
 impl Tree {
     /// Sorts `entries`, and drops the folders that other entries imply.
-    pub fn new(entries: Vec<Entry>) -> Result<Self> {
+    pub fn new(entries: Vec<TreeEntry>) -> Result<Self> {
         let layered = entries.into_iter().map(|entry| (entry, 0)).collect();
         let tree = Self::combine(layered).map_err(|conflict| {
             Error::Invalid(format!("{:?} is given twice: as a file or a link, and as something else", conflict.path))
@@ -114,9 +94,9 @@ impl Tree {
         )
     }
 
-    fn combine(mut layered: Vec<(Entry, usize)>) -> Result<Self, Conflict> {
+    fn combine(mut layered: Vec<(TreeEntry, usize)>) -> Result<Self, Conflict> {
         layered.par_sort_by(|a, b| path_order(&a.0.path, &b.0.path));
-        let mut entries = Vec::<Entry>::with_capacity(layered.len());
+        let mut entries = Vec::<TreeEntry>::with_capacity(layered.len());
         let mut last_layer = 0;
         for (entry, layer) in layered {
             if let Some(last) = entries.last() {
@@ -136,7 +116,7 @@ impl Tree {
         Ok(Self { entries })
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[TreeEntry] {
         &self.entries
     }
 
@@ -149,7 +129,7 @@ impl Tree {
     }
 
     /// All that lies in a folder, at any depth. The empty path is the root.
-    pub fn under(&self, folder: &[u8]) -> &[Entry] {
+    pub fn under(&self, folder: &[u8]) -> &[TreeEntry] {
         let rest = &self.entries[self.entries.partition_point(|entry| path_order(&entry.path, folder).is_le())..];
         &rest[..rest.partition_point(|entry| folder.is_empty() || is_inside(&entry.path, folder))]
     }
@@ -188,11 +168,14 @@ impl Tree {
 
     /// The number of regular files, and their total size.
     pub fn totals(&self) -> (u64, u64) {
-        self.entries.iter().filter_map(Entry::file).fold((0, 0), |(files, bytes), (_, size)| (files + 1, bytes + size))
+        self.entries
+            .iter()
+            .filter_map(TreeEntry::file)
+            .fold((0, 0), |(files, bytes), (_, size)| (files + 1, bytes + size))
     }
 
     /// Every folder's path with the entries directly in it, parents first. The root's path is empty.
-    pub fn folders(&self) -> Vec<(&BStr, Vec<&Entry>)> {
+    pub fn folders(&self) -> Vec<(&BStr, Vec<&TreeEntry>)> {
         let mut folders = vec![(b"".as_bstr(), Vec::new())];
         let mut open = vec![0];
         for entry in &self.entries {
@@ -212,7 +195,7 @@ impl Tree {
     }
 
     pub fn diff<'a>(&'a self, after: &'a Tree) -> Vec<Change<'a>> {
-        let change = |entry: &'a Entry| {
+        let change = |entry: &'a TreeEntry| {
             let (before, after) = (self.get(&entry.path), after.get(&entry.path));
             (before != after).then(|| Change { path: entry.path.as_bstr(), before, after })
         };
@@ -224,7 +207,7 @@ impl Tree {
 }
 
 impl Stored for Tree {
-    const FORMAT: Format = Format { kind: *b"tree", version: 1 };
+    const FORMAT: Format = stored::TREE;
 
     fn links(&self) -> Vec<Digest> {
         Vec::new()
@@ -247,7 +230,7 @@ impl Stored for Tree {
                 _ => {}
             }
         }
-        let disordered = |pair: &&[Entry]| {
+        let disordered = |pair: &&[TreeEntry]| {
             path_order(&pair[0].path, &pair[1].path).is_ge() || is_inside(&pair[1].path, &pair[0].path)
         };
         match self.entries.windows(2).find(disordered) {
@@ -262,17 +245,17 @@ mod tests {
     use super::*;
     use crate::Object;
 
-    fn file(path: &str, content: &str) -> Entry {
+    fn file(path: &str, content: &str) -> TreeEntry {
         let node = Node::File { digest: Digest::of(content.as_bytes()), size: content.len() as u64, executable: false };
-        Entry { path: path.into(), node }
+        TreeEntry { path: path.into(), node }
     }
 
-    fn link(path: &str, target: &str) -> Entry {
-        Entry { path: path.into(), node: Node::Symlink(target.into()) }
+    fn link(path: &str, target: &str) -> TreeEntry {
+        TreeEntry { path: path.into(), node: Node::Symlink(target.into()) }
     }
 
-    fn folder(path: &str) -> Entry {
-        Entry { path: path.into(), node: Node::Folder }
+    fn folder(path: &str) -> TreeEntry {
+        TreeEntry { path: path.into(), node: Node::Folder }
     }
 
     #[test]

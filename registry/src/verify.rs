@@ -3,12 +3,12 @@
 use rayon::prelude::*;
 
 use crate::{
-    Area, Context, Digest, Error, Progress, Result, Store, Tree,
+    Area, Digest, Error, IoResultExt, Progress, Result, Store, Tree,
     cache::{Cache, Slot},
     frames::read_parts,
-    index::Index,
     object::closure,
     remote::{Remote, retrying},
+    stored::Index,
 };
 
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -11,15 +11,17 @@ use std::{
 use bstr::ByteSlice;
 use foldhash::HashMap;
 use rockrun_bundler::Kind;
-use rockrun_registry::Context;
+use rockrun_registry::IoResultExt;
 
 use crate::{
     Error, Result, Session,
-    framework::{self, Flags, Folder, ListError, Lister, Listing},
+    framework::{
+        Folder, ListError, Lister, Listing, {self},
+    },
     launch::{Placement, gpus_wanted},
     plan::Decision,
     process,
-    record::{Launch, Record},
+    record::{CaseFlags, Launch, Record},
     sandbox::{Ending, Level},
     secrets::Secrets,
 };
@@ -218,7 +220,7 @@ impl Session<'_> {
         let message = match framework::of(suite).list(suite, launch, &mut processes) {
             Ok(listing) if !listing.is_empty() => {
                 let startup = processes.last.as_ref().map(|(_, took)| *took).unwrap_or_default();
-                let enabled = listing.iter().filter(|case| !case.flags.has(Flags::DISABLED)).count();
+                let enabled = listing.iter().filter(|case| !case.flags.contains(CaseFlags::DISABLED)).count();
                 return Ok(Discovered { listing: Arc::new(listing.number_twins()), enabled, startup, failure: None });
             }
             Ok(_) => "it lists no cases".into(),

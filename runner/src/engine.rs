@@ -9,7 +9,7 @@ use std::{
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use foldhash::HashMap;
 use rockrun_bundler::Suite;
-use rockrun_registry::Context;
+use rockrun_registry::IoResultExt;
 
 use crate::{
     Result, Session, catch_panic,

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, io, os::fd::OwnedFd, path::Path};
 
 use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Resource, Suite};
-use rockrun_policy::sdk::Action;
 use rustix::fs::{CWD, FileType, Mode};
 
 use crate::{
@@ -11,7 +10,7 @@ use crate::{
     framework::{self, FIFO, Folder},
     host::{ALLOCATION_VARIABLES, Device},
     plan::Decision,
-    record::{Channel, Launch},
+    record::{Action, Channel, Launch},
     resources::gpu_id_placeholder,
     sandbox::{Child, DRIVER, HOME, Invocation, Level, OUTPUT, PORT, TMP, USER_NAME, View},
 };

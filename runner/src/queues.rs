@@ -2,15 +2,17 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Suite};
-use rockrun_policy::sdk::Action;
 
 use crate::{
     Session,
     discover::Discovered,
     dispatch::{Needs, Places, Queue, Work},
-    framework::{self, Flags, Member},
+    framework::{
+        Member, {self},
+    },
     launch::gpus_wanted,
     plan::{Decision, Plan},
+    record::{Action, CaseFlags},
     timings::Timings,
 };
 
@@ -21,7 +23,8 @@ const QUICK: f32 = 2.0;
 /// Cases that have only ever run together may depend on that, so they stay together where little is lost by it.
 fn stays_whole(suite: &Suite, queue: &Queue, members: &[Member], found: &Discovered) -> bool {
     let is_unfiltered_entry = matches!(suite.entries[..], [Entry { standby: Some(_), .. }]);
-    let is_complete = members.len() == found.enabled && members.iter().all(|case| !case.flags.has(Flags::DISABLED));
+    let is_complete =
+        members.len() == found.enabled && members.iter().all(|case| !case.flags.contains(CaseFlags::DISABLED));
     let is_small = members.len() <= FEW.min(queue.max_batch)
         && queue.work.iter().filter_map(|work| work.estimate).sum::<f32>() <= QUICK;
     is_unfiltered_entry && is_complete && is_small && suite.backends.is_empty()

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
-use rockrun_registry::Context;
+use rockrun_registry::IoResultExt;
 
 use crate::{
     Result, Session,

@@ -12,11 +12,11 @@ use std::{
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_bundler::{
-    Base, Bundle, Module, Suite,
+    ArtifactId, Base, Bundle, Module, Suite,
     userland::{HostLibraries, Linker, TreeView},
 };
 use rockrun_policy::{Policy, sdk::arch_matches};
-use rockrun_registry::{Context, Digest, Entry, Fetcher, Pin, Scratch, Tree};
+use rockrun_registry::{Digest, Fetcher, IoResultExt, Pin, Scratch, Tree, TreeEntry};
 
 use crate::{
     Error, Result, Setup, Variables,
@@ -44,17 +44,17 @@ pub struct Session<'a> {
     /// Listings to use again, once someone asks for that.
     pub(crate) listings: Option<HashMap<u32, Discovered>>,
     /// By the artifacts that they are made of.
-    trees: HashMap<Vec<u32>, Checkout>,
+    trees: HashMap<Vec<ArtifactId>, Checkout>,
     base: Option<Checkout>,
     /// For each suite, if fixtures make it share a tree that needs more than it does.
-    needs: HashMap<u32, Vec<u32>>,
+    needs: HashMap<u32, Vec<ArtifactId>>,
     folders: AtomicU32,
     scratch: Option<Scratch>,
     _pin: Pin,
 }
 
 pub(crate) fn load_policy(fetcher: &Fetcher, module: Digest) -> Result<Policy> {
-    Ok(Policy::load(&fetcher.get::<Module>(module)?.0, &fetcher.store.private("compiled")?)?)
+    Ok(Policy::load(&fetcher.get::<Module>(module)?.wasm, &fetcher.store.private("compiled")?)?)
 }
 
 impl<'a> Session<'a> {
@@ -101,7 +101,7 @@ impl<'a> Session<'a> {
         sandbox.driver = driver_files(&HostLibraries::new(setup.library_path()));
 
         let workspaces = crate::plan::Order::new(&bundle.suites).workspace;
-        let mut shared = HashMap::<u32, std::collections::BTreeSet<u32>>::default();
+        let mut shared = HashMap::<u32, std::collections::BTreeSet<ArtifactId>>::default();
         for (suite, workspace) in
             bundle.suites.iter().zip(&workspaces).filter_map(|(suite, workspace)| Some((suite, (*workspace)?)))
         {
@@ -156,7 +156,7 @@ impl<'a> Session<'a> {
         self.setup.interrupt.load(Ordering::Relaxed)
     }
 
-    fn needs_of(&self, suite: u32) -> &Vec<u32> {
+    fn needs_of(&self, suite: u32) -> &Vec<ArtifactId> {
         self.needs.get(&suite).unwrap_or(&self.bundle.suites[suite as usize].needs)
     }
 
@@ -173,7 +173,7 @@ impl<'a> Session<'a> {
             if !self.trees.contains_key(self.needs_of(suite)) {
                 let needs = self.needs_of(suite).clone();
                 let checkout =
-                    self.check_out(needs.iter().map(|&at| self.bundle.artifacts[at as usize].tree).collect(), "tree")?;
+                    self.check_out(needs.iter().map(|&at| self.bundle.artifacts[at].tree).collect(), "tree")?;
                 self.trees.insert(needs, checkout);
             }
             if let Some(base) = self
@@ -197,7 +197,8 @@ impl<'a> Session<'a> {
         let mut tree = if trees.len() == 1 { trees.remove(0) } else { Tree::merge(&trees)? };
         if let Some(digest) = self.patch {
             let patch: Tree = self.fetcher.get(digest)?;
-            let moved = |entry: &Entry| Entry { path: entry.path[part.len() + 1..].into(), node: entry.node.clone() };
+            let moved =
+                |entry: &TreeEntry| TreeEntry { path: entry.path[part.len() + 1..].into(), node: entry.node.clone() };
             let patch = Tree::new(patch.under(part.as_bytes()).iter().map(moved).collect())?;
             let kept = tree.entries().iter().filter(|entry| patch.get(&entry.path).is_none());
             tree = Tree::new(kept.chain(patch.entries()).cloned().collect())?;
@@ -233,7 +234,7 @@ impl<'a> Session<'a> {
         let (host, mut used) = (HostLibraries::new(Vec::new()), BTreeMap::new());
         let has_cuda = self.host.devices.iter().any(|device| device.gpu.vendor == "nvidia");
         used.extend(self.sandbox.driver.iter().filter(|(name, _)| has_cuda && name == "libcuda.so.1").cloned());
-        let mut programs = BTreeMap::<&Vec<u32>, (u32, std::collections::BTreeSet<&String>)>::new();
+        let mut programs = BTreeMap::<&Vec<ArtifactId>, (u32, std::collections::BTreeSet<&String>)>::new();
         for &suite in
             suites.iter().filter(|&&suite| self.sandbox.level != Level::Namespaces || self.files_of(suite).1.is_none())
         {

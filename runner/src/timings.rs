@@ -2,12 +2,12 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Bundle, Suite};
-use rockrun_registry::{Digest, Store, codec::Format};
+use rockrun_registry::{Digest, Store, positional::NoteFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::{Result, record::Record};
 
-const FORMAT: Format = Format { kind: *b"time", version: 1 };
+const FORMAT: NoteFormat = NoteFormat { kind: *b"time", version: 1 };
 
 /// Quicker cases are remembered only as their suite's average.
 const NOTABLE_MICROSECONDS: u64 = 1_000;

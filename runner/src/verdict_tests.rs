@@ -3,14 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
-use rockrun_policy::sdk::{Action, Ruling};
+use rockrun_policy::sdk::{
+    Action, {self},
+};
 
 use crate::{
     dispatch::{Batch, Dispatcher, Needs, Places, Queue, Results, Stage, Work},
-    framework::Flags,
     host::HostFacts,
     plan::{Decision, Plan, PlannedSuite},
-    record::{Attempt, Event, Header, Outcome, Problem, Record, Shard, Start, Stop, Verdict},
+    record::{Attempt, CaseFlags, Event, Header, Outcome, Problem, Record, Ruling, Shard, Start, Stop, Verdict},
     sandbox::Level,
 };
 
@@ -39,9 +40,9 @@ fn random_plan(rng: &mut Rng) -> Plan {
             1 => Some(Action::KnownFailure { crash: rng.bool(), timeout: rng.bool(), flaky: rng.bool() }),
             _ => None,
         };
-        let rulings = action.into_iter().map(|action| Ruling::new(action, "why")).collect();
+        let rulings = action.into_iter().map(|action| Ruling::from(sdk::Ruling::new(action, "why"))).collect();
         plan.decisions.push(Decision { retries: rng.u32(..3), rulings, ..Decision::default() });
-        plan.push(&format!("c{id}"), 0, id, 0, Flags::default()).unwrap();
+        plan.push(&format!("c{id}"), 0, id, 0, CaseFlags::default()).unwrap();
         plan.cases[id as usize].shard = id % SHARDS;
     }
     plan

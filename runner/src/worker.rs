@@ -6,17 +6,21 @@ use std::sync::{
 };
 
 use foldhash::HashSet;
-use rockrun_registry::Context;
+use rockrun_registry::IoResultExt;
 
 use crate::{
     Result, Session,
     capture::Log,
     dispatch::Batch,
-    framework::{self, Flags, Listing, Member},
+    framework::{
+        Listing, Member, {self},
+    },
     launch::Placement,
     plan::Plan,
-    process::{self, Job},
-    record::{End, Event, KeptFiles, Launch, Verdict},
+    process::{
+        Job, {self},
+    },
+    record::{CaseFlags, End, Event, KeptFiles, Launch, Verdict},
     resources::describe_resources,
     sandbox::Ending,
 };
@@ -54,7 +58,7 @@ impl Worker<'_> {
     pub fn run(&self, send: &dyn Fn(Vec<Event>)) -> Result<Done> {
         let session = self.session;
         let planned: Vec<Member> = self.batch.cases.iter().map(|&id| self.plan.member(id)).collect();
-        let concealed = planned.iter().enumerate().filter(|(_, case)| case.flags.has(Flags::CONCEALED));
+        let concealed = planned.iter().enumerate().filter(|(_, case)| case.flags.contains(CaseFlags::CONCEALED));
         let revealed: Vec<(usize, String)> =
             concealed.map(|(at, case)| (at, session.secrets.reveal(case.name))).collect();
         // A filter made from the real names must not be stored.

@@ -10,7 +10,7 @@ use clap::Args;
 use rockrun_bundler::{Packed, Packer, PolicySource, Project};
 use rockrun_registry::{
     Tag,
-    remote::{Access, Remote},
+    remote::{Credentials, Remote},
 };
 use rockrun_runner::{Error, Result};
 
@@ -74,7 +74,7 @@ struct CtestArgs {
 }
 
 impl CtestArgs {
-    fn packer<'a>(&self, context: &'a Context, access: &'a Access) -> Packer<'a> {
+    fn packer<'a>(&self, context: &'a Context, access: &'a Credentials) -> Packer<'a> {
         Packer {
             store: &context.store,
             progress: &context.display,

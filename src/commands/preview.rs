@@ -4,12 +4,12 @@ use std::{path::PathBuf, sync::Arc};
 
 use clap::Args;
 use rockrun_bundler::Bundle;
-use rockrun_policy::sdk::{Action, glob_matches};
+use rockrun_policy::sdk::glob_matches;
 use rockrun_runner::{
     Error, Result, Session,
     host::Gpu,
     plan::{Anywhere, Plan, PlanOptions, Planned, Unlisted},
-    record::{Record, Shard},
+    record::{Action, Record, Shard},
     report::printable,
 };
 

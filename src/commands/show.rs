@@ -83,8 +83,8 @@ fn overview(context: &Context) -> Result<Exit> {
         }
     }
     let stored = context.store.objects()?;
-    for (noun, kind) in [("bundle", Bundle::FORMAT.kind), ("run", Run::FORMAT.kind)] {
-        let of_kind: Vec<_> = stored.iter().filter(|object| object.kind == kind).collect();
+    for (noun, kind) in [("bundle", Bundle::FORMAT), ("run", Run::FORMAT)] {
+        let of_kind: Vec<_> = stored.iter().filter(|object| object.format == kind).collect();
         out(format_args!("{} in the local store", count(of_kind.len(), noun)));
         for stored in of_kind.into_iter().rev().take(NEWEST) {
             let Some(object) = (context.store.registry() as &dyn Remote).object(stored.digest)? else { continue };

@@ -5,7 +5,7 @@
 use std::fs;
 
 use rockrun_bundler::{Alias, Base, Bundle, Module};
-use rockrun_registry::{Digest, Entry, Fetcher, Silent, Store, Stored, Tree, remote};
+use rockrun_registry::{Digest, Fetcher, Silent, Store, Stored, Tree, TreeEntry, remote};
 use serde_json::Value;
 
 use crate::support::{REPOSITORY, World, servers::Proxy};
@@ -45,7 +45,7 @@ fn get<T: Stored>(world: &World, digest: Digest) -> T {
     Fetcher { remote: Some(&*registry), ..Fetcher::local(&store, &Silent) }.get(digest).unwrap()
 }
 
-fn entries(world: &World, tree: Digest) -> Vec<Entry> {
+fn entries(world: &World, tree: Digest) -> Vec<TreeEntry> {
     get::<Tree>(world, tree).entries().to_vec()
 }
 
@@ -131,7 +131,7 @@ fn bases_and_modules_are_what_their_sources_give() {
         assert_eq!(old.base, Base::Image { tree, origin: origin.into(), env: env.to_vec() });
         assert_eq!(entries(&world, tree), entries(&world, new.base.tree().unwrap()));
         let module = fs::read(world.path("sources/image/policy.wasm")).unwrap();
-        assert_eq!(get::<Module>(&world, old.policy.module).0, module);
+        assert_eq!(get::<Module>(&world, old.policy.module).wasm, module);
     }
 }
 
@@ -179,9 +179,9 @@ fn old_runs_replay() {
 fn old_shards_merge_with_each_other_and_with_a_new_one() {
     let world = sample();
     let then = expected_report(&world, "run-merged");
-    let mut again = world.results("merge --group night").expect(1).json;
-    again["run"] = then["run"].clone();
-    assert_eq!(again, then);
+    // A new merge is a new object, of the old shards.
+    let again = world.results("merge --group night").expect(1);
+    assert_eq!(again.json.to_string().replace(again.run(), then["run"].as_str().unwrap()), then.to_string());
 
     let shard = world.results("frameworks --suite gtest --shard 2/2 --group night -j1").expect(0);
     let mixed = world.results(&format!("merge run-shard-1 {}", shard.run())).expect(1);
@@ -199,6 +199,8 @@ fn old_deltas_apply_and_an_old_night_is_the_base_of_a_new_one() {
     let proxy = Proxy::new(&address, true, |_, response| response);
     world.switch_store("host");
     world.rockrun("pull night-1").expect(0);
+    // This gives the host the built-in policy module as it is stored now, so that only files are counted.
+    world.rockrun("pack sources/captured").expect(0);
     // Two old deltas in a chain, and then a new one. Without them, each pull takes 16 kB of noise.
     for tag in ["night-3", "nightly"] {
         world.rockrun(&format!("pull {tag} --registry {}", proxy.address)).expect(0);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use foldhash::HashMap;
-use rockrun_registry::Context;
+use rockrun_registry::IoResultExt;
 
 use super::{Test, properties::list};
 use crate::{Error, Kind, Packer, Result};

@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 
 use super::Test;
-use crate::{Entry, Error, Filter, Judge, Kind, Result, Suite, arguments::take_filter};
+use crate::{Entry, Error, Filter, Judge, Kind, Result, Suite, SuiteId, arguments::take_filter};
 
 /// What CMake's own integrations set, to learn of skips. rockrun asks the framework, which also
 /// tells a failed set-up from a skip.
@@ -140,7 +140,7 @@ pub(super) fn fold(tests: Vec<(Option<Kind>, Test)>, suites: &mut Vec<Suite>) {
         });
         // Linking a framework does not prove that `main` hands over to it. Only listing will tell.
         if entry.filter == Filter::All && test.known_kind.is_none() {
-            entry.standby = Some(suites.len() as u32);
+            entry.standby = Some(SuiteId::at(suites.len()));
             suites.push(Suite { is_standby: true, ..test.whole() });
         }
         suites[at].entries.push(entry);

@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use bstr::ByteSlice;
 use foldhash::{HashMap, HashSet};
 
-use self::fold::fold;
-use self::{evaluate::TEST_FILE, paths::Relocation};
+use self::{evaluate::TEST_FILE, fold::fold, paths::Relocation};
 use crate::{
     Alias, Entry, EnvChange, Error, Kind, Packer, ROOT, Result, Suite,
     artifact::{Layers, file_name, join, parent},

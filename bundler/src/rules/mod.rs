@@ -80,7 +80,7 @@ impl PolicySource {
             }
         };
         let built_in = matches!(self, Self::Rules(_));
-        Ok(PolicyRef { module: store.put(&Module(wasm.into()))?, settings: settings.into(), built_in })
+        Ok(PolicyRef { module: store.put(&Module { wasm: wasm.into() })?, settings: settings.into(), built_in })
     }
 }
 

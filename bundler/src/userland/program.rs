@@ -15,7 +15,7 @@ use super::{
     interpreter::{interpreter, is_uncapturable},
 };
 use crate::{
-    Alias, Error, Kind, ROOT, Result, Suite,
+    Alias, ArtifactId, Error, Kind, ROOT, Result, Suite,
     artifact::{Layers, file_name},
 };
 
@@ -61,7 +61,7 @@ impl<'a> Programs<'a> {
         search_path: &'a [PathBuf],
         mut capture: Option<Capture<'a>>,
     ) -> Self {
-        let loadable = |entry: &rockrun_registry::Entry| match entry.node {
+        let loadable = |entry: &rockrun_registry::TreeEntry| match entry.node {
             Node::File { executable, .. } if executable || file_name(&entry.path).contains_str(".so") => {
                 let place = Place::Tree(entry.path.clone());
                 linker.elf(&place).map(|elf| (elf, linker.closure(&place, &[]), place))
@@ -165,7 +165,7 @@ impl<'a> Programs<'a> {
         }
         let facts = &self.known[&key];
         if suite.needs.len() < self.layers.layers.len() {
-            let is_needed = |at: usize| suite.needs.contains(&(at as u32));
+            let is_needed = |at: usize| suite.needs.contains(&ArtifactId::at(at));
             if let Some(path) = facts.files.iter().find(|path| !self.layers.holders(path).any(is_needed)) {
                 let holder = self.layers.holders(path).next().map_or("", |at| &self.layers.layers[at].name);
                 return Err(Error::input(format!("{path:?} is in the artifact `{holder}`"))
@@ -190,7 +190,7 @@ impl<'a> Programs<'a> {
             let packed = suite
                 .needs
                 .iter()
-                .flat_map(|&at| &self.kpack_targets[at as usize])
+                .flat_map(|&artifact| &self.kpack_targets[artifact])
                 .filter(|_| facts.backends.contains("hip"));
             let targets =
                 if facts.targets.is_empty() { packed.collect::<BTreeSet<_>>() } else { facts.targets.iter().collect() };

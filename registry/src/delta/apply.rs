@@ -4,13 +4,14 @@ use std::{cell::RefCell, collections::VecDeque};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Deltas, Patch, codec, pieces};
+use super::{codec, pieces};
 use crate::{
-    Context, Digest, Error, Progress, Result, Tree,
+    Digest, Error, IoResultExt, Progress, Result, Tree,
     cache::{Cache, Slot},
     frames::read_extents,
-    index::{Index, Part, SEGMENT, segment_chain},
+    index::{FilePiece, SEGMENT, segment_chain},
     remote::Remote,
+    stored::{Deltas, Index, Patch},
     transfer::Transfer,
 };
 
@@ -142,7 +143,7 @@ fn apply(
                     Digest::of(bytes) == digest
                 };
                 sound.then_some(()).ok_or_else(wrong)?;
-                transfer.write(Part { file: digest, offset: u64::from(number) * SEGMENT, bytes })?;
+                transfer.write(FilePiece { file: digest, offset: u64::from(number) * SEGMENT, bytes })?;
             }
             Ok(())
         })

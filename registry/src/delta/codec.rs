@@ -5,7 +5,7 @@
 //! differences of 32-bit words, which repeat wherever many addresses moved by the same amount.
 
 use super::search::{Base, Stretch, common};
-use crate::codec;
+use crate::positional;
 
 const LEVEL: i32 = 12;
 
@@ -47,7 +47,7 @@ impl Base<'_> {
             }
         };
         let mut encoded = Vec::new();
-        codec::append(&mut encoded, &[compress(&steps)?, compress(&fresh)?, compress(&gaps)?, compress(&fixes)?]);
+        positional::append(&mut encoded, &[compress(&steps)?, compress(&fresh)?, compress(&gaps)?, compress(&fixes)?]);
         Ok(encoded)
     }
 }
@@ -73,7 +73,7 @@ fn take(stream: &mut &[u8]) -> Option<u64> {
 
 /// Rebuilds a piece of `len` bytes in `piece`. `None` if the delta is malformed; one that is merely wrong is caught by the file's hash.
 pub(super) fn decode(base: &[u8], encoded: &[u8], (offset, len): (usize, usize), piece: &mut Vec<u8>) -> Option<()> {
-    let streams: [bstr::BString; 4] = codec::decode(encoded, "a delta").ok()?;
+    let streams: [bstr::BString; 4] = positional::decode(encoded, "a delta").ok()?;
     let expand = |stream: &bstr::BString| match zstd::zstd_safe::get_frame_content_size(stream) {
         _ if stream.is_empty() => Some(Vec::new()),
         Ok(Some(size)) if size <= 2 * len as u64 + 64 => zstd::bulk::decompress(stream, size as usize).ok(),
@@ -157,7 +157,7 @@ mod tests {
             let mut stream = || (0..rng.usize(..40)).map(|_| rng.u8(..) | rng.u8(..)).collect::<Vec<u8>>();
             let streams = [(); 4].map(|()| bstr::BString::from(zstd::bulk::compress(&stream(), 1).unwrap()));
             let mut encoded = Vec::new();
-            codec::append(&mut encoded, &streams);
+            positional::append(&mut encoded, &streams);
             decode(&old, &encoded, (0, 100), &mut piece);
             assert!(piece.len() <= 200);
         }

@@ -4,14 +4,15 @@ use std::sync::Mutex;
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Deltas, PIECE, Patch, pieces, search::Base};
+use super::{PIECE, pieces, search::Base};
 use crate::{
-    Context, Digest, Entry, Fetcher, Result, Tree,
+    Digest, Fetcher, IoResultExt, Result, Tree, TreeEntry,
     cache::{Cache, Slot},
     frames::{in_parallel, open_frame, read_together, workers},
-    index::{Content, Frame, Index, SEGMENT},
+    index::SEGMENT,
     pack::PackWriter,
     remote::Remote,
+    stored::{Content, Deltas, Frame, Index, Patch},
 };
 
 /// Each worker holds a piece, its streams and a compressor, about 60 MB in all.
@@ -40,14 +41,14 @@ fn likenesses(path: &[u8]) -> [Vec<u8>; 4] {
 /// Each file that `earlier` lacks, with the older file that it most likely grew from.
 fn pair<'a>(tree: &Tree, earlier: impl Iterator<Item = &'a Tree>) -> HashMap<File, Option<File>> {
     let (mut known, mut old) = (HashSet::default(), <[HashMap<Vec<u8>, Vec<File>>; 4]>::default());
-    let files = |entry: &Entry| entry.file().filter(|(_, size)| *size > 0);
+    let files = |entry: &TreeEntry| entry.file().filter(|(_, size)| *size > 0);
     for (entry, file) in earlier.flat_map(Tree::entries).filter_map(|entry| Some((entry, files(entry)?))) {
         known.insert(file);
         likenesses(&entry.path).into_iter().zip(&mut old).for_each(|(key, old)| old.entry(key).or_default().push(file));
     }
     let new =
         tree.entries().iter().filter_map(|entry| Some((entry, files(entry).filter(|file| !known.contains(file))?)));
-    let base = |entry: &Entry, size: u64| {
+    let base = |entry: &TreeEntry, size: u64| {
         let alike = likenesses(&entry.path).into_iter().zip(&old).find_map(|(key, old)| old.get(&key))?;
         alike.iter().take(1_000).min_by_key(|(_, old)| old.abs_diff(size)).copied()
     };
@@ -64,11 +65,11 @@ pub(crate) fn make_deltas(
     let mut pairs = pair(tree, earlier.iter().map(|(_, tree)| tree));
     pairs.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
     let bases: HashSet<File> = pairs.values().flatten().copied().collect();
-    let is_new = |entry: &Entry| entry.file().is_none_or(|file| file.1 == 0 || pairs.contains_key(&file));
+    let is_new = |entry: &TreeEntry| entry.file().is_none_or(|file| file.1 == 0 || pairs.contains_key(&file));
     if pairs.is_empty() || (bases.is_empty() && tree.entries().iter().all(is_new)) {
         return Ok(None);
     }
-    let holds_base = |tree: &Tree| tree.entries().iter().filter_map(Entry::file).any(|file| bases.contains(&file));
+    let holds_base = |tree: &Tree| tree.entries().iter().filter_map(TreeEntry::file).any(|file| bases.contains(&file));
     let base_trees: Vec<Digest> =
         earlier.iter().filter(|(_, tree)| holds_base(tree)).map(|(digest, _)| *digest).collect();
     let cache = Cache::open(local.store)?;
@@ -122,7 +123,7 @@ struct Maker<'a> {
 
 impl Maker<'_> {
     /// The new files are read from their frames, so they are never written out.
-    fn read(&self, frame: &Frame, each: impl FnMut(crate::index::Part) -> Result<()>) -> Result<()> {
+    fn read(&self, frame: &Frame, each: impl FnMut(crate::index::FilePiece) -> Result<()>) -> Result<()> {
         let pack = self.index.packs[frame.extent.pack as usize];
         open_frame(self.tree, frame, &read_together(self.local.store.registry(), pack, &[frame.extent])?[0], pack, each)
     }

@@ -10,40 +10,16 @@ mod search;
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-
 pub(crate) use self::{apply::apply_deltas, make::make_deltas};
 use crate::{
     Area, Digest, Error, Result,
-    codec::Format,
-    index::{Extent, SEGMENT, join_chains},
+    index::{SEGMENT, join_chains},
     remote::Remote,
+    stored::{DELTAS, Deltas, Patch},
 };
-
-const FORMAT: Format = Format { kind: *b"dlta", version: 1 };
 
 /// A file is encoded in pieces of this size, each of which can be applied and verified alone.
 const PIECE: u64 = 4 * SEGMENT;
-
-/// How to make a tree's new files from those of the tree before it.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Deltas {
-    pub tree: Digest,
-    /// The trees that the bases come from, which may have deltas of their own.
-    pub base_trees: Vec<Digest>,
-    pub packs: Vec<Digest>,
-    pub patches: Vec<Patch>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Patch {
-    /// Each is a hash and a size. A small file that is wholly new has no base.
-    pub file: (Digest, u64),
-    pub base: Option<(Digest, u64)>,
-    /// The chaining value of each segment, if there are several.
-    pub chains: Vec<Digest>,
-    pub pieces: Vec<Extent>,
-}
 
 fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
     (0..size).step_by(PIECE as usize).map(move |start| start..size.min(start + PIECE))
@@ -57,12 +33,12 @@ impl Patch {
 
 impl Deltas {
     pub fn encode(&self) -> Vec<u8> {
-        FORMAT.seal(self)
+        DELTAS.seal(self)
     }
 
     pub fn decode(bytes: &[u8], tree: Digest) -> Result<Self> {
         let what = Area::Deltas.key(tree);
-        let deltas: Self = FORMAT.unseal(bytes, &what)?;
+        let deltas: Self = DELTAS.unseal(bytes, &what)?;
         let is_sound = |Patch { file: (digest, size), chains, pieces, .. }: &Patch| {
             (*size <= SEGMENT || (chains.len() as u64 == size.div_ceil(SEGMENT) && join_chains(chains) == *digest))
                 && (*size > 0 && pieces.len() as u64 == size.div_ceil(PIECE))

@@ -7,10 +7,9 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     Area, Digest, Error, Key, Result, Stored, Tree,
     codec::Format,
-    delta::Deltas,
     frames::in_parallel,
-    index::Index,
     remote::{Item, Remote},
+    stored::{Deltas, Index},
     verify::is_sound_pack,
 };
 
@@ -57,14 +56,12 @@ pub(super) struct Inventory<'a> {
 fn read_object(registry: &dyn Remote, digest: Digest) -> Result<Option<Known>> {
     let key = Area::Objects.key(digest);
     let start = registry.get_range(&key, 0..16)?;
-    match Format::read(&start, &key) {
+    match Format::of(&start) {
         // A tree links to nothing, so need not be read.
-        Ok((format, _)) if format.kind == Tree::FORMAT.kind => {
+        Some(Tree::FORMAT) => {
             return Ok(Some(Known { is_tree: true, links: Vec::new() }));
         }
-        Err(_)
-            if registry.as_folder().is_some_and(|folder| folder.is_local()) && start.iter().any(|&byte| byte != 0) =>
-        {
+        None if registry.as_folder().is_some_and(|folder| folder.is_local()) && start.iter().any(|&byte| byte != 0) => {
             return Ok(None);
         }
         _ => {}
@@ -160,7 +157,7 @@ impl<'a> Inventory<'a> {
         let verdict = match (key.area(), key.digest()) {
             (Area::Packs, Some(pack)) => is_sound_pack(self.registry, pack),
             (Area::Indexes | Area::Deltas, _) => {
-                self.registry.get_range(key, 0..16).map(|start| Format::read(&start, key).is_ok())
+                self.registry.get_range(key, 0..16).map(|start| Format::of(&start).is_some())
             }
             (Area::Runs, _) => {
                 self.registry.get(key).map(|log| log.is_some_and(|log| crate::TagEntry::parse_log(key, &log).is_ok()))

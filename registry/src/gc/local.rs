@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::inventory::{Freed, Inventory};
 use crate::{
-    Area, Context, Digest, Error, Fetcher, Key, Result, Store, Tree,
+    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree,
     cache::{Cache, Slot},
     checkout::LAYERS,
     remote::Remote,

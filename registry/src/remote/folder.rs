@@ -17,12 +17,12 @@ use tempfile::NamedTempFile;
 
 use super::{Item, Remote};
 use crate::{
-    Area, Context, Error, Key, Result, TagEntry,
+    Area, Error, IoResultExt, Key, Result, TagEntry,
     codec::MAX_BYTES,
     disk::{is_own_name, own_name, start_writeback},
 };
 
-pub struct Folder {
+pub struct FolderRegistry {
     path: PathBuf,
     /// It is a published registry, and not the local store.
     shared: bool,
@@ -64,7 +64,7 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-impl Folder {
+impl FolderRegistry {
     /// A registry that is published. Its folder is created by the first write.
     pub fn shared(path: PathBuf) -> Self {
         Self { path, shared: true, damage: Mutex::default() }
@@ -180,13 +180,13 @@ impl Folder {
     }
 }
 
-impl fmt::Display for Folder {
+impl fmt::Display for FolderRegistry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.shared { self.path.display().fmt(f) } else { f.write_str("the local store") }
     }
 }
 
-impl Remote for Folder {
+impl Remote for FolderRegistry {
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
         match self.size(key)? {
             Some(size) if size > MAX_BYTES as u64 => Err(super::oversized(key)),
@@ -277,7 +277,7 @@ impl Remote for Folder {
         !self.path.exists()
     }
 
-    fn as_folder(&self) -> Option<&Folder> {
+    fn as_folder(&self) -> Option<&FolderRegistry> {
         Some(self)
     }
 

@@ -17,7 +17,7 @@ use reqwest::{
     redirect::Policy,
 };
 
-use super::{Access, Item, Remote, STALL, UPLOAD, oversized};
+use super::{Credentials, Item, Remote, STALL, UPLOAD, oversized};
 use crate::{Area, Error, Key, Result, codec::MAX_BYTES};
 
 /// The media type of a listing, which tells `rockrun serve` from other servers.
@@ -30,7 +30,7 @@ pub struct Http {
     /// It follows no redirect by itself, since that can turn a write into a read that succeeds.
     writer: OnceLock<Client>,
     base: Url,
-    access: Access,
+    access: Credentials,
 }
 
 fn client(redirects: Policy) -> Result<Client> {
@@ -46,7 +46,7 @@ pub fn download(url: &str) -> Result<impl Read + use<>> {
 }
 
 impl Http {
-    pub fn new(address: &str, access: &Access) -> Result<Self> {
+    pub fn new(address: &str, access: &Credentials) -> Result<Self> {
         let invalid = |why| Error::Invalid(format!("the registry's address is not a URL: {why}"));
         let base = Url::parse(&format!("{}/", address.trim_end_matches('/'))).map_err(invalid)?;
         Ok(Self { client: client(Policy::default())?, writer: OnceLock::new(), base, access: access.clone() })
@@ -54,7 +54,7 @@ impl Http {
 
     /// A read. The client drops the token if a redirect leads to another host.
     fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
-        let Access { token, read_token, .. } = &self.access;
+        let Credentials { token, read_token, .. } = &self.access;
         let token = read_token.as_ref().or(token.as_ref());
         let request = self.client.request(method, format!("{}{path}", self.base));
         match token {

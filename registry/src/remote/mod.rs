@@ -18,7 +18,7 @@ use std::{
 use bytes::Bytes;
 
 pub(crate) use self::{folder::Durability, http::LISTING};
-pub use self::{folder::Folder, http::download, oci::Image};
+pub use self::{folder::FolderRegistry, http::download, oci::Image};
 use crate::{Area, Digest, Error, Key, Object, Result};
 
 /// One stored item, as a listing shows it.
@@ -34,7 +34,7 @@ pub trait Remote: Display + Send + Sync {
     /// A whole item of at most [`MAX_BYTES`](crate::codec::MAX_BYTES).
     fn get(&self, key: &Key) -> Result<Option<Bytes>>;
 
-    /// Part of an item; less if it ends sooner.
+    /// FilePiece of an item; less if it ends sooner.
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes>;
 
     fn size(&self, key: &Key) -> Result<Option<u64>>;
@@ -75,7 +75,7 @@ pub trait Remote: Display + Send + Sync {
     }
 
     /// Reading a folder costs no download.
-    fn as_folder(&self) -> Option<&Folder> {
+    fn as_folder(&self) -> Option<&FolderRegistry> {
         None
     }
 
@@ -97,7 +97,7 @@ pub trait Remote: Display + Send + Sync {
 
 /// What a client needs besides the address.
 #[derive(Clone, Default)]
-pub struct Access {
+pub struct Credentials {
     pub token: Option<String>,
     pub read_token: Option<String>,
     /// The `AWS_*` variables.
@@ -115,13 +115,13 @@ const STALL: Duration = Duration::from_secs(20);
 const UPLOAD: Duration = Duration::from_secs(15 * 60);
 
 /// Opens a folder, or an `http(s)://`, `s3://` or `oci://` address.
-pub fn open(address: &str, access: &Access) -> Result<Box<dyn Remote>> {
+pub fn open(address: &str, access: &Credentials) -> Result<Box<dyn Remote>> {
     Ok(match address.split_once("://") {
         None if address.split('/').next().is_some_and(|first| first.contains(':')) && !Path::new(address).is_dir() => {
             return Err(Error::Invalid("the registry looks like a server, but does not start with http://, https://, s3:// or oci://; for a folder, start with ./".into()));
         }
-        None => Box::new(Folder::shared(address.into())),
-        Some(("file", path)) => Box::new(Folder::shared(path.into())),
+        None => Box::new(FolderRegistry::shared(address.into())),
+        Some(("file", path)) => Box::new(FolderRegistry::shared(path.into())),
         Some(("http" | "https", _)) => Box::new(http::Http::new(address, access)?),
         Some(("s3", location)) => Box::new(s3::S3::new(location, access)?),
         Some(("oci", location)) => Box::new(oci::Oci::new(location, access)?),

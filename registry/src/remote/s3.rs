@@ -10,7 +10,7 @@ use object_store::{
     path::Path,
 };
 
-use super::{Access, Item, Remote, STALL, UPLOAD, oversized, runtime};
+use super::{Credentials, Item, Remote, STALL, UPLOAD, oversized, runtime};
 use crate::{Area, Error, Key, Result, codec::MAX_BYTES};
 
 /// A lease is written again this often, and counts for nothing once it is three times as old.
@@ -48,7 +48,7 @@ fn is_lease_name(name: &str) -> bool {
 
 impl S3 {
     /// `location` is `BUCKET[/PREFIX]`.
-    pub fn new(location: &str, access: &Access) -> Result<Self> {
+    pub fn new(location: &str, access: &Credentials) -> Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
         let settings =
             access.aws.iter().filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value)));

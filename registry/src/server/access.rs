@@ -7,10 +7,10 @@ use bstr::ByteSlice;
 use hyper::{Request, StatusCode, header, http::uri::Authority};
 
 use super::Refusal;
-use crate::remote::Access;
+use crate::remote::Credentials;
 
 pub struct Rules {
-    pub access: Access,
+    pub access: Credentials,
     /// Anyone may read.
     pub public: bool,
     /// The server listens on loopback alone.
@@ -42,7 +42,7 @@ impl Rules {
         let holds = |token: &Option<String>| {
             token.as_ref().is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
         };
-        let Access { token, read_token, .. } = &self.access;
+        let Credentials { token, read_token, .. } = &self.access;
         let refuse = |status, why: &str| Err(Refusal(status, why.to_owned()));
         let unauthorised = |if_absent| {
             let is_wrong = presented.is_some() && !holds(read_token);

@@ -23,7 +23,7 @@ use tokio_rustls::rustls::{
 };
 
 pub use self::access::Rules;
-use crate::{Area, Context, Error, Result, remote::Remote};
+use crate::{Area, Error, IoResultExt, Result, remote::Remote};
 
 /// Connections served at once; others wait in the listener's queue.
 const CONNECTIONS: usize = 4096;

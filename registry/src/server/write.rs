@@ -11,8 +11,8 @@ use hyper::{
 
 use super::{Refusal, Response, Shared, respond};
 use crate::{
-    Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree, codec::MAX_BYTES, index::Index, pack::MAX_PACK,
-    remote::Remote, verify::verify_frames,
+    Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree, codec::MAX_BYTES, pack::MAX_PACK, remote::Remote,
+    stored::Index, verify::verify_frames,
 };
 
 /// Bytes of uploads in memory at once; further uploads wait.
@@ -79,7 +79,7 @@ fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
         }
         Area::Deltas => {
             let packs =
-                crate::delta::Deltas::decode(&bytes, digest)?.packs.into_iter().map(|pack| Area::Packs.key(pack));
+                crate::stored::Deltas::decode(&bytes, digest)?.packs.into_iter().map(|pack| Area::Packs.key(pack));
             require(registry, digest)?;
             packs.into_iter().try_for_each(|pack| {
                 registry.has(&pack)?.then_some(()).ok_or_else(|| Error::missing(pack, "this registry"))

@@ -10,7 +10,7 @@ use std::{
 use bstr::BString;
 use cap_std::{ambient_authority, fs::Dir};
 
-use crate::{Context, Error, Result, stamp::Stamp};
+use crate::{Error, IoResultExt, Result, stamp::Stamp};
 
 /// A regular file as it was when it was listed.
 #[derive(Clone)]

@@ -6,10 +6,11 @@ use foldhash::HashMap;
 
 use super::{DiskFile, previous::Previous};
 use crate::{
-    Context, Digest, Progress, Result, Store,
+    Digest, IoResultExt, Progress, Result, Store,
     frames::read_together,
-    index::{Extent, SEGMENT, group_id, segment_chain},
+    index::{SEGMENT, group_id, segment_chain},
     pack::PackWriter,
+    stored::Extent,
 };
 
 const LEVEL: i32 = 3;

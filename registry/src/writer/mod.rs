@@ -23,11 +23,12 @@ use self::{
     previous::Previous,
 };
 use crate::{
-    Area, Context, Digest, Entry, Error, Node, Progress, Result, Scanned, Store, Tree, frames,
-    index::{Content, Frame, Index, SEGMENT, join_chains},
+    Area, Digest, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry, frames,
+    index::{SEGMENT, join_chains},
     pack::PackWriter,
     remote::Remote,
     stamp::Stamp,
+    stored::{Content, Frame, Index},
     tree::check_path,
 };
 
@@ -185,7 +186,7 @@ impl Store {
         let index = Index { tree: self.put(&tree)?, packs, frames };
         self.registry().put(&Area::Indexes.key(index.tree), index.encode().into())?;
         if let Some(source) = source {
-            let stamp = |entry: &Entry| match listing.entries[&entry.path] {
+            let stamp = |entry: &TreeEntry| match listing.entries[&entry.path] {
                 Listed::File { number, .. } => listing.files[number as usize].1.filter(|stamp| stamp.ctime < settled),
                 Listed::Other(_) => None,
             };
@@ -244,7 +245,7 @@ impl Listing {
                 }
                 Listed::Other(ref node) => node.clone(),
             };
-            Entry { path: path.clone(), node }
+            TreeEntry { path: path.clone(), node }
         };
         let tree = Tree::new(self.entries.iter().map(entry).collect())?;
         let numbered = tree.entries().iter().zip(0..);

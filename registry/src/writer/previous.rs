@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Area, Digest, Result, Store, Tree,
-    codec::Format,
-    index::{Content, Extent, Index},
+    positional::NoteFormat,
     remote::Remote,
     stamp::Stamp,
+    stored::{Content, Extent, Index},
 };
 
-const FORMAT: Format = Format { kind: *b"srce", version: 1 };
+const FORMAT: NoteFormat = NoteFormat { kind: *b"srce", version: 1 };
 
 #[derive(Serialize, Deserialize)]
 struct Note {

@@ -4,10 +4,10 @@ use std::time::Instant;
 
 use rockrun_bundler::{Suite, cmake_regex};
 
-use super::{Finish, Flags, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker};
+use super::{Finish, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker};
 use crate::{
     capture::Capture,
-    record::{Detail, Launch, Verdict},
+    record::{CaseFlags, Detail, Launch, Verdict},
     sandbox::Ending,
 };
 
@@ -21,7 +21,7 @@ impl Framework for Command {
 
     fn list(&self, suite: &Suite, _: Launch, _: &mut dyn Lister) -> Result<Listing, ListError> {
         let mut listing = Listing::default();
-        listing.push(suite.case_name(), Vec::new(), Flags::default());
+        listing.push(suite.case_name(), Vec::new(), CaseFlags::default());
         Ok(listing)
     }
 

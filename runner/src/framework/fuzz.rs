@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use rockrun_bundler::{Kind, Suite};
 
-use super::{Flags, Folder, Member, Tracker};
+use super::{Folder, Member, Tracker};
 use crate::{
     capture::Log,
-    record::{Event, Verdict},
+    record::{CaseFlags, Event, Verdict},
     sandbox::Ending,
     secrets::Secrets,
 };
@@ -49,7 +49,7 @@ fn followers_take_any_bytes_in_any_pieces() {
     let members = [(0, "A.a"), (1, "A.b")].map(|(id, name)| Member {
         id,
         name,
-        flags: Flags::default(),
+        flags: CaseFlags::default(),
         timeout: Duration::from_secs(9),
     });
     for (kind, seed) in SEEDS {

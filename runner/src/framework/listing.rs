@@ -5,40 +5,18 @@ use std::hash::BuildHasher;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Flags(u8);
+use crate::record::CaseFlags;
 
-impl Flags {
-    /// gtest runs it only if told to.
-    pub const DISABLED: Self = Self(1);
-    /// Catch2 leaves it out unless a filter picks it.
-    pub const HIDDEN: Self = Self(2);
-    /// Another case has the same name. Asking for one runs them all.
-    pub const TWIN: Self = Self(4);
-    /// A twin after the first, which has ` #N` added to its name.
-    pub const NUMBERED: Self = Self(8);
-    /// Hidden, but as in Catch2 version 2, where even a filter that only rules others out picks it.
-    pub const SHY: Self = Self(16);
-    /// It was listed only once the tests that its suite waits for had run.
-    pub const ADDED: Self = Self(32);
-    /// It was no longer listed by then.
-    pub const GONE: Self = Self(64);
-    /// Its name has placeholders for secrets.
-    pub const CONCEALED: Self = Self(128);
-
-    pub fn has(self, flag: Self) -> bool {
-        self.0 & flag.0 != 0
-    }
-
-    pub fn with(self, flag: Self, on: bool) -> Self {
-        Self(self.0 | if on { flag.0 } else { 0 })
+impl CaseFlags {
+    pub fn with(mut self, flag: Self, is_set: bool) -> Self {
+        self.set(flag, is_set);
+        self
     }
 
     /// The name by which the framework knows a case.
-    pub(crate) fn own_name(self, name: &str) -> &str {
-        if self.has(Self::NUMBERED) { name.rsplit_once(" #").map_or(name, |(own, _)| own) } else { name }
+    pub fn own_name(self, name: &str) -> &str {
+        if self.contains(Self::NUMBERED) { name.rsplit_once(" #").map_or(name, |(own, _)| own) } else { name }
     }
 }
 
@@ -47,7 +25,7 @@ impl Flags {
 pub(crate) struct Listing {
     names: String,
     /// Where each name ends, its tags' position in `tag_sets`, and its flags.
-    items: Vec<(usize, u32, Flags)>,
+    items: Vec<(usize, u32, CaseFlags)>,
     pub tag_sets: IndexSet<Vec<String>>,
 }
 
@@ -55,11 +33,11 @@ pub(crate) struct Listing {
 pub(crate) struct Listed<'a> {
     pub name: &'a str,
     pub tags: u32,
-    pub flags: Flags,
+    pub flags: CaseFlags,
 }
 
 impl Listing {
-    pub fn push(&mut self, name: &str, tags: Vec<String>, flags: Flags) {
+    pub fn push(&mut self, name: &str, tags: Vec<String>, flags: CaseFlags) {
         let same_as_last = self.items.last().map(|item| item.1).filter(|&last| self.tag_sets[last as usize] == tags);
         let tags = same_as_last.unwrap_or_else(|| self.tag_sets.insert_full(tags).0 as u32);
         self.names.push_str(name);
@@ -105,7 +83,7 @@ impl Listing {
                 *count
             });
             let name = if number > 1 { format!("{} #{number}", case.name) } else { case.name.to_owned() };
-            let flags = case.flags.with(Flags::TWIN, number > 0).with(Flags::NUMBERED, number > 1);
+            let flags = case.flags.with(CaseFlags::SHARES_NAME, number > 0).with(CaseFlags::NUMBERED, number > 1);
             numbered.push(&name, self.tag_sets[case.tags as usize].clone(), flags);
         }
         numbered

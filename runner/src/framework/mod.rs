@@ -22,7 +22,7 @@ use rockrun_bundler::{Judge, Kind, Suite};
 
 pub(crate) use self::{
     gtest::needs_listing,
-    listing::{Flags, Listing},
+    listing::Listing,
     tracker::{Member, Report, Ticket, Tracker},
 };
 use crate::{

@@ -7,12 +7,12 @@ use rockrun_bundler::{ROOT, Suite};
 use serde::Deserialize;
 
 use super::{
-    Finish, Flags, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
-    expect_success, lines::Lines,
+    Finish, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker, expect_success,
+    lines::Lines,
 };
 use crate::{
     capture::Capture,
-    record::{Detail, Launch, Verdict},
+    record::{CaseFlags, Detail, Launch, Verdict},
     sandbox::{Ending, IO},
 };
 
@@ -63,7 +63,7 @@ impl Framework for Pytest {
         let mut listing = Listing::default();
         for line in folder.written("list")?.lines() {
             let (name, markers): (String, Vec<String>) = serde_json::from_str(&line?).map_err(std::io::Error::from)?;
-            listing.push(&name, markers, Flags::default());
+            listing.push(&name, markers, CaseFlags::default());
         }
         Ok(listing)
     }

@@ -12,10 +12,10 @@ use std::{
 use foldhash::HashMap;
 use rockrun_policy::sdk::glob_matches;
 
-use super::{Finish, Flags};
+use super::Finish;
 use crate::{
     capture::{Capture, Log},
-    record::{Attempt, Detail, Event, Output, Problem, Verdict},
+    record::{Attempt, CaseFlags, Detail, Event, Output, Problem, Verdict},
     sandbox::Ending,
     secrets::Secrets,
 };
@@ -36,7 +36,7 @@ const MIN_BETWEEN: Duration = Duration::from_secs(10);
 pub(crate) struct Member<'a> {
     pub id: u32,
     pub name: &'a str,
-    pub flags: Flags,
+    pub flags: CaseFlags,
     pub timeout: Duration,
 }
 
@@ -140,7 +140,7 @@ impl<'a> Tracker<'a> {
             let times = self.repeats.entry(name.to_owned()).or_insert(u32::from(first.is_some()));
             *times += 1;
             let twin = format!("{name} #{times}");
-            self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.has(Flags::NUMBERED))
+            self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
         });
         self.first_start.get_or_insert_with(Instant::now);
         self.clock = (at.map(|at| self.members[at].timeout), None);
@@ -208,7 +208,8 @@ impl<'a> Tracker<'a> {
         self.members.iter().any(|member| {
             let own = member.flags.own_name(member.name);
             let loose = own.to_lowercase().replace(['-', ':'], "?").replace("_idxid", "_id*");
-            (own != stranger || member.flags.has(Flags::TWIN)) && glob_matches(&loose, &stranger.to_lowercase())
+            (own != stranger || member.flags.contains(CaseFlags::SHARES_NAME))
+                && glob_matches(&loose, &stranger.to_lowercase())
         })
     }
 

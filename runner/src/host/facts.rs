@@ -6,28 +6,13 @@ use std::{
 };
 
 use rockrun_registry::Digest;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Gpu;
-use crate::sandbox::{Level, Limit};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct HostFacts {
-    pub name: String,
-    pub kernel: String,
-    pub cpu: String,
-    pub cores: u32,
-    pub gpus: Vec<Gpu>,
-    pub level: Level,
-    /// Whether address randomisation could be turned off.
-    pub fixed_addresses: bool,
-    /// The sizes of what the kernel puts in every address space, in bytes.
-    pub vdso: u64,
-    pub auxiliary_vector: u64,
-    pub limits: Vec<Limit>,
-    /// What tests load from the host, by name.
-    pub libraries: BTreeMap<String, Digest>,
-}
+use crate::{
+    record::HostFacts,
+    sandbox::{Level, Limit},
+};
 
 /// One way in which two hosts differ.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

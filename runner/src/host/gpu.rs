@@ -1,22 +1,11 @@
 //! What a GPU is, and which suites it can run.
 
 use rockrun_bundler::Suite;
-use rockrun_policy::sdk::{self, arch_matches};
-use serde::{Deserialize, Serialize};
+use rockrun_policy::sdk::{
+    arch_matches, {self},
+};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Gpu {
-    pub vendor: String,
-    /// The name of its device node, such as `renderD128` or `nvidia0`.
-    pub id: String,
-    /// The target with its features, such as `gfx90a:xnack-`.
-    pub arch: String,
-    pub name: String,
-    /// In bytes; zero if not known.
-    pub memory: u64,
-    pub driver: String,
-    pub firmware: String,
-}
+use crate::record::Gpu;
 
 impl Gpu {
     /// A stand-in for previews, of which only the target is known.

@@ -20,11 +20,9 @@ use std::{
 use rockrun_bundler::Suite;
 use serde::Serialize;
 
+pub use self::facts::Difference;
 pub(crate) use self::nvidia::driver_files;
-pub use self::{
-    facts::{Difference, HostFacts},
-    gpu::Gpu,
-};
+pub use crate::record::{Gpu, HostFacts};
 
 /// A driver that takes longer than this to answer has hung.
 const PATIENCE: Duration = Duration::from_secs(30);

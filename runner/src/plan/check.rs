@@ -3,11 +3,15 @@
 use std::collections::BTreeSet;
 
 use rockrun_bundler::Bundle;
-use rockrun_policy::sdk::{Case, Context, GlobSet, Group, Policy, Ruling, wire};
+use rockrun_policy::sdk::{Case, Context, GlobSet, Group, Policy, wire};
 use rockrun_policy_rules::{Condition, Rule, Rules};
 
 use super::{Plan, PlanOptions, Planned, Selection, select};
-use crate::{Error, Result, Session, diff::rules_of, record::Record};
+use crate::{
+    Error, Result, Session,
+    diff::rules_of,
+    record::{Record, Ruling},
+};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Finding {
@@ -117,7 +121,7 @@ impl<'a> Anywhere<'a> {
             let labels: BTreeSet<_> = select::labels_of(suite).chain(self.plan.tags(id)).collect();
             Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
         });
-        self.rules.decide(&Case { name: self.plan.name(id), group })
+        self.rules.decide(&Case { name: self.plan.name(id), group }).into_iter().map(Ruling::from).collect()
     }
 }
 

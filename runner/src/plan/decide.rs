@@ -7,14 +7,18 @@ use indexmap::IndexSet;
 use rockrun_bundler::Suite;
 use rockrun_policy::{
     Policy,
-    sdk::{Action, Context, Group, Ruling},
+    sdk::{Context, Group},
 };
 
 use super::{
     Decision, PlanOptions,
     gather::{Builder, Traits},
 };
-use crate::{Result, Session, host::Gpu};
+use crate::{
+    Result, Session,
+    host::Gpu,
+    record::{Action, Ruling},
+};
 
 impl Builder<'_> {
     pub fn decide(&mut self, session: &Session, policy: &Policy, gpus: &[Gpu]) -> Result<()> {
@@ -64,7 +68,7 @@ impl Builder<'_> {
                 self.plan.cases[id as usize].decision = *combined.entry((traits, rulings)).or_insert_with(|| {
                     let decision = decision(
                         &self.traits[traits as usize],
-                        answer.decisions[rulings as usize].clone(),
+                        answer.decisions[rulings as usize].iter().cloned().map(Ruling::from).collect(),
                         self.options,
                     );
                     known.insert_full(decision).0 as u32
@@ -78,7 +82,12 @@ impl Builder<'_> {
 
 /// Where rulings disagree on a number, the last wins.
 fn decision(traits: &Traits, mut rulings: Vec<Ruling>, options: &PlanOptions) -> Decision {
-    rulings.extend(traits.disabled.map(|reason| Ruling { source: String::new(), ..Ruling::new(Action::Skip, reason) }));
+    rulings.extend(traits.disabled.map(|reason| Ruling {
+        action: Action::Skip,
+        reason: reason.into(),
+        source: String::new(),
+        link: String::new(),
+    }));
     let mut decision =
         Decision { excluded: false, timeout: traits.timeout, retries: options.retries, rulings: Vec::new() };
     for ruling in &rulings {

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use rockrun_bundler::{Entry, Filter};
 use rockrun_policy::sdk::GlobSet;
 
-use crate::framework::Flags;
+use crate::record::CaseFlags;
 
 pub(super) struct Coverage<'a> {
     entries: &'a [Entry],
@@ -105,8 +105,8 @@ impl<'a> Coverage<'a> {
     }
 
     /// Fills `covering` with the positions of the entries that would run the case.
-    pub fn find(&self, name: &str, tags: &[String], flags: Flags, covering: &mut Vec<usize>) {
-        let (name, hidden) = (flags.own_name(name), flags.has(Flags::HIDDEN));
+    pub fn find(&self, name: &str, tags: &[String], flags: CaseFlags, covering: &mut Vec<usize>) {
+        let (name, hidden) = (flags.own_name(name), flags.contains(CaseFlags::HIDDEN));
         covering.clear();
         if !self.owners.is_empty() {
             // An entry's patterns that rule cases out come after its others.
@@ -125,7 +125,10 @@ impl<'a> Coverage<'a> {
                 let holds = |terms: &Vec<Pattern>| terms.iter().all(|term| term.found(&name, tags) != term.negated);
                 // Ruling other cases out is not enough to bring a hidden one in.
                 spec.iter().any(|terms| {
-                    holds(terms) && (!hidden || flags.has(Flags::SHY) || terms.iter().any(|term| !term.negated))
+                    holds(terms)
+                        && (!hidden
+                            || flags.contains(CaseFlags::PICKED_BY_ANY_FILTER)
+                            || terms.iter().any(|term| !term.negated))
                 })
             }
             _ => !hidden,

@@ -7,11 +7,7 @@ use indexmap::IndexSet;
 use rockrun_bundler::{Entry, Kind, Suite};
 
 use super::{Plan, PlanOptions, entries::Coverage, select::Selector};
-use crate::{
-    Result,
-    framework::{Flags, Listing},
-    secrets::Secrets,
-};
+use crate::{Result, framework::Listing, record::CaseFlags, secrets::Secrets};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -38,7 +34,10 @@ impl Builder<'_> {
     /// The suites that run this one's selected entries whole, if each has one.
     pub fn standbys(&self, suite: &Suite) -> Option<Vec<u32>> {
         let selected = suite.entries.iter().filter(|entry| self.selector.admits_entry(suite, entry, &[]));
-        selected.map(|entry| entry.standby).collect::<Option<Vec<u32>>>().filter(|standbys| !standbys.is_empty())
+        selected
+            .map(|entry| Some(entry.standby?.0))
+            .collect::<Option<Vec<u32>>>()
+            .filter(|standbys| !standbys.is_empty())
     }
 
     /// Adds the suite's selected cases, or all of them if it is `brought` in as a fixture.
@@ -59,7 +58,7 @@ impl Builder<'_> {
             let tags = &listing.tag_sets[case.tags as usize];
             coverage.find(case.name, tags, case.flags, &mut covering);
             covering.iter().for_each(|&entry| used[entry] = true);
-            covering.extend([case.tags as usize, case.flags.has(Flags::DISABLED).into()]);
+            covering.extend([case.tags as usize, case.flags.contains(CaseFlags::DISABLED).into()]);
             if !alike.contains_key(&covering) {
                 let all = covering[..covering.len() - 2].iter().map(|&entry| &entries[entry]);
                 let selected: Vec<&Entry> =
@@ -83,7 +82,7 @@ impl Builder<'_> {
             if brought
                 || ((!unnamed || self.selector.admits_name(&name)) && self.selector.admits_keyword(around, &name))
             {
-                let flags = case.flags.with(Flags::CONCEALED, matches!(name, Cow::Owned(_)));
+                let flags = case.flags.with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
                 self.plan.push(&name, at, *traits, first_tags + case.tags, flags)?;
             }
         }
@@ -120,12 +119,12 @@ impl Builder<'_> {
         let traits = Traits { suite: at, labels: suite.labels.clone(), timeout: DEFAULT_TIMEOUT, disabled: None };
         let traits = self.traits.insert_full(traits).0 as u32;
         self.plan.tag_sets.push(Vec::new());
-        self.plan.push(&suite.name, at, traits, self.plan.tag_sets.len() as u32 - 1, Flags::default())?;
+        self.plan.push(&suite.name, at, traits, self.plan.tag_sets.len() as u32 - 1, CaseFlags::default())?;
         self.notes.push(format!("{} shows its cases only after the tests that it waits for", suite.name));
         Ok(true)
     }
 
-    fn traits_of(&self, at: u32, suite: &Suite, entries: &[&Entry], tags: &[String], flags: Flags) -> Traits {
+    fn traits_of(&self, at: u32, suite: &Suite, entries: &[&Entry], tags: &[String], flags: CaseFlags) -> Traits {
         let mut labels: Vec<String> =
             suite.labels.iter().chain(entries.iter().flat_map(|entry| &entry.labels)).chain(tags).cloned().collect();
         labels.sort();
@@ -138,7 +137,7 @@ impl Builder<'_> {
             || suite.variable("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
         let disabled = match entries.iter().all(|entry| entry.disabled) {
             true => Some("its entry is DISABLED"),
-            false => (flags.has(Flags::DISABLED) && !also_disabled).then_some("its name says DISABLED_"),
+            false => (flags.contains(CaseFlags::DISABLED) && !also_disabled).then_some("its name says DISABLED_"),
         };
         Traits {
             suite: at,

@@ -10,11 +10,6 @@ mod order;
 mod select;
 mod shard;
 
-use std::time::Duration;
-
-use rockrun_policy::sdk::{Action, Ruling};
-use serde::{Deserialize, Serialize};
-
 pub(crate) use self::{build::Decider, order::Order};
 pub use self::{
     build::{PlanOptions, Planned, Unlisted},
@@ -22,53 +17,15 @@ pub use self::{
     expression::Expression,
     select::Selection,
 };
+pub use crate::record::{Decision, Plan, PlannedCase, PlannedSuite};
 use crate::{
     Error, Result,
-    framework::{Flags, Member},
-    record::{Status, Verdict},
+    framework::Member,
+    record::{Action, CaseFlags, Ruling, Status, Verdict},
 };
 
 /// Marks a case that is in a plan only to keep its batch whole.
 pub(crate) const NO_SHARD: u32 = u32::MAX;
-
-/// Field order is the stored format.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Plan {
-    /// One for each of the bundle's suites.
-    pub suites: Vec<PlannedSuite>,
-    /// Every case's name, end to end.
-    names: String,
-    pub cases: Vec<PlannedCase>,
-    pub decisions: Vec<Decision>,
-    pub tag_sets: Vec<Vec<String>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PlannedSuite {
-    pub name: String,
-    /// How many times each of its cases runs.
-    pub rounds: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PlannedCase {
-    name_len: u32,
-    name_start: u32,
-    pub suite: u32,
-    pub decision: u32,
-    pub tags: u32,
-    pub shard: u32,
-    pub(crate) flags: Flags,
-}
-
-/// What the policy, the suite and the options together say of a case.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Decision {
-    pub excluded: bool,
-    pub timeout: Duration,
-    pub retries: u32,
-    pub rulings: Vec<Ruling>,
-}
 
 /// Which ways of going wrong, or right, a known failure allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +61,7 @@ impl Plan {
     pub fn runnable(&self, shard: u32) -> impl Iterator<Item = u32> + '_ {
         self.ids().filter(move |&id| {
             let case = &self.cases[id as usize];
-            case.shard == shard && !case.flags.has(Flags::GONE) && !self.decision(id).excluded
+            case.shard == shard && !case.flags.contains(CaseFlags::GONE) && !self.decision(id).excluded
         })
     }
 
@@ -113,7 +70,7 @@ impl Plan {
     }
 
     /// Adds a case to the first shard, and returns its number.
-    pub(crate) fn push(&mut self, name: &str, suite: u32, decision: u32, tags: u32, flags: Flags) -> Result<u32> {
+    pub(crate) fn push(&mut self, name: &str, suite: u32, decision: u32, tags: u32, flags: CaseFlags) -> Result<u32> {
         if self.names.len() + name.len() >= 1 << 31 {
             return Err(Error::cannot_run("the cases' names take more than 2 GiB"));
         }
@@ -136,14 +93,14 @@ impl Plan {
         let case = other.cases[id as usize];
         let decision = position_or_push(&mut self.decisions, other.decision(id));
         let tags = position_or_push(&mut self.tag_sets, &other.tag_sets[case.tags as usize]);
-        let own = self.push(other.name(id), case.suite, decision, tags, case.flags.with(Flags::ADDED, true))?;
+        let own = self.push(other.name(id), case.suite, decision, tags, case.flags.with(CaseFlags::ADDED, true))?;
         self.cases[own as usize].shard = case.shard;
         Ok(own)
     }
 
     pub(crate) fn mark_gone(&mut self, id: u32) {
         let case = &mut self.cases[id as usize];
-        case.flags = case.flags.with(Flags::GONE, true);
+        case.flags = case.flags.with(CaseFlags::GONE, true);
     }
 
     /// Gives `suite` the cases that `fresh` has, which are all of that suite. No case changes its number.

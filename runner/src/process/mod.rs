@@ -9,7 +9,6 @@ use std::{
 };
 
 use rockrun_bundler::Suite;
-use rockrun_registry::codec;
 use rustix::pipe::PipeFlags;
 
 use self::sources::{PIPE_SIZE, Sources, ready};
@@ -18,7 +17,7 @@ use crate::{
     capture::Log,
     framework::{self, Member, Tracker},
     launch::Placement,
-    record::{Channel, End, Event, Launch},
+    record::{Channel, End, Event, LAUNCH, Launch},
     sandbox::{Child, Ending, signal_number},
 };
 
@@ -96,8 +95,7 @@ pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
     // A smaller pipe only costs speed.
     let _ = rustix::pipe::fcntl_setpipe_size(&reader, PIPE_SIZE);
     let fifo = (job.launch.channel == Channel::Fifo).then(|| job.placement.folder.fifo()).transpose()?;
-    let mut launch = Vec::new();
-    codec::append(&mut launch, job.stored_launch);
+    let launch = LAUNCH.encode(job.stored_launch);
     (job.emit)(vec![Event::Launched { process: job.process, launch: job.log.append(&launch)? }]);
     drop(launch);
     let began = Instant::now();

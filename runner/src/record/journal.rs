@@ -9,17 +9,19 @@ use std::{
 };
 
 use rockrun_registry::{
-    self as registry, Context, Digest, Fetcher, Scanned, Scratch, Silent, Store, Tree,
+    self as registry, Digest, Fetcher, IoResultExt, Scanned, Scratch, Silent, Store, Tree,
     codec::{self, Format},
     remote::Remote,
     remove_folder, scan,
 };
 
 use super::{Event, Header, KeptFiles, Record, Run};
-use crate::{Result, capture::Log, plan::Plan};
-
-const JOURNAL: Format = Format { kind: *b"jrnl", version: 1 };
-const PLAN: Format = Format { kind: *b"plan", version: 1 };
+use crate::{
+    Result,
+    capture::Log,
+    plan::Plan,
+    record::{JOURNAL, PLAN},
+};
 
 /// The store's folder for runs in progress.
 const ACTIVE: &str = "active";
@@ -87,11 +89,7 @@ impl Journal {
 
     /// Takes a plan that has all cases of the present one, under the same numbers.
     pub fn replace_plan(&mut self, plan: Plan) -> Result<()> {
-        let folder = self.scratch.path();
-        let draft = folder.join("unmasked/plan");
-        fs::write(&draft, PLAN.seal(&plan))
-            .and_then(|()| fs::rename(draft, folder.join("plan")))
-            .doing(|| writing(folder))?;
+        replace_file(self.scratch.path(), "plan", &PLAN.seal(&plan))?;
         self.record.plan = Arc::new(plan);
         Ok(())
     }
@@ -134,8 +132,20 @@ fn writing(folder: &Path) -> String {
     format!("write the run in {}", folder.display())
 }
 
-/// Reads one part of a run, and says how many bytes of its journal are sound: it may end in the middle of an event.
-fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<(Record, usize)> {
+/// A kill or a power cut leaves the old content or the new.
+fn replace_file(folder: &Path, name: &str, bytes: &[u8]) -> registry::Result<()> {
+    let replace = || {
+        fs::create_dir_all(folder.join("unmasked"))?;
+        let draft = folder.join("unmasked").join(name);
+        fs::write(&draft, bytes)?;
+        File::open(&draft)?.sync_data()?;
+        fs::rename(draft, folder.join(name))
+    };
+    replace().doing(|| writing(folder))
+}
+
+/// Reads one part of a run. With it comes its journal in the current format, less any event that a kill cut short.
+fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<(Record, Vec<u8>)> {
     let read = |name: &str| {
         let mut bytes = Vec::new();
         open(name)?.read_to_end(&mut bytes).doing(|| format!("read the {name} of {what}"))?;
@@ -144,13 +154,16 @@ fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::
     let plan: Plan = PLAN.unseal(&read("plan")?, what)?;
     plan.validate().map_err(|why| registry::Error::corrupt(what, why))?;
     let journal = read("journal")?;
-    let mut rest = JOURNAL.expect(&journal, what)?;
-    let mut record = Record::new(Arc::new(plan), codec::take(&mut rest, what)?, open("log")?);
-    while let Ok(event) = codec::take(&mut rest, what) {
+    let body = JOURNAL.body(&journal, what)?;
+    let mut rest = &*body;
+    let header =
+        codec::take(&mut rest, what)?.ok_or_else(|| registry::Error::corrupt(what, "its journal has no header"))?;
+    let mut record = Record::new(Arc::new(plan), header, open("log")?);
+    while let Some(event) = codec::take(&mut rest, what)? {
         record.apply(event).ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
     }
     record.settle();
-    Ok((record, journal.len() - rest.len()))
+    Ok((record, [&JOURNAL.header(), &body[..body.len() - rest.len()]].concat()))
 }
 
 /// Reads a stored part of a run. Its kept files are not fetched.
@@ -186,9 +199,9 @@ pub fn recover(store: &Store) -> Result<Vec<Result<Digest>>> {
 }
 
 fn has_journal(folder: &Path) -> bool {
-    let mut start = [0; 16];
+    let mut start = [0; codec::HEADER_LEN];
     let read = File::open(folder.join("journal")).and_then(|mut file| file.read_exact(&mut start));
-    read.is_ok() && Format::read(&start, "").is_ok_and(|(format, _)| format.kind == JOURNAL.kind)
+    read.is_ok() && Format::of(&start) == Some(JOURNAL)
 }
 
 fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
@@ -205,7 +218,12 @@ fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
         other => other.doing(|| format!("read the run in {}", folder.display())),
     };
     match read("a killed run", open) {
-        Ok((record, written)) => Journal::of(record, written, scratch)?.finish(store).digest.map(Some),
+        Ok((record, journal)) => {
+            if !fs::read(folder.join("journal")).is_ok_and(|found| found.starts_with(&journal)) {
+                replace_file(&folder, "journal", &journal)?;
+            }
+            Journal::of(record, journal.len(), scratch)?.finish(store).digest.map(Some)
+        }
         Err(damage @ registry::Error::Corrupt { .. }) => {
             // What a test was still writing may hold a secret.
             remove_folder(&folder.join("unmasked"))?;

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use rockrun_registry::{Area, Digest, Fetcher, Tag};
 
 use super::{Header, Record, Run, Shard};
-use crate::{Error, Result, error::some_of, framework::Flags, plan::Plan};
+use crate::{Error, Result, error::some_of, plan::Plan, record::CaseFlags};
 
 fn label(plan: &Plan, id: u32) -> String {
     format!("{} {}", plan.suite(id).name, plan.name(id))
@@ -24,7 +24,7 @@ fn match_cases(plan: &Plan, other: &Plan, [first, second]: [Shard; 2]) -> Result
         (plan.cases[id as usize].shard, decision.excluded, decision.known_failure(), decision.allows_flaky())
     };
     // Only the shard that ran a suite's fixtures knows the cases that those made.
-    let is_added = |plan: &Plan, id: u32| plan.cases[id as usize].flags.has(Flags::ADDED);
+    let is_added = |plan: &Plan, id: u32| plan.cases[id as usize].flags.contains(CaseFlags::ADDED);
     let mut numbers = Vec::new();
     let mut only_in_one = Vec::new();
     let mut treated_differently = Vec::new();
@@ -66,7 +66,7 @@ impl Record {
                 Some(own) => own,
                 None => Arc::make_mut(&mut self.plan).adopt(&other.plan, id)?,
             };
-            if other.plan.cases[id as usize].flags.has(Flags::GONE) {
+            if other.plan.cases[id as usize].flags.contains(CaseFlags::GONE) {
                 Arc::make_mut(&mut self.plan).mark_gone(own);
             }
             numbers.push(own);

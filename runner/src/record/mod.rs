@@ -6,6 +6,8 @@ mod journal;
 mod kept;
 mod merge;
 mod output;
+mod ruling;
+mod run;
 mod status;
 mod stored;
 
@@ -15,18 +17,14 @@ use rockrun_registry::{Digest, Tree};
 
 pub use self::{
     case::Case,
-    event::*,
     journal::{Concluded, recover},
     merge::{group_members, merge},
     output::KeptFile,
-    status::{Counts, Outcome, Status},
-    stored::{Run, SuiteSummary, Summary, publish, runs_of},
+    run::{publish, runs_of},
+    stored::*,
 };
-pub(crate) use self::{journal::Journal, kept::KeptFiles};
-use crate::{
-    framework::Flags,
-    plan::{Expression, Plan},
-};
+pub(crate) use self::{event::WHERE, journal::Journal, kept::KeptFiles};
+use crate::plan::Expression;
 
 pub struct Record {
     pub plan: Arc<Plan>,
@@ -186,7 +184,7 @@ impl Record {
         (0..self.plan.cases.len() as u32).filter_map(move |id| {
             let attempts = rest.split_off(..rest.iter().take_while(|attempt| attempt.case == id).count())?;
             let case = &self.plan.cases[id as usize];
-            let never_existed = case.flags.has(Flags::GONE) && attempts.is_empty();
+            let never_existed = case.flags.contains(CaseFlags::GONE) && attempts.is_empty();
             (shards.binary_search(&case.shard).is_ok() && !never_existed).then(|| self.view(id, attempts))
         })
     }

@@ -3,10 +3,10 @@
 use std::os::unix::fs::FileExt;
 
 use bstr::ByteSlice;
-use rockrun_registry::{Digest, codec};
+use rockrun_registry::Digest;
 
 use super::{Attempt, Case, Launch, Output, Part, Problem, Record, Span};
-use crate::Result;
+use crate::{Result, record::LAUNCH};
 
 /// How much of a process's shared output is shown with each of its failures.
 const SHARED_TAIL: usize = 16 << 10;
@@ -56,7 +56,7 @@ impl Record {
     }
 
     pub fn launch(&self, process: u32) -> Result<Launch> {
-        Ok(codec::decode(
+        Ok(LAUNCH.decode(
             &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
             "a recorded launch",
         )?)

@@ -2,40 +2,11 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Attempt, Verdict};
-use crate::plan::Decision;
-
-/// The worst comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Status {
-    Crashed,
-    TimedOut,
-    Failed,
-    UnexpectedPass,
-    NotRun,
-    Flaky,
-    KnownFailure,
-    Passed,
-    Skipped,
-    Excluded,
-}
-
-/// How many cases have each status.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts([u64; 10]);
-
-/// What a run comes to. The command line turns it into an exit code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Outcome {
-    Passed,
-    Failed,
-    CouldNotRun,
-    NothingRan,
-}
+use crate::{
+    plan::Decision,
+    record::{Counts, Outcome, Status},
+};
 
 impl Outcome {
     pub fn title(self) -> &'static str {
@@ -130,15 +101,15 @@ impl fmt::Display for Status {
 
 impl Counts {
     pub fn add(&mut self, status: Status) {
-        self.0[status as usize] += 1;
+        *self.by_status.entry(status).or_default() += 1;
     }
 
     pub fn of(&self, status: Status) -> u64 {
-        self.0[status as usize]
+        self.by_status.get(&status).copied().unwrap_or(0)
     }
 
     pub fn total(&self) -> u64 {
-        self.0.iter().sum()
+        self.by_status.values().fold(0, |sum, count| sum.saturating_add(*count))
     }
 
     pub fn failures(&self) -> u64 {
@@ -147,11 +118,14 @@ impl Counts {
 
     /// The statuses that occur, the worst first.
     pub fn present(&self) -> impl Iterator<Item = (Status, u64)> + '_ {
-        Status::ALL.into_iter().zip(self.0).filter(|(_, count)| *count > 0)
+        self.by_status.iter().map(|(status, count)| (*status, *count)).filter(|(_, count)| *count > 0)
     }
 
     pub fn merge(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(own, more)| *own = own.saturating_add(more));
+        for (status, more) in other.present() {
+            let count = self.by_status.entry(status).or_default();
+            *count = count.saturating_add(more);
+        }
     }
 }
 

@@ -9,9 +9,8 @@ use crate::{
     Observer, Result,
     dispatch::{Batch, Dispatcher, Needs, Queue, Stage, Work},
     engine::{Engine, Workload},
-    framework::Flags,
     plan::{NO_SHARD, Plan},
-    record::{Header, Journal, Launch},
+    record::{CaseFlags, Header, Journal, Launch},
     worker::Recipe,
 };
 
@@ -45,7 +44,7 @@ impl Replay<'_> {
     /// Whether the recorded launch lacks the real names of some cases, which hold a secret.
     pub(super) fn has_concealed_cases(&self, process: u32) -> bool {
         let cases = &self.original.process(process).start.cases;
-        cases.iter().any(|&id| self.original.plan.cases[id as usize].flags.has(Flags::CONCEALED))
+        cases.iter().any(|&id| self.original.plan.cases[id as usize].flags.contains(CaseFlags::CONCEALED))
     }
 
     /// What the process would be started with before any cases are chosen, with its recorded variables.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rockrun_bundler::userland::{HostLibraries, Linker, Place, TreeView};
-use rockrun_registry::{Context, Tree};
+use rockrun_registry::{IoResultExt, Tree};
 
 use super::{Replay, with_fixtures};
 use crate::{

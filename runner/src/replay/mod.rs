@@ -26,10 +26,10 @@ pub use self::{
 };
 use crate::{
     Error, Result, Session, Setup,
-    framework::{Flags, Listing},
+    framework::Listing,
     host::{Difference, HostFacts},
     plan::{Expression, Order},
-    record::{Concluded, Launch, Record},
+    record::{CaseFlags, Concluded, Launch, Record},
 };
 
 pub struct Replay<'a> {
@@ -184,7 +184,7 @@ impl<'a> Replay<'a> {
         let mut missing = Vec::new();
         for attempt in processes.iter().flat_map(|&process| self.original.attempts_of(process)) {
             let case = self.original.plan.member(attempt.case);
-            let exists = if case.flags.has(Flags::CONCEALED) {
+            let exists = if case.flags.contains(CaseFlags::CONCEALED) {
                 listed.contains(self.session.secrets.reveal(case.name).as_str())
             } else {
                 listed.contains(case.name)

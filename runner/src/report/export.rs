@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bstr::ByteSlice;
 use cap_std::{ambient_authority, fs::Dir};
-use rockrun_registry::{Context, Fetcher};
+use rockrun_registry::{Fetcher, IoResultExt};
 
 use crate::{Result, record::Record};
 

@@ -6,16 +6,7 @@ use std::{
     str::FromStr,
 };
 
-use serde::{Deserialize, Serialize};
-
-/// Weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    None,
-    Landlock,
-    Namespaces,
-}
+use crate::sandbox::Level;
 
 /// A folder or file of the host that the user lets tests see.
 #[derive(Clone, Debug, PartialEq, Eq)]

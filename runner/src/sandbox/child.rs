@@ -9,21 +9,8 @@ use std::{
     },
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::protocol::{Reply, Request, receive, send};
-
-/// How a test's process ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Ending {
-    Exit(i32),
-    Signal(i32),
-    NotStarted(String),
-    /// rockrun killed it, for the reason given.
-    TimedOut(String),
-    /// rockrun killed it because the run was over.
-    Stopped,
-}
+use crate::sandbox::Ending;
 
 pub(crate) struct Child {
     socket: UnixStream,

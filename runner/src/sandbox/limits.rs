@@ -3,7 +3,8 @@
 use std::{fmt, io};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use serde::{Deserialize, Serialize};
+
+use crate::sandbox::Limit;
 
 /// Soft and hard limits to ask for; `None` is no limit. A stack of 256 MB or more would move libraries.
 const WANTED: [(&str, Resource, Option<u64>, Option<u64>); 9] = [
@@ -17,13 +18,6 @@ const WANTED: [(&str, Resource, Option<u64>, Option<u64>); 9] = [
     ("CPU time", Resource::Cpu, None, None),
     ("processes", Resource::Nproc, None, None),
 ];
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Limit {
-    pub name: String,
-    pub soft: Option<u64>,
-    pub hard: Option<u64>,
-}
 
 fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     a.into_iter().chain(b).min()

@@ -13,6 +13,7 @@ mod mounts;
 mod namespaces;
 mod protocol;
 mod skeleton;
+mod stored;
 mod sys;
 
 use std::{
@@ -24,13 +25,12 @@ use std::{
 };
 
 use rockrun_bundler::{Alias, ROOT};
-use rockrun_registry::{Context, Tree};
+use rockrun_registry::{IoResultExt, Tree};
 
 pub use self::{
-    access::{Access, Level, Mount},
-    child::Ending,
+    access::{Access, Mount},
     forker::{HELPER_ARGUMENT, helper_main},
-    limits::Limit,
+    stored::{Ending, Level, Limit},
 };
 pub(crate) use self::{
     child::{Child, signal_number},

@@ -13,7 +13,7 @@ use std::{
 };
 
 use bstr::BString;
-use rockrun_registry::codec;
+use rockrun_registry::positional;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
     recvmsg, sendmsg,
@@ -130,7 +130,7 @@ pub(super) struct Allowed {
 
 pub(super) fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut body = Vec::new();
-    codec::append(&mut body, message);
+    positional::append(&mut body, message);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
@@ -156,5 +156,5 @@ pub(super) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
     let descriptors = ancillary.drain().flat_map(rights).collect();
     let mut body = vec![0; u32::from_le_bytes(len) as usize];
     socket.read_exact(&mut body)?;
-    Ok((codec::decode(&body, "a message").map_err(io::Error::other)?, descriptors))
+    Ok((positional::decode(&body, "a message").map_err(io::Error::other)?, descriptors))
 }

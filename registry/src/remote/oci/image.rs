@@ -5,7 +5,7 @@ use std::fs::File;
 use oci_client::manifest::OciDescriptor;
 
 use super::Oci;
-use crate::{Context, Error, Result, remote::Access};
+use crate::{Error, IoResultExt, Result, remote::Credentials};
 
 /// An image for this machine's platform.
 pub struct Image {
@@ -18,7 +18,7 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn open(reference: &str, access: &Access) -> Result<Self> {
+    pub fn open(reference: &str, access: &Credentials) -> Result<Self> {
         let source = Oci::new(reference, access)?;
         let found = source.call(source.client.pull_manifest_and_config(&source.repository, &source.auth))?;
         let (manifest, digest, config) =

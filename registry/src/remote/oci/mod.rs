@@ -20,7 +20,7 @@ use oci_client::{
 use sha2::{Digest as _, Sha256};
 
 pub use self::image::Image;
-use super::{Access, Item, Remote, STALL, UPLOAD, oversized, runtime};
+use super::{Credentials, Item, Remote, STALL, UPLOAD, oversized, runtime};
 use crate::{Area, Digest, Error, Key, Result, TagEntry, codec::MAX_BYTES};
 
 const ITEM: &str = "application/vnd.rockrun.item.v1";
@@ -56,7 +56,7 @@ fn log_prefix(key: &Key) -> String {
 }
 
 impl Oci {
-    pub fn new(location: &str, access: &Access) -> Result<Self> {
+    pub fn new(location: &str, access: &Credentials) -> Result<Self> {
         let repository: Reference =
             location.parse().map_err(|why| Error::Invalid(format!("`{location}` is not an OCI reference: {why}")))?;
         let host = repository.resolve_registry().to_owned();

@@ -9,9 +9,9 @@ use bstr::io::BufReadExt;
 use rockrun_bundler::Suite;
 
 use self::xml::{Token, Tokens};
-use super::{FIFO, Flags, Follower, Framework, ListError, Lister, Listing, Member, expect_success};
+use super::{FIFO, Follower, Framework, ListError, Lister, Listing, Member, expect_success};
 use crate::{
-    record::{Channel, Launch},
+    record::{CaseFlags, Channel, Launch},
     sandbox::{Ending, IO},
 };
 
@@ -68,7 +68,7 @@ impl Framework for Catch2 {
             return Err(ListError::Suite(format!("it lists {} cases one way and {} another", tags.len(), names.len())));
         }
         let mut listing = Listing::default();
-        names.iter().zip(tags).for_each(|(name, tags)| add(&mut listing, name, &tags, Flags::SHY));
+        names.iter().zip(tags).for_each(|(name, tags)| add(&mut listing, name, &tags, CaseFlags::PICKED_BY_ANY_FILTER));
         Ok(listing)
     }
 
@@ -106,12 +106,12 @@ impl Framework for Catch2 {
 }
 
 /// `tags` is of the form `[a][b]`.
-fn add(listing: &mut Listing, name: &str, tags: &str, flags: Flags) {
+fn add(listing: &mut Listing, name: &str, tags: &str, flags: CaseFlags) {
     let mut tags: Vec<String> =
         tags.split(['[', ']']).map(str::trim).filter(|tag| !tag.is_empty()).map(Into::into).collect();
     let hidden = tags.iter().any(|tag| tag == "." || tag == "!hide" || tag == "!benchmark");
     tags.retain(|tag| tag != "!hide");
-    listing.push(name.trim(), tags, flags.with(Flags::HIDDEN, hidden));
+    listing.push(name.trim(), tags, flags.with(CaseFlags::HIDDEN, hidden));
 }
 
 fn from_xml(xml: &[u8]) -> Listing {
@@ -121,7 +121,7 @@ fn from_xml(xml: &[u8]) -> Listing {
         Token::Text(more) => text.extend(more),
         Token::Close(b"Name") => name = String::from_utf8_lossy(&text).into_owned(),
         Token::Close(b"Tags") => tags = String::from_utf8_lossy(&text).into_owned(),
-        Token::Close(b"TestCase") => add(&mut listing, &name, &tags, Flags::default()),
+        Token::Close(b"TestCase") => add(&mut listing, &name, &tags, CaseFlags::default()),
         Token::Close(_) => {}
     });
     listing

@@ -120,15 +120,16 @@ pub(super) fn drag(cases: &[Member], listed: &Listing) -> f64 {
 
 #[test]
 fn a_filter_keeps_exactly_its_cases_and_is_short_where_they_lie_together() {
-    use crate::framework::Flags;
+    use crate::record::CaseFlags;
+
     let mut listed = Listing::default();
     let name = |at: usize| format!("S{}.case{}{at}", at / 500, if at == 11_999 { "-" } else { "/" });
-    (0..12_000).for_each(|at| listed.push(&name(at), Vec::new(), Flags::default()));
+    (0..12_000).for_each(|at| listed.push(&name(at), Vec::new(), CaseFlags::default()));
     for seed in 0..6 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (range, holes) = (rng.usize(..2_000)..rng.usize(9_000..15_000), [0.0, 0.002, 0.5][seed as usize % 3]);
         let chosen = listed.iter().enumerate().filter(|(at, _)| range.contains(at) && rng.f64() >= holes);
-        let member = |name| Member { id: 0, name, flags: Flags::default(), timeout: Default::default() };
+        let member = |name| Member { id: 0, name, flags: CaseFlags::default(), timeout: Default::default() };
         let cases: Vec<Member> = chosen.map(|(_, case)| member(case.name)).collect();
         let filter = selecting(&cases, &listed);
         let (wanted, unwanted) = filter.split_once('-').unwrap_or((&filter, ""));

@@ -1,7 +1,9 @@
 //! Lists a gtest binary's cases.
 
 use std::{
-    io::{self, BufRead, Read, Seek, SeekFrom},
+    io::{
+        BufRead, Read, Seek, SeekFrom, {self},
+    },
     mem,
 };
 
@@ -10,8 +12,8 @@ use foldhash::HashMap;
 
 use super::{json, names};
 use crate::{
-    framework::{Flags, Folder, ListError, Lister, Listing, expect_success, lines::Lines},
-    record::Launch,
+    framework::{Folder, ListError, Lister, Listing, expect_success, lines::Lines},
+    record::{CaseFlags, Launch},
     sandbox::{Ending, IO},
 };
 
@@ -50,7 +52,7 @@ pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listin
 }
 
 fn add(listing: &mut Listing, name: &str) {
-    listing.push(name, Vec::new(), Flags::default().with(Flags::DISABLED, names::is_disabled(name)));
+    listing.push(name, Vec::new(), CaseFlags::default().with(CaseFlags::DISABLED, names::is_disabled(name)));
 }
 
 fn printed(folder: &Folder) -> io::Result<Vec<u8>> {

@@ -14,9 +14,9 @@ mod names;
 use rockrun_bundler::Suite;
 
 pub(crate) use self::filter::needs_listing;
-use super::{Flags, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
+use super::{Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
 use crate::{
-    record::{Channel, Launch},
+    record::{CaseFlags, Channel, Launch},
     sandbox::{IO, PORT},
 };
 
@@ -60,7 +60,7 @@ impl Framework for Gtest {
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
         launch.files.push(("flags".into(), format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into()));
         launch.argv.push(format!("--gtest_flagfile={IO}/flags"));
-        if cases.iter().any(|case| case.flags.has(Flags::DISABLED)) {
+        if cases.iter().any(|case| case.flags.contains(CaseFlags::DISABLED)) {
             launch.argv.push("--gtest_also_run_disabled_tests".into());
         }
     }

@@ -1,58 +1,26 @@
-//! The object that names a run.
+//! Stores, opens and publishes runs.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use rockrun_registry::{
-    self as registry, Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag, codec::Format, push,
+    Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag,
+    codec::Format,
+    push,
     remote::Remote,
+    {self as registry},
 };
-use serde::{Deserialize, Serialize};
 
-use super::{Counts, Outcome, Record, Shard, Status, journal};
-use crate::Result;
+use super::{Counts, Record, journal, stored};
+use crate::{
+    Result,
+    record::{Run, SuiteSummary, Summary},
+};
 
 /// A summary names at most this many cases.
 const NAMED: usize = 2_000;
 
-/// Field and variant order is the stored format.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Run {
-    pub bundle: Digest,
-    /// A tree for each host that took part, with its `plan`, `journal`, `log` and `output/`.
-    pub parts: Vec<Digest>,
-    /// Files that stood in for the bundle's.
-    pub patch: Option<Digest>,
-    pub summary: Summary,
-}
-
-/// Enough to list a run, and to show it among others, without fetching it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Summary {
-    pub bundle_name: String,
-    /// Seconds since 1970.
-    pub started: u64,
-    pub duration: Duration,
-    /// The GPU's family; empty for none.
-    pub family: String,
-    /// `None` if the run covers every shard.
-    pub shard: Option<Shard>,
-    pub group: Option<String>,
-    pub selection: String,
-    pub is_replay: bool,
-    pub outcome: Outcome,
-    pub suites: BTreeMap<String, SuiteSummary>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct SuiteSummary {
-    pub counts: Counts,
-    pub problems: u32,
-    /// The first of its failed and flaky cases.
-    pub notable: Vec<(String, Status)>,
-}
-
 impl Stored for Run {
-    const FORMAT: Format = Format { kind: *b"run ", version: 1 };
+    const FORMAT: Format = stored::RUN;
 
     fn links(&self) -> Vec<Digest> {
         [self.bundle].into_iter().chain(self.parts.iter().copied()).chain(self.patch).collect()
