@@ -1,19 +1,13 @@
 //! Reads many extents from packs at once: merged range requests, on several threads.
 
-use std::{
-    cell::RefCell,
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
-    thread,
-};
+use std::cell::RefCell;
 
 use bytes::Bytes;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Tree,
     index::{FilePiece, SEGMENT},
+    parallel::{in_parallel, workers},
     remote::{Remote, retrying},
     stored::{Extent, Frame, Index},
 };
@@ -21,25 +15,6 @@ use crate::{
 /// Neighbours this close are fetched in one request, up to this size.
 const MAX_GAP: u32 = 64 << 10;
 const MAX_REQUEST: u32 = 4 << 20;
-
-/// Threads for work that only computes. The cap bounds memory on very large hosts.
-pub(crate) fn workers() -> usize {
-    rayon::current_num_threads().min(48)
-}
-
-/// Runs `work` on each item from `threads` threads, in order of arrival, and stops at the first error.
-pub(crate) fn in_parallel<T: Send>(items: Vec<T>, threads: usize, work: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
-    let threads = threads.min(items.len());
-    let (queue, failed) = (Mutex::new(items.into_iter()), AtomicBool::new(false));
-    let next = || queue.lock().unwrap().next().filter(|_| !failed.load(Ordering::Relaxed));
-    let drain = || std::iter::from_fn(next).try_for_each(&work).inspect_err(|_| failed.store(true, Ordering::Relaxed));
-    thread::scope(|scope| {
-        // If a thread cannot be started, the others do its share.
-        let others: Vec<_> =
-            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, drain).ok()).collect();
-        others.into_iter().fold(drain(), |first, other| first.and(other.join().unwrap()))
-    })
-}
 
 /// Calls `each` with the stored bytes of every extent, once they match its checksum. It uses at most `threads` threads, and merges requests up to `request_size`.
 pub(crate) fn read_extents<T: Send>(

@@ -9,9 +9,10 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     delta::make_deltas,
-    frames::{in_parallel, read_together},
+    frames::read_together,
     object::closure,
     pack::PACK_SIZE,
+    parallel::in_parallel,
     remote::{Remote, retrying},
     scan,
     store::PackedTag,

@@ -8,9 +8,10 @@ use super::{PIECE, pieces, search::Base};
 use crate::{
     Digest, Fetcher, IoResultExt, Result, Tree, TreeEntry,
     cache::{Cache, Slot},
-    frames::{in_parallel, open_frame, read_together, workers},
+    frames::{open_frame, read_together},
     index::SEGMENT,
     pack::PackWriter,
+    parallel::{in_parallel, workers},
     remote::Remote,
     stored::{Content, Deltas, Frame, Index, Patch},
 };

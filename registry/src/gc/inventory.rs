@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     Area, Digest, Error, Key, Result, Stored, Tree,
     codec::Format,
-    frames::in_parallel,
+    parallel::in_parallel,
     remote::{Item, Remote},
     stored::{Deltas, Index},
     verify::is_sound_pack,

@@ -19,7 +19,7 @@ use bytes::Bytes;
 
 pub(crate) use self::{folder::Durability, http::LISTING};
 pub use self::{folder::FolderRegistry, http::download, oci::Image};
-use crate::{Area, Digest, Error, Key, Object, Result};
+use crate::{Area, Digest, Error, Key, Object, Result, parallel::workers};
 
 /// One stored item, as a listing shows it.
 #[derive(Clone, Debug)]
@@ -136,7 +136,7 @@ pub fn open(address: &str, access: &Credentials) -> Result<Box<dyn Remote>> {
 /// Drives the clients that are async. Their callers' threads do the waiting.
 fn runtime() -> &'static tokio::runtime::Runtime {
     static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
-        let threads = crate::frames::workers().min(8);
+        let threads = workers().min(8);
         tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads)
             .enable_all()

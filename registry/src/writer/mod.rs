@@ -7,14 +7,17 @@ mod previous;
 
 use std::{
     io::Read,
-    mem,
-    sync::Mutex,
+    mem, panic,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     thread,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use bstr::BString;
-use crossbeam_channel::{Sender, bounded};
+use crossbeam_channel::{Receiver, Sender, bounded};
 use foldhash::{HashMap, HashSet};
 
 pub use self::disk::DiskFile;
@@ -23,9 +26,10 @@ use self::{
     previous::Previous,
 };
 use crate::{
-    Area, Digest, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry, frames,
+    Area, Digest, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry,
     index::{SEGMENT, join_chains},
     pack::PackWriter,
+    parallel::{in_parallel, workers},
     remote::Remote,
     stamp::Stamp,
     stored::{Content, Frame, Index},
@@ -35,6 +39,9 @@ use crate::{
 /// A file changed this recently could change again within the same tick of a coarse file-system
 /// clock, so its stamp proves nothing.
 const TOO_FRESH: Duration = Duration::from_secs(2);
+
+/// The most jobs that wait for a worker. Each can hold a segment in memory.
+const QUEUED_JOBS: usize = 4;
 
 /// Receives a tree's entries, in any order. See [`Store::write_tree`].
 pub struct TreeWriter<'a> {
@@ -109,6 +116,16 @@ impl TreeWriter<'_> {
     /// Takes back the entries that `unwanted` picks, as a later image layer does.
     pub fn remove(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
         self.listing.entries.retain(|path, _| !unwanted(path));
+    }
+
+    /// Consumes the writer, which closes the queue and so lets the workers end.
+    fn fill_and_close<E: From<Error>>(
+        mut self,
+        fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
+    ) -> Result<Listing, E> {
+        fill(&mut self)?;
+        self.flush()?;
+        Ok(self.listing)
     }
 
     /// A path given twice keeps its last content.
@@ -196,34 +213,52 @@ impl Store {
     }
 }
 
+/// Runs `fill` on this thread, while workers encode what it adds. The queue between them is short,
+/// so a stream of any length takes little memory.
 fn encode_all<E: From<Error>>(
     encoder: &Encoder,
     fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
 ) -> Result<(Listing, Vec<Encoded>), E> {
-    let (jobs, queue) = bounded::<Vec<Piece>>(4);
-    // Taken by the first worker to fail, which stops the others and then the producer.
-    let queue = Mutex::new(Some(queue));
-    let work = || {
-        let mut workspace = None;
-        let next = || queue.lock().unwrap().as_ref()?.recv().ok();
-        let encoded =
-            std::iter::from_fn(next).map(|job| encoder.encode(&job, workspace.get_or_insert_with(Workspace::new)));
-        encoded.collect::<Result<Vec<_>>>().inspect_err(|_| *queue.lock().unwrap() = None)
-    };
+    let (jobs, queue) = bounded(QUEUED_JOBS);
+    let threads = workers();
     thread::scope(|scope| {
-        let mut workers = vec![thread::Builder::new().spawn_scoped(scope, work).doing(|| "start a thread")?];
-        // If a further thread cannot be started, the others do its share.
-        workers.extend((1..frames::workers()).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()));
-        let mut writer = TreeWriter { encoder, jobs, group: Vec::new(), group_len: 0, listing: Listing::default() };
-        let filled = fill(&mut writer).and_then(|()| Ok(writer.flush()?));
-        drop(writer.jobs);
-        let mut encoded = Vec::new();
-        for worker in workers {
-            encoded.extend(worker.join().unwrap()?);
-        }
-        encoded.sort_by_key(|frame| frame.pieces[0]);
-        filled.map(|()| (writer.listing, encoded))
+        let encoding = thread::Builder::new()
+            .spawn_scoped(scope, move || encode_queue(encoder, queue, threads))
+            .doing(|| "start a thread")?;
+        let writer = TreeWriter { encoder, jobs, group: Vec::new(), group_len: 0, listing: Listing::default() };
+        let listing = writer.fill_and_close(fill);
+        // A worker's error comes first, since it also makes `fill` fail.
+        let encoded = encoding.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        Ok((listing?, encoded))
     })
+}
+
+/// Encodes jobs until the queue is closed, and returns the frames in the order of their files.
+///
+/// The workers cannot be rayon's: they wait for the producer, which may itself need rayon.
+fn encode_queue(encoder: &Encoder, queue: Receiver<Vec<Piece>>, threads: usize) -> Result<Vec<Encoded>> {
+    let encoded = Mutex::new(Vec::new());
+    let failed = AtomicBool::new(false);
+    // Each worker owns a receiver. After a failure they all leave, and that stops the producer.
+    in_parallel(vec![queue; threads], threads, |queue| {
+        let mut workspace = None;
+        for job in queue {
+            if failed.load(Ordering::Relaxed) {
+                break;
+            }
+            match encoder.encode(&job, workspace.get_or_insert_with(Workspace::new)) {
+                Ok(frame) => encoded.lock().unwrap().push(frame),
+                Err(error) => {
+                    failed.store(true, Ordering::Relaxed);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    })?;
+    let mut encoded = encoded.into_inner().unwrap();
+    encoded.sort_by_key(|frame| frame.pieces[0]);
+    Ok(encoded)
 }
 
 impl Listing {
