@@ -14,64 +14,18 @@ use cap_std::{
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rustix::fs::AtFlags;
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    Digest, IoResultExt, Node, Result, Store, Tree,
-    disk::{start_writeback, sync_files},
-    fixed_times,
+    Digest, IoResultExt, Result, Store,
+    disk::{fixed_times, start_writeback, sync_files},
     positional::NoteFormat,
+    slot::Slot,
     stamp::Stamp,
     stamp_table::StampTable,
 };
 
 const FORMAT: NoteFormat = NoteFormat { kind: *b"stmp", version: 2 };
 const STAMPS: &str = "files/stamps";
-
-/// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes
-/// two paths to one inode for one library, so equal files in a tree each get a copy of their own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Slot {
-    pub digest: Digest,
-    pub size: u64,
-    pub executable: bool,
-    pub copy: u32,
-}
-
-impl Slot {
-    /// The slot of each of the tree's entries. Empty files have none.
-    pub fn of(tree: &Tree) -> Vec<Option<Self>> {
-        let mut copies = HashMap::with_capacity_and_hasher(tree.entries().len(), Default::default());
-        let slot = |node: &Node| match *node {
-            Node::File { digest, size, executable } if size > 0 => {
-                let copy = *copies.entry((digest, executable)).and_modify(|copy| *copy += 1).or_insert(0);
-                Some(Self { digest, size, executable, copy })
-            }
-            _ => None,
-        };
-        tree.entries().iter().map(|entry| &entry.node).map(slot).collect()
-    }
-
-    /// The first slot for some content, given as its hash and size.
-    pub fn plain((digest, size): (Digest, u64)) -> Self {
-        Self { digest, size, executable: false, copy: 0 }
-    }
-
-    pub fn file(&self) -> (Digest, u64) {
-        (self.digest, self.size)
-    }
-
-    pub fn name(&self) -> String {
-        format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
-    }
-
-    /// The content that a file of this name holds, if the name is a slot's.
-    pub fn content_of(name: &str) -> Option<Digest> {
-        let (digest, rest) = name.split_once('-')?;
-        rest.strip_prefix(['r', 'x'])?.parse::<u32>().ok()?;
-        digest.parse().ok()
-    }
-}
 
 pub(crate) fn file_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }

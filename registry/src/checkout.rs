@@ -11,22 +11,16 @@ use bstr::{BStr, ByteSlice};
 use cap_std::{ambient_authority, fs::Dir};
 use foldhash::HashMap;
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::{
     Digest, Error, Fetcher, IoResultExt, Node, Object, Result, Tree, TreeEntry,
-    cache::{Cache, Slot, file_mode},
+    cache::{Cache, file_mode},
+    disk::{FIXED_MTIME, fixed_times, remove_folder},
+    slot::Slot,
     split_path,
     stamp::Stamp,
 };
-
-/// The time of every file, symlink and folder that a test sees: 2000-01-01, in seconds since 1970.
-pub const FIXED_MTIME: i64 = 946_684_800;
-
-pub fn fixed_times() -> Timestamps {
-    let time = Timespec { tv_sec: FIXED_MTIME, tv_nsec: 0 };
-    Timestamps { last_access: time, last_modification: time }
-}
 
 /// Beside each checkout, a file with this ending lists the stored trees that it is made of.
 pub(crate) const LAYERS: &str = "layers";
@@ -72,7 +66,7 @@ impl Fetcher<'_> {
             let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
             if path.symlink_metadata().is_ok() {
                 fs::rename(&path, &old).doing(building)?;
-                cache.relinking(layout.slots.iter().flatten().copied(), || crate::remove_folder(&old))?;
+                cache.relinking(layout.slots.iter().flatten().copied(), || remove_folder(&old))?;
             }
             fs::write(path.with_extension(LAYERS), layers.iter().map(|layer| format!("{layer}\n")).collect::<String>())
                 .doing(building)?;

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::Advice;
+use rustix::fs::{Advice, Timespec, Timestamps};
 
 use crate::{IoResultExt, Result};
 
@@ -109,4 +109,12 @@ fn empty_folder(folder: &Path, depth: usize, root: &Path, moved_up: &mut Vec<Pat
         }
     }
     Ok(())
+}
+
+/// The time of every file, symlink and folder that a test sees: 2000-01-01, in seconds since 1970.
+pub const FIXED_MTIME: i64 = 946_684_800;
+
+pub fn fixed_times() -> Timestamps {
+    let time = Timespec { tv_sec: FIXED_MTIME, tv_nsec: 0 };
+    Timestamps { last_access: time, last_modification: time }
 }

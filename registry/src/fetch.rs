@@ -10,11 +10,13 @@ use rayon::prelude::*;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
-    cache::{Cache, Slot},
+    cache::Cache,
     delta::apply_deltas,
     frames::read_parts,
     object::closure,
     remote::Remote,
+    sign::{add_signatures, copy_signatures},
+    slot::Slot,
     store::PackedTag,
     stored::Index,
     transfer::Transfer,
@@ -177,13 +179,24 @@ impl<'a> Fetcher<'a> {
         self.object(digest)?.decode()
     }
 
+    /// Refuses an object that none of the allowed signers has signed, if there is a list of them.
+    pub fn require_signature(&self, digest: Digest) -> Result<()> {
+        let Some(signers) = self.signers else { return Ok(()) };
+        for source in self.sources() {
+            if let Some(signature) = signers.find_signature(source, digest)? {
+                return add_signatures(self.store.registry(), digest, &[signature]);
+            }
+        }
+        Err(Error::Refused(format!("{digest} is not signed by any key in {}", signers.source)))
+    }
+
     /// Makes `root` and all that it needs usable without the registry.
     pub fn pull(&self, root: Digest) -> Result<()> {
         for object in closure(root, |digest| self.object(digest).map(Some))? {
             if object.is::<Tree>() {
                 self.fill(&[object.digest()], Slot::of(&object.decode()?).into_iter().flatten().collect())?;
             } else if let Some(remote) = self.remote.filter(|_| !object.links().is_empty()) {
-                crate::sign::copy_signatures(remote, self.store.registry(), object.digest())?;
+                copy_signatures(remote, self.store.registry(), object.digest())?;
             }
         }
         Ok(())

@@ -8,13 +8,14 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
-    delta::make_deltas,
+    delta::DeltaPlan,
     frames::read_together,
     object::closure,
     pack::PACK_SIZE,
     parallel::in_parallel,
     remote::{Remote, retrying},
     scan,
+    sign::copy_signatures,
     store::PackedTag,
     stored::{Extent, Index},
     verify::{complete_index, is_sound_pack, verify_remote},
@@ -173,7 +174,7 @@ impl Upload<'_> {
         for object in objects {
             if !object.is::<Tree>() {
                 self.send_object(object)?;
-                crate::sign::copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
+                copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
                 continue;
             }
             let tree = object.decode()?;
@@ -204,15 +205,17 @@ impl Upload<'_> {
         if !is_new || (!is_repair && self.remote.has(&Area::Deltas.key(digest))?) {
             return Ok(());
         }
-        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
         let index = self.local_index(digest, tree)?;
-        if let Some(deltas) = make_deltas(&fetcher, self.remote, (tree, &index), &self.earlier)? {
-            self.put(Area::Deltas, digest, deltas.encode().into())?;
-            let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
-            let mut report = self.report.lock().unwrap();
-            report.bytes += bytes;
-            report.delta_bytes += bytes;
-        }
+        let Some(plan) = DeltaPlan::new(tree, &index, &self.earlier) else { return Ok(()) };
+        let store = self.local.store;
+        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+        fetcher.fill(&plan.base_trees, plan.absent_bases(store)?)?;
+        let deltas = plan.encode(store, self.remote, self.local.progress)?;
+        self.put(Area::Deltas, digest, deltas.encode().into())?;
+        let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
+        let mut report = self.report.lock().unwrap();
+        report.bytes += bytes;
+        report.delta_bytes += bytes;
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use bstr::BString;
 use serde::{Deserialize, Serialize};
 
-use crate::{cache::Slot, positional, stamp::Stamp};
+use crate::{positional, slot::Slot, stamp::Stamp};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct StampTable {

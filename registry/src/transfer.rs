@@ -9,8 +9,9 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     Digest, IoResultExt, Result, Tree,
-    cache::{Cache, Slot},
+    cache::Cache,
     index::{FilePiece, SEGMENT, segment_chain},
+    slot::Slot,
     stored::{Content, Frame, Index},
 };
 

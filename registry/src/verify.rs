@@ -4,10 +4,11 @@ use rayon::prelude::*;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Progress, Result, Store, Tree,
-    cache::{Cache, Slot},
+    cache::Cache,
     frames::read_parts,
     object::closure,
     remote::{Remote, retrying},
+    slot::Slot,
     stored::Index,
 };
 

@@ -7,10 +7,11 @@ use foldhash::{HashMap, HashSet};
 use super::{codec, pieces};
 use crate::{
     Digest, Error, IoResultExt, Progress, Result, Tree,
-    cache::{Cache, Slot},
+    cache::Cache,
     frames::read_extents,
     index::{FilePiece, SEGMENT, segment_chain},
     remote::Remote,
+    slot::Slot,
     stored::{Deltas, Index, Patch},
     transfer::Transfer,
 };

@@ -1,27 +1,31 @@
 //! Pairs a tree's new files with older ones, and encodes them.
 
-use std::sync::Mutex;
+use std::{collections::BTreeMap, sync::Mutex};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{PIECE, pieces, search::Base};
+use super::{FileId, PIECE, pieces, search::Base};
 use crate::{
-    Digest, Fetcher, IoResultExt, Result, Tree, TreeEntry,
-    cache::{Cache, Slot},
+    Digest, IoResultExt, Progress, Result, Store, Tree, TreeEntry,
+    cache::Cache,
     frames::{open_frame, read_together},
-    index::SEGMENT,
+    index::{FilePiece, SEGMENT},
     pack::PackWriter,
     parallel::{in_parallel, workers},
     remote::Remote,
+    slot::Slot,
+    split_path,
     stored::{Content, Deltas, Frame, Index, Patch},
 };
 
 /// Each worker holds a piece, its streams and a compressor, about 60 MB in all.
 const WORKERS: usize = 8;
 
-type File = (Digest, u64);
+/// The most older files of one name whose sizes are compared with a new file's.
+const MAX_CANDIDATES: usize = 1_000;
 
-/// A path with each run of digits, and each hash-like word, made alike: `libx.so.1.2` and `libx.so.1.3` then agree.
+/// A path in which each run of digits and each hash-like word is replaced by `0`, so that
+/// `libx.so.1.2` and `libx.so.1.3` agree.
 fn shape(path: &[u8]) -> Vec<u8> {
     let words = path.chunk_by(|a, b| a.is_ascii_alphanumeric() == b.is_ascii_alphanumeric());
     let is_hash = |word: &[u8]| word.len() >= 7 && word.iter().all(u8::is_ascii_hexdigit);
@@ -33,142 +37,205 @@ fn shape(path: &[u8]) -> Vec<u8> {
     shape
 }
 
-/// The ways in which a file may be known again, the surest first.
-fn likenesses(path: &[u8]) -> [Vec<u8>; 4] {
-    let (_, name) = crate::split_path(path);
+/// The keys by which a file's older version is looked up, the surest first.
+fn lookup_keys(path: &[u8]) -> [Vec<u8>; 4] {
+    let (_, name) = split_path(path);
     [path.to_vec(), shape(path), name.to_vec(), shape(name)]
 }
 
-/// Each file that `earlier` lacks, with the older file that it most likely grew from.
-fn pair<'a>(tree: &Tree, earlier: impl Iterator<Item = &'a Tree>) -> HashMap<File, Option<File>> {
-    let (mut known, mut old) = (HashSet::default(), <[HashMap<Vec<u8>, Vec<File>>; 4]>::default());
-    let files = |entry: &TreeEntry| entry.file().filter(|(_, size)| *size > 0);
-    for (entry, file) in earlier.flat_map(Tree::entries).filter_map(|entry| Some((entry, files(entry)?))) {
-        known.insert(file);
-        likenesses(&entry.path).into_iter().zip(&mut old).for_each(|(key, old)| old.entry(key).or_default().push(file));
-    }
-    let new =
-        tree.entries().iter().filter_map(|entry| Some((entry, files(entry).filter(|file| !known.contains(file))?)));
-    let base = |entry: &TreeEntry, size: u64| {
-        let alike = likenesses(&entry.path).into_iter().zip(&old).find_map(|(key, old)| old.get(&key))?;
-        alike.iter().take(1_000).min_by_key(|(_, old)| old.abs_diff(size)).copied()
-    };
-    new.map(|(entry, file)| (file, base(entry, file.1))).collect()
+fn nonempty_file(entry: &TreeEntry) -> Option<FileId> {
+    entry.file().filter(|(_, size)| *size > 0)
 }
 
-/// Writes packs of deltas to `remote`, and returns their list; `None` if nothing would be saved.
-pub(crate) fn make_deltas(
-    local: &Fetcher,
-    remote: &dyn Remote,
-    (tree, index): (&Tree, &Index),
-    earlier: &[(Digest, Tree)],
-) -> Result<Option<Deltas>> {
-    let mut pairs = pair(tree, earlier.iter().map(|(_, tree)| tree));
-    pairs.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
-    let bases: HashSet<File> = pairs.values().flatten().copied().collect();
-    let is_new = |entry: &TreeEntry| entry.file().is_none_or(|file| file.1 == 0 || pairs.contains_key(&file));
-    if pairs.is_empty() || (bases.is_empty() && tree.entries().iter().all(is_new)) {
-        return Ok(None);
-    }
-    let holds_base = |tree: &Tree| tree.entries().iter().filter_map(TreeEntry::file).any(|file| bases.contains(&file));
-    let base_trees: Vec<Digest> =
-        earlier.iter().filter(|(_, tree)| holds_base(tree)).map(|(digest, _)| *digest).collect();
-    let cache = Cache::open(local.store)?;
-    let absent = bases.iter().filter(|(digest, size)| cache.holder(*digest, *size).is_none());
-    local.fill(&base_trees, absent.map(|&file| Slot::plain(file)).collect())?;
-    let maker = Maker {
-        local,
-        cache: Cache::open(local.store)?,
-        tree,
-        index,
-        packs: PackWriter::new(remote),
-        patches: Mutex::default(),
-    };
-    local.progress.expect(pairs.keys().map(|(_, size)| size).sum());
-
-    let (mut large, mut small, mut taken) = (HashMap::<File, Vec<&Frame>>::default(), Vec::new(), HashSet::default());
-    for frame in &index.frames {
-        let own: HashSet<File> = frame
-            .content
-            .files(tree)
-            .filter(|file| pairs.contains_key(file) && (file.1 > SEGMENT || taken.insert(*file)))
-            .collect();
-        match frame.content {
-            Content::Segment { .. } => own.into_iter().for_each(|file| large.entry(file).or_default().push(frame)),
-            Content::Files(_) => small.extend((!own.is_empty()).then_some((frame, own))),
+/// Each file that `earlier` lacks, with the older file that it most likely grew from.
+fn choose_bases(tree: &Tree, earlier: &[(Digest, Tree)]) -> HashMap<FileId, Option<FileId>> {
+    let mut known = HashSet::default();
+    let mut tables: [HashMap<Vec<u8>, Vec<FileId>>; 4] = Default::default();
+    for entry in earlier.iter().flat_map(|(_, tree)| tree.entries()) {
+        let Some(file) = nonempty_file(entry) else { continue };
+        known.insert(file);
+        for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut tables) {
+            table.entry(key).or_default().push(file);
         }
     }
-    in_parallel(small, workers().min(WORKERS), |(frame, own)| maker.small_files(frame, own, &pairs))?;
-    // A file of one or two pieces cannot keep the workers busy, so those go side by side.
-    let (medium, large): (Vec<_>, Vec<_>) = large.into_iter().partition(|((_, size), _)| *size <= 2 * PIECE);
-    in_parallel(medium, workers().min(WORKERS / 2), |(file, frames)| maker.large_file(file, pairs[&file], &frames, 1))?;
-    large
-        .into_iter()
-        .try_for_each(|(file, frames)| maker.large_file(file, pairs[&file], &frames, workers().min(WORKERS)))?;
-    Ok(Some(Deltas {
-        tree: index.tree,
-        base_trees,
-        packs: maker.packs.finish()?,
-        patches: maker.patches.into_inner().unwrap(),
-    }))
+    let mut bases = HashMap::default();
+    for entry in tree.entries() {
+        let Some(file @ (_, size)) = nonempty_file(entry) else { continue };
+        if known.contains(&file) {
+            continue;
+        }
+        let alike = lookup_keys(&entry.path).iter().zip(&tables).find_map(|(key, table)| table.get(key));
+        let candidates = alike.into_iter().flatten().take(MAX_CANDIDATES);
+        let closest = candidates.min_by_key(|(_, old_size)| old_size.abs_diff(size));
+        bases.insert(file, closest.copied());
+    }
+    bases
 }
 
-struct Maker<'a> {
-    local: &'a Fetcher<'a>,
-    cache: Cache<'a>,
+/// Which files of a tree get a delta, and against what.
+pub(crate) struct DeltaPlan<'a> {
     tree: &'a Tree,
     index: &'a Index,
+    /// The base of each new file. A small file that is wholly new has none.
+    bases: HashMap<FileId, Option<FileId>>,
+    /// The earlier trees that hold the bases.
+    pub base_trees: Vec<Digest>,
+}
+
+/// A frame of small files, with those of its files that are encoded from it.
+struct SmallFiles<'a> {
+    frame: &'a Frame,
+    files: HashSet<FileId>,
+}
+
+impl<'a> DeltaPlan<'a> {
+    /// Returns `None` if deltas would save nothing.
+    pub fn new(tree: &'a Tree, index: &'a Index, earlier: &[(Digest, Tree)]) -> Option<Self> {
+        let mut bases = choose_bases(tree, earlier);
+        bases.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
+        let used: HashSet<FileId> = bases.values().flatten().copied().collect();
+        let is_wholly_new =
+            used.is_empty() && tree.entries().iter().filter_map(nonempty_file).all(|file| bases.contains_key(&file));
+        if bases.is_empty() || is_wholly_new {
+            return None;
+        }
+        let mut base_trees = Vec::new();
+        for (digest, tree) in earlier {
+            if tree.entries().iter().filter_map(TreeEntry::file).any(|file| used.contains(&file)) {
+                base_trees.push(*digest);
+            }
+        }
+        Some(Self { tree, index, bases, base_trees })
+    }
+
+    /// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
+    pub fn absent_bases(&self, store: &Store) -> Result<Vec<Slot>> {
+        let cache = Cache::open(store)?;
+        let mut absent: HashSet<FileId> = self.bases.values().flatten().copied().collect();
+        absent.retain(|&(digest, size)| cache.holder(digest, size).is_none());
+        Ok(absent.into_iter().map(Slot::plain).collect())
+    }
+
+    /// Writes packs of deltas to `remote`, and returns their list.
+    pub fn encode(&self, store: &Store, remote: &dyn Remote, progress: &dyn Progress) -> Result<Deltas> {
+        let encoder = DeltaEncoder {
+            plan: self,
+            store,
+            progress,
+            cache: Cache::open(store)?,
+            packs: PackWriter::new(remote),
+            patches: Mutex::default(),
+        };
+        progress.expect(self.bases.keys().map(|(_, size)| size).sum());
+        let threads = workers().min(WORKERS);
+        in_parallel(self.small_files(), threads, |small| encoder.small_files(small))?;
+        // A file of one or two pieces cannot keep the workers busy, so those go side by side.
+        let (medium, large): (Vec<_>, Vec<_>) =
+            self.large_files().into_iter().partition(|((_, size), _)| *size <= 2 * PIECE);
+        in_parallel(medium, threads.min(WORKERS / 2), |(file, frames)| encoder.large_file(file, &frames, 1))?;
+        for (file, frames) in large {
+            encoder.large_file(file, &frames, threads)?;
+        }
+        Ok(Deltas {
+            tree: self.index.tree,
+            base_trees: self.base_trees.clone(),
+            packs: encoder.packs.finish()?,
+            patches: encoder.patches.into_inner().unwrap(),
+        })
+    }
+
+    /// A small file can lie in several frames, and is encoded from the first.
+    fn small_files(&self) -> Vec<SmallFiles<'a>> {
+        let mut small = Vec::new();
+        let mut taken = HashSet::default();
+        for frame in &self.index.frames {
+            let Content::Files(_) = frame.content else { continue };
+            let mut files = HashSet::default();
+            for file in frame.content.files(self.tree) {
+                if self.bases.contains_key(&file) && taken.insert(file) {
+                    files.insert(file);
+                }
+            }
+            if !files.is_empty() {
+                small.push(SmallFiles { frame, files });
+            }
+        }
+        small
+    }
+
+    /// Each large file that gets a delta, with its segments in order.
+    fn large_files(&self) -> HashMap<FileId, Vec<&'a Frame>> {
+        let mut large = HashMap::<FileId, Vec<&Frame>>::default();
+        for frame in &self.index.frames {
+            if let Content::Segment { .. } = frame.content
+                && let Some(file) = frame.content.files(self.tree).next()
+                && self.bases.contains_key(&file)
+            {
+                large.entry(file).or_default().push(frame);
+            }
+        }
+        large
+    }
+}
+
+/// What the workers share.
+struct DeltaEncoder<'a> {
+    plan: &'a DeltaPlan<'a>,
+    store: &'a Store,
+    progress: &'a dyn Progress,
+    cache: Cache<'a>,
     packs: PackWriter<'a>,
     patches: Mutex<Vec<Patch>>,
 }
 
-impl Maker<'_> {
+impl DeltaEncoder<'_> {
     /// The new files are read from their frames, so they are never written out.
-    fn read(&self, frame: &Frame, each: impl FnMut(crate::index::FilePiece) -> Result<()>) -> Result<()> {
-        let pack = self.index.packs[frame.extent.pack as usize];
-        open_frame(self.tree, frame, &read_together(self.local.store.registry(), pack, &[frame.extent])?[0], pack, each)
+    fn read(&self, frame: &Frame, each: impl FnMut(FilePiece) -> Result<()>) -> Result<()> {
+        let pack = self.plan.index.packs[frame.extent.pack as usize];
+        let stored = read_together(self.store.registry(), pack, &[frame.extent])?;
+        open_frame(self.plan.tree, frame, &stored[0], pack, each)
     }
 
-    fn small_files(&self, frame: &Frame, mut own: HashSet<File>, pairs: &HashMap<File, Option<File>>) -> Result<()> {
-        self.read(frame, |part| {
-            let Some(file) = own.take(&(part.file, part.bytes.len() as u64)) else { return Ok(()) };
-            let encoded = Base::new(&self.cache.map(pairs[&file])?).encode(part.bytes, 0).doing(|| "compress")?;
-            let patch = Patch { file, base: pairs[&file], chains: Vec::new(), pieces: vec![self.packs.add(&encoded)?] };
+    fn small_files(&self, mut small: SmallFiles) -> Result<()> {
+        self.read(small.frame, |part| {
+            let size = part.bytes.len() as u64;
+            let file = (part.file, size);
+            if !small.files.remove(&file) {
+                return Ok(());
+            }
+            let base = self.plan.bases[&file];
+            let encoded = Base::new(&self.cache.map(base)?).encode(part.bytes, 0).doing(|| "compress")?;
+            let patch = Patch { file, base, chains: Vec::new(), pieces: vec![self.packs.add(&encoded)?] };
             self.patches.lock().unwrap().push(patch);
-            self.local.progress.advance(file.1);
+            self.progress.advance(size);
             Ok(())
         })
     }
 
-    fn large_file(&self, file: File, base: Option<File>, frames: &[&Frame], threads: usize) -> Result<()> {
+    fn large_file(&self, file: FileId, frames: &[&Frame], threads: usize) -> Result<()> {
+        let (_, size) = file;
+        let base = self.plan.bases[&file];
         let mapped = self.cache.map(base)?;
-        let (older, extents) = (Base::new(&mapped), Mutex::new(Vec::new()));
-        in_parallel(
-            pieces(file.1).zip(frames.chunks((PIECE / SEGMENT) as usize)).collect(),
-            threads,
-            |(range, frames)| {
-                let mut piece = Vec::with_capacity((range.end - range.start) as usize);
-                frames.iter().try_for_each(|frame| {
-                    self.read(frame, |part| {
-                        piece.extend_from_slice(part.bytes);
-                        Ok(())
-                    })
+        let older = Base::new(&mapped);
+        let extents_by_offset = Mutex::new(BTreeMap::new());
+        let jobs = pieces(size).zip(frames.chunks((PIECE / SEGMENT) as usize)).collect();
+        in_parallel(jobs, threads, |(range, frames)| -> Result<()> {
+            let mut piece = Vec::with_capacity((range.end - range.start) as usize);
+            for frame in frames {
+                self.read(frame, |part| {
+                    piece.extend_from_slice(part.bytes);
+                    Ok(())
                 })?;
-                let extent = self.packs.add(&older.encode(&piece, range.start as usize).doing(|| "compress")?)?;
-                extents.lock().unwrap().push((range.start, extent));
-                self.local.progress.advance(piece.len() as u64);
-                Ok(())
-            },
-        )?;
-        let mut extents = extents.into_inner().unwrap();
-        extents.sort_by_key(|(start, _)| *start);
-        let chains = frames.iter().map(|frame| frame.content.id(self.tree)).collect();
-        self.patches.lock().unwrap().push(Patch {
-            file,
-            base,
-            chains,
-            pieces: extents.into_iter().map(|(_, extent)| extent).collect(),
-        });
+            }
+            let encoded = older.encode(&piece, range.start as usize).doing(|| "compress")?;
+            let extent = self.packs.add(&encoded)?;
+            extents_by_offset.lock().unwrap().insert(range.start, extent);
+            self.progress.advance(piece.len() as u64);
+            Ok(())
+        })?;
+        let pieces = extents_by_offset.into_inner().unwrap().into_values().collect();
+        let chains = frames.iter().map(|frame| frame.content.id(self.plan.tree)).collect();
+        self.patches.lock().unwrap().push(Patch { file, base, chains, pieces });
         Ok(())
     }
 }
@@ -184,7 +251,9 @@ mod tests {
             ("a-2.9.0.dist-info/RECORD", "a-2.9.1.dist-info/RECORD"),
             ("libgomp-a34b3233.so", "libgomp-fe81c0d2.so"),
         ];
-        alike.iter().for_each(|(old, new)| assert_eq!(shape(old.as_bytes()), shape(new.as_bytes()), "{old}"));
+        for (old, new) in alike {
+            assert_eq!(shape(old.as_bytes()), shape(new.as_bytes()), "{old}");
+        }
         assert_ne!(shape(b"lib/libx.so.1"), shape(b"lib/liby.so.1"));
     }
 }

@@ -10,7 +10,7 @@ mod search;
 
 use std::ops::Range;
 
-pub(crate) use self::{apply::apply_deltas, make::make_deltas};
+pub(crate) use self::{apply::apply_deltas, make::DeltaPlan};
 use crate::{
     Area, Digest, Error, Result,
     index::{SEGMENT, join_chains},
@@ -20,6 +20,9 @@ use crate::{
 
 /// A file is encoded in pieces of this size, each of which can be applied and verified alone.
 const PIECE: u64 = 4 * SEGMENT;
+
+/// A file's hash and size.
+type FileId = (Digest, u64);
 
 fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
     (0..size).step_by(PIECE as usize).map(move |start| start..size.min(start + PIECE))

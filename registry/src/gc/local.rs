@@ -6,12 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::inventory::{Freed, Inventory};
 use crate::{
-    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree,
-    cache::{Cache, Slot},
-    checkout::LAYERS,
-    remote::Remote,
-    remove_folder,
-    verify::complete_index,
+    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree, cache::Cache, checkout::LAYERS,
+    remote::Remote, remove_folder, slot::Slot, verify::complete_index,
 };
 
 /// A draft that is this old belongs to a writer that has died.

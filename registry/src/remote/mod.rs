@@ -19,7 +19,7 @@ use bytes::Bytes;
 
 pub(crate) use self::{folder::Durability, http::LISTING};
 pub use self::{folder::FolderRegistry, http::download, oci::Image};
-use crate::{Area, Digest, Error, Key, Object, Result, parallel::workers};
+use crate::{Area, Digest, Error, Key, Object, Result, TagEntry, now, parallel::workers};
 
 /// One stored item, as a listing shows it.
 #[derive(Clone, Debug)]
@@ -181,6 +181,27 @@ impl dyn Remote + '_ {
 
     pub fn object(&self, digest: Digest) -> Result<Option<Object>> {
         self.read(&Area::Objects.key(digest), |bytes| Object::verify(digest, bytes))
+    }
+
+    /// Every entry of a tag or group, oldest first; none if it does not exist.
+    pub fn history(&self, key: &Key) -> Result<Vec<TagEntry>> {
+        Ok(self.read(key, |bytes| TagEntry::parse_log(key, &bytes))?.unwrap_or_default())
+    }
+
+    /// Points a tag at `digest`, or adds it to a group. Racing writers all get their line.
+    pub fn record(&self, key: &Key, digest: Digest) -> Result<()> {
+        let entry = TagEntry { digest, time: now() };
+        retrying(self, || {
+            if self.history(key)?.last().is_some_and(|last| last.digest == digest) {
+                return Ok(());
+            }
+            self.append(key, &format!("{digest} {}", entry.time))?;
+            // Something between here and the registry may answer in its place.
+            if self.as_folder().is_none() && !self.history(key)?.contains(&entry) {
+                return Err(Error::Unavailable(format!("{self} accepted a line for {key}, and does not show it")));
+            }
+            Ok(())
+        })
     }
 }
 

@@ -4,9 +4,9 @@ use std::sync::Mutex;
 
 use foldhash::HashMap;
 
-use super::{DiskFile, previous::Previous};
+use super::previous::Previous;
 use crate::{
-    Digest, IoResultExt, Progress, Result, Store,
+    Digest, DiskFile, IoResultExt, Progress, Result, Store,
     frames::read_together,
     index::{SEGMENT, group_id, segment_chain},
     pack::PackWriter,

@@ -1,7 +1,6 @@
 //! Turns files into a stored tree in one pass: each byte is read once, and only its compressed
 //! form is written.
 
-mod disk;
 mod encode;
 mod previous;
 
@@ -20,13 +19,12 @@ use bstr::BString;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use foldhash::{HashMap, HashSet};
 
-pub use self::disk::DiskFile;
 use self::{
     encode::{Encoded, Encoder, Input, Piece, Workspace},
     previous::Previous,
 };
 use crate::{
-    Area, Digest, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry,
+    Area, Digest, DiskFile, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry,
     index::{SEGMENT, join_chains},
     pack::PackWriter,
     parallel::{in_parallel, workers},
