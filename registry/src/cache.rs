@@ -16,8 +16,10 @@ use rayon::prelude::*;
 use rustix::fs::AtFlags;
 
 use crate::{
-    Digest, IoResultExt, Result, Store,
+    Digest, Error, IoResultExt, Result, Store,
     disk::{fixed_times, start_writeback, sync_files},
+    index::SEGMENT,
+    mapped,
     positional::NoteFormat,
     slot::Slot,
     stamp::Stamp,
@@ -29,6 +31,15 @@ const STAMPS: &str = "files/stamps";
 
 pub(crate) fn file_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
+}
+
+/// An earlier form of a large file, whose sound segments need not be downloaded.
+pub(crate) enum Leftover {
+    /// The partial file of an interrupted transfer. Its segments are already where they belong.
+    Partial(File),
+    /// The file that was in the slot. It may have been sound once, and another process may have it
+    /// mapped, so its segments are copied out and it is never written to.
+    Damaged(File),
 }
 
 pub(crate) struct Cache<'a> {
@@ -99,38 +110,86 @@ impl<'a> Cache<'a> {
     /// The bytes of some content that the cache holds; none for `None`.
     pub fn map(&self, file: Option<(Digest, u64)>) -> Result<bytes::Bytes> {
         let Some((digest, size)) = file else { return Ok(bytes::Bytes::new()) };
-        let slot =
-            self.holder(digest, size).ok_or_else(|| crate::Error::missing(format!("file {digest}"), "the cache"))?;
-        crate::mapped::map(&self.read(&slot)?).doing(|| format!("read the cached file {digest}"))
+        let slot = self.holder(digest, size).ok_or_else(|| Error::missing(format!("file {digest}"), "the cache"))?;
+        mapped::map(&self.read(&slot)?).doing(|| format!("read the cached file {digest}"))
     }
 
-    /// What an interrupted transfer left in the slot, if no tree links to it.
-    pub fn leftover(&self, slot: &Slot) -> Option<File> {
-        let stat = rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        let usable = stat.st_nlink == 1 && stat.st_size as u64 == slot.size && Stamp::from(stat).kind().is_file();
-        usable.then(|| self.read(slot).ok())?
+    /// Opens a file to read, if it is a regular one of this size that no tree links to.
+    fn open_unshared(&self, name: &str, size: u64) -> Option<File> {
+        let stat = rustix::fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
+        if stat.st_nlink != 1 || stat.st_size as u64 != size || !Stamp::from(stat).kind().is_file() {
+            return None;
+        }
+        Some(self.dir.open(name).ok()?.into_std())
     }
 
-    /// Puts a new, empty inode in the slot. The caller holds the fetch lock.
-    pub fn create(&self, slot: &Slot) -> Result<File> {
-        let create = || self.dir.open_with(slot.name(), OpenOptions::new().write(true).create_new(true));
-        let created = create().or_else(|_| self.discard(slot).and_then(|()| create()));
-        created.map(|file| file.into_std()).doing(|| self.writing())
+    /// Puts a new, empty inode under `name`.
+    fn create_named(&self, name: &str) -> Result<File> {
+        let create = || self.dir.open_with(name, OpenOptions::new().write(true).create_new(true));
+        let created = create().or_else(|_| {
+            self.remove(name)?;
+            create()
+        });
+        Ok(created.doing(|| self.writing())?.into_std())
     }
 
-    pub fn discard(&self, slot: &Slot) -> io::Result<()> {
-        match self.dir.remove_file(slot.name()) {
+    fn remove(&self, name: &str) -> io::Result<()> {
+        match self.dir.remove_file(name) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other,
         }
     }
 
-    /// Writes into a slot that [`create`](Self::create) made, and returns the open file.
-    pub fn write_at(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<File> {
-        let file = self.dir.open_with(slot.name(), OpenOptions::new().write(true)).doing(|| self.writing())?.into_std();
+    /// Puts a new, empty inode in the slot. The caller holds the fetch lock, and only appends.
+    pub fn create(&self, slot: &Slot) -> Result<File> {
+        self.create_named(&slot.name())
+    }
+
+    /// Removes the slot's file, and its partial file if it has one.
+    pub fn discard(&self, slot: &Slot) -> Result<()> {
+        self.remove(&slot.name()).doing(|| self.writing())?;
+        self.discard_partial(slot)
+    }
+
+    fn discard_partial(&self, slot: &Slot) -> Result<()> {
+        if slot.size > SEGMENT {
+            self.remove(&slot.partial_name()).doing(|| self.writing())?;
+        }
+        Ok(())
+    }
+
+    /// Empties the slot, and starts a partial file for it. The caller holds the fetch lock.
+    pub fn start_partial(&self, slot: &Slot) -> Result<()> {
+        self.remove(&slot.name()).doing(|| self.writing())?;
+        self.create_named(&slot.partial_name())?.set_len(slot.size).doing(|| self.writing())
+    }
+
+    /// Makes sure that the slot has a partial file, and returns what may hold some of its segments.
+    pub fn resume_partial(&self, slot: &Slot) -> Result<Option<Leftover>> {
+        if let Some(file) = self.open_unshared(&slot.partial_name(), slot.size) {
+            return Ok(Some(Leftover::Partial(file)));
+        }
+        let damaged = self.open_unshared(&slot.name(), slot.size);
+        self.start_partial(slot)?;
+        Ok(damaged.map(Leftover::Damaged))
+    }
+
+    pub fn write_partial(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<()> {
+        let file = self
+            .dir
+            .open_with(slot.partial_name(), OpenOptions::new().write(true))
+            .doing(|| self.writing())?
+            .into_std();
         file.write_all_at(bytes, offset).doing(|| self.writing())?;
         start_writeback(&file, offset..offset + bytes.len() as u64);
-        Ok(file)
+        Ok(())
+    }
+
+    /// Moves a partial file whose segments are all verified into its slot, and seals it.
+    pub fn finish_partial(&self, slot: &Slot) -> Result<()> {
+        // Renaming changes the ctime, so it must come before the stamp is taken.
+        self.dir.rename(slot.partial_name(), &self.dir, slot.name()).doing(|| self.writing())?;
+        self.seal(slot, &self.read(slot)?)
     }
 
     pub fn writing(&self) -> String {
@@ -138,6 +197,7 @@ impl<'a> Cache<'a> {
     }
 
     pub fn copy(&self, from: &Slot, to: &Slot) -> Result<()> {
+        self.discard_partial(to)?;
         let mut file = self.create(to)?;
         io::copy(&mut self.read(from)?, &mut file).doing(|| self.writing())?;
         self.seal(to, &file)

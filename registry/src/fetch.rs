@@ -262,7 +262,8 @@ impl<'a> Fetcher<'a> {
             let _ = apply_deltas(source, cache, (tree, &index), &slots, self.progress);
             slots.retain(|slot| !cache.was_sealed(slot));
         }
-        let (transfer, frames) = Transfer::plan(cache, tree, &index, &slots)?;
+        let transfer = Transfer::new(cache, slots.into_iter());
+        let frames = transfer.resume(tree, &index)?;
         read_parts(source, (tree, &index), frames, self.progress, |part| transfer.write(part)).map(Some)
     }
 }

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Node, Tree};
 
+/// Ends the name of a large file until all its segments have arrived.
+const PARTIAL: &str = ".partial";
+
 /// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes
 /// two paths to one inode for one library, so equal files in a tree each get a copy of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,8 +45,14 @@ impl Slot {
         format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
     }
 
-    /// The content that a file of this name holds, if the name is a slot's.
+    /// The name under which a large file is assembled. A file of this name is never mapped.
+    pub fn partial_name(&self) -> String {
+        self.name() + PARTIAL
+    }
+
+    /// The content that a file of this name holds all or part of, if the name is a slot's.
     pub fn content_of(name: &str) -> Option<Digest> {
+        let name = name.strip_suffix(PARTIAL).unwrap_or(name);
         let (digest, rest) = name.split_once('-')?;
         rest.strip_prefix(['r', 'x'])?.parse::<u32>().ok()?;
         digest.parse().ok()

@@ -9,76 +9,197 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     Digest, IoResultExt, Result, Tree,
-    cache::Cache,
+    cache::{Cache, Leftover},
     index::{FilePiece, SEGMENT, segment_chain},
     slot::Slot,
     stored::{Content, Frame, Index},
 };
 
-/// Files on their way into the cache, each with the number of its bytes still to come.
+/// Files on their way into the cache.
 pub(crate) struct Transfer<'a> {
     cache: &'a Cache<'a>,
-    files: HashMap<Digest, (Slot, AtomicU64)>,
+    files: HashMap<Digest, Incoming>,
+}
+
+struct Incoming {
+    slot: Slot,
+    bytes_to_come: AtomicU64,
 }
 
 impl<'a> Transfer<'a> {
-    /// Chooses the frames to read. Segments that an interrupted transfer left are kept.
-    pub fn plan<'i>(cache: &'a Cache, tree: &Tree, index: &'i Index, slots: &[Slot]) -> Result<(Self, Vec<&'i Frame>)> {
-        let files: HashMap<_, _> = slots.iter().map(|slot| (slot.digest, (*slot, AtomicU64::new(slot.size)))).collect();
-        let mut small: HashSet<Digest> = files.keys().copied().collect();
-        let (mut frames, mut leftover, mut buffer) = (Vec::new(), None, Vec::new());
+    pub fn new(cache: &'a Cache, slots: impl Iterator<Item = Slot>) -> Self {
+        let files = slots.map(|slot| (slot.digest, Incoming { slot, bytes_to_come: AtomicU64::new(slot.size) }));
+        Self { cache, files: files.collect() }
+    }
+
+    /// Prepares for every byte of every file to be written.
+    pub fn start_afresh(&self) -> Result<()> {
+        for Incoming { slot, .. } in self.files.values() {
+            if slot.size > SEGMENT {
+                self.cache.start_partial(slot)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the sound segments that are already here, and returns the frames that hold the rest.
+    pub fn resume<'i>(&self, tree: &Tree, index: &'i Index) -> Result<Vec<&'i Frame>> {
+        let mut frames = Vec::new();
+        let mut unplanned: HashSet<Digest> = self.files.keys().copied().collect();
+        // A file's segments follow one another in an index, so one leftover is open at a time.
+        let mut leftover = None;
+        let mut buffer = Vec::new();
         for frame in &index.frames {
             let Content::Segment { number, chain, .. } = frame.content else {
-                if frame.content.files(tree).filter(|(digest, _)| small.remove(digest)).count() > 0 {
+                let mut is_wanted = false;
+                for (digest, _) in frame.content.files(tree) {
+                    is_wanted |= unplanned.remove(&digest);
+                }
+                if is_wanted {
                     frames.push(frame);
                 }
                 continue;
             };
-            let Some((slot, to_come)) = frame.content.files(tree).find_map(|(digest, _)| files.get(&digest)) else {
+            let Some(incoming) = frame.content.files(tree).find_map(|(digest, _)| self.files.get(&digest)) else {
                 continue;
             };
             if number == 0 {
-                leftover = cache.leftover(slot).map(|file| (slot.digest, file));
-                if leftover.is_none() {
-                    cache.create(slot)?.set_len(slot.size).doing(|| cache.writing())?;
+                leftover = self.cache.resume_partial(&incoming.slot)?.map(|found| (incoming.slot, found));
+            }
+            if let Some((slot, leftover)) = &leftover
+                && *slot == incoming.slot
+            {
+                buffer.resize(frame.content.size(tree) as usize, 0);
+                if self.keep_segment(incoming, leftover, number, chain, &mut buffer)? {
+                    continue;
                 }
             }
-            let size = frame.content.size(tree);
-            let kept = leftover.as_ref().filter(|(digest, _)| *digest == slot.digest).filter(|(_, file)| {
-                buffer.resize(size as usize, 0);
-                file.read_exact_at(&mut buffer, u64::from(number) * SEGMENT).is_ok()
-                    && segment_chain(&buffer, number) == chain
-            });
-            match kept {
-                Some((_, file)) if to_come.fetch_sub(size, Ordering::AcqRel) == size => cache.seal(slot, file)?,
-                Some(_) => {}
-                None => frames.push(frame),
-            }
+            frames.push(frame);
         }
-        Ok((Self { cache, files }, frames))
+        Ok(frames)
     }
 
-    /// For files of which every byte will be written.
-    pub fn afresh(cache: &'a Cache, slots: impl Iterator<Item = Slot>) -> Result<Self> {
-        let files: HashMap<_, _> = slots.map(|slot| (slot.digest, (slot, AtomicU64::new(slot.size)))).collect();
-        for (slot, _) in files.values().filter(|(slot, _)| slot.size > SEGMENT) {
-            cache.create(slot)?.set_len(slot.size).doing(|| cache.writing())?;
+    /// Takes a segment from `leftover` if it is sound there, and says whether it was. `buffer` has
+    /// the segment's size.
+    fn keep_segment(
+        &self,
+        incoming: &Incoming,
+        leftover: &Leftover,
+        number: u32,
+        chain: Digest,
+        buffer: &mut [u8],
+    ) -> Result<bool> {
+        let (Leftover::Partial(file) | Leftover::Damaged(file)) = leftover;
+        let offset = u64::from(number) * SEGMENT;
+        if file.read_exact_at(buffer, offset).is_err() || segment_chain(buffer, number) != chain {
+            return Ok(false);
         }
-        Ok(Self { cache, files })
+        if let Leftover::Damaged(_) = leftover {
+            self.cache.write_partial(&incoming.slot, buffer, offset)?;
+        }
+        self.count_segment(incoming, buffer.len() as u64)?;
+        Ok(true)
     }
 
-    pub fn write(&self, part: FilePiece) -> Result<()> {
-        let Some((slot, to_come)) = self.files.get(&part.file) else { return Ok(()) };
-        if slot.size <= SEGMENT {
-            // A small file can lie in several frames.
-            if to_come.swap(0, Ordering::AcqRel) > 0 {
-                let file = self.cache.create(slot)?;
-                file.write_all_at(part.bytes, 0).doing(|| self.cache.writing())?;
-                self.cache.seal(slot, &file)?;
-            }
-            return Ok(());
+    /// Notes that a segment is in the partial file, and finishes the file if it was the last.
+    fn count_segment(&self, incoming: &Incoming, len: u64) -> Result<()> {
+        if incoming.bytes_to_come.fetch_sub(len, Ordering::AcqRel) == len {
+            self.cache.finish_partial(&incoming.slot)?;
         }
-        let (file, len) = (self.cache.write_at(slot, part.bytes, part.offset)?, part.bytes.len() as u64);
-        if to_come.fetch_sub(len, Ordering::AcqRel) == len { self.cache.seal(slot, &file) } else { Ok(()) }
+        Ok(())
+    }
+
+    pub fn write(&self, piece: FilePiece) -> Result<()> {
+        let Some(incoming) = self.files.get(&piece.file) else { return Ok(()) };
+        let slot = &incoming.slot;
+        if slot.size > SEGMENT {
+            self.cache.write_partial(slot, piece.bytes, piece.offset)?;
+            return self.count_segment(incoming, piece.bytes.len() as u64);
+        }
+        // A small file can lie in several frames, and only the first to arrive writes it.
+        if incoming.bytes_to_come.swap(0, Ordering::AcqRel) > 0 {
+            let file = self.cache.create(slot)?;
+            file.write_all_at(piece.bytes, 0).doing(|| self.cache.writing())?;
+            self.cache.seal(slot, &file)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, File};
+
+    use super::*;
+    use crate::{Silent, Store, frames::read_parts, mapped};
+
+    /// A store with the packs of one file of three segments, and an empty cache.
+    struct Fixture {
+        _folder: tempfile::TempDir,
+        store: Store,
+        content: Vec<u8>,
+        tree: Tree,
+        index: Index,
+        slot: Slot,
+    }
+
+    impl Fixture {
+        fn new() -> Self {
+            let folder = tempfile::tempdir().unwrap();
+            let store = Store::open(folder.path()).unwrap();
+            let content = vec![7; 2 * SEGMENT as usize + 100];
+            let size = content.len() as u64;
+            let written =
+                store.write_tree(None, &Silent, |writer| writer.stream("large".into(), false, size, &mut &content[..]));
+            let (digest, tree) = written.unwrap();
+            let index = Index::load(store.registry(), digest, &tree).unwrap().unwrap();
+            let slot = Slot::plain((Digest::of(&content), size));
+            Self { _folder: folder, store, content, tree, index, slot }
+        }
+
+        /// Runs a transfer that breaks off after `limit` frames, and says how many it needed.
+        fn transfer(&self, limit: usize) -> usize {
+            let cache = Cache::open(&self.store).unwrap();
+            let transfer = Transfer::new(&cache, [self.slot].into_iter());
+            let mut frames = transfer.resume(&self.tree, &self.index).unwrap();
+            let needed = frames.len();
+            frames.truncate(limit);
+            read_parts(self.store.registry(), (&self.tree, &self.index), frames, &Silent, |piece| {
+                transfer.write(piece)
+            })
+            .unwrap();
+            needed
+        }
+
+        fn path(&self, name: String) -> std::path::PathBuf {
+            self.store.path().join("files").join(name)
+        }
+
+        fn assert_is_whole(&self) {
+            assert!(fs::read(self.path(self.slot.name())).unwrap() == self.content);
+            assert!(!self.path(self.slot.partial_name()).exists());
+        }
+    }
+
+    #[test]
+    fn an_interrupted_transfer_keeps_its_segments_outside_the_slot() {
+        let fixture = Fixture::new();
+        assert_eq!(fixture.transfer(2), 3);
+        assert!(!fixture.path(fixture.slot.name()).exists());
+        assert_eq!(fixture.transfer(usize::MAX), 1);
+        fixture.assert_is_whole();
+    }
+
+    #[test]
+    fn repairing_a_file_does_not_write_to_the_inode_that_is_mapped() {
+        let fixture = Fixture::new();
+        fixture.transfer(usize::MAX);
+        let file = File::options().read(true).write(true).open(fixture.path(fixture.slot.name())).unwrap();
+        file.write_all_at(&[0], SEGMENT).unwrap();
+        let map = mapped::map(&file).unwrap();
+
+        assert_eq!(fixture.transfer(usize::MAX), 1);
+        fixture.assert_is_whole();
+        assert_eq!(map[SEGMENT as usize], 0);
     }
 }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::{
-    Area, Digest, Error, IoResultExt, Progress, Result, Store, Tree,
+    Area, Digest, Error, Progress, Result, Store, Tree,
     cache::Cache,
     frames::read_parts,
     object::closure,
@@ -100,7 +100,7 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         let states: Vec<Option<bool>> = slots.par_iter().map(|(_, slot)| check(slot)).collect();
         let corrupt: Vec<_> =
             slots.iter().zip(&states).filter(|(_, state)| **state == Some(false)).map(|(slot, _)| slot).collect();
-        corrupt.iter().try_for_each(|(_, slot)| cache.discard(slot)).doing(|| cache.writing())?;
+        corrupt.iter().try_for_each(|(_, slot)| cache.discard(slot))?;
         cache.save(|slot| corrupt.iter().all(|(_, bad)| bad != slot))?;
         if let Some((entry, slot)) = corrupt.first() {
             let why = format!("its bytes do not match its hash ({} such, dropped from the cache)", corrupt.len());

@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{codec, pieces};
 use crate::{
-    Digest, Error, IoResultExt, Progress, Result, Tree,
+    Digest, Error, Progress, Result, Tree,
     cache::Cache,
     frames::read_extents,
     index::{FilePiece, SEGMENT, segment_chain},
@@ -107,7 +107,7 @@ pub(crate) fn apply_deltas(
         passing.extend(targets.iter().map(|(_, slot)| *slot).filter(|slot| !slots.contains_key(&slot.file())));
         applied = applied.and_then(|()| apply(source, cache, &chains.lists[list].packs, &targets, progress));
     }
-    passing.iter().try_for_each(|slot| cache.discard(slot)).doing(|| cache.writing())?;
+    passing.iter().try_for_each(|slot| cache.discard(slot))?;
     applied
 }
 
@@ -121,7 +121,8 @@ fn apply(
     thread_local! {
         static PIECE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     }
-    let transfer = Transfer::afresh(cache, targets.iter().map(|(_, slot)| *slot))?;
+    let transfer = Transfer::new(cache, targets.iter().map(|(_, slot)| *slot));
+    transfer.start_afresh()?;
     let work = targets.iter().flat_map(|&(patch, _)| {
         patch.pieces.iter().zip(pieces(patch.file.1)).map(move |(extent, range)| (*extent, (patch, range)))
     });

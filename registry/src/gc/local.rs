@@ -13,7 +13,7 @@ use crate::{
 /// A draft that is this old belongs to a writer that has died.
 const DRAFT_AGE: Duration = Duration::from_secs(600);
 
-/// The cache's files by their content, each with its size.
+/// The cache's files by their content, each with its size. Partial files are among them.
 type CachedFiles = HashMap<Digest, Vec<(PathBuf, u64)>>;
 
 /// Cached files that can be made again go first. A bundle or run itself goes only if the
