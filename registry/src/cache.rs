@@ -33,6 +33,16 @@ pub(crate) fn file_mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
 }
 
+/// What hashing a slot found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Sound,
+    /// The file was sound once, and has changed.
+    Corrupt,
+    /// The slot is empty, or its transfer never finished.
+    Absent,
+}
+
 /// An earlier form of a large file, whose sound segments need not be downloaded.
 pub(crate) enum Leftover {
     /// The partial file of an interrupted transfer. Its segments are already where they belong.
@@ -46,7 +56,7 @@ pub(crate) struct Cache<'a> {
     store: &'a Store,
     pub dir: Dir,
     stamps: StampTable,
-    /// Taken since the table was read.
+    /// The stamps that were taken since the table was read.
     fresh: Mutex<HashMap<Slot, Stamp>>,
     /// The names of files that were hashed here, and may not be on the disk yet.
     unsynced: Mutex<Vec<String>>,
@@ -81,16 +91,24 @@ impl<'a> Cache<'a> {
 
     /// Whether the slot holds the right bytes, hashing it again if its stamp has changed.
     pub fn is_sound(&self, slot: &Slot) -> bool {
-        self.stat(slot).is_some_and(|stamp| self.vouches_for(slot, stamp) || self.rehash(slot) == Some(true))
+        self.stat(slot).is_some_and(|stamp| self.vouches_for(slot, stamp) || self.rehash(slot) == Condition::Sound)
     }
 
-    /// Hashes the slot whatever its stamp says. `None` if it is empty, or its transfer never finished.
-    pub fn rehash(&self, slot: &Slot) -> Option<bool> {
-        let stamp = self.stat(slot)?;
-        let matches = |file: &File| Digest::of_file(file).is_ok_and(|digest| digest == slot.digest);
-        let plausible = stamp.kind().is_file() && stamp.size == slot.size;
-        let sound = plausible && self.read(slot).is_ok_and(|file| matches(&file) && self.seal(slot, &file).is_ok());
-        (sound || self.stamps.get(slot).is_some_and(|was| was.inode == stamp.inode)).then_some(sound)
+    /// Hashes the slot whatever its stamp says, and seals it if it is sound.
+    pub fn rehash(&self, slot: &Slot) -> Condition {
+        let Some(stamp) = self.stat(slot) else { return Condition::Absent };
+        if stamp.kind().is_file()
+            && stamp.size == slot.size
+            && let Ok(file) = self.read(slot)
+            && Digest::of_file(&file).is_ok_and(|digest| digest == slot.digest)
+            && self.seal(slot, &file).is_ok()
+        {
+            return Condition::Sound;
+        }
+        match self.stamps.get(slot) {
+            Some(sealed) if sealed.inode == stamp.inode => Condition::Corrupt,
+            _ => Condition::Absent,
+        }
     }
 
     pub fn unsound(&self, slots: impl IntoIterator<Item = Slot>) -> Vec<Slot> {
@@ -107,7 +125,7 @@ impl<'a> Cache<'a> {
         self.dir.open(slot.name()).map(|file| file.into_std()).doing(|| format!("read the cached file {}", slot.digest))
     }
 
-    /// The bytes of some content that the cache holds; none for `None`.
+    /// Maps some content that the cache holds. `None` gives no bytes.
     pub fn map(&self, file: Option<(Digest, u64)>) -> Result<bytes::Bytes> {
         let Some((digest, size)) = file else { return Ok(bytes::Bytes::new()) };
         let slot = self.holder(digest, size).ok_or_else(|| Error::missing(format!("file {digest}"), "the cache"))?;
@@ -216,19 +234,27 @@ impl<'a> Cache<'a> {
     /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and goes
     /// on vouching for those that were sound before.
     pub fn relinking<T>(&self, slots: impl Iterator<Item = Slot>, change: impl FnOnce() -> T) -> T {
-        let sound: Vec<_> = slots
-            .filter_map(|slot| Some((slot, self.stat(&slot).filter(|stamp| self.vouches_for(&slot, *stamp))?)))
-            .collect();
+        let mut sound = Vec::new();
+        for slot in slots {
+            if let Some(stamp) = self.stat(&slot)
+                && self.vouches_for(&slot, stamp)
+            {
+                sound.push((slot, stamp));
+            }
+        }
         let result = change();
         for (slot, before) in sound {
-            let after = self.stat(&slot).filter(|after| before == Stamp { ctime: before.ctime, ..*after });
-            self.fresh.lock().unwrap().extend(after.map(|after| (slot, after)));
+            if let Some(after) = self.stat(&slot)
+                && after.equals_except_for_ctime(&before)
+            {
+                self.fresh.lock().unwrap().insert(slot, after);
+            }
         }
         result
     }
 
-    /// The same, for a change that may touch any slot.
-    pub fn despite_relinking<T>(&self, change: impl FnOnce() -> T) -> T {
+    /// Does what [`relinking`](Self::relinking) does, for a change that may touch any slot.
+    pub fn relinking_any<T>(&self, change: impl FnOnce() -> T) -> T {
         self.relinking(self.stamps.iter().map(|(slot, _)| slot), change)
     }
 

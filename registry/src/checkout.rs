@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::{
-    Digest, Error, Fetcher, IoResultExt, Node, Object, Result, Tree, TreeEntry,
+    Digest, Error, Fetcher, IoResultExt, Node, Object, Result, Store, Tree, TreeEntry,
     cache::{Cache, file_mode},
     disk::{FIXED_MTIME, fixed_times, remove_folder},
     slot::Slot,
@@ -50,28 +50,18 @@ impl Fetcher<'_> {
         if layout.is_at(&path, &cache?) {
             return Ok(path);
         }
-        self.fill(layers, layout.slots.iter().flatten().copied().collect())?;
+        self.fill(layers, layout.file_slots().collect())?;
 
         let _lock = self.store.lock("cache")?;
         let cache = Cache::open(self.store)?;
-        if let Some(slot) = cache.unsound(layout.slots.iter().flatten().copied()).first() {
+        if let Some(slot) = cache.unsound(layout.file_slots()).first() {
             return Err(Error::corrupt(
                 format!("the cached file {}", slot.digest),
                 "it changed as soon as it was written",
             ));
         }
         if !layout.is_at(&path, &cache) {
-            let building = || format!("build {}", path.display());
-            let scratch = self.store.scratch("tmp")?;
-            let (old, new) = (scratch.path().join("old"), scratch.path().join("new"));
-            if path.symlink_metadata().is_ok() {
-                fs::rename(&path, &old).doing(building)?;
-                cache.relinking(layout.slots.iter().flatten().copied(), || remove_folder(&old))?;
-            }
-            fs::write(path.with_extension(LAYERS), layers.iter().map(|layer| format!("{layer}\n")).collect::<String>())
-                .doing(building)?;
-            layout.build(&new, &cache).and_then(|()| fs::rename(&new, &path)).doing(building)?;
-            scratch.remove()?;
+            layout.replace(&path, layers, self.store, &cache)?;
         }
         cache.save(|_| true)?;
         Ok(path)
@@ -79,6 +69,27 @@ impl Fetcher<'_> {
 }
 
 impl Layout<'_> {
+    fn file_slots(&self) -> impl Iterator<Item = Slot> {
+        self.slots.iter().flatten().copied()
+    }
+
+    /// Builds the checkout in a scratch folder, and moves it to `path` in place of what is there.
+    fn replace(&self, path: &Path, layers: &[Digest], store: &Store, cache: &Cache) -> Result<()> {
+        let building = || format!("build {}", path.display());
+        let scratch = store.scratch("tmp")?;
+        if path.symlink_metadata().is_ok() {
+            let old = scratch.path().join("old");
+            fs::rename(path, &old).doing(building)?;
+            cache.relinking(self.file_slots(), || remove_folder(&old))?;
+        }
+        let list: String = layers.iter().map(|layer| format!("{layer}\n")).collect();
+        fs::write(path.with_extension(LAYERS), list).doing(building)?;
+        let new = scratch.path().join("new");
+        self.build(&new, cache).doing(building)?;
+        fs::rename(&new, path).doing(building)?;
+        scratch.remove()
+    }
+
     fn slot(&self, entry: &TreeEntry) -> Slot {
         self.entries
             .element_offset(entry)
@@ -98,7 +109,8 @@ impl Layout<'_> {
             let dir = root.open_dir(os_path(folder))?;
             let expected = entries.len() + subfolders.get(folder.as_bytes()).unwrap_or(&0);
             Ok(own.kind().is_dir()
-                && (own.mode & 0o7777, own.mtime) == (0o755, FIXED_MTIME * 1_000_000_000)
+                && own.mode & 0o7777 == 0o755
+                && own.mtime == FIXED_MTIME * 1_000_000_000
                 && dir.entries()?.count() == expected
                 && entries.iter().all(|entry| self.holds(&dir, entry, cache).unwrap_or(false)))
         };
@@ -125,7 +137,9 @@ impl Layout<'_> {
         }
         self.folders.par_iter().try_for_each(|(folder, entries)| {
             let dir = root.open_dir(os_path(folder))?;
-            entries.iter().try_for_each(|entry| self.place(&dir, entry, cache))?;
+            for entry in entries {
+                self.place(&dir, entry, cache)?;
+            }
             rustix::fs::chmodat(&dir, ".", Mode::from(0o755), AtFlags::empty())?;
             Ok(rustix::fs::utimensat(&dir, ".", &fixed_times(), AtFlags::empty())?)
         })

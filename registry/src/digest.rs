@@ -29,10 +29,13 @@ impl Digest {
     }
 }
 
-/// As two numbers, which a map hashes much faster than bytes.
+/// A digest is hashed as two numbers, which is much faster than as bytes.
 impl Hash for Digest {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.as_chunks().0.iter().for_each(|half| state.write_u128(u128::from_ne_bytes(*half)));
+        let (halves, _) = self.0.as_chunks();
+        for half in halves {
+            state.write_u128(u128::from_ne_bytes(*half));
+        }
     }
 }
 

@@ -12,22 +12,35 @@ use cap_std::{ambient_authority, fs::Dir};
 
 use crate::{Error, IoResultExt, Result, stamp::Stamp};
 
+/// The open folder that files are read from, and its path for messages.
+pub(crate) struct Root {
+    pub dir: Dir,
+    pub path: PathBuf,
+}
+
+impl Root {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let dir = Dir::open_ambient_dir(path, ambient_authority()).doing(|| format!("read {}", path.display()))?;
+        Ok(Arc::new(Self { dir, path: path.to_owned() }))
+    }
+}
+
 /// A regular file as it was when it was listed.
 #[derive(Clone)]
 pub struct DiskFile {
-    root: Arc<(Dir, PathBuf)>,
+    root: Arc<Root>,
     path: BString,
     pub(crate) stamp: Stamp,
 }
 
 impl DiskFile {
-    pub(crate) fn new(root: Arc<(Dir, PathBuf)>, path: BString, stamp: Stamp) -> Self {
+    pub(crate) fn new(root: Arc<Root>, path: BString, stamp: Stamp) -> Self {
         Self { root, path, stamp }
     }
 
     /// The regular files that `paths` lead to, following symlinks.
     pub fn all_at<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Result<Vec<Self>> {
-        let root = Arc::new((Dir::open_ambient_dir("/", ambient_authority()).doing(|| "read /")?, "/".into()));
+        let root = Root::open(Path::new("/"))?;
         let locate = |path: &Path| {
             let reading = || format!("read {}", path.display());
             let real = path.canonicalize().doing(reading)?;
@@ -49,16 +62,16 @@ impl DiskFile {
     }
 
     pub fn location(&self) -> PathBuf {
-        self.root.1.join(OsStr::from_bytes(&self.path))
+        self.root.path.join(OsStr::from_bytes(&self.path))
     }
 
     /// Fills `buffer` from `offset`, and fails if the file's content has changed since it was listed.
     pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let reading = || format!("read {}", self.location().display());
-        let file = self.root.0.open(OsStr::from_bytes(&self.path)).doing(reading)?.into_std();
+        let file = self.root.dir.open(OsStr::from_bytes(&self.path)).doing(reading)?.into_std();
         let read = file.read_exact_at(buffer, offset);
         let now = Stamp::from(rustix::fs::fstat(&file).doing(reading)?);
-        if (Stamp { ctime: self.stamp.ctime, ..now }) != self.stamp {
+        if !now.equals_except_for_ctime(&self.stamp) {
             return Err(Error::Invalid(format!("{} changed while it was being packed", self.location().display())));
         }
         read.doing(reading)

@@ -12,7 +12,7 @@ use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
     cache::Cache,
     delta::apply_deltas,
-    frames::read_parts,
+    frames::read_pieces,
     object::closure,
     remote::Remote,
     sign::{add_signatures, copy_signatures},
@@ -90,7 +90,7 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Tries each source in turn. If none delivers, the last failure is the one reported.
-    fn first<T>(&self, what: String, mut attempt: impl FnMut(&dyn Remote) -> Result<Option<T>>) -> Result<T> {
+    fn try_sources<T>(&self, what: String, mut attempt: impl FnMut(&dyn Remote) -> Result<Option<T>>) -> Result<T> {
         let mut failure = None;
         for source in self.sources() {
             match attempt(source) {
@@ -115,7 +115,7 @@ impl<'a> Fetcher<'a> {
             return Err(Error::Invalid(format!("`{reference}` is not a hash: give {MIN_PREFIX} to 64 hex digits")));
         }
         let prefix = reference.to_ascii_lowercase();
-        self.first(format!("a hash that starts with {prefix}"), |source| {
+        self.try_sources(format!("a hash that starts with {prefix}"), |source| {
             match &source.list(Area::Objects, &prefix)?[..] {
                 [] => Ok(None),
                 [only] => Ok(only.key.digest()),
@@ -129,7 +129,8 @@ impl<'a> Fetcher<'a> {
 
     /// A tag's entries, oldest first; there is at least one.
     ///
-    /// Where there is a registry, the local store counts only with what was packed here, and later.
+    /// Where there is a registry, its log is the one that counts. The local store adds only a bundle
+    /// that was packed here after the registry's tag last moved.
     pub fn history(&self, tag: &Tag) -> Result<Vec<TagEntry>> {
         let key = Area::Tags.named(tag);
         let local = (self.store.registry() as &dyn Remote).history(&key)?;
@@ -137,19 +138,21 @@ impl<'a> Fetcher<'a> {
             return if local.is_empty() { Err(self.missing(format!("the tag `{tag}`"))) } else { Ok(local) };
         };
         let mut published = remote.history(&key)?;
-        match (self.store.packed(tag, &local), local.last()) {
-            (Some(_), _) if published.is_empty() => return Ok(local),
-            (Some(packed), _) if is_later(packed, remote, &key, &published) => {
-                published.push(TagEntry { digest: packed.digest, time: packed.seconds() });
+        let packed = self.store.packed(tag, &local);
+        if published.is_empty() {
+            if packed.is_some() {
+                return Ok(local);
             }
-            (None, Some(pulled)) if published.is_empty() => {
-                let short = pulled.digest.short();
-                let place =
-                    format!("{remote}; the local one was not packed here, so name it as {short} if you mean it");
-                return Err(Error::missing(format!("the tag `{tag}`"), place));
-            }
-            (None, None) if published.is_empty() => return Err(self.missing(format!("the tag `{tag}`"))),
-            _ => {}
+            let what = format!("the tag `{tag}`");
+            let Some(pulled) = local.last() else { return Err(self.missing(what)) };
+            let short = pulled.digest.short();
+            let place = format!("{remote}; the local one was not packed here, so name it as {short} if you mean it");
+            return Err(Error::missing(what, place));
+        }
+        if let Some(packed) = packed
+            && is_later(packed, remote, &key, &published)
+        {
+            published.push(TagEntry { digest: packed.digest, time: packed.seconds() });
         }
         Ok(published)
     }
@@ -166,9 +169,11 @@ impl<'a> Fetcher<'a> {
     }
 
     pub fn object(&self, digest: Digest) -> Result<Object> {
-        self.first(format!("object {digest}"), |source| {
+        self.try_sources(format!("object {digest}"), |source| {
             let object = source.object(digest)?;
-            if let Some(object) = object.as_ref().filter(|_| !self.is_local(source)) {
+            if let Some(object) = &object
+                && !self.is_local(source)
+            {
                 self.store.keep(object)?;
             }
             Ok(object)
@@ -194,8 +199,11 @@ impl<'a> Fetcher<'a> {
     pub fn pull(&self, root: Digest) -> Result<()> {
         for object in closure(root, |digest| self.object(digest).map(Some))? {
             if object.is::<Tree>() {
-                self.fill(&[object.digest()], Slot::of(&object.decode()?).into_iter().flatten().collect())?;
-            } else if let Some(remote) = self.remote.filter(|_| !object.links().is_empty()) {
+                let slots = Slot::of(&object.decode()?).into_iter().flatten().collect();
+                self.fill(&[object.digest()], slots)?;
+            } else if let Some(remote) = self.remote
+                && !object.links().is_empty()
+            {
                 copy_signatures(remote, self.store.registry(), object.digest())?;
             }
         }
@@ -209,14 +217,18 @@ impl<'a> Fetcher<'a> {
         let cache = Cache::open(self.store)?;
         let filled = self.fill_locked(&cache, layers, slots);
         let _lock = self.store.lock("cache")?;
-        filled.and(cache.save(|_| true))
+        // The files that did arrive keep their stamps, even if others did not.
+        let saved = cache.save(|_| true);
+        filled.and(saved)
     }
 
     fn fill_locked(&self, cache: &Cache, layers: &[Digest], slots: Vec<Slot>) -> Result<()> {
         let mut lacking = cache.unsound(slots);
         lacking.sort_by_key(|slot| slot.copy);
         // Each content is fetched into one slot, and its other slots are copied from that.
-        let (mut wanted, mut holders, mut copies) = (HashMap::default(), HashMap::default(), Vec::new());
+        let mut wanted = HashMap::default();
+        let mut holders = HashMap::default();
+        let mut copies = Vec::new();
         for slot in lacking {
             let holder =
                 *holders.entry(slot.digest).or_insert_with(|| cache.holder(slot.digest, slot.size).unwrap_or(slot));
@@ -231,39 +243,38 @@ impl<'a> Fetcher<'a> {
                 break;
             }
             let tree: Tree = self.get(digest)?;
-            let mut here: Vec<Slot> =
-                tree.entries().iter().filter_map(|entry| wanted.remove(&entry.file()?.0)).collect();
-            if here.is_empty() {
-                continue;
+            let slots: Vec<Slot> = tree.entries().iter().filter_map(|entry| wanted.remove(&entry.file()?.0)).collect();
+            if !slots.is_empty() {
+                self.fill_from_tree(cache, digest, &tree, slots)?;
             }
-            let mut retried = false;
-            self.first(format!("the content of tree {digest}"), |source| {
-                if std::mem::replace(&mut retried, true) {
-                    here = cache.unsound(here.drain(..));
-                }
-                self.download(source, cache, (digest, &tree), &here)
-            })?;
         }
         copies.par_iter().try_for_each(|(from, to)| cache.copy(from, to))
     }
 
-    /// `None` if the source does not have the tree.
-    fn download(
-        &self,
-        source: &dyn Remote,
-        cache: &Cache,
-        (digest, tree): (Digest, &Tree),
-        slots: &[Slot],
-    ) -> Result<Option<()>> {
-        let Some(index) = Index::load(source, digest, tree)? else { return Ok(None) };
+    /// Fills slots with files of one stored tree, from the first source that can deliver them.
+    fn fill_from_tree(&self, cache: &Cache, digest: Digest, tree: &Tree, mut slots: Vec<Slot>) -> Result<()> {
+        let mut is_first_source = true;
+        self.try_sources(format!("the content of tree {digest}"), |source| {
+            if !is_first_source {
+                // The source before may have delivered some files before it failed.
+                slots = cache.unsound(slots.drain(..));
+            }
+            is_first_source = false;
+            let Some(index) = Index::load(source, digest, tree)? else { return Ok(None) };
+            self.download(source, cache, tree, &index, &slots)?;
+            Ok(Some(()))
+        })
+    }
+
+    fn download(&self, source: &dyn Remote, cache: &Cache, tree: &Tree, index: &Index, slots: &[Slot]) -> Result<()> {
         let mut slots = slots.to_vec();
         if !self.is_local(source) {
-            // Whatever goes wrong with deltas, the whole form makes up for.
-            let _ = apply_deltas(source, cache, (tree, &index), &slots, self.progress);
+            // An error is ignored, since the files that deltas fail to make are fetched whole.
+            let _ = apply_deltas(source, cache, tree, index, &slots, self.progress);
             slots.retain(|slot| !cache.was_sealed(slot));
         }
         let transfer = Transfer::new(cache, slots.into_iter());
-        let frames = transfer.resume(tree, &index)?;
-        read_parts(source, (tree, &index), frames, self.progress, |part| transfer.write(part)).map(Some)
+        let frames = transfer.resume(tree, index)?;
+        read_pieces(source, tree, index, frames, self.progress, |piece| transfer.write(piece))
     }
 }

@@ -12,43 +12,70 @@ use crate::{
     stored::{Extent, Frame, Index},
 };
 
-/// Neighbours this close are fetched in one request, up to this size.
+/// Extents with no more than this many bytes between them are fetched in one request.
 const MAX_GAP: u32 = 64 << 10;
-const MAX_REQUEST: u32 = 4 << 20;
 
-/// Calls `each` with the stored bytes of every extent, once they match its checksum. It uses at most `threads` threads, and merges requests up to `request_size`.
+/// How a read is spread over requests and threads.
+#[derive(Clone, Copy)]
+pub(crate) struct ReadLimits {
+    pub threads: usize,
+    /// Neighbouring extents are merged into requests of up to this many bytes.
+    pub request_size: u32,
+}
+
+const FRAME_LIMITS: ReadLimits = ReadLimits { threads: usize::MAX, request_size: 4 << 20 };
+
+/// Neighbouring extents of one pack, sorted by offset, each with what the caller wants it for.
+struct Request<T> {
+    extents: Vec<Extent>,
+    items: Vec<T>,
+}
+
+impl<T> Request<T> {
+    fn can_take(&self, extent: Extent, max_size: u32) -> bool {
+        let first = self.extents[0];
+        let last = self.extents[self.extents.len() - 1];
+        first.pack == extent.pack
+            && extent.offset.saturating_sub(last.offset + last.len) <= MAX_GAP
+            && extent.offset + extent.len - first.offset <= max_size
+    }
+}
+
+/// Calls `each` with every item, the stored bytes of its extent once they match their checksum,
+/// and the pack that they came from.
 pub(crate) fn read_extents<T: Send>(
     source: &dyn Remote,
     packs: &[Digest],
     wanted: Vec<(Extent, T)>,
-    (threads, request_size): (usize, u32),
+    limits: ReadLimits,
     progress: &dyn Progress,
     each: impl Fn(T, Bytes, Digest) -> Result<()> + Sync,
 ) -> Result<()> {
     progress.expect(wanted.iter().map(|(extent, _)| u64::from(extent.len)).sum());
-    in_parallel(requests(wanted, request_size), workers().max(source.connections()).min(threads), |request| {
-        let pack = packs[request[0].0.pack as usize];
-        let extents: Vec<_> = request.iter().map(|(extent, _)| *extent).collect();
-        let stored = read_together(source, pack, &extents)?;
-        request.into_iter().zip(stored).try_for_each(|((extent, item), bytes)| {
-            each(item, bytes, pack).inspect(|()| progress.advance(extent.len.into()))
-        })
+    let threads = workers().max(source.connections()).min(limits.threads);
+    in_parallel(merge_into_requests(wanted, limits.request_size), threads, |request| {
+        let pack = packs[request.extents[0].pack as usize];
+        let stored = read_together(source, pack, &request.extents)?;
+        for (item, bytes) in request.items.into_iter().zip(stored) {
+            let len = bytes.len() as u64;
+            each(item, bytes, pack)?;
+            progress.advance(len);
+        }
+        Ok(())
     })
 }
 
-fn requests<T>(mut wanted: Vec<(Extent, T)>, size: u32) -> Vec<Vec<(Extent, T)>> {
+fn merge_into_requests<T>(mut wanted: Vec<(Extent, T)>, max_size: u32) -> Vec<Request<T>> {
     wanted.sort_by_key(|(extent, _)| (extent.pack, extent.offset));
-    let mut requests: Vec<Vec<(Extent, T)>> = Vec::new();
+    let mut requests: Vec<Request<T>> = Vec::new();
     for (extent, item) in wanted {
-        let joins = |request: &&mut Vec<(Extent, T)>| {
-            let (first, last) = (request[0].0, request[request.len() - 1].0);
-            first.pack == extent.pack
-                && extent.offset.saturating_sub(last.offset + last.len) <= MAX_GAP
-                && extent.offset + extent.len - first.offset <= size
-        };
-        match requests.last_mut().filter(joins) {
-            Some(request) => request.push((extent, item)),
-            None => requests.push(vec![(extent, item)]),
+        if let Some(request) = requests.last_mut()
+            && request.can_take(extent, max_size)
+        {
+            request.extents.push(extent);
+            request.items.push(item);
+        } else {
+            requests.push(Request { extents: vec![extent], items: vec![item] });
         }
     }
     requests
@@ -69,22 +96,26 @@ pub(crate) fn read_together(source: &dyn Remote, pack: Digest, extents: &[Extent
         if bytes.len() != (end - start) as usize {
             return Err(corrupt(format!("it ends before byte {end}")));
         }
-        let cut = |extent: &Extent| {
-            let stored = bytes.slice((extent.offset - start) as usize..).slice(..extent.len as usize);
-            let sound = Digest::of(&stored) == extent.check;
-            sound.then_some(stored).ok_or_else(|| corrupt(format!("the frame at byte {} has changed", extent.offset)))
-        };
-        extents.iter().map(cut).collect()
+        let mut frames = Vec::with_capacity(extents.len());
+        for extent in extents {
+            let from = (extent.offset - start) as usize;
+            let stored = bytes.slice(from..from + extent.len as usize);
+            if Digest::of(&stored) != extent.check {
+                return Err(corrupt(format!("the frame at byte {} has changed", extent.offset)));
+            }
+            frames.push(stored);
+        }
+        Ok(frames)
     })
 }
 
-/// Decompresses one frame, and calls `each` with the parts of files in it once they are verified.
+/// Decompresses one frame, and calls `each` with the pieces of files in it once they are verified.
 pub(crate) fn open_frame(
     tree: &Tree,
     frame: &Frame,
     stored: &[u8],
     pack: Digest,
-    each: impl FnMut(FilePiece) -> Result<()>,
+    mut each: impl FnMut(FilePiece) -> Result<()>,
 ) -> Result<()> {
     thread_local! {
         static DECODER: RefCell<(zstd::bulk::Decompressor<'static>, Vec<u8>)> =
@@ -92,22 +123,26 @@ pub(crate) fn open_frame(
     }
     DECODER.with_borrow_mut(|(decoder, raw)| {
         // The buffer never grows, so a decompression bomb stops at one segment.
-        let size = decoder.decompress_to_buffer(stored, raw).map_err(|why| why.to_string());
-        let parts = size.and_then(|size| frame.content.parts(tree, &raw[..size]));
-        parts.map_err(|why| Error::corrupt(Area::Packs.key(pack), why))?.into_iter().try_for_each(each)
+        let corrupt = |why: String| Error::corrupt(Area::Packs.key(pack), why);
+        let size = decoder.decompress_to_buffer(stored, raw).map_err(|why| corrupt(why.to_string()))?;
+        for piece in frame.content.pieces(tree, &raw[..size]).map_err(corrupt)? {
+            each(piece)?;
+        }
+        Ok(())
     })
 }
 
-/// Calls `each` with the verified parts of files in `frames`.
-pub(crate) fn read_parts<'a>(
+/// Calls `each` with the verified pieces of files in `frames`.
+pub(crate) fn read_pieces<'a>(
     source: &dyn Remote,
-    (tree, index): (&Tree, &Index),
+    tree: &Tree,
+    index: &Index,
     frames: impl IntoIterator<Item = &'a Frame>,
     progress: &dyn Progress,
     each: impl Fn(FilePiece) -> Result<()> + Sync,
 ) -> Result<()> {
     let wanted = frames.into_iter().map(|frame| (frame.extent, frame)).collect();
-    read_extents(source, &index.packs, wanted, (usize::MAX, MAX_REQUEST), progress, |frame, stored, pack| {
+    read_extents(source, &index.packs, wanted, FRAME_LIMITS, progress, |frame, stored, pack| {
         open_frame(tree, frame, &stored, pack, &each)
     })
 }

@@ -3,9 +3,7 @@
 //! An index is transport only. Nothing in it is trusted: whatever it points at is checked against
 //! the tree's file hashes before use.
 
-use blake3::hazmat::{
-    HasherExt, Mode, {self},
-};
+use blake3::hazmat::{self, HasherExt, Mode};
 use foldhash::{HashMap, HashSet};
 
 use crate::{
@@ -83,28 +81,31 @@ impl Content {
         }
     }
 
-    /// Cuts a decompressed frame into files' parts, each checked against its file's hash.
-    pub fn parts<'a>(&self, tree: &Tree, mut raw: &'a [u8]) -> Result<Vec<FilePiece<'a>>, String> {
+    /// Cuts a decompressed frame into pieces of files, each checked against its file's hash.
+    pub fn pieces<'a>(&self, tree: &Tree, mut raw: &'a [u8]) -> Result<Vec<FilePiece<'a>>, String> {
         if raw.len() as u64 != self.size(tree) {
             return Err("a frame has the wrong length".into());
         }
-        let part = |(file, size): (Digest, u64)| {
-            let (sound, offset, bytes) = match self {
+        let mismatch = |file| format!("file {file} does not match its hash");
+        let mut pieces = Vec::new();
+        for (file, size) in self.files(tree) {
+            match *self {
                 Self::Segment { number, chain, .. } => {
-                    (segment_chain(raw, *number) == *chain, u64::from(*number) * SEGMENT, raw)
+                    if segment_chain(raw, number) != chain {
+                        return Err(mismatch(file));
+                    }
+                    pieces.push(FilePiece { file, offset: u64::from(number) * SEGMENT, bytes: raw });
                 }
                 Self::Files(_) => {
                     let bytes = raw.split_off(..size as usize).expect("the sizes add up");
-                    (Digest::of(bytes) == file, 0, bytes)
+                    if Digest::of(bytes) != file {
+                        return Err(mismatch(file));
+                    }
+                    pieces.push(FilePiece { file, offset: 0, bytes });
                 }
-            };
-            if sound {
-                Ok(FilePiece { file, offset, bytes })
-            } else {
-                Err(format!("file {file} does not match its hash"))
             }
-        };
-        self.files(tree).map(part).collect()
+        }
+        Ok(pieces)
     }
 }
 
@@ -146,8 +147,11 @@ impl Index {
                     }
                 }
                 Content::Segment { entry, number, chain } => {
-                    let large = file_at(tree, *entry).filter(|(_, size)| *size > SEGMENT);
-                    let known = chains.entry(large.ok_or("a segment is not of a large file")?).or_default();
+                    let file = match file_at(tree, *entry) {
+                        Some(file @ (_, size)) if size > SEGMENT => file,
+                        _ => return Err("a segment is not of a large file".into()),
+                    };
+                    let known = chains.entry(file).or_default();
                     if known.len() != *number as usize {
                         return Err("segments are out of order".into());
                     }
@@ -161,11 +165,15 @@ impl Index {
             }
             covered.insert(digest);
         }
-        let absent = |(digest, size): (Digest, u64)| size > 0 && !covered.contains(&digest);
-        match tree.entries().iter().find(|entry| entry.file().is_some_and(absent)) {
-            Some(entry) => Err(format!("it leaves out {:?}", entry.path)),
-            None => Ok(()),
+        for entry in tree.entries() {
+            if let Some((digest, size)) = entry.file()
+                && size > 0
+                && !covered.contains(&digest)
+            {
+                return Err(format!("it leaves out {:?}", entry.path));
+            }
         }
+        Ok(())
     }
 }
 

@@ -64,7 +64,8 @@ impl Area {
             Self::Tags | Self::Groups => self.named(&Tag::any(name).ok()?),
             _ => self.key(name.parse().ok()?),
         };
-        (key.name == name).then_some(key)
+        // A hash also parses from upper case, which would name another file.
+        if key.name == name { Some(key) } else { None }
     }
 }
 

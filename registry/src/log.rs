@@ -25,7 +25,10 @@ impl TagEntry {
 
     pub(crate) fn parse_log(key: &Key, bytes: &[u8]) -> Result<Vec<Self>> {
         let corrupt = || Error::corrupt(key, "a line is not `HASH TIME`");
-        let text = str::from_utf8(bytes).ok().filter(|text| text.ends_with('\n')).ok_or_else(corrupt)?;
+        let text = str::from_utf8(bytes).map_err(|_| corrupt())?;
+        if !text.ends_with('\n') {
+            return Err(corrupt());
+        }
         text.lines().map(|line| Self::parse(line).ok_or_else(corrupt)).collect()
     }
 }

@@ -4,9 +4,7 @@ use bytes::Bytes;
 
 use crate::{
     Digest, Error, Result,
-    codec::{
-        Format, Header, Value, {self},
-    },
+    codec::{self, Format, Header, Value},
     positional,
 };
 
@@ -88,7 +86,8 @@ pub(crate) fn closure(root: Digest, mut load: impl FnMut(Digest) -> Result<Optio
         Enter(Digest),
         Leave(Object),
     }
-    let (mut ordered, mut seen) = (Vec::new(), foldhash::HashSet::default());
+    let mut ordered = Vec::new();
+    let mut seen = foldhash::HashSet::default();
     let mut steps = vec![Step::Enter(root)];
     while let Some(step) = steps.pop() {
         match step {

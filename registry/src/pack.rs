@@ -16,6 +16,13 @@ pub(crate) const PACK_SIZE: usize = 64 << 20;
 /// The largest pack that a server takes.
 pub(crate) const MAX_PACK: u64 = 2 * PACK_SIZE as u64;
 
+/// A frame in a pack that is known by its name. The pack number in its extent means nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedFrame {
+    pub pack: Digest,
+    pub extent: Extent,
+}
+
 /// Takes frames from any thread, and writes each pack as it fills.
 pub(crate) struct PackWriter<'a> {
     target: &'a dyn Remote,
@@ -24,12 +31,18 @@ pub(crate) struct PackWriter<'a> {
 
 #[derive(Default)]
 struct State {
-    /// By number. One that is still being filled or written has no digest yet.
+    /// The packs by number. One that is still being filled or written has no digest yet.
     packs: Vec<Option<Digest>>,
     numbers: HashMap<Digest, u32>,
-    open: Option<(u32, Vec<u8>)>,
+    open: Option<OpenPack>,
     /// The buffers of written packs. Fresh memory costs a page fault for every 4 KiB.
     spares: Vec<Vec<u8>>,
+}
+
+/// The pack that is being filled.
+struct OpenPack {
+    number: u32,
+    bytes: Vec<u8>,
 }
 
 impl<'a> PackWriter<'a> {
@@ -41,20 +54,24 @@ impl<'a> PackWriter<'a> {
         let check = Digest::of(frame);
         let mut guard = self.state.lock().unwrap();
         let state = &mut *guard;
-        let (pack, bytes) = state.open.get_or_insert_with(|| {
+        let open = state.open.get_or_insert_with(|| {
+            let number = state.packs.len() as u32;
             state.packs.push(None);
-            (state.packs.len() as u32 - 1, state.spares.pop().unwrap_or_default())
+            OpenPack { number, bytes: state.spares.pop().unwrap_or_default() }
         });
-        let extent = Extent { pack: *pack, offset: bytes.len() as u32, len: frame.len() as u32, check };
-        bytes.extend_from_slice(frame);
-        let full = state.open.take_if(|(_, bytes)| bytes.len() >= PACK_SIZE);
+        let extent = Extent { pack: open.number, offset: open.bytes.len() as u32, len: frame.len() as u32, check };
+        open.bytes.extend_from_slice(frame);
+        let full = state.open.take_if(|open| open.bytes.len() >= PACK_SIZE);
+        // Other threads fill the next pack while this one is written.
         drop(guard);
-        self.write(full)?;
+        if let Some(full) = full {
+            self.write(full)?;
+        }
         Ok(extent)
     }
 
     /// Refers to a frame that the target already holds.
-    pub fn reuse(&self, pack: Digest, extent: Extent) -> Extent {
+    pub fn reuse(&self, PackedFrame { pack, extent }: PackedFrame) -> Extent {
         let state = &mut *self.state.lock().unwrap();
         let pack = *state.numbers.entry(pack).or_insert_with(|| {
             state.packs.push(Some(pack));
@@ -63,24 +80,25 @@ impl<'a> PackWriter<'a> {
         Extent { pack, ..extent }
     }
 
-    fn write(&self, pack: Option<(u32, Vec<u8>)>) -> Result<()> {
-        if let Some((number, bytes)) = pack {
-            let digest = Digest::of(&bytes);
-            let bytes = bytes::Bytes::from(bytes);
-            retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
-            let state = &mut *self.state.lock().unwrap();
-            state.packs[number as usize] = Some(digest);
-            let mut spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
-            spare.clear();
-            state.spares.push(spare);
-        }
+    fn write(&self, pack: OpenPack) -> Result<()> {
+        let digest = Digest::of(&pack.bytes);
+        let bytes = bytes::Bytes::from(pack.bytes);
+        retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
+        let state = &mut *self.state.lock().unwrap();
+        state.packs[pack.number as usize] = Some(digest);
+        let mut spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
+        spare.clear();
+        state.spares.push(spare);
         Ok(())
     }
 
     /// Writes the last pack, and returns the list that the extents point into.
     pub fn finish(&self) -> Result<Vec<Digest>> {
         let last = self.state.lock().unwrap().open.take();
-        self.write(last)?;
-        Ok(self.state.lock().unwrap().packs.iter().map(|pack| pack.expect("every pack was written")).collect())
+        if let Some(last) = last {
+            self.write(last)?;
+        }
+        let state = self.state.lock().unwrap();
+        Ok(state.packs.iter().map(|pack| pack.expect("every pack was written")).collect())
     }
 }

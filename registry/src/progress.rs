@@ -1,4 +1,4 @@
-//! How long transfers tell their caller where they are.
+//! Progress reports from transfers to their caller.
 
 /// Receives byte counts from worker threads. The library itself prints nothing.
 pub trait Progress: Sync {

@@ -11,7 +11,7 @@ use crate::{
     delta::DeltaPlan,
     frames::read_together,
     object::closure,
-    pack::PACK_SIZE,
+    pack::{PACK_SIZE, PackedFrame},
     parallel::in_parallel,
     remote::{Remote, retrying},
     scan,
@@ -29,14 +29,14 @@ const UPLOADS: usize = 4;
 pub enum Check {
     /// A tree that is there is taken to be sound. Every shard of a run pushes the same bundle.
     NewTrees,
-    /// Wherever that costs no download.
+    /// Content is checked wherever that costs no download.
     WithoutDownload,
     Everything,
 }
 
 #[derive(Clone, Copy)]
 pub struct PushOptions<'a> {
-    /// Moved once all has arrived.
+    /// This tag is moved once everything has arrived.
     pub tag: Option<&'a Tag>,
     /// Gives hosts that have the tag's previous target a cheaper way to this one.
     pub deltas: bool,
@@ -49,14 +49,20 @@ pub struct Pushed {
     pub bytes: u64,
     /// The size of the deltas that were added.
     pub delta_bytes: u64,
-    /// Why some could not be.
+    /// Why some deltas could not be added.
     pub delta_failure: Option<String>,
     /// The registry had a damaged copy of something that this needs.
     pub found_damage: bool,
 }
 
-/// Where frames lie, by what each holds: a pack, and the place in it.
-type FramePlaces = HashMap<Digest, (Digest, Extent)>;
+/// Where frames lie, by the id of what each holds.
+type FrameLocations = HashMap<Digest, PackedFrame>;
+
+/// A frame of the local store that the remote lacks.
+struct UnsentFrame {
+    id: Digest,
+    extent: Extent,
+}
 
 /// Whether an upload may count on packs that the registry already has.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,7 +78,7 @@ pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, options: PushOpt
         None => Vec::new(),
     };
     let previous = history.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root);
-    // What only saves bytes may be unreadable without stopping the push.
+    // The earlier trees only save bytes, so the push goes on if they cannot be read.
     let earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
     let mut upload = Upload {
         local,
@@ -122,25 +128,26 @@ fn trees_of(remote: &dyn Remote, root: Digest) -> Result<Vec<(Digest, Tree)>> {
 }
 
 /// Where the remote already keeps the frames of `trees`.
-fn frames_of(remote: &dyn Remote, trees: &[(Digest, Tree)]) -> FramePlaces {
+fn frames_of(remote: &dyn Remote, trees: &[(Digest, Tree)]) -> FrameLocations {
     let mut frames = HashMap::default();
     for (digest, tree) in trees {
         let Ok(Some(index)) = complete_index(remote, *digest, tree) else { continue };
         for frame in &index.frames {
-            frames.insert(frame.content.id(tree), (index.packs[frame.extent.pack as usize], frame.extent));
+            let pack = index.packs[frame.extent.pack as usize];
+            frames.insert(frame.content.id(tree), PackedFrame { pack, extent: frame.extent });
         }
     }
     frames
 }
 
-/// Splits frames, each with its id, into those of each new pack.
-fn into_packs(frames: Vec<(Digest, Extent)>) -> Vec<Vec<(Digest, Extent)>> {
+/// Splits frames into those of each new pack.
+fn into_packs(frames: Vec<UnsentFrame>) -> Vec<Vec<UnsentFrame>> {
     let mut packs = Vec::new();
     let mut open = Vec::new();
     let mut filled = 0;
-    for (id, extent) in frames {
-        open.push((id, extent));
-        filled += extent.len as usize;
+    for frame in frames {
+        filled += frame.extent.len as usize;
+        open.push(frame);
         if filled >= PACK_SIZE {
             packs.push(std::mem::take(&mut open));
             filled = 0;
@@ -158,7 +165,7 @@ struct Upload<'a> {
     options: PushOptions<'a>,
     /// The trees of the tag's previous target.
     earlier: Vec<(Digest, Tree)>,
-    earlier_frames: FramePlaces,
+    earlier_frames: FrameLocations,
     /// The remote's packs that have been read or written, and whether each is sound.
     checked_packs: Mutex<HashMap<Digest, bool>>,
     report: Mutex<Pushed>,
@@ -278,19 +285,23 @@ impl Upload<'_> {
             return Ok(index);
         }
         let found = scan(&self.local.checkout(tree, &[digest])?, &|_| true)?;
-        store.write_tree(None, &Silent, |writer| {
-            found.into_iter().try_for_each(|(path, item)| writer.scanned(path, item))
+        store.write_tree(None, &Silent, |writer| -> Result<()> {
+            for (path, item) in found {
+                writer.scanned(path, item)?;
+            }
+            Ok(())
         })?;
         let index = Index::load(store.registry(), digest, tree)?;
         index.ok_or_else(|| Error::missing(format!("the content of tree {digest}"), "the local store"))
     }
 
     /// Those of these frames that the remote has in a sound pack of the tag's previous target.
-    fn reusable(&self, ids: &[Digest]) -> Result<FramePlaces> {
-        let mut places: FramePlaces = ids.iter().filter_map(|id| Some((*id, *self.earlier_frames.get(id)?))).collect();
-        let packs: HashSet<Digest> = places.values().map(|(pack, _)| *pack).collect();
+    fn reusable(&self, ids: &[Digest]) -> Result<FrameLocations> {
+        let mut places: FrameLocations =
+            ids.iter().filter_map(|id| Some((*id, *self.earlier_frames.get(id)?))).collect();
+        let packs: HashSet<Digest> = places.values().map(|place| place.pack).collect();
         let damaged = self.damaged_among(Vec::from_iter(packs))?;
-        places.retain(|_, (pack, _)| !damaged.contains(pack));
+        places.retain(|_, place| !damaged.contains(&place.pack));
         Ok(places)
     }
 
@@ -301,14 +312,14 @@ impl Upload<'_> {
         let ids: Vec<Digest> = index.frames.iter().map(|frame| frame.content.id(tree)).collect();
         let places = match reuse {
             Reuse::SoundPacks => self.reusable(&ids)?,
-            Reuse::Nothing => FramePlaces::default(),
+            Reuse::Nothing => FrameLocations::default(),
         };
         let mut seen = HashSet::default();
         let mut to_send = Vec::new();
         for (frame, &id) in index.frames.iter().zip(&ids) {
             if !places.contains_key(&id) && seen.insert(id) {
                 self.local.progress.expect(frame.extent.len.into());
-                to_send.push((id, frame.extent));
+                to_send.push(UnsentFrame { id, extent: frame.extent });
             }
         }
         let places = Mutex::new(places);
@@ -321,7 +332,7 @@ impl Upload<'_> {
         let places = places.into_inner().unwrap();
         let mut packs = indexmap::IndexSet::new();
         for (frame, id) in index.frames.iter_mut().zip(&ids) {
-            let (pack, extent) = places[id];
+            let PackedFrame { pack, extent } = places[id];
             frame.extent = Extent { pack: packs.insert_full(pack).0 as u32, ..extent };
         }
         index.packs = Vec::from_iter(packs);
@@ -329,10 +340,10 @@ impl Upload<'_> {
     }
 
     /// Sends one pack. Its bytes depend only on its frames, so a repeated push finds it there.
-    fn send_pack(&self, local: &Index, frames: &[(Digest, Extent)], reuse: Reuse) -> Result<FramePlaces> {
-        let mut bytes = Vec::with_capacity(frames.iter().map(|(_, extent)| extent.len as usize).sum());
+    fn send_pack(&self, local: &Index, frames: &[UnsentFrame], reuse: Reuse) -> Result<FrameLocations> {
+        let mut bytes = Vec::with_capacity(frames.iter().map(|frame| frame.extent.len as usize).sum());
         let mut moved = Vec::new();
-        for &(id, extent) in frames {
+        for &UnsentFrame { id, extent } in frames {
             moved.push((id, Extent { offset: bytes.len() as u32, ..extent }));
             let stored = read_together(self.local.store.registry(), local.packs[extent.pack as usize], &[extent])?;
             bytes.extend_from_slice(&stored[0]);
@@ -347,6 +358,6 @@ impl Upload<'_> {
             self.checked_packs.lock().unwrap().insert(pack, true);
         }
         self.local.progress.advance(len);
-        Ok(moved.into_iter().map(|(id, extent)| (id, (pack, extent))).collect())
+        Ok(moved.into_iter().map(|(id, extent)| (id, PackedFrame { pack, extent })).collect())
     }
 }

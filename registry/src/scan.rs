@@ -7,12 +7,13 @@ use std::{
 };
 
 use bstr::BString;
-use cap_std::{ambient_authority, fs::Dir};
+use cap_std::fs::Dir;
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType};
 
 use crate::{
     DiskFile, Error, IoResultExt, Result,
+    disk_file::Root,
     stamp::Stamp,
     tree::{MAX_DEPTH, path_order},
 };
@@ -28,28 +29,29 @@ pub enum Scanned {
 /// Everything under `root` by relative path, in tree order. `keep` sees each path first, and can
 /// leave it out along with all that it holds.
 pub fn scan(root: &Path, keep: &(dyn Fn(&[u8]) -> bool + Sync)) -> Result<Vec<(BString, Scanned)>> {
-    let dir = Dir::open_ambient_dir(root, ambient_authority()).doing(|| format!("read {}", root.display()))?;
-    let walk = Walk { root: Arc::new((dir, root.to_owned())), keep };
-    let mut found = walk.folder(&walk.root.0, b"", 0)?;
+    let walk = Walk { root: Root::open(root)?, keep };
+    let mut found = walk.folder(&walk.root.dir, b"", 0)?;
     found.par_sort_unstable_by(|a, b| path_order(&a.0, &b.0));
     Ok(found)
 }
 
 struct Walk<'a> {
-    root: Arc<(Dir, std::path::PathBuf)>,
+    root: Arc<Root>,
     keep: &'a (dyn Fn(&[u8]) -> bool + Sync),
 }
 
 impl Walk<'_> {
     fn folder(&self, dir: &Dir, prefix: &[u8], depth: usize) -> Result<Vec<(BString, Scanned)>> {
-        let reading = |path: &[u8]| format!("read {}", self.root.1.join(std::ffi::OsStr::from_bytes(path)).display());
+        let reading =
+            |path: &[u8]| format!("read {}", self.root.path.join(std::ffi::OsStr::from_bytes(path)).display());
         if depth > MAX_DEPTH {
             return Err(Error::Invalid(format!(
                 "cannot {}: it is more than {MAX_DEPTH} folders deep",
                 reading(prefix)
             )));
         }
-        let (mut found, mut folders) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut folders = Vec::new();
         for entry in dir.entries().doing(|| reading(prefix))? {
             let name = entry.doing(|| reading(prefix))?.file_name();
             let path = BString::from([prefix, name.as_bytes()].concat());
@@ -75,7 +77,8 @@ impl Walk<'_> {
         let inner = |(name, prefix): (_, Vec<u8>)| {
             self.folder(&dir.open_dir(name).doing(|| reading(&prefix))?, &prefix, depth + 1)
         };
-        found.extend(folders.into_par_iter().map(inner).collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        let subfolders: Vec<_> = folders.into_par_iter().map(inner).collect::<Result<_>>()?;
+        found.extend(subfolders.into_iter().flatten());
         Ok(found)
     }
 }

@@ -22,14 +22,19 @@ impl Slot {
     /// The slot of each of the tree's entries. Empty files have none.
     pub fn of(tree: &Tree) -> Vec<Option<Self>> {
         let mut copies = HashMap::with_capacity_and_hasher(tree.entries().len(), Default::default());
-        let slot = |node: &Node| match *node {
-            Node::File { digest, size, executable } if size > 0 => {
-                let copy = *copies.entry((digest, executable)).and_modify(|copy| *copy += 1).or_insert(0);
-                Some(Self { digest, size, executable, copy })
+        let mut slots = Vec::with_capacity(tree.entries().len());
+        for entry in tree.entries() {
+            if let Node::File { digest, size, executable } = entry.node
+                && size > 0
+            {
+                let earlier_copies = copies.entry((digest, executable)).or_insert(0);
+                slots.push(Some(Self { digest, size, executable, copy: *earlier_copies }));
+                *earlier_copies += 1;
+            } else {
+                slots.push(None);
             }
-            _ => None,
-        };
-        tree.entries().iter().map(|entry| &entry.node).map(slot).collect()
+        }
+        slots
     }
 
     /// The first slot for some content, given as its hash and size.

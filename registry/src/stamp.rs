@@ -28,6 +28,11 @@ impl From<Stat> for Stamp {
 }
 
 impl Stamp {
+    /// Linking or unlinking a file changes its ctime and nothing else.
+    pub fn equals_except_for_ctime(&self, other: &Self) -> bool {
+        Self { ctime: other.ctime, ..*self } == *other
+    }
+
     pub fn kind(&self) -> rustix::fs::FileType {
         rustix::fs::FileType::from_raw_mode(self.mode)
     }

@@ -1,4 +1,5 @@
-//! The stamps of all cached files. Every command opens the table, so it decodes only the rows that are asked for.
+//! The stamps of all cached files. Every command opens the table, so it decodes only the rows
+//! that are asked for.
 
 use bstr::BString;
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,7 @@ use crate::{positional, slot::Slot, stamp::Stamp};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct StampTable {
-    /// Each row's key, and where it starts, by key.
+    /// Each row's key and its offset in `rows`, sorted by key.
     index: Vec<(u32, usize)>,
     rows: BString,
 }
@@ -26,8 +27,17 @@ impl StampTable {
     pub fn get(&self, slot: &Slot) -> Option<Stamp> {
         let wanted = key(slot);
         let first = self.index.partition_point(|&(key, _)| key < wanted);
-        let candidates = self.index[first..].iter().take_while(|&&(key, _)| key == wanted);
-        candidates.filter_map(|&(_, start)| self.row(start)).find(|(known, _)| known == slot).map(|(_, stamp)| stamp)
+        for &(key, start) in &self.index[first..] {
+            if key != wanted {
+                break;
+            }
+            if let Some((known, stamp)) = self.row(start)
+                && known == *slot
+            {
+                return Some(stamp);
+            }
+        }
+        None
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Slot, Stamp)> {
@@ -60,7 +70,8 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let mut slot = || {
                 let mut digest = Digest([255; 32]);
-                (digest.0[0], digest.0[31]) = (rng.u8(252..), rng.u8(..4));
+                digest.0[0] = rng.u8(252..);
+                digest.0[31] = rng.u8(..4);
                 Slot { digest, size: rng.u64(1..3), executable: rng.bool(), copy: rng.u32(..4) }
             };
             let stamp = |inode| Stamp { inode, size: 1, mode: 0o644, mtime: -1, ctime: i64::MAX };

@@ -61,7 +61,7 @@ pub struct Pin(Scratch);
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        // One that stays behind is unlocked, so counts for nothing.
+        // A pin that cannot be removed is no longer locked, so clean-up ignores it.
         let _ = remove_folder(&self.0.path);
     }
 }
@@ -97,7 +97,8 @@ impl Store {
 
     pub fn put<T: Stored>(&self, value: &T) -> Result<Digest> {
         let object = Object::encode(value)?;
-        self.keep(&object).map(|()| object.digest())
+        self.keep(&object)?;
+        Ok(object.digest())
     }
 
     pub(crate) fn keep(&self, object: &Object) -> Result<()> {
@@ -128,7 +129,7 @@ impl Store {
     /// What was last packed here under a tag, unless a pull has since moved the tag elsewhere.
     pub(crate) fn packed(&self, tag: &Tag, history: &[TagEntry]) -> Option<PackedTag> {
         let packed: PackedTag = self.read_note(&format!("made/tag-{tag}"), PackedTag::FORMAT)?;
-        (history.last()?.digest == packed.digest).then_some(packed)
+        if history.last()?.digest == packed.digest { Some(packed) } else { None }
     }
 
     /// Whether the store's file system refuses to start the programs on it.
@@ -175,14 +176,19 @@ impl Store {
         const FORMAT: NoteFormat = NoteFormat { kind: *b"host", version: 1 };
         let mut known: BTreeMap<Vec<u8>, (Stamp, Digest)> = self.read_note("sources/host", FORMAT).unwrap_or_default();
         let mut changed = false;
-        let mut digest = |path: &PathBuf| {
+        let mut digest = |path: &PathBuf| -> std::io::Result<Digest> {
             let file = File::open(path)?;
-            let (name, stamp) = (path.as_os_str().as_encoded_bytes(), Stamp::from(rustix::fs::fstat(&file)?));
-            if known.get(name).is_none_or(|(was, _)| *was != stamp) {
-                known.insert(name.to_vec(), (stamp, Digest::of_file(&file)?));
-                changed = true;
+            let name = path.as_os_str().as_encoded_bytes();
+            let stamp = Stamp::from(rustix::fs::fstat(&file)?);
+            if let Some(&(was, digest)) = known.get(name)
+                && was == stamp
+            {
+                return Ok(digest);
             }
-            std::io::Result::Ok(known[name].1)
+            let digest = Digest::of_file(&file)?;
+            known.insert(name.to_vec(), (stamp, digest));
+            changed = true;
+            Ok(digest)
         };
         let digests = paths.into_iter().map(|path| digest(path).doing(|| format!("read {}", path.display()))).collect();
         if changed {
@@ -211,7 +217,8 @@ impl Store {
         let _nobody_looks = self.lock("scratch")?;
         let path = parent.join(own_name());
         DirBuilder::new().mode(0o700).create(&path).doing(creating)?;
-        let lock = File::open(&path).and_then(|file| file.lock().map(|()| file)).doing(creating)?;
+        let lock = File::open(&path).doing(creating)?;
+        lock.lock().doing(creating)?;
         Ok(Scratch { path, _lock: lock })
     }
 
@@ -220,7 +227,8 @@ impl Store {
         self.abandoned_or(area, |_| false)
     }
 
-    /// The same, and also the unlocked folders of any other name that `is_rockruns` knows by their content.
+    /// Takes over the abandoned scratch folders in `area`, and also the unlocked folders of any
+    /// other name that `is_rockruns` knows by their content.
     pub fn abandoned_or(&self, area: &str, is_rockruns: impl Fn(&Path) -> bool) -> Result<Vec<Scratch>> {
         let parent = self.private(area)?;
         let _nobody_creates = self.lock("scratch")?;

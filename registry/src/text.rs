@@ -10,8 +10,9 @@ const MAX_BYTES: u64 = 64 << 20;
 pub fn read_text(path: &Path) -> Result<String> {
     let unreadable = |why: &dyn Display| Error::Invalid(format!("cannot read {}: {why}", path.display()));
     let mut text = String::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text));
-    if read.map_err(|why| unreadable(&why))? as u64 > MAX_BYTES {
+    let file = File::open(path).map_err(|why| unreadable(&why))?;
+    let len = file.take(MAX_BYTES + 1).read_to_string(&mut text).map_err(|why| unreadable(&why))?;
+    if len as u64 > MAX_BYTES {
         return Err(unreadable(&format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
 

@@ -1,4 +1,4 @@
-//! Writes verified parts of files into the cache, in any order.
+//! Writes verified pieces of files into the cache, in any order.
 
 use std::{
     os::unix::fs::FileExt,
@@ -131,7 +131,7 @@ mod tests {
     use std::fs::{self, File};
 
     use super::*;
-    use crate::{Silent, Store, frames::read_parts, mapped};
+    use crate::{Silent, Store, frames::read_pieces, mapped};
 
     /// A store with the packs of one file of three segments, and an empty cache.
     struct Fixture {
@@ -164,10 +164,8 @@ mod tests {
             let mut frames = transfer.resume(&self.tree, &self.index).unwrap();
             let needed = frames.len();
             frames.truncate(limit);
-            read_parts(self.store.registry(), (&self.tree, &self.index), frames, &Silent, |piece| {
-                transfer.write(piece)
-            })
-            .unwrap();
+            read_pieces(self.store.registry(), &self.tree, &self.index, frames, &Silent, |piece| transfer.write(piece))
+                .unwrap();
             needed
         }
 

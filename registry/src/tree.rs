@@ -8,9 +8,7 @@ use rayon::prelude::*;
 use crate::{
     Digest, Error, Result, Stored,
     codec::Format,
-    stored::{
-        Node, Tree, TreeEntry, {self},
-    },
+    stored::{self, Node, Tree, TreeEntry},
 };
 
 /// Limits that keep a tree usable on every Linux file system.
@@ -18,6 +16,10 @@ const MAX_PATH: usize = 3072;
 const MAX_NAME: usize = 255;
 pub(crate) const MAX_DEPTH: usize = 128;
 const MAX_FILE: u64 = 1 << 40;
+const MAX_SYMLINK_TARGET: usize = 4095;
+
+/// The most symlinks that are followed in one path, as on Linux.
+const MAX_SYMLINKS: usize = 40;
 
 impl TreeEntry {
     /// The digest and size of a regular file.
@@ -155,35 +157,44 @@ impl Tree {
             }
             if let Some(Node::Symlink(target)) = self.get(&done.join(&b'/')) {
                 links += 1;
-                if links > 40 {
+                if links > MAX_SYMLINKS {
                     return None;
                 }
-                done.truncate(if target.starts_with(b"/") { 0 } else { done.len() - 1 });
+                if target.starts_with(b"/") {
+                    done.clear();
+                } else {
+                    done.pop();
+                }
                 todo.extend(target.rsplit_str("/"));
             }
         }
         let path = done.join(&b'/');
-        (self.get(&path).is_some() || self.has_folder(&path)).then(|| path.into())
+        if self.get(&path).is_some() || self.has_folder(&path) { Some(path.into()) } else { None }
     }
 
     /// The number of regular files, and their total size.
     pub fn totals(&self) -> (u64, u64) {
-        self.entries
-            .iter()
-            .filter_map(TreeEntry::file)
-            .fold((0, 0), |(files, bytes), (_, size)| (files + 1, bytes + size))
+        let mut files = 0;
+        let mut bytes = 0;
+        for (_, size) in self.entries.iter().filter_map(TreeEntry::file) {
+            files += 1;
+            bytes += size;
+        }
+        (files, bytes)
     }
 
     /// Every folder's path with the entries directly in it, parents first. The root's path is empty.
     pub fn folders(&self) -> Vec<(&BStr, Vec<&TreeEntry>)> {
         let mut folders = vec![(b"".as_bstr(), Vec::new())];
+        // These are the positions in `folders` of those that enclose the entry, outermost first.
         let mut open = vec![0];
         for entry in &self.entries {
             while open.len() > 1 && !is_inside(&entry.path, folders[open[open.len() - 1]].0) {
                 open.pop();
             }
-            let slashes = entry.path.find_iter("/").chain((entry.node == Node::Folder).then_some(entry.path.len()));
-            for end in slashes.skip(open.len() - 1) {
+            let own_end = if entry.node == Node::Folder { Some(entry.path.len()) } else { None };
+            let folder_ends = entry.path.find_iter("/").chain(own_end);
+            for end in folder_ends.skip(open.len() - 1) {
                 open.push(folders.len());
                 folders.push((entry.path[..end].as_bstr(), Vec::new()));
             }
@@ -195,12 +206,18 @@ impl Tree {
     }
 
     pub fn diff<'a>(&'a self, after: &'a Tree) -> Vec<Change<'a>> {
-        let change = |entry: &'a TreeEntry| {
-            let (before, after) = (self.get(&entry.path), after.get(&entry.path));
-            (before != after).then(|| Change { path: entry.path.as_bstr(), before, after })
-        };
-        let added = after.entries.iter().filter(|entry| self.get(&entry.path).is_none());
-        let mut changes: Vec<_> = self.entries.iter().chain(added).filter_map(change).collect();
+        let mut changes = Vec::new();
+        for entry in &self.entries {
+            let node = after.get(&entry.path);
+            if node != Some(&entry.node) {
+                changes.push(Change { path: entry.path.as_bstr(), before: Some(&entry.node), after: node });
+            }
+        }
+        for entry in &after.entries {
+            if self.get(&entry.path).is_none() {
+                changes.push(Change { path: entry.path.as_bstr(), before: None, after: Some(&entry.node) });
+            }
+        }
         changes.sort_by(|a, b| path_order(a.path, b.path));
         changes
     }
@@ -218,25 +235,29 @@ impl Stored for Tree {
         for entry in &self.entries {
             check_path(&entry.path)?;
             match &entry.node {
-                Node::File { size, .. } if *size > MAX_FILE => return Err(format!("{:?} is over 1 TiB", entry.path)),
-                Node::File { digest, size, .. }
-                    if *sizes.entry(digest).or_insert(size) != size || (*size == 0 && *digest != Digest::of(b"")) =>
-                {
-                    return Err(format!("the size of {:?} contradicts its hash", entry.path));
+                Node::File { digest, size, .. } => {
+                    if *size > MAX_FILE {
+                        return Err(format!("{:?} is over 1 TiB", entry.path));
+                    }
+                    let first_size = *sizes.entry(digest).or_insert(size);
+                    if first_size != size || (*size == 0 && *digest != Digest::of(b"")) {
+                        return Err(format!("the size of {:?} contradicts its hash", entry.path));
+                    }
                 }
-                Node::Symlink(target) if target.is_empty() || target.len() > 4095 || target.contains(&0) => {
+                Node::Symlink(target)
+                    if target.is_empty() || target.len() > MAX_SYMLINK_TARGET || target.contains(&0) =>
+                {
                     return Err(format!("the symlink {:?} has an impossible target", entry.path));
                 }
                 _ => {}
             }
         }
-        let disordered = |pair: &&[TreeEntry]| {
-            path_order(&pair[0].path, &pair[1].path).is_ge() || is_inside(&pair[1].path, &pair[0].path)
-        };
-        match self.entries.windows(2).find(disordered) {
-            Some(pair) => Err(format!("{:?} cannot follow {:?}", pair[1].path, pair[0].path)),
-            None => Ok(()),
+        for [earlier, later] in self.entries.array_windows() {
+            if path_order(&earlier.path, &later.path).is_ge() || is_inside(&later.path, &earlier.path) {
+                return Err(format!("{:?} cannot follow {:?}", later.path, earlier.path));
+            }
         }
+        Ok(())
     }
 }
 

@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Store, Tree,
-    cache::Cache,
-    frames::read_parts,
+    cache::{Cache, Condition},
+    frames::read_pieces,
     object::closure,
     remote::{Remote, retrying},
     slot::Slot,
@@ -30,10 +30,10 @@ impl Verified {
 }
 
 pub(crate) fn verify_frames(source: &dyn Remote, tree: &Tree, index: &Index, progress: &dyn Progress) -> Result<()> {
-    read_parts(source, (tree, index), &index.frames, progress, |_| Ok(()))
+    read_pieces(source, tree, index, &index.frames, progress, |_| Ok(()))
 }
 
-/// The remote's index for a tree, if it has one, and packs that are long enough for it.
+/// The remote's index for a tree, if it has one and its packs are long enough for it.
 pub(crate) fn complete_index(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Index>> {
     let index = match Index::load(remote, digest, tree) {
         Ok(Some(index)) => index,
@@ -63,7 +63,8 @@ pub fn verify_remote(remote: &dyn Remote, root: Digest, progress: &dyn Progress)
     let objects = closure(root, require)?;
     let mut verified = Verified { objects: objects.len() as u64, ..Verified::default() };
     for object in objects.iter().filter(|object| object.is::<Tree>()) {
-        let (digest, tree) = (object.digest(), object.decode()?);
+        let digest = object.digest();
+        let tree = object.decode()?;
         let index =
             Index::load(remote, digest, &tree)?.ok_or_else(|| Error::missing(Area::Indexes.key(digest), remote))?;
         verify_frames(remote, &tree, &index, progress)?;
@@ -77,8 +78,13 @@ pub fn verify_remote(remote: &dyn Remote, root: Digest, progress: &dyn Progress)
 pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Result<Verified> {
     let registry: &dyn Remote = store.registry();
     let mut absent = 0;
-    let objects =
-        closure(root, |digest| registry.object(digest).inspect(|found| absent += u64::from(found.is_none())))?;
+    let objects = closure(root, |digest| {
+        let object = registry.object(digest)?;
+        if object.is_none() {
+            absent += 1;
+        }
+        Ok(object)
+    })?;
     let mut verified = Verified { objects: objects.len() as u64, absent, ..Verified::default() };
     let _no_transfer = store.lock("fetch")?;
     let _lock = store.lock("cache")?;
@@ -89,24 +95,8 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         if let Some(index) = &index {
             verify_frames(registry, &tree, index, progress)?;
         }
-        let slots: Vec<_> =
-            tree.entries().iter().zip(Slot::of(&tree)).filter_map(|(entry, slot)| Some((entry, slot?))).collect();
-        progress.expect(tree.totals().1);
-        let check = |slot: &Slot| {
-            let state = cache.rehash(slot);
-            progress.advance(slot.size);
-            state
-        };
-        let states: Vec<Option<bool>> = slots.par_iter().map(|(_, slot)| check(slot)).collect();
-        let corrupt: Vec<_> =
-            slots.iter().zip(&states).filter(|(_, state)| **state == Some(false)).map(|(slot, _)| slot).collect();
-        corrupt.iter().try_for_each(|(_, slot)| cache.discard(slot))?;
-        cache.save(|slot| corrupt.iter().all(|(_, bad)| bad != slot))?;
-        if let Some((entry, slot)) = corrupt.first() {
-            let why = format!("its bytes do not match its hash ({} such, dropped from the cache)", corrupt.len());
-            return Err(Error::corrupt(format!("the cached file {} ({})", slot.digest, entry.path), why));
-        }
-        if index.is_some() || states.iter().all(Option::is_some) {
+        let cached = verify_cached_files(&cache, &tree, progress)?;
+        if index.is_some() || cached == Condition::Sound {
             verified.count(&tree);
         } else {
             verified.absent += 1;
@@ -116,4 +106,40 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         return Err(Error::corrupt("the local store", damage));
     }
     Ok(verified)
+}
+
+/// Hashes the tree's cached files, and says whether they are all sound or some are absent. Corrupt
+/// ones are dropped, and are an error.
+fn verify_cached_files(cache: &Cache, tree: &Tree, progress: &dyn Progress) -> Result<Condition> {
+    let (_, bytes) = tree.totals();
+    progress.expect(bytes);
+    let slots = tree.entries().iter().zip(Slot::of(tree));
+    let files: Vec<_> = slots.filter_map(|(entry, slot)| Some((&entry.path, slot?))).collect();
+    let conditions: Vec<Condition> = files
+        .par_iter()
+        .map(|(_, slot)| {
+            let condition = cache.rehash(slot);
+            progress.advance(slot.size);
+            condition
+        })
+        .collect();
+
+    let mut overall = Condition::Sound;
+    let mut corrupt = Vec::new();
+    for ((path, slot), condition) in files.into_iter().zip(conditions) {
+        match condition {
+            Condition::Sound => {}
+            Condition::Absent => overall = Condition::Absent,
+            Condition::Corrupt => {
+                cache.discard(&slot)?;
+                corrupt.push((path, slot));
+            }
+        }
+    }
+    cache.save(|slot| corrupt.iter().all(|(_, dropped)| dropped != slot))?;
+    if let Some((path, slot)) = corrupt.first() {
+        let why = format!("its bytes do not match its hash ({} such, dropped from the cache)", corrupt.len());
+        return Err(Error::corrupt(format!("the cached file {} ({path})", slot.digest), why));
+    }
+    Ok(overall)
 }

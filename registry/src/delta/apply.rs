@@ -1,14 +1,18 @@
 //! Chooses, for each wanted file, between its whole form and a chain of deltas; and applies those.
 
-use std::{cell::RefCell, collections::VecDeque};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{codec, pieces};
+use super::{FileId, codec, pieces};
 use crate::{
     Digest, Error, Progress, Result, Tree,
     cache::Cache,
-    frames::read_extents,
+    frames::{ReadLimits, read_extents},
     index::{FilePiece, SEGMENT, segment_chain},
     remote::Remote,
     slot::Slot,
@@ -16,138 +20,224 @@ use crate::{
     transfer::Transfer,
 };
 
-/// How many nights a host can miss. Each step writes its files out, so a longer chain saves bytes but not time.
+/// The most patches in a row that lead to one file. Each step writes its files out, so a longer
+/// chain saves bytes but not time.
 const MAX_STEPS: usize = 7;
 
-/// Each worker holds a piece and its streams.
-const WORKERS: usize = 16;
+/// The most lists of deltas that are asked for.
+const MAX_LISTS: usize = 8 * MAX_STEPS;
 
-type File = (Digest, u64);
+/// Each worker holds a piece and its streams. Applying is the slow part, so requests stay small
+/// enough to spread it over the workers.
+const LIMITS: ReadLimits = ReadLimits { threads: 16, request_size: 512 << 10 };
+
+/// A patch, by its list and its position in that list.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct PatchId {
+    list: usize,
+    position: usize,
+}
+
+/// The patches that lead to a file from what the cache holds, in the order that they are applied.
+type Route = Vec<PatchId>;
+
+/// Patches that are applied together. They share their packs, and earlier rounds make their bases.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Round {
+    step: usize,
+    list: usize,
+}
+
+/// A patch, and the slot that it fills.
+struct Target<'a> {
+    patch: &'a Patch,
+    slot: Slot,
+}
 
 /// The deltas of a tree and of those before it.
+#[derive(Default)]
 struct Chains {
     lists: Vec<Deltas>,
-    /// The list and position of the patch that makes each file.
-    makers: HashMap<File, (usize, usize)>,
+    /// The patch that makes each file.
+    makers: HashMap<FileId, PatchId>,
 }
 
 impl Chains {
-    fn patch(&self, (list, at): (usize, usize)) -> &Patch {
-        &self.lists[list].patches[at]
+    /// Reads lists further and further back, while some file has no route.
+    fn load(source: &dyn Remote, tree: Digest, wanted: &[Slot], is_held: &mut impl FnMut(FileId) -> bool) -> Self {
+        let mut chains = Self::default();
+        let mut queue = VecDeque::from([(tree, 1)]);
+        let mut seen = HashSet::default();
+        let mut without_route = wanted.to_vec();
+        while !without_route.is_empty() && seen.len() < MAX_LISTS {
+            let Some((tree, depth)) = queue.pop_front() else { break };
+            if !seen.insert(tree) {
+                continue;
+            }
+            let Ok(Some(deltas)) = Deltas::load(source, tree) else { continue };
+            if depth < MAX_STEPS {
+                queue.extend(deltas.base_trees.iter().map(|&base| (base, depth + 1)));
+            }
+            let list = chains.lists.len();
+            for (position, patch) in deltas.patches.iter().enumerate() {
+                chains.makers.entry(patch.file).or_insert(PatchId { list, position });
+            }
+            chains.lists.push(deltas);
+            without_route.retain(|slot| chains.route(slot.file(), is_held).is_none());
+        }
+        chains
     }
 
-    /// The patches that lead to `file` from what the cache holds, the last first.
-    fn route(&self, mut file: File, is_held: &mut impl FnMut(File) -> bool) -> Option<Vec<(usize, usize)>> {
-        let mut route = Vec::new();
+    fn patch(&self, id: PatchId) -> &Patch {
+        &self.lists[id.list].patches[id.position]
+    }
+
+    fn route(&self, mut file: FileId, is_held: &mut impl FnMut(FileId) -> bool) -> Option<Route> {
+        let mut route = Route::new();
         while route.len() < MAX_STEPS {
-            route.push(*self.makers.get(&file)?);
-            match self.patch(route[route.len() - 1]).base.filter(|&base| !is_held(base)) {
-                Some(base) => file = base,
-                None => return Some(route),
+            let id = *self.makers.get(&file)?;
+            route.push(id);
+            match self.patch(id).base {
+                Some(base) if !is_held(base) => file = base,
+                _ => {
+                    route.reverse();
+                    return Some(route);
+                }
             }
         }
         None
     }
 
-    /// Reads lists further and further back, while some file has no route.
-    fn load(source: &dyn Remote, tree: Digest, wanted: &[Slot], is_held: &mut impl FnMut(File) -> bool) -> Self {
-        let mut chains = Self { lists: Vec::new(), makers: HashMap::default() };
-        let (mut next, mut seen, mut open) = (VecDeque::from([(tree, 1)]), HashSet::default(), wanted.to_vec());
-        while let Some((tree, depth)) = next.pop_front().filter(|_| !open.is_empty() && seen.len() < 8 * MAX_STEPS) {
-            let Some(Ok(Some(deltas))) = seen.insert(tree).then(|| Deltas::load(source, tree)) else { continue };
-            next.extend(deltas.base_trees.iter().filter(|_| depth < MAX_STEPS).map(|&base| (base, depth + 1)));
-            for (at, patch) in deltas.patches.iter().enumerate() {
-                chains.makers.entry(patch.file).or_insert((chains.lists.len(), at));
+    /// The bytes that the routes to `files` would download. It is `None` if one has no route.
+    fn cost(&self, files: &[FileId], routes: &HashMap<FileId, Route>) -> Option<u64> {
+        let mut cost = 0;
+        for file in files {
+            for &id in routes.get(file)? {
+                cost += self.patch(id).cost();
             }
-            chains.lists.push(deltas);
-            open.retain(|slot| chains.route(slot.file(), is_held).is_none());
         }
-        chains
+        Some(cost)
     }
 }
 
-/// Fills those of `wanted` for which deltas are cheaper. The caller fetches whatever is then still unsound.
+/// Fills those of `wanted` for which deltas are cheaper. The caller fetches the others whole.
 pub(crate) fn apply_deltas(
     source: &dyn Remote,
     cache: &Cache,
-    (tree, index): (&Tree, &Index),
+    tree: &Tree,
+    index: &Index,
     wanted: &[Slot],
     progress: &dyn Progress,
 ) -> Result<()> {
     let mut held = HashMap::default();
-    let mut is_held = |file: File| *held.entry(file).or_insert_with(|| cache.holder(file.0, file.1).is_some());
+    let mut is_held =
+        |file @ (digest, size): FileId| *held.entry(file).or_insert_with(|| cache.holder(digest, size).is_some());
     let chains = Chains::load(source, index.tree, wanted, &mut is_held);
-    let slots: HashMap<File, Slot> = wanted.iter().map(|slot| (slot.file(), *slot)).collect();
-    let mut routes: HashMap<File, _> =
-        slots.keys().filter_map(|&file| Some((file, chains.route(file, &mut is_held)?))).collect();
-
-    // The whole form of a large file is its segments. A frame of small files comes as one, or not at all.
-    let mut units = HashMap::<Vec<File>, u64>::default();
-    for frame in index.frames.iter().filter(|_| !routes.is_empty()) {
-        *units.entry(frame.content.files(tree).filter(|file| slots.contains_key(file)).collect()).or_default() +=
-            u64::from(frame.extent.len);
+    let slots: HashMap<FileId, Slot> = wanted.iter().map(|slot| (slot.file(), *slot)).collect();
+    let mut routes = HashMap::default();
+    for &file in slots.keys() {
+        if let Some(route) = chains.route(file, &mut is_held) {
+            routes.insert(file, route);
+        }
     }
-    for (files, whole) in units {
-        let cost = |file| Some(routes.get(file)?.iter().map(|&step| chains.patch(step).cost()).sum::<u64>());
-        if files.iter().map(cost).sum::<Option<u64>>().is_none_or(|cost| cost >= whole) {
-            files.iter().for_each(|file| drop(routes.remove(file)));
+    if routes.is_empty() {
+        return Ok(());
+    }
+    for (files, whole_cost) in whole_costs(tree, index, &slots) {
+        if chains.cost(&files, &routes).is_none_or(|cost| cost >= whole_cost) {
+            for file in &files {
+                routes.remove(file);
+            }
         }
     }
 
-    // Steps by how many come before them, and then by list.
-    let mut rounds = std::collections::BTreeMap::<(usize, usize), HashSet<usize>>::new();
-    for (depth, &(list, at)) in routes.values().flat_map(|route| route.iter().rev().enumerate()) {
-        rounds.entry((depth, list)).or_default().insert(at);
+    // Files that are only steps on the way to others are removed afterwards, even after a failure.
+    let mut intermediate = Vec::new();
+    let mut applied = Ok(());
+    for (round, ids) in rounds(&routes) {
+        let mut targets = Vec::new();
+        for id in ids {
+            let patch = chains.patch(id);
+            let slot = slots.get(&patch.file).copied().unwrap_or(Slot::plain(patch.file));
+            if !slots.contains_key(&patch.file) {
+                intermediate.push(slot);
+            }
+            targets.push(Target { patch, slot });
+        }
+        applied = apply_round(source, cache, &chains.lists[round.list].packs, &targets, progress);
+        if applied.is_err() {
+            break;
+        }
     }
-    let (mut passing, mut applied) = (Vec::new(), Ok(()));
-    for ((_, list), patches) in rounds {
-        let patches = patches.into_iter().map(|at| chains.patch((list, at)));
-        let targets: Vec<(&Patch, Slot)> =
-            patches.map(|patch| (patch, slots.get(&patch.file).copied().unwrap_or(Slot::plain(patch.file)))).collect();
-        passing.extend(targets.iter().map(|(_, slot)| *slot).filter(|slot| !slots.contains_key(&slot.file())));
-        applied = applied.and_then(|()| apply(source, cache, &chains.lists[list].packs, &targets, progress));
+    for slot in &intermediate {
+        cache.discard(slot)?;
     }
-    passing.iter().try_for_each(|slot| cache.discard(slot))?;
     applied
 }
 
-fn apply(
+/// The bytes that it takes to fetch the wanted files whole. Files that share a frame are priced
+/// together, since a frame is fetched as one or not at all.
+fn whole_costs(tree: &Tree, index: &Index, wanted: &HashMap<FileId, Slot>) -> HashMap<Vec<FileId>, u64> {
+    let mut costs = HashMap::default();
+    for frame in &index.frames {
+        let files = frame.content.files(tree).filter(|file| wanted.contains_key(file)).collect();
+        *costs.entry(files).or_default() += u64::from(frame.extent.len);
+    }
+    costs
+}
+
+fn rounds(routes: &HashMap<FileId, Route>) -> BTreeMap<Round, HashSet<PatchId>> {
+    let mut rounds = BTreeMap::<Round, HashSet<PatchId>>::new();
+    for route in routes.values() {
+        for (step, &id) in route.iter().enumerate() {
+            rounds.entry(Round { step, list: id.list }).or_default().insert(id);
+        }
+    }
+    rounds
+}
+
+fn apply_round(
     source: &dyn Remote,
     cache: &Cache,
     packs: &[Digest],
-    targets: &[(&Patch, Slot)],
+    targets: &[Target],
     progress: &dyn Progress,
 ) -> Result<()> {
+    let transfer = Transfer::new(cache, targets.iter().map(|target| target.slot));
+    transfer.start_afresh()?;
+    let mut wanted = Vec::new();
+    for &Target { patch, slot } in targets {
+        for (&extent, range) in patch.pieces.iter().zip(pieces(slot.size)) {
+            wanted.push((extent, (patch, range)));
+        }
+    }
+    read_extents(source, packs, wanted, LIMITS, progress, |(patch, range), encoded, _| {
+        apply_piece(cache, &transfer, patch, range, &encoded)
+    })
+}
+
+/// Rebuilds `range` of the patch's file, and writes each segment of it once that is verified.
+fn apply_piece(cache: &Cache, transfer: &Transfer, patch: &Patch, range: Range<u64>, encoded: &[u8]) -> Result<()> {
     thread_local! {
         static PIECE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     }
-    let transfer = Transfer::new(cache, targets.iter().map(|(_, slot)| *slot));
-    transfer.start_afresh()?;
-    let work = targets.iter().flat_map(|&(patch, _)| {
-        patch.pieces.iter().zip(pieces(patch.file.1)).map(move |(extent, range)| (*extent, (patch, range)))
-    });
-    // Applying is the slow part, so requests stay small enough to spread it over the workers.
-    read_extents(source, packs, work.collect(), (WORKERS, 512 << 10), progress, |(patch, range), encoded, _| {
-        let (digest, size) = patch.file;
-        let wrong = || Error::corrupt(format!("the delta for file {digest}"), "it does not give that file");
-        PIECE.with_borrow_mut(|piece| {
-            codec::decode(
-                &cache.map(patch.base)?,
-                &encoded,
-                (range.start as usize, (range.end - range.start) as usize),
-                piece,
-            )
-            .ok_or_else(wrong)?;
-            for (bytes, number) in piece.chunks(SEGMENT as usize).zip((range.start / SEGMENT) as u32..) {
-                let sound = if size > SEGMENT {
-                    segment_chain(bytes, number) == patch.chains[number as usize]
-                } else {
-                    Digest::of(bytes) == digest
-                };
-                sound.then_some(()).ok_or_else(wrong)?;
-                transfer.write(FilePiece { file: digest, offset: u64::from(number) * SEGMENT, bytes })?;
+    let (digest, size) = patch.file;
+    let wrong = || Error::corrupt(format!("the delta for file {digest}"), "it does not give that file");
+    PIECE.with_borrow_mut(|piece| {
+        let len = (range.end - range.start) as usize;
+        codec::decode(&cache.map(patch.base)?, encoded, range.start as usize, len, piece).ok_or_else(wrong)?;
+        let first_segment = (range.start / SEGMENT) as u32;
+        for (bytes, number) in piece.chunks(SEGMENT as usize).zip(first_segment..) {
+            let is_sound = if size > SEGMENT {
+                segment_chain(bytes, number) == patch.chains[number as usize]
+            } else {
+                Digest::of(bytes) == digest
+            };
+            if !is_sound {
+                return Err(wrong());
             }
-            Ok(())
-        })
+            transfer.write(FilePiece { file: digest, offset: u64::from(number) * SEGMENT, bytes })?;
+        }
+        Ok(())
     })
 }

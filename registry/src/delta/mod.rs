@@ -29,6 +29,20 @@ fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
 }
 
 impl Patch {
+    /// Whether its chaining values give the file's hash, and its pieces cover the file.
+    fn is_consistent(&self, packs: &[Digest]) -> bool {
+        let (digest, size) = self.file;
+        if size == 0 || self.pieces.len() as u64 != size.div_ceil(PIECE) {
+            return false;
+        }
+        if size > SEGMENT && (self.chains.len() as u64 != size.div_ceil(SEGMENT) || join_chains(&self.chains) != digest)
+        {
+            return false;
+        }
+        self.pieces.iter().all(|extent| extent.validate(packs, 2 * PIECE as u32).is_ok())
+    }
+
+    /// The bytes that it takes to download.
     pub fn cost(&self) -> u64 {
         self.pieces.iter().map(|extent| u64::from(extent.len)).sum()
     }
@@ -42,12 +56,7 @@ impl Deltas {
     pub fn decode(bytes: &[u8], tree: Digest) -> Result<Self> {
         let what = Area::Deltas.key(tree);
         let deltas: Self = DELTAS.unseal(bytes, &what)?;
-        let is_sound = |Patch { file: (digest, size), chains, pieces, .. }: &Patch| {
-            (*size <= SEGMENT || (chains.len() as u64 == size.div_ceil(SEGMENT) && join_chains(chains) == *digest))
-                && (*size > 0 && pieces.len() as u64 == size.div_ceil(PIECE))
-                && pieces.iter().all(|extent| extent.validate(&deltas.packs, 2 * PIECE as u32).is_ok())
-        };
-        if deltas.tree == tree && deltas.patches.iter().all(is_sound) {
+        if deltas.tree == tree && deltas.patches.iter().all(|patch| patch.is_consistent(&deltas.packs)) {
             Ok(deltas)
         } else {
             Err(Error::corrupt(what, "it does not add up"))

@@ -6,9 +6,11 @@ const WINDOW: usize = 24;
 /// The table has at most this many four-byte slots. A larger base is sampled more thinly.
 const MAX_SLOTS: usize = 1 << 24;
 
-/// A stretch ends where its score, matches less twice the mismatches, last peaked before falling this far.
-const PATIENCE: isize = 96;
+/// A stretch scores its matching bytes less twice its mismatches. Once the score has fallen this
+/// far below its peak, the stretch ends at the peak.
+const MAX_DROP: isize = 96;
 
+/// A stretch that scores less is not worth copying.
 const MIN_SCORE: isize = 20;
 
 /// A stretch that needs corrections is compared with its rivals this often, over this many bytes.
@@ -39,12 +41,19 @@ pub(super) struct Stretch {
     pub from: usize,
 }
 
+/// How far a stretch has grown in one direction, and what those bytes score.
+#[derive(Clone, Copy, Default)]
+struct Extension {
+    len: usize,
+    score: isize,
+}
+
 impl<'a> Base<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
         // An odd stride meets aligned records at every offset.
         let stride = (bytes.len() / MAX_SLOTS).max(7) | 1;
-        let mut base =
-            Self { bytes, stride, slots: vec![0; (bytes.len() / stride + 2).next_power_of_two().min(MAX_SLOTS)] };
+        let slots = (bytes.len() / stride + 2).next_power_of_two().min(MAX_SLOTS);
+        let mut base = Self { bytes, stride, slots: vec![0; slots] };
         for (at, number) in (0..bytes.len().saturating_sub(WINDOW)).step_by(stride).zip(1..) {
             let slot = base.slot(bytes, at);
             base.slots[slot] = number;
@@ -63,83 +72,116 @@ impl<'a> Base<'a> {
     fn find(&self, piece: &[u8], at: usize) -> Option<usize> {
         let window = piece.get(at..at + WINDOW)?;
         let from = (self.slots[self.slot(piece, at)] as usize).checked_sub(1)? * self.stride;
-        (self.bytes[from..from + WINDOW] == *window).then_some(from)
+        if self.bytes[from..from + WINDOW] == *window { Some(from) } else { None }
     }
 
+    /// How many of the next [`REVIEW`] bytes at `at` differ from the base's at `from`.
     fn mismatches(&self, piece: &[u8], at: usize, from: usize) -> usize {
-        let (own, theirs) = (&piece[at..(at + REVIEW).min(piece.len())], &self.bytes[from.min(self.bytes.len())..]);
+        let own = &piece[at..(at + REVIEW).min(piece.len())];
+        let theirs = &self.bytes[from.min(self.bytes.len())..];
         own.iter().zip(theirs).filter(|(a, b)| a != b).count() + own.len().saturating_sub(theirs.len())
     }
 
     /// A clearly better place than `from` to take the bytes at `at` from.
     fn rival(&self, piece: &[u8], at: usize, from: usize) -> Option<usize> {
         let own = self.mismatches(piece, at, from);
-        let found = (0..2 * self.stride)
-            .take_while(|_| own > 8)
-            .filter_map(|ahead| self.find(piece, at + ahead)?.checked_sub(ahead));
-        let (best, rival) =
-            found.filter(|&rival| rival != from).map(|rival| (self.mismatches(piece, at, rival), rival)).min()?;
-        (best + own / 4 + 6 < own).then_some(rival)
+        if own <= 8 {
+            return None;
+        }
+        let found = (0..2 * self.stride).filter_map(|ahead| self.find(piece, at + ahead)?.checked_sub(ahead));
+        let rivals = found.filter(|&rival| rival != from);
+        let (fewest, rival) = rivals.map(|rival| (self.mismatches(piece, at, rival), rival)).min()?;
+        if fewest + own / 4 + 6 < own { Some(rival) } else { None }
     }
 
-    /// Grows a stretch forwards from `at`. Returns its end and score, and any rival to go on with from there.
-    fn forwards(&self, piece: &[u8], start: usize, from: usize) -> (usize, isize, Option<usize>) {
-        let (mut at, mut score, mut best, mut review) = (start, 0, (start, 0), start + 16);
+    /// Grows a stretch forwards from `start`. If it ends because a rival does better from there on,
+    /// the rival is returned too.
+    fn forwards(&self, piece: &[u8], start: usize, from: usize) -> (Extension, Option<usize>) {
         let limit = piece.len().min(start + self.bytes.len() - from);
-        while at < limit && score > best.1 - PATIENCE {
+        let mut at = start;
+        let mut score = 0;
+        let mut best = Extension::default();
+        let mut next_review = start + 16;
+        while at < limit && score > best.score - MAX_DROP {
             let equal = common(&piece[at..limit], &self.bytes[from + at - start..]);
-            (at, score) = (at + equal, score + equal as isize);
-            if score > best.1 {
-                best = (at, score);
-                if at >= review && at < limit {
-                    review = at + REVIEW / 2;
+            at += equal;
+            score += equal as isize;
+            if score > best.score {
+                best = Extension { len: at - start, score };
+                if at >= next_review && at < limit {
+                    next_review = at + REVIEW / 2;
                     if let Some(rival) = self.rival(piece, at, from + at - start) {
-                        return (at, score, Some(rival));
+                        return (best, Some(rival));
                     }
                 }
             }
-            (at, score) = (at + 1, score - 2);
+            // The byte at `at` is a mismatch.
+            at += 1;
+            score -= 2;
         }
-        (best.0, best.1, None)
+        (best, None)
     }
 
-    /// How far a stretch that starts at `at` should reach back, no further than `floor`, and what that scores.
-    fn backwards(&self, piece: &[u8], floor: usize, at: usize, from: usize) -> (usize, isize) {
-        let (mut score, mut best) = (0, (0, 0));
-        for ((a, b), len) in piece[floor..at].iter().rev().zip(self.bytes[..from].iter().rev()).zip(1..) {
+    /// Grows a stretch backwards from `at`, no further than `floor`.
+    fn backwards(&self, piece: &[u8], floor: usize, at: usize, from: usize) -> Extension {
+        let mut score = 0;
+        let mut best = Extension::default();
+        let pairs = piece[floor..at].iter().rev().zip(self.bytes[..from].iter().rev());
+        for ((a, b), len) in pairs.zip(1..) {
             score += if a == b { 1 } else { -2 };
-            if score > best.1 {
-                best = (len, score);
-            } else if score < best.1 - PATIENCE {
+            if score > best.score {
+                best = Extension { len, score };
+            } else if score < best.score - MAX_DROP {
                 break;
             }
         }
         best
     }
 
-    /// `offset` is where the piece lies in its file, which is the first guess at where it lay in the base.
+    /// Where the base may have the bytes at `at`. The last stretch's `shift` is tried first, since
+    /// that alignment comes back after a replacement of the same length.
+    fn candidate(&self, piece: &[u8], at: usize, shift: usize) -> Option<usize> {
+        let aligned = at.wrapping_add(shift);
+        if self.bytes.get(aligned..).is_some_and(|rest| rest.starts_with(&piece[at..at + 12])) {
+            return Some(aligned);
+        }
+        self.find(piece, at)
+    }
+
+    /// The stretches of a piece, in order. `offset` is where the piece lies in its file, which is
+    /// the first guess at where it lay in the base.
     pub fn stretches(&self, piece: &[u8], offset: usize) -> Vec<Stretch> {
         let mut stretches: Vec<Stretch> = Vec::new();
-        let (mut at, mut shift, mut rival, mut misses) = (0, offset, None, 0);
+        let mut at = 0;
+        let mut shift = offset;
+        let mut rival = None;
+        let mut misses = 0;
         while at + WINDOW <= piece.len() {
-            // After an insertion of the same length, or a changed table, the old alignment comes back.
-            let same = Some(at.wrapping_add(shift))
-                .filter(|&from| self.bytes.get(from..).is_some_and(|rest| rest.starts_with(&piece[at..at + 12])));
-            let Some(from) = rival.take().or(same).or_else(|| self.find(piece, at)) else {
-                // In new data, look less often; always a whole stride at a time, or no sample might be met.
+            let Some(from) = rival.take().or_else(|| self.candidate(piece, at, shift)) else {
                 misses += 1;
-                at += 1 + if misses % self.stride == 0 { (misses / 64).min(1024) } else { 0 };
+                at += 1;
+                // New data is skipped ever faster. A whole stride is searched between skips, or
+                // every sample might be missed.
+                if misses % self.stride == 0 {
+                    at += (misses / 64).min(1024);
+                }
                 continue;
             };
             let floor = stretches.last().map_or(0, |last| last.end);
-            let ((back, earned), (end, score, next)) =
-                (self.backwards(piece, floor, at, from), self.forwards(piece, at, from));
-            if score + earned >= MIN_SCORE {
-                stretches.push(Stretch { start: at - back, end, from: from - back });
-                (shift, misses) = (from.wrapping_sub(at), 0);
+            let behind = self.backwards(piece, floor, at, from);
+            let (ahead, next_rival) = self.forwards(piece, at, from);
+            let is_worth_copying = behind.score + ahead.score >= MIN_SCORE;
+            if is_worth_copying {
+                stretches.push(Stretch { start: at - behind.len, end: at + ahead.len, from: from - behind.len });
+                shift = from.wrapping_sub(at);
+                misses = 0;
             }
-            (at, rival) =
-                if next.is_some() || score + earned >= MIN_SCORE { (end.max(at + 1), next) } else { (at + 1, None) };
+            rival = next_rival;
+            if is_worth_copying || rival.is_some() {
+                at += ahead.len.max(1);
+            } else {
+                at += 1;
+            }
         }
         stretches
     }

@@ -257,7 +257,7 @@ impl<'a> Kept<'a> {
 
 fn shrink_cache(store: &Store, kept: &Kept) -> Result<()> {
     let cache = Cache::open(store)?;
-    cache.despite_relinking(|| remove_checkouts(store, &kept.trees))?;
+    cache.relinking_any(|| remove_checkouts(store, &kept.trees))?;
     for (digest, copies) in kept.cached {
         if !kept.files.contains(digest) {
             copies.iter().try_for_each(|(path, _)| fs::remove_file(path)).doing(|| cache.writing())?;

@@ -15,7 +15,8 @@ use crate::{
 
 const LEVEL: i32 = 3;
 
-/// One more than the level's own, which saves a fifth of the time for a hundredth more bytes.
+/// This is one more than the level's own minimum, which saves a fifth of the time and costs a
+/// hundredth more bytes.
 const MIN_MATCH: u32 = 6;
 
 pub(super) enum Input {
@@ -35,13 +36,28 @@ pub(super) struct Piece {
     pub known: Option<Digest>,
 }
 
-/// A finished frame: each piece's file, segment number and hash, and where the frame lies.
+/// A piece that has been read. Pieces sort by file, and then by segment.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct HashedPiece {
+    pub file: u32,
+    pub segment: Option<u32>,
+    /// A small file's hash, or a segment's chaining value.
+    pub hash: Digest,
+}
+
+/// A small file in a frame that is written again.
+pub(super) struct Member {
+    pub size: usize,
+    pub is_kept: bool,
+}
+
+/// A finished frame.
 pub(super) struct Encoded {
-    pub pieces: Vec<(u32, Option<u32>, Digest)>,
+    pub pieces: Vec<HashedPiece>,
     pub extent: Extent,
 }
 
-/// Shared by all workers.
+/// What the workers share.
 pub(super) struct Encoder<'a> {
     pub previous: Previous,
     pub packs: PackWriter<'a>,
@@ -75,47 +91,65 @@ fn frame_id(pieces: &[Piece], hashes: &[Digest]) -> Digest {
 impl Encoder<'_> {
     pub fn encode(&self, pieces: &[Piece], workspace: &mut Workspace) -> Result<Encoded> {
         let known: Option<Vec<Digest>> = pieces.iter().map(|piece| piece.known).collect();
-        let unchanged = known.and_then(|hashes| Some((self.existing(frame_id(pieces, &hashes))?, hashes)));
-        let (extent, hashes) = match unchanged {
-            Some(found) => found,
-            None => self.read_and_store(pieces, workspace)?,
+        let (extent, hashes) = if let Some(hashes) = known
+            && let Some(extent) = self.existing(frame_id(pieces, &hashes))
+        {
+            (extent, hashes)
+        } else {
+            self.read_and_store(pieces, workspace)?
         };
         self.progress.advance(pieces.iter().map(|piece| piece.len as u64).sum());
-        Ok(Encoded {
-            pieces: pieces.iter().zip(hashes).map(|(piece, hash)| (piece.file, piece.segment, hash)).collect(),
-            extent,
-        })
+        let hashed = pieces.iter().zip(hashes).map(|(piece, hash)| HashedPiece {
+            file: piece.file,
+            segment: piece.segment,
+            hash,
+        });
+        Ok(Encoded { pieces: hashed.collect(), extent })
     }
 
-    /// Writes a frame of small files again with only some of them, given each one's size and whether to keep it.
+    /// Writes a frame of small files again, with only those that are kept.
     pub fn without_dropped(
         &self,
         store: &Store,
         extent: Extent,
-        files: impl Iterator<Item = (usize, bool)>,
+        members: impl Iterator<Item = Member>,
     ) -> Result<Extent> {
         let pack = self.packs.finish()?[extent.pack as usize];
         let stored = read_together(store.registry(), pack, &[extent])?.remove(0);
         let raw = zstd::bulk::decompress(&stored, SEGMENT as usize).doing(|| "decompress")?;
         let mut rest = raw.as_slice();
-        let kept: Vec<&[u8]> = files.filter_map(|(size, keep)| rest.split_off(..size).filter(|_| keep)).collect();
-        self.packs.add(&zstd::bulk::compress(&kept.concat(), LEVEL).doing(|| "compress")?)
+        let mut kept = Vec::with_capacity(raw.len());
+        for member in members {
+            if let Some(bytes) = rest.split_off(..member.size)
+                && member.is_kept
+            {
+                kept.extend_from_slice(bytes);
+            }
+        }
+        self.packs.add(&zstd::bulk::compress(&kept, LEVEL).doing(|| "compress")?)
     }
 
+    /// A frame with this content that the previous tree has, or that was written for this one.
     fn existing(&self, id: Digest) -> Option<Extent> {
-        let earlier = self.previous.frames.get(&id).map(|&(pack, extent)| self.packs.reuse(pack, extent));
-        earlier.or_else(|| self.written.lock().unwrap().get(&id).copied())
+        match self.previous.frames.get(&id) {
+            Some(&frame) => Some(self.packs.reuse(frame)),
+            None => self.written.lock().unwrap().get(&id).copied(),
+        }
     }
 
     fn read_and_store(&self, pieces: &[Piece], workspace: &mut Workspace) -> Result<(Extent, Vec<Digest>)> {
-        let (mut hashes, mut filled) = (Vec::with_capacity(pieces.len()), 0);
+        let mut hashes = Vec::with_capacity(pieces.len());
+        let mut filled = 0;
         for piece in pieces {
             let bytes = &mut workspace.raw[filled..][..piece.len];
             match &piece.input {
                 Input::Disk(file) => file.read_at(bytes, u64::from(piece.segment.unwrap_or(0)) * SEGMENT)?,
                 Input::Memory(held) => bytes.copy_from_slice(held),
             }
-            hashes.push(piece.segment.map_or_else(|| Digest::of(bytes), |number| segment_chain(bytes, number)));
+            hashes.push(match piece.segment {
+                Some(number) => segment_chain(bytes, number),
+                None => Digest::of(bytes),
+            });
             filled += piece.len;
         }
         let id = frame_id(pieces, &hashes);

@@ -2,6 +2,7 @@
 //! form is written.
 
 mod encode;
+mod listing;
 mod previous;
 
 use std::{
@@ -17,20 +18,20 @@ use std::{
 
 use bstr::BString;
 use crossbeam_channel::{Receiver, Sender, bounded};
-use foldhash::{HashMap, HashSet};
 
 use self::{
     encode::{Encoded, Encoder, Input, Piece, Workspace},
+    listing::{Listed, ListedFile, Listing},
     previous::Previous,
 };
 use crate::{
-    Area, Digest, DiskFile, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree, TreeEntry,
-    index::{SEGMENT, join_chains},
+    Area, Digest, DiskFile, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree,
+    disk::sync_files,
+    index::SEGMENT,
     pack::PackWriter,
     parallel::{in_parallel, workers},
     remote::Remote,
-    stamp::Stamp,
-    stored::{Content, Frame, Index},
+    stored::Index,
     tree::check_path,
 };
 
@@ -48,19 +49,6 @@ pub struct TreeWriter<'a> {
     group: Vec<Piece>,
     group_len: u64,
     listing: Listing,
-}
-
-#[derive(Default)]
-struct Listing {
-    /// Each file's size and stamp, by number.
-    files: Vec<(u64, Option<Stamp>)>,
-    entries: HashMap<BString, Listed>,
-}
-
-#[derive(Clone)]
-enum Listed {
-    File { number: u32, executable: bool },
-    Other(Node),
 }
 
 impl TreeWriter<'_> {
@@ -83,7 +71,8 @@ impl TreeWriter<'_> {
     pub fn file(&mut self, path: BString, file: DiskFile) -> Result<()> {
         let previous = &self.encoder.previous;
         let digest = previous.digest(&path, file.stamp);
-        self.add(path, file.is_executable(), file.size(), Some(file.stamp), |segment, _| {
+        let listed = ListedFile { size: file.size(), executable: file.is_executable(), stamp: Some(file.stamp) };
+        self.add(path, listed, |segment, _| {
             let known = match segment {
                 None => digest,
                 Some(number) => digest.and_then(|digest| previous.chains.get(&digest)?.get(number as usize).copied()),
@@ -94,7 +83,7 @@ impl TreeWriter<'_> {
 
     /// Reads exactly `size` bytes from `content`.
     pub fn stream(&mut self, path: BString, executable: bool, size: u64, content: &mut dyn Read) -> Result<()> {
-        self.add(path.clone(), executable, size, None, |_, len| {
+        self.add(path.clone(), ListedFile { size, executable, stamp: None }, |_, len| {
             let mut bytes = vec![0; len];
             content.read_exact(&mut bytes).doing(|| format!("read {path:?}"))?;
             Ok((Input::Memory(bytes), None))
@@ -133,35 +122,47 @@ impl TreeWriter<'_> {
         Ok(())
     }
 
+    /// Lists a file and queues its pieces. Given a piece's segment number and length, `input`
+    /// returns where its bytes come from, and its hash if that is known.
     fn add(
         &mut self,
         path: BString,
-        executable: bool,
-        size: u64,
-        stamp: Option<Stamp>,
+        listed: ListedFile,
         mut input: impl FnMut(Option<u32>, usize) -> Result<(Input, Option<Digest>)>,
     ) -> Result<()> {
         let file = self.listing.files.len() as u32;
-        // Cutting at certain names lets groups line up again after one file changes size.
-        let cut = self.group_len + size > SEGMENT || (self.group_len > SEGMENT / 2 && Digest::of(&path).0[0] < 4);
-        self.list(path, Listed::File { number: file, executable })?;
-        self.listing.files.push((size, stamp));
+        let size = listed.size;
+        let starts_group = self.starts_group(&path, size);
+        self.list(path, Listed::File { number: file })?;
+        self.listing.files.push(listed);
         self.encoder.progress.expect(size);
-        let mut piece = |segment, len: u64| {
-            input(segment, len as usize).map(|(input, known)| Piece { file, segment, len: len as usize, input, known })
+        let mut piece = |segment, len: u64| -> Result<Piece> {
+            let len = len as usize;
+            let (input, known) = input(segment, len)?;
+            Ok(Piece { file, segment, len, input, known })
         };
         if size > SEGMENT {
-            for (number, offset) in (0..).zip((0..size).step_by(SEGMENT as usize)) {
-                self.send(vec![piece(Some(number), (size - offset).min(SEGMENT))?])?;
+            for number in 0..size.div_ceil(SEGMENT) {
+                let len = (size - number * SEGMENT).min(SEGMENT);
+                self.send(vec![piece(Some(number as u32), len)?])?;
             }
         } else if size > 0 {
-            if cut {
+            if starts_group {
                 self.flush()?;
             }
             self.group.push(piece(None, size)?);
             self.group_len += size;
         }
         Ok(())
+    }
+
+    /// Whether a small file goes into a new frame. A frame that is half full also ends at one name
+    /// in 64, which lets frames line up again after one file changes size.
+    fn starts_group(&self, path: &[u8], size: u64) -> bool {
+        if self.group_len + size > SEGMENT {
+            return true;
+        }
+        self.group_len > SEGMENT / 2 && Digest::of(path).0[0] < 4
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -193,19 +194,17 @@ impl Store {
             written: Mutex::default(),
         };
         let (listing, encoded) = encode_all(&encoder, fill)?;
-        let (tree, frames) = listing.assemble(self, &encoder, encoded)?;
+        let digests = listing.digests(&encoded);
+        let tree = listing.tree(&digests)?;
+        let frames = listing.frames(self, &encoder, &tree, &digests, encoded)?;
         let packs = encoder.packs.finish()?;
         let names: Vec<String> = packs.iter().map(Digest::to_string).collect();
         let folder = self.path().join(Area::Packs.name());
-        crate::disk::sync_files(&folder, &names).doing(|| format!("write {}", folder.display()))?;
+        sync_files(&folder, &names).doing(|| format!("write {}", folder.display()))?;
         let index = Index { tree: self.put(&tree)?, packs, frames };
         self.registry().put(&Area::Indexes.key(index.tree), index.encode().into())?;
         if let Some(source) = source {
-            let stamp = |entry: &TreeEntry| match listing.entries[&entry.path] {
-                Listed::File { number, .. } => listing.files[number as usize].1.filter(|stamp| stamp.ctime < settled),
-                Listed::Other(_) => None,
-            };
-            Previous::save(self, source, &index, tree.entries().iter().map(stamp).collect())?;
+            Previous::save(self, source, &index, listing.stamps(&tree, settled))?;
         }
         Ok((index.tree, tree))
     }
@@ -257,53 +256,4 @@ fn encode_queue(encoder: &Encoder, queue: Receiver<Vec<Piece>>, threads: usize) 
     let mut encoded = encoded.into_inner().unwrap();
     encoded.sort_by_key(|frame| frame.pieces[0]);
     Ok(encoded)
-}
-
-impl Listing {
-    fn assemble(&self, store: &Store, encoder: &Encoder, encoded: Vec<Encoded>) -> Result<(Tree, Vec<Frame>)> {
-        let mut hashes = vec![Vec::new(); self.files.len()];
-        for &(file, _, hash) in encoded.iter().flat_map(|frame| &frame.pieces) {
-            hashes[file as usize].push(hash);
-        }
-        let whole = |hashes: &Vec<Digest>| match hashes.as_slice() {
-            [] => Digest::of(b""),
-            [only] => *only,
-            chains => join_chains(chains),
-        };
-        let digests: Vec<Digest> = hashes.iter().map(whole).collect();
-        let entry = |(path, listed): (&BString, &Listed)| {
-            let node = match *listed {
-                Listed::File { number, executable } => {
-                    Node::File { digest: digests[number as usize], size: self.files[number as usize].0, executable }
-                }
-                Listed::Other(ref node) => node.clone(),
-            };
-            TreeEntry { path: path.clone(), node }
-        };
-        let tree = Tree::new(self.entries.iter().map(entry).collect())?;
-        let numbered = tree.entries().iter().zip(0..);
-        let positions: HashMap<Digest, u32> = numbered.filter_map(|(entry, at)| Some((entry.file()?.0, at))).collect();
-        let position = |file: u32| positions.get(&digests[file as usize]).copied();
-
-        let (mut frames, mut segments) = (Vec::new(), HashSet::default());
-        for Encoded { pieces, mut extent } in encoded {
-            if let [(file, Some(number), chain)] = pieces[..] {
-                let entry = position(file).filter(|&entry| segments.insert((entry, number)));
-                frames.extend(entry.map(|entry| Frame { content: Content::Segment { entry, number, chain }, extent }));
-                continue;
-            }
-            let entries: Vec<u32> = pieces.iter().filter_map(|piece| position(piece.0)).collect();
-            if entries.is_empty() {
-                continue;
-            }
-            if entries.len() < pieces.len() {
-                // Bytes that were taken back must not travel with their neighbours.
-                let sizes =
-                    pieces.iter().map(|piece| (self.files[piece.0 as usize].0 as usize, position(piece.0).is_some()));
-                extent = encoder.without_dropped(store, extent, sizes)?;
-            }
-            frames.push(Frame { content: Content::Files(entries), extent });
-        }
-        Ok((tree, frames))
-    }
 }

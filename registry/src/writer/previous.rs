@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Area, Digest, Result, Store, Tree,
+    pack::PackedFrame,
     positional::NoteFormat,
     remote::Remote,
     stamp::Stamp,
-    stored::{Content, Extent, Index},
+    stored::{Content, Index},
 };
 
 const FORMAT: NoteFormat = NoteFormat { kind: *b"srce", version: 1 };
@@ -16,7 +17,7 @@ const FORMAT: NoteFormat = NoteFormat { kind: *b"srce", version: 1 };
 #[derive(Serialize, Deserialize)]
 struct Note {
     tree: Digest,
-    /// For each of the tree's entries.
+    /// The stamp of each of the tree's entries.
     stamps: Vec<Option<Stamp>>,
     /// The packs as they were, so that one that has been damaged since is not built upon.
     packs: Vec<Option<Stamp>>,
@@ -26,8 +27,8 @@ struct Note {
 pub(super) struct Previous {
     tree: Tree,
     stamps: Vec<Option<Stamp>>,
-    /// By [`Content::id`].
-    pub frames: HashMap<Digest, (Digest, Extent)>,
+    /// The frames in undamaged packs, by [`Content::id`].
+    pub frames: HashMap<Digest, PackedFrame>,
     /// The chaining values of each large file.
     pub chains: HashMap<Digest, Vec<Digest>>,
 }
@@ -53,7 +54,9 @@ impl Previous {
         for frame in &index.frames {
             let pack = frame.extent.pack as usize;
             if packs[pack].is_some() && note.packs.get(pack) == Some(&packs[pack]) {
-                previous.frames.insert(frame.content.id(&tree), (index.packs[pack], frame.extent));
+                previous
+                    .frames
+                    .insert(frame.content.id(&tree), PackedFrame { pack: index.packs[pack], extent: frame.extent });
             }
             if let Content::Segment { chain, .. } = frame.content {
                 previous.chains.entry(frame.content.files(&tree).next()?.0).or_default().push(chain);
@@ -68,7 +71,10 @@ impl Previous {
 
     /// The file's hash, if it is provably the one that was hashed last time.
     pub fn digest(&self, path: &[u8], stamp: Stamp) -> Option<Digest> {
-        let at = self.tree.position(path).filter(|&at| self.stamps.get(at) == Some(&Some(stamp)))?;
+        let at = self.tree.position(path)?;
+        if self.stamps.get(at) != Some(&Some(stamp)) {
+            return None;
+        }
         Some(self.tree.entries()[at].file()?.0)
     }
 }
