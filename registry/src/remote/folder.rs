@@ -33,11 +33,11 @@ pub struct FolderRegistry {
 /// When a written file must be on the disk.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Durability {
-    /// Before it takes its name.
+    /// It is synced before it takes its name.
     Now,
-    /// When the caller syncs it.
+    /// The caller syncs it.
     Later,
-    /// It has a checksum, and only saves time.
+    /// It is not synced, since it has a checksum and only saves time.
     Never,
 }
 
@@ -49,7 +49,9 @@ fn inherit_access(new: &File, folder: &Path) -> io::Result<()> {
     } else {
         // Whoever may enter the folder may read. In a sticky one, nobody may change another's files.
         let is_sticky = model.mode() & 0o1000 != 0;
-        (model.mode() & 0o111) << 2 | model.mode() & if is_sticky { 0o200 } else { 0o222 }
+        let readable = (model.mode() & 0o111) << 2;
+        let writable = model.mode() & if is_sticky { 0o200 } else { 0o222 };
+        readable | writable
     };
     // The writer may not be in the folder's group, and some file systems have no groups or modes.
     let _ = std::os::unix::fs::fchown(new, None, Some(model.gid()));
@@ -174,7 +176,8 @@ impl FolderRegistry {
             let len = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
             let mut bytes = Vec::with_capacity(len as usize);
             file.seek(SeekFrom::Start(range.start))?;
-            file.take(len).read_to_end(&mut bytes).map(|_| bytes.into())
+            file.take(len).read_to_end(&mut bytes)?;
+            Ok(bytes.into())
         };
         optional(read()).doing(|| format!("read {key} in {self}"))
     }
@@ -208,7 +211,8 @@ impl Remote for FolderRegistry {
         let path = self.locate(key);
         // The writer of a tree syncs its new packs together, before anything refers to them.
         let is_new_local_pack = !self.shared && key.area() == Area::Packs && !path.exists();
-        self.replace(&path, &bytes, if is_new_local_pack { Durability::Later } else { Durability::Now })
+        let durability = if is_new_local_pack { Durability::Later } else { Durability::Now };
+        self.replace(&path, &bytes, durability)
     }
 
     fn append(&self, key: &Key, line: &str) -> Result<()> {
@@ -254,7 +258,8 @@ impl Remote for FolderRegistry {
     }
 
     fn delete(&self, key: &Key) -> Result<()> {
-        optional(fs::remove_file(self.locate(key))).map(drop).doing(|| format!("remove {key} from {self}"))
+        optional(fs::remove_file(self.locate(key))).doing(|| format!("remove {key} from {self}"))?;
+        Ok(())
     }
 
     fn clear_drafts(&self, age: Duration) {
@@ -287,7 +292,8 @@ impl Remote for FolderRegistry {
         }
         let path = self.locate(key);
         if key.area() == Area::Packs {
-            // Its other frames are still of use. A new time keeps the next `pack` from building on it.
+            // The pack stays, since its other frames are still of use. A new mtime keeps the next
+            // `pack` from building on it.
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
             return false;
         }

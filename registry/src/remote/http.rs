@@ -52,7 +52,7 @@ impl Http {
         Ok(Self { client: client(Policy::default())?, writer: OnceLock::new(), base, access: access.clone() })
     }
 
-    /// A read. The client drops the token if a redirect leads to another host.
+    /// Starts a request that reads. The client drops the token if a redirect leads to another host.
     fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
         let Credentials { token, read_token, .. } = &self.access;
         let token = read_token.as_ref().or(token.as_ref());
@@ -63,20 +63,21 @@ impl Http {
         }
     }
 
-    /// `None` for 404.
+    /// Returns `None` if the answer is 404.
     fn send(&self, request: RequestBuilder, what: impl fmt::Display) -> Result<Option<Response>> {
-        self.judge(self.reach(request)?, what)
+        self.check_status(self.reach(request)?, what)
     }
 
     fn reach(&self, request: RequestBuilder) -> Result<Response> {
         request.send().map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))
     }
 
-    fn judge(&self, response: Response, what: impl fmt::Display) -> Result<Option<Response>> {
+    fn check_status(&self, response: Response, what: impl fmt::Display) -> Result<Option<Response>> {
         let status = response.status();
         if status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(Some(response));
-        } else if status == StatusCode::NOT_FOUND {
+        }
+        if status == StatusCode::NOT_FOUND {
             return Ok(None);
         }
         let mut message = format!("{self} answered {status} for {what}");
@@ -122,7 +123,7 @@ impl Http {
             let response = self.reach(request)?;
             match redirect_of(&response) {
                 Some(target) => url = target,
-                None if self.judge(response, key)?.is_some() => return Ok(()),
+                None if self.check_status(response, key)?.is_some() => return Ok(()),
                 None => return Err(Error::Refused(format!("{self} takes no writes"))),
             }
         }
@@ -161,6 +162,7 @@ impl Remote for Http {
     fn checks_uploads(&self) -> bool {
         true
     }
+
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
         let Some(response) = self.send(self.request(Method::GET, key), key)? else { return Ok(None) };
         if response.content_length().is_some_and(|len| len > MAX_BYTES as u64) {
@@ -176,11 +178,11 @@ impl Remote for Http {
         match response.status() {
             StatusCode::PARTIAL_CONTENT => {}
             StatusCode::RANGE_NOT_SATISFIABLE => return Ok(Bytes::new()),
-            // A server may ignore the range.
-            _ => drop(
-                io::copy(&mut response.by_ref().take(range.start), &mut io::sink())
-                    .map_err(|why| self.broken(key, &why))?,
-            ),
+            _ => {
+                // The server ignored the range, so the bytes before it are skipped.
+                let mut before = response.by_ref().take(range.start);
+                io::copy(&mut before, &mut io::sink()).map_err(|why| self.broken(key, &why))?;
+            }
         }
         self.body(response, range.end - range.start, key)
     }
@@ -199,29 +201,28 @@ impl Remote for Http {
     }
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
-        let response = self
-            .send(self.request(Method::GET, format!("{}/?{prefix}", area.name())), "a listing")
-            .map_err(|error| match error {
-                // A static server forbids its folders.
-                Error::Refused(why) => Error::Refused(format!("{why}; if it cannot list, give a whole hash or a tag")),
-                other => other,
-            })?;
-        let response =
-            response.filter(|response| response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LISTING));
-        let response =
-            response.ok_or_else(|| Error::Refused(format!("{self} cannot list; give a whole hash or a tag")))?;
-        let item = |line: &str| {
-            let mut fields = line.split(' ');
-            let (key, size) = (area.checked(fields.next()?)?, fields.next()?.parse().ok()?);
-            Some(Item {
-                key,
-                size,
-                modified: UNIX_EPOCH.checked_add(Duration::from_secs(fields.next()?.parse().ok()?))?,
-            })
+        let request = self.request(Method::GET, format!("{}/?{prefix}", area.name()));
+        let is_listing = |response: &Response| response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LISTING);
+        let response = match self.send(request, "a listing") {
+            Ok(Some(response)) if is_listing(&response) => response,
+            Ok(_) => return Err(Error::Refused(format!("{self} cannot list; give a whole hash or a tag"))),
+            // A static server may forbid reading its folders.
+            Err(Error::Refused(why)) => {
+                return Err(Error::Refused(format!("{why}; if it cannot list, give a whole hash or a tag")));
+            }
+            Err(error) => return Err(error),
         };
-        Ok(String::from_utf8_lossy(&self.body(response, MAX_BYTES as u64, "a listing")?)
-            .lines()
-            .filter_map(item)
-            .collect())
+        let body = self.body(response, MAX_BYTES as u64, "a listing")?;
+        Ok(String::from_utf8_lossy(&body).lines().filter_map(|line| parse_listed(area, line)).collect())
     }
+}
+
+/// Parses a line of a listing, which is `NAME SIZE TIME`.
+fn parse_listed(area: Area, line: &str) -> Option<Item> {
+    let mut fields = line.split(' ');
+    let key = area.checked(fields.next()?)?;
+    let size = fields.next()?.parse().ok()?;
+    let seconds = fields.next()?.parse().ok()?;
+    let modified = UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?;
+    Some(Item { key, size, modified })
 }

@@ -34,7 +34,7 @@ pub trait Remote: Display + Send + Sync {
     /// A whole item of at most [`MAX_BYTES`](crate::codec::MAX_BYTES).
     fn get(&self, key: &Key) -> Result<Option<Bytes>>;
 
-    /// FilePiece of an item; less if it ends sooner.
+    /// A range of an item, or less if the item ends sooner.
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes>;
 
     fn size(&self, key: &Key) -> Result<Option<u64>>;
@@ -74,7 +74,7 @@ pub trait Remote: Display + Send + Sync {
         false
     }
 
-    /// Reading a folder costs no download.
+    /// The folder that this is, if it is one. Reading a folder costs no download.
     fn as_folder(&self) -> Option<&FolderRegistry> {
         None
     }
@@ -84,7 +84,7 @@ pub trait Remote: Display + Send + Sync {
         false
     }
 
-    /// Hears that an item is damaged, and says whether it now counts as absent.
+    /// Reports that an item is damaged, and returns whether it now counts as absent.
     fn passes_over(&self, _key: &Key, _damage: &Error) -> bool {
         false
     }
@@ -116,21 +116,26 @@ const UPLOAD: Duration = Duration::from_secs(15 * 60);
 
 /// Opens a folder, or an `http(s)://`, `s3://` or `oci://` address.
 pub fn open(address: &str, access: &Credentials) -> Result<Box<dyn Remote>> {
-    Ok(match address.split_once("://") {
-        None if address.split('/').next().is_some_and(|first| first.contains(':')) && !Path::new(address).is_dir() => {
-            return Err(Error::Invalid("the registry looks like a server, but does not start with http://, https://, s3:// or oci://; for a folder, start with ./".into()));
+    let Some((scheme, location)) = address.split_once("://") else {
+        let looks_like_server = address.split('/').next().is_some_and(|first| first.contains(':'));
+        if looks_like_server && !Path::new(address).is_dir() {
+            return Err(Error::Invalid(
+                "the registry looks like a server, but does not start with \
+                 http://, https://, s3:// or oci://; for a folder, start with ./"
+                    .into(),
+            ));
         }
-        None => Box::new(FolderRegistry::shared(address.into())),
-        Some(("file", path)) => Box::new(FolderRegistry::shared(path.into())),
-        Some(("http" | "https", _)) => Box::new(http::Http::new(address, access)?),
-        Some(("s3", location)) => Box::new(s3::S3::new(location, access)?),
-        Some(("oci", location)) => Box::new(oci::Oci::new(location, access)?),
-        Some((scheme, _)) => {
-            return Err(Error::Invalid(format!(
-                "`{scheme}://` is not a kind of registry; use a folder, http(s)://, s3:// or oci://"
-            )));
-        }
-    })
+        return Ok(Box::new(FolderRegistry::shared(address.into())));
+    };
+    match scheme {
+        "file" => Ok(Box::new(FolderRegistry::shared(location.into()))),
+        "http" | "https" => Ok(Box::new(http::Http::new(address, access)?)),
+        "s3" => Ok(Box::new(s3::S3::new(location, access)?)),
+        "oci" => Ok(Box::new(oci::Oci::new(location, access)?)),
+        _ => Err(Error::Invalid(format!(
+            "`{scheme}://` is not a kind of registry; use a folder, http(s)://, s3:// or oci://"
+        ))),
+    }
 }
 
 /// Drives the clients that are async. Their callers' threads do the waiting.
@@ -152,14 +157,24 @@ fn cannot_clean(remote: impl Display) -> Error {
 
 /// Repeats `attempt`, with growing pauses, while a network might be at fault.
 pub(crate) fn retrying<T>(remote: &dyn Remote, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    let mut pauses = [50, 200, 800, 2000, 4000].into_iter().enumerate();
+    const PAUSES_MS: [u64; 5] = [50, 200, 800, 2000, 4000];
+    // Damage that comes back this often is in the stored copy, and not in the transfer.
+    const RETRIES_AFTER_DAMAGE: usize = 3;
+
+    let crosses_network = remote.connections() > 1;
+    let mut retries = 0;
     loop {
-        match (attempt(), pauses.next().filter(|_| remote.connections() > 1)) {
-            (Err(Error::Unavailable(_)), Some((_, pause))) | (Err(Error::Corrupt { .. }), Some((0..3, pause))) => {
-                thread::sleep(Duration::from_millis(pause));
-            }
-            (result, _) => return result,
+        let result = attempt();
+        let allowed = match &result {
+            Err(Error::Unavailable(_)) if crosses_network => PAUSES_MS.len(),
+            Err(Error::Corrupt { .. }) if crosses_network => RETRIES_AFTER_DAMAGE,
+            _ => 0,
+        };
+        if retries >= allowed {
+            return result;
         }
+        thread::sleep(Duration::from_millis(PAUSES_MS[retries]));
+        retries += 1;
     }
 }
 

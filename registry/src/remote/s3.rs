@@ -18,7 +18,7 @@ const RENEWAL: Duration = Duration::from_secs(15);
 
 pub struct S3 {
     store: Arc<AmazonS3>,
-    /// The same bucket, with the patience that an upload needs.
+    /// A client for the same bucket, with the longer timeout that an upload needs.
     uploads: AmazonS3,
     prefix: Path,
     address: String,
@@ -31,6 +31,46 @@ struct Lease {
     renewing: tokio::task::JoinHandle<()>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum LeaseKind {
+    Push,
+    Gc,
+}
+
+impl LeaseKind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Push => "push",
+            Self::Gc => "gc",
+        }
+    }
+
+    /// The kind of the lease at `path`, if its name is one that rockrun gives to leases.
+    fn of(path: &Path) -> Option<Self> {
+        let (name, id) = path.filename()?.split_once('-')?;
+        if id.len() != 16 || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return None;
+        }
+        [Self::Push, Self::Gc].into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+impl Lease {
+    /// Keeps renewing a lease that has just been written, until the result is dropped.
+    fn keep(store: Arc<AmazonS3>, path: Path) -> Self {
+        let renewing = runtime().spawn(renew(store.clone(), path.clone()));
+        Self { store, path, renewing }
+    }
+}
+
+async fn renew(store: Arc<AmazonS3>, path: Path) {
+    loop {
+        tokio::time::sleep(RENEWAL).await;
+        // A lease outlasts one renewal that fails.
+        let _ = store.put(&path, Bytes::new().into()).await;
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
         self.renewing.abort();
@@ -39,24 +79,19 @@ impl Drop for Lease {
     }
 }
 
-fn is_lease_name(name: &str) -> bool {
-    match name.split_once('-') {
-        Some(("push" | "gc", id)) => id.len() == 16 && id.bytes().all(|byte| byte.is_ascii_hexdigit()),
-        _ => false,
-    }
-}
-
 impl S3 {
     /// `location` is `BUCKET[/PREFIX]`.
     pub fn new(location: &str, access: &Credentials) -> Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let settings =
-            access.aws.iter().filter_map(|(name, value)| Some((name.to_ascii_lowercase().parse().ok()?, value)));
         let is_plain = access.aws.iter().any(|(name, value)| name.contains("ENDPOINT") && value.starts_with("http://"));
         let build = |limit| {
-            let builder = AmazonS3Builder::new()
-                .with_client_options(ClientOptions::new().with_timeout(limit).with_allow_http(is_plain));
-            let builder = settings.clone().fold(builder, |builder, (key, value)| builder.with_config(key, value));
+            let options = ClientOptions::new().with_timeout(limit).with_allow_http(is_plain);
+            let mut builder = AmazonS3Builder::new().with_client_options(options);
+            for (name, value) in &access.aws {
+                if let Ok(key) = name.to_ascii_lowercase().parse() {
+                    builder = builder.with_config(key, value);
+                }
+            }
             // Callers try again themselves.
             let built = builder
                 .with_bucket_name(bucket)
@@ -76,10 +111,14 @@ impl S3 {
         format!("{}/{path}", self.prefix).into()
     }
 
-    /// `None` if there is no such item.
+    /// Waits for a request. Returns `None` if there is no such item.
     fn call<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
+        self.interpret(runtime().block_on(request))
+    }
+
+    fn interpret<T>(&self, answer: object_store::Result<T>) -> Result<Option<T>> {
         use object_store::Error::*;
-        match runtime().block_on(request) {
+        match answer {
             Ok(found) => Ok(Some(found)),
             Err(NotFound { .. }) => Ok(None),
             Err(why @ (PermissionDenied { .. } | Unauthenticated { .. })) => {
@@ -102,44 +141,38 @@ impl S3 {
         Ok(self.call(self.store.list(Some(&self.path(folder))).try_collect())?.unwrap_or_default())
     }
 
-    fn written(&self, path: &Path, bytes: Bytes) -> Result<()> {
-        self.call(self.uploads.put(path, bytes.into()))?
-            .map(drop)
-            .ok_or_else(|| Error::Refused(format!("{self}: there is no such bucket")))
+    fn write(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        match self.call(self.uploads.put(path, bytes.into()))? {
+            Some(_) => Ok(()),
+            None => Err(Error::Refused(format!("{self}: there is no such bucket"))),
+        }
     }
 
-    /// Takes a lease of one kind, once no live one of the `other` kind is left. A push steps back while it waits; a clean-up does not.
-    fn lease(&self, kind: &str, other: &str) -> Result<Box<dyn Any>> {
-        let path = self.path(format_args!("locks/{kind}-{:016x}", fastrand::u64(..)));
+    /// Takes a lease, and waits until no live one of the other kind is left.
+    fn lease(&self, kind: LeaseKind) -> Result<Box<dyn Any>> {
+        let path = self.path(format_args!("locks/{}-{:016x}", kind.name(), fastrand::u64(..)));
         let mut held = None;
         loop {
-            self.written(&path, Bytes::new())?;
-            let lease = held.take().unwrap_or_else(|| {
-                let (store, path) = (self.store.clone(), path.clone());
-                let renew = |store: Arc<AmazonS3>, path: Path| async move {
-                    loop {
-                        tokio::time::sleep(RENEWAL).await;
-                        let _ = store.put(&path, Bytes::new().into()).await;
-                    }
-                };
-                Lease { renewing: runtime().spawn(renew(store.clone(), path.clone())), store, path }
-            });
-            // Ages go by the bucket's own clock.
+            self.write(&path, Bytes::new())?;
+            let lease = held.take().unwrap_or_else(|| Lease::keep(self.store.clone(), path.clone()));
             let mut leases = self.under("locks")?;
-            leases.retain(|lease| lease.location.filename().is_some_and(is_lease_name));
+            leases.retain(|lease| LeaseKind::of(&lease.location).is_some());
+            // Ages go by the bucket's own clock.
             let now = leases.iter().map(|lease| lease.last_modified).max().unwrap_or_default();
-            let is_live = |lease: &ObjectMeta| lease.last_modified + 3 * RENEWAL > now;
-            if !leases
-                .iter()
-                .any(|lease| is_live(lease) && lease.location.filename().is_some_and(|name| name.starts_with(other)))
-            {
-                leases
-                    .iter()
-                    .filter(|lease| !is_live(lease))
-                    .for_each(|lease| drop(self.call(self.store.delete(&lease.location))));
+            let (live, lapsed): (Vec<_>, Vec<_>) =
+                leases.iter().partition(|lease| lease.last_modified + 3 * RENEWAL > now);
+            if live.iter().all(|lease| LeaseKind::of(&lease.location) == Some(kind)) {
+                for lapsed in lapsed {
+                    // A lapsed lease that cannot be deleted holds nobody up.
+                    let _ = self.call(self.store.delete(&lapsed.location));
+                }
                 return Ok(Box::new(lease));
             }
-            held = (kind == "gc").then_some(lease);
+            // A push gives up its lease while it waits, or it and a clean-up would wait for each other.
+            match kind {
+                LeaseKind::Push => drop(lease),
+                LeaseKind::Gc => held = Some(lease),
+            }
             std::thread::sleep(Duration::from_millis(500));
         }
     }
@@ -168,20 +201,24 @@ impl Remote for S3 {
     }
 
     fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
-        self.written(&self.path(key), bytes)
+        self.write(&self.path(key), bytes)
     }
 
     fn append(&self, key: &Key, line: &str) -> Result<()> {
         for attempt in 1..200 {
-            let (old, mode) = self
-                .read(key)?
-                .map_or((Bytes::new(), PutMode::Create), |(old, version)| (old, PutMode::Update(version)));
+            let (old, mode) = match self.read(key)? {
+                Some((old, version)) => (old, PutMode::Update(version)),
+                None => (Bytes::new(), PutMode::Create),
+            };
             let new = [&old, line.as_bytes(), b"\n"].concat();
             match runtime().block_on(self.store.put_opts(&self.path(key), new.into(), mode.into())) {
                 Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
                     std::thread::sleep(Duration::from_millis(fastrand::u64(..10 * attempt.min(50))));
                 }
-                other => return self.call(async { other }).map(drop),
+                other => {
+                    self.interpret(other)?;
+                    return Ok(());
+                }
             }
         }
         Err(Error::Unavailable(format!("{key} in {self} keeps changing")))
@@ -196,14 +233,15 @@ impl Remote for S3 {
     }
 
     fn delete(&self, key: &Key) -> Result<()> {
-        self.call(self.store.delete(&self.path(key))).map(drop)
+        self.call(self.store.delete(&self.path(key)))?;
+        Ok(())
     }
 
     fn hold(&self) -> Result<Box<dyn Any>> {
-        self.lease("push", "gc")
+        self.lease(LeaseKind::Push)
     }
 
     fn hold_alone(&self) -> Result<Box<dyn Any>> {
-        self.lease("gc", "push")
+        self.lease(LeaseKind::Gc)
     }
 }

@@ -23,7 +23,7 @@ fn presented<B>(request: &Request<B>) -> Option<Vec<u8>> {
     if scheme.eq_ignore_ascii_case(b"basic") {
         return Some(BASE64_STANDARD.decode(value).ok()?.split_once_str(":")?.1.to_vec());
     }
-    scheme.eq_ignore_ascii_case(b"bearer").then(|| value.to_vec())
+    if scheme.eq_ignore_ascii_case(b"bearer") { Some(value.to_vec()) } else { None }
 }
 
 /// False when a proxy, or a web page whose name has been pointed at loopback, made the request.
@@ -43,30 +43,25 @@ impl Rules {
             token.as_ref().is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
         };
         let Credentials { token, read_token, .. } = &self.access;
-        let refuse = |status, why: &str| Err(Refusal(status, why.to_owned()));
-        let unauthorised = |if_absent| {
-            let is_wrong = presented.is_some() && !holds(read_token);
-            refuse(
-                StatusCode::UNAUTHORIZED,
-                if is_wrong {
-                    "this server does not know that token; check ROCKRUN_TOKEN and ROCKRUN_READ_TOKEN"
-                } else {
-                    if_absent
-                },
-            )
-        };
         if holds(token) {
-            Ok(())
-        } else if request.method().is_safe() {
-            let local = self.loopback && read_token.is_none() && addressed_locally(request);
-            if self.public || local || holds(read_token) {
+            return Ok(());
+        }
+        let advice = if request.method().is_safe() {
+            let is_local = self.loopback && read_token.is_none() && addressed_locally(request);
+            if self.public || is_local || holds(read_token) {
                 return Ok(());
             }
-            unauthorised("reading needs a token; set ROCKRUN_READ_TOKEN")
+            "reading needs a token; set ROCKRUN_READ_TOKEN"
         } else if token.is_none() {
-            refuse(StatusCode::FORBIDDEN, "this server takes no writes; start it with ROCKRUN_TOKEN set")
+            let why = "this server takes no writes; start it with ROCKRUN_TOKEN set";
+            return Err(Refusal(StatusCode::FORBIDDEN, why.into()));
         } else {
-            unauthorised("writing needs the server's token; set ROCKRUN_TOKEN")
+            "writing needs the server's token; set ROCKRUN_TOKEN"
+        };
+        if presented.is_some() && !holds(read_token) {
+            let why = "this server does not know that token; check ROCKRUN_TOKEN and ROCKRUN_READ_TOKEN";
+            return Err(Refusal(StatusCode::UNAUTHORIZED, why.into()));
         }
+        Err(Refusal(StatusCode::UNAUTHORIZED, advice.into()))
     }
 }

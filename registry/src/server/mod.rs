@@ -72,6 +72,19 @@ type Response = hyper::Response<BoxBody<Bytes, Error>>;
 /// A request that is answered with an error.
 struct Refusal(StatusCode, String);
 
+impl Refusal {
+    fn into_response(self) -> Response {
+        let Self(status, why) = self;
+        let mut response = respond("text/plain; charset=utf-8", why + "\n");
+        *response.status_mut() = status;
+        if status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static("Basic realm=\"rockrun\"");
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+        }
+        response
+    }
+}
+
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let status = match &error {
@@ -102,52 +115,46 @@ impl Server {
     pub fn run(self, listener: TcpListener) -> Result<Infallible> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(64).build();
         let shared = Arc::new(Shared { server: self, upload_room: Semaphore::new(write::UPLOAD_ROOM) });
-        runtime.doing(|| "start the server")?.block_on(async {
-            let listener = listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener));
-            let (listener, room) = (listener.doing(|| "listen")?, Arc::new(Semaphore::new(CONNECTIONS)));
-            loop {
-                let place = room.clone().acquire_owned().await;
-                let Ok((stream, _)) = listener.accept().await else {
-                    // Out of descriptors, most likely, until some connection ends.
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                    continue;
-                };
-                let shared = shared.clone();
-                tokio::spawn(async move {
-                    let _ = stream.set_nodelay(true);
-                    match shared.server.tls.clone() {
-                        Some(tls) => {
-                            if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, tls.0.accept(stream)).await {
-                                shared.converse(stream).await;
-                            }
-                        }
-                        None => shared.converse(stream).await,
-                    }
-                    drop(place);
-                });
-            }
-        })
+        runtime.doing(|| "start the server")?.block_on(shared.listen(listener))
     }
 }
 
 impl Shared {
-    async fn converse(self: Arc<Self>, stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin) {
+    async fn listen(self: Arc<Self>, listener: TcpListener) -> Result<Infallible> {
+        listener.set_nonblocking(true).doing(|| "listen")?;
+        let listener = tokio::net::TcpListener::from_std(listener).doing(|| "listen")?;
+        let connections = Arc::new(Semaphore::new(CONNECTIONS));
+        loop {
+            let permit = connections.clone().acquire_owned().await;
+            let Ok((stream, _)) = listener.accept().await else {
+                // The process is most likely out of descriptors, until some connection ends.
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            let shared = self.clone();
+            tokio::spawn(async move {
+                let _held_until_closed = permit;
+                shared.serve_connection(stream).await;
+            });
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, stream: tokio::net::TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let Some(Tls(acceptor)) = self.server.tls.clone() else { return self.serve_http(stream).await };
+        if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await {
+            self.serve_http(stream).await;
+        }
+    }
+
+    async fn serve_http(self: Arc<Self>, stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin) {
         let service = service_fn(|request| async { Ok::<_, Infallible>(self.clone().answer(request).await) });
         // A connection that breaks is the client's to retry.
         let _ = http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await;
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response {
-        let mut response = self.route(request).await.unwrap_or_else(|Refusal(status, why)| {
-            let mut response = respond("text/plain; charset=utf-8", why + "\n");
-            *response.status_mut() = status;
-            if status == StatusCode::UNAUTHORIZED {
-                response
-                    .headers_mut()
-                    .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"rockrun\""));
-            }
-            response
-        });
+        let mut response = self.route(request).await.unwrap_or_else(Refusal::into_response);
         response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
         response
     }

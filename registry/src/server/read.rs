@@ -2,8 +2,9 @@
 
 use std::{fmt::Write, ops::Range, sync::Arc, time::UNIX_EPOCH};
 
+use bytes::Bytes;
 use futures_util::stream;
-use http_body_util::{BodyExt, StreamBody};
+use http_body_util::{BodyExt, StreamBody, combinators::BoxBody};
 use hyper::{
     Method, Request, StatusCode,
     body::{Frame, Incoming},
@@ -27,14 +28,13 @@ fn requested(request: &Request<Incoming>, size: u64) -> Option<Range<u64>> {
 impl Shared {
     pub(super) async fn item(self: Arc<Self>, key: Key, request: &Request<Incoming>) -> Result<Response, Refusal> {
         let wanted = key.clone();
-        if request.method() == Method::GET && !matches!(key.area(), Area::Packs | Area::Objects) {
-            // These can be replaced, so each is read in one piece.
-            return Ok(respond(
-                BINARY,
-                self.blocking(move |server| server.registry.get(&wanted)).await?.ok_or_else(not_found)?,
-            ));
+        let is_get = request.method() == Method::GET;
+        if is_get && !matches!(key.area(), Area::Packs | Area::Objects) {
+            // Other items can be replaced at any time, so each is read in one piece.
+            let bytes = self.blocking(move |server| server.registry.get(&wanted)).await?;
+            return Ok(respond(BINARY, bytes.ok_or_else(not_found)?));
         }
-        let mapped = self.server.registry.map(&key).filter(|_| request.method() == Method::GET);
+        let mapped = if is_get { self.server.registry.map(&key) } else { None };
         let size = match &mapped {
             Some(bytes) => bytes.len() as u64,
             None => self.blocking(move |server| server.registry.size(&wanted)).await?.ok_or_else(not_found)?,
@@ -56,20 +56,28 @@ impl Shared {
         response.headers_mut().insert(header::ACCEPT_RANGES, HeaderValue::from_static("bytes"));
         if let Some(bytes) = mapped {
             *response.body_mut() = respond(BINARY, bytes.slice(range.start as usize..range.end as usize)).into_body();
-        } else if request.method() == Method::GET {
-            // One piece at a time, as the client takes them, which bounds the memory of each.
-            let pieces = stream::try_unfold((self, key, range), move |(shared, key, range)| async move {
+        } else if is_get {
+            *response.body_mut() = self.stream_item(key, range);
+        }
+        Ok(response)
+    }
+
+    /// Reads one piece at a time, as the client takes them, which bounds the memory of a download.
+    fn stream_item(self: Arc<Self>, key: Key, range: Range<u64>) -> BoxBody<Bytes, Error> {
+        let pieces = stream::try_unfold(range, move |range| {
+            let shared = self.clone();
+            let key = key.clone();
+            async move {
                 if range.is_empty() {
                     return Ok(None);
                 }
-                let (wanted, piece) = (key.clone(), range.start..range.end.min(range.start + PIECE));
+                let piece = range.start..range.end.min(range.start + PIECE);
                 let rest = piece.end..range.end;
-                let bytes = shared.blocking(move |server| server.registry.get_range(&wanted, piece)).await?;
-                Ok::<_, Error>(Some((Frame::data(bytes), (shared, key, rest))))
-            });
-            *response.body_mut() = StreamBody::new(pieces).boxed();
-        }
-        Ok(response)
+                let bytes = shared.blocking(move |server| server.registry.get_range(&key, piece)).await?;
+                Ok(Some((Frame::data(bytes), rest)))
+            }
+        });
+        StreamBody::new(pieces).boxed()
     }
 
     pub(super) async fn list(self: Arc<Self>, area: Area, prefix: String) -> Result<Response, Refusal> {

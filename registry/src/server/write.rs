@@ -11,8 +11,12 @@ use hyper::{
 
 use super::{Refusal, Response, Shared, respond};
 use crate::{
-    Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree, codec::MAX_BYTES, pack::MAX_PACK, remote::Remote,
-    stored::Index, verify::verify_frames,
+    Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree,
+    codec::MAX_BYTES,
+    pack::MAX_PACK,
+    remote::Remote,
+    stored::{Deltas, Index},
+    verify::verify_frames,
 };
 
 /// Bytes of uploads in memory at once; further uploads wait.
@@ -58,12 +62,7 @@ fn stored_tree(registry: &dyn Remote, digest: Digest) -> Result<Tree> {
 fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
     let _not_collected = registry.hold()?;
     if key.area().is_log() {
-        let invalid = || Error::Invalid(format!("that is not a line of {key}"));
-        let line = str::from_utf8(&bytes).ok().filter(|line| !line.contains(char::is_control)).ok_or_else(invalid)?;
-        let subject =
-            if key.area() == Area::Signatures { key.digest() } else { TagEntry::parse(line).map(|entry| entry.digest) };
-        require(registry, subject.ok_or_else(invalid)?)?;
-        return registry.append(key, line);
+        return accept_line(registry, key, &bytes);
     }
     let digest = key.digest().expect("only logs have other names");
     match key.area() {
@@ -71,21 +70,40 @@ fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
             return Err(Error::corrupt(key, "its bytes do not match its hash"));
         }
         Area::Objects => {
-            Object::verify(digest, bytes.clone())?.links().iter().try_for_each(|link| require(registry, *link))?
+            for &link in Object::verify(digest, bytes.clone())?.links() {
+                require(registry, link)?;
+            }
         }
         Area::Indexes => {
             let tree = stored_tree(registry, digest)?;
             verify_frames(registry, &tree, &Index::decode_for(&bytes, digest, &tree)?, &Silent)?;
         }
         Area::Deltas => {
-            let packs =
-                crate::stored::Deltas::decode(&bytes, digest)?.packs.into_iter().map(|pack| Area::Packs.key(pack));
+            let deltas = Deltas::decode(&bytes, digest)?;
             require(registry, digest)?;
-            packs.into_iter().try_for_each(|pack| {
-                registry.has(&pack)?.then_some(()).ok_or_else(|| Error::missing(pack, "this registry"))
-            })?;
+            for pack in deltas.packs {
+                let pack = Area::Packs.key(pack);
+                if !registry.has(&pack)? {
+                    return Err(Error::missing(pack, "this registry"));
+                }
+            }
         }
         _ => {}
     }
     registry.put(key, bytes)
+}
+
+/// Appends a line to a log, if the object that it is about is here.
+fn accept_line(registry: &dyn Remote, key: &Key, bytes: &[u8]) -> Result<()> {
+    let invalid = || Error::Invalid(format!("that is not a line of {key}"));
+    let line = str::from_utf8(bytes).map_err(|_| invalid())?;
+    if line.contains(char::is_control) {
+        return Err(invalid());
+    }
+    let subject = match key.area() {
+        Area::Signatures => key.digest(),
+        _ => TagEntry::parse(line).map(|entry| entry.digest),
+    };
+    require(registry, subject.ok_or_else(invalid)?)?;
+    registry.append(key, line)
 }

@@ -5,7 +5,7 @@
 
 mod image;
 
-use std::{fmt, ops::Range, sync::Mutex, time::UNIX_EPOCH};
+use std::{collections::BTreeSet, fmt, ops::Range, sync::Mutex, time::UNIX_EPOCH};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -28,7 +28,7 @@ const EMPTY: &str = "application/vnd.oci.empty.v1+json";
 
 pub struct Oci {
     client: Client,
-    /// With the patience that an upload needs.
+    /// A client with the longer timeout that an upload needs.
     uploads: Client,
     repository: Reference,
     auth: RegistryAuth,
@@ -75,10 +75,10 @@ impl Oci {
             };
             Client::try_from(config).map_err(|why| Error::Refused(format!("cannot set up HTTP: {why}")))
         };
-        let auth = access
-            .login
-            .and_then(|login| login(&host))
-            .map_or(RegistryAuth::Anonymous, |(user, password)| RegistryAuth::Basic(user, password));
+        let auth = match access.login.and_then(|login| login(&host)) {
+            Some((user, password)) => RegistryAuth::Basic(user, password),
+            None => RegistryAuth::Anonymous,
+        };
         let oci = Self { client: client(STALL)?, uploads: client(UPLOAD)?, repository, auth, packs: Mutex::default() };
         runtime().block_on(oci.client.store_auth_if_needed(&host, &oci.auth));
         Ok(oci)
@@ -88,7 +88,7 @@ impl Oci {
         Reference::with_tag(self.repository.registry().into(), self.repository.repository().into(), tag.into())
     }
 
-    /// `None` if there is no such thing.
+    /// Waits for a request. Returns `None` if there is no such thing.
     fn call<T>(&self, request: impl Future<Output = Result<T, OciDistributionError>>) -> Result<Option<T>> {
         use OciDistributionError::*;
         let is_absent = |code: &OciErrorCode| {
@@ -122,13 +122,13 @@ impl Oci {
         if let Some(known) = self.packs.lock().unwrap().get(tag) {
             return Ok(Some(known.clone()));
         }
-        let blob = self
-            .call(self.client.pull_image_manifest(&self.tagged(tag), &self.auth))?
-            .and_then(|(mut manifest, _)| manifest.layers.pop());
-        self.packs
-            .lock()
-            .unwrap()
-            .extend(blob.clone().filter(|_| tag.starts_with("packs-")).map(|blob| (tag.to_owned(), blob)));
+        let found = self.call(self.client.pull_image_manifest(&self.tagged(tag), &self.auth))?;
+        let blob = found.and_then(|(mut manifest, _)| manifest.layers.pop());
+        if let Some(blob) = &blob
+            && tag.starts_with("packs-")
+        {
+            self.packs.lock().unwrap().insert(tag.to_owned(), blob.clone());
+        }
         Ok(blob)
     }
 
@@ -164,7 +164,9 @@ impl Oci {
     }
 
     fn write(&self, tag: &str, bytes: Bytes) -> Result<()> {
-        let (config, layer, target) = (describe(EMPTY, b"{}"), describe(ITEM, &bytes), self.tagged(tag));
+        let config = describe(EMPTY, b"{}");
+        let layer = describe(ITEM, &bytes);
+        let target = self.tagged(tag);
         let written = self.call(async {
             self.uploads.auth(&target, &self.auth, RegistryOperation::Push).await?;
             for (blob, bytes) in [(&config, Bytes::from_static(b"{}")), (&layer, bytes)] {
@@ -172,22 +174,26 @@ impl Oci {
                     self.uploads.push_blob(&target, bytes, &blob.digest).await?;
                 }
             }
-            let (media_type, artifact_type) = (Some(OCI_IMAGE_MEDIA_TYPE.into()), Some(ITEM.into()));
-            self.uploads
-                .push_manifest(
-                    &target,
-                    &OciImageManifest { media_type, artifact_type, config, layers: vec![layer], ..Default::default() }
-                        .into(),
-                )
-                .await
+            let manifest = OciImageManifest {
+                media_type: Some(OCI_IMAGE_MEDIA_TYPE.into()),
+                artifact_type: Some(ITEM.into()),
+                config,
+                layers: vec![layer],
+                ..Default::default()
+            };
+            self.uploads.push_manifest(&target, &manifest.into()).await
         })?;
         self.packs.lock().unwrap().remove(tag);
-        written.map(drop).ok_or_else(|| Error::Unavailable(format!("{self} lost an upload")))
+        match written {
+            Some(_) => Ok(()),
+            None => Err(Error::Unavailable(format!("{self} lost an upload"))),
+        }
     }
 
     /// The repository's tags that start with `prefix`, in order.
     fn tags(&self, prefix: &str) -> Result<Vec<String>> {
-        let (mut all, mut last) = (std::collections::BTreeSet::new(), None);
+        let mut all = BTreeSet::new();
+        let mut last = None;
         while let Some(page) =
             self.call(self.client.list_tags(&self.repository, &self.auth, Some(1000), last.as_deref()))?
         {
@@ -223,15 +229,13 @@ impl Remote for Oci {
             }
             log.push(b'\n');
         }
-        Ok((!log.is_empty()).then(|| log.into()))
+        if log.is_empty() { Ok(None) } else { Ok(Some(log.into())) }
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
-        self.blob(&tag_of(key))?
-            .map(|blob| self.read(&blob, range))
-            .transpose()?
-            .flatten()
-            .ok_or_else(|| Error::missing(key, self))
+        let missing = || Error::missing(key, self);
+        let blob = self.blob(&tag_of(key))?.ok_or_else(missing)?;
+        self.read(&blob, range)?.ok_or_else(missing)
     }
 
     fn size(&self, key: &Key) -> Result<Option<u64>> {
@@ -243,11 +247,15 @@ impl Remote for Oci {
     }
 
     fn append(&self, key: &Key, line: &str) -> Result<()> {
-        let (prefix, bytes) = (log_prefix(key), Bytes::copy_from_slice(line.as_bytes()));
-        let name = TagEntry::parse(line)
-            .map_or_else(|| Digest::of(&bytes).to_string(), |entry| format!("{}-{}", entry.digest, entry.time));
-        self.write(&format!("{prefix}{:08}-{name}", self.tags(&prefix)?.len()), bytes.clone())?;
-        // This one only lets the log be listed.
+        let prefix = log_prefix(key);
+        let bytes = Bytes::copy_from_slice(line.as_bytes());
+        let name = match TagEntry::parse(line) {
+            Some(entry) => format!("{}-{}", entry.digest, entry.time),
+            None => Digest::of(&bytes).to_string(),
+        };
+        let position = self.tags(&prefix)?.len();
+        self.write(&format!("{prefix}{position:08}-{name}"), bytes.clone())?;
+        // The item under the log's own key is never read. It makes the log show in listings.
         self.put(key, bytes)
     }
 
