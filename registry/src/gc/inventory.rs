@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Mutex};
 use foldhash::{HashMap, HashSet};
 
 use crate::{
-    Area, Digest, Error, Key, Result, Stored, Tree,
+    Area, Digest, Error, Key, Result, Stored, TagEntry, Tree,
     codec::Format,
     parallel::in_parallel,
     remote::{Item, Remote},
@@ -28,13 +28,21 @@ pub struct Freed {
     pub only_copies: usize,
 }
 
+/// What a clean-up is about to remove.
+pub(super) struct Garbage<'a> {
+    /// The items, in their order of removal.
+    keys: Vec<&'a Key>,
+    pub freed: Freed,
+}
+
 /// What a clean-up knows of an object.
-pub(super) struct Known {
+pub(super) struct ObjectInfo {
     pub is_tree: bool,
     pub links: Vec<Digest>,
 }
 
-/// The order of removal. What refers to something goes before it, so a clean-up that is cut short leaves nothing incomplete.
+/// The order of removal. What refers to something goes before it, so a clean-up that is cut short
+/// leaves nothing incomplete.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum RemovalStep {
     Logs,
@@ -48,25 +56,25 @@ enum RemovalStep {
 pub(super) struct Inventory<'a> {
     registry: &'a dyn Remote,
     pub items: HashMap<Key, Item>,
-    pub objects: HashMap<Digest, Known>,
+    pub objects: HashMap<Digest, ObjectInfo>,
 }
 
 /// `None` for a file of the local store that is damaged, or is not rockrun's. In a published
 /// registry such a file stops the clean-up, since what it needs is unknown.
-fn read_object(registry: &dyn Remote, digest: Digest) -> Result<Option<Known>> {
+fn read_object(registry: &dyn Remote, digest: Digest) -> Result<Option<ObjectInfo>> {
     let key = Area::Objects.key(digest);
     let start = registry.get_range(&key, 0..16)?;
     match Format::of(&start) {
         // A tree links to nothing, so need not be read.
         Some(Tree::FORMAT) => {
-            return Ok(Some(Known { is_tree: true, links: Vec::new() }));
+            return Ok(Some(ObjectInfo { is_tree: true, links: Vec::new() }));
         }
         None if registry.as_folder().is_some_and(|folder| folder.is_local()) && start.iter().any(|&byte| byte != 0) => {
             return Ok(None);
         }
         _ => {}
     }
-    Ok(registry.object(digest)?.map(|object| Known { is_tree: false, links: object.links().to_vec() }))
+    Ok(registry.object(digest)?.map(|object| ObjectInfo { is_tree: false, links: object.links().to_vec() }))
 }
 
 impl<'a> Inventory<'a> {
@@ -78,8 +86,8 @@ impl<'a> Inventory<'a> {
         let digests = items.keys().filter(|key| key.area() == Area::Objects).filter_map(Key::digest).collect();
         let objects = Mutex::new(HashMap::default());
         in_parallel(digests, READERS, |digest| {
-            if let Some(known) = read_object(registry, digest)? {
-                objects.lock().unwrap().insert(digest, known);
+            if let Some(info) = read_object(registry, digest)? {
+                objects.lock().unwrap().insert(digest, info);
             }
             Ok(())
         })?;
@@ -92,7 +100,7 @@ impl<'a> Inventory<'a> {
 
     /// Bundles and runs, the most recently written first. They are the objects that have links.
     pub fn roots(&self) -> Vec<Digest> {
-        let with_links = self.objects.iter().filter(|(_, known)| !known.links.is_empty());
+        let with_links = self.objects.iter().filter(|(_, info)| !info.links.is_empty());
         let mut roots: Vec<Digest> = with_links.map(|(digest, _)| *digest).collect();
         roots.sort_by_key(|root| Reverse((self.items[&Area::Objects.key(*root)].modified, *root)));
         roots
@@ -103,10 +111,10 @@ impl<'a> Inventory<'a> {
         let mut reached = HashSet::default();
         let mut next = vec![root];
         while let Some(digest) = next.pop() {
-            if let Some(known) = self.objects.get(&digest)
+            if let Some(info) = self.objects.get(&digest)
                 && reached.insert(digest)
             {
-                next.extend(&known.links);
+                next.extend(&info.links);
             }
         }
         reached
@@ -160,7 +168,7 @@ impl<'a> Inventory<'a> {
                 self.registry.get_range(key, 0..16).map(|start| Format::of(&start).is_some())
             }
             (Area::Runs, _) => {
-                self.registry.get(key).map(|log| log.is_some_and(|log| crate::TagEntry::parse_log(key, &log).is_ok()))
+                self.registry.get(key).map(|log| log.is_some_and(|log| TagEntry::parse_log(key, &log).is_ok()))
             }
             _ => Ok(false),
         };
@@ -179,13 +187,13 @@ impl<'a> Inventory<'a> {
         Ok(!members.is_empty() && members.iter().all(|entry| !kept.contains(&Area::Objects.key(entry.digest))))
     }
 
-    /// The items that are not kept and that rockrun wrote, in the order in which they are to go. Tags always stay.
-    fn doomed(&self, kept: &HashSet<Key>) -> Result<Vec<&Key>> {
+    /// The items that are not kept and that rockrun wrote, in their order of removal. Tags always stay.
+    fn removable(&self, kept: &HashSet<Key>) -> Result<Vec<&Key>> {
         let mut accounted_for = kept.clone();
         for &digest in self.objects.keys() {
             accounted_for.extend(self.needs(digest, &accounted_for)?);
         }
-        let mut doomed = Vec::new();
+        let mut removable = Vec::new();
         for key in self.items.keys().filter(|key| !kept.contains(key)) {
             let goes = match key.area() {
                 Area::Tags => false,
@@ -193,11 +201,11 @@ impl<'a> Inventory<'a> {
                 _ => accounted_for.contains(key) || self.is_rockruns(key)?,
             };
             if goes {
-                doomed.push(key);
+                removable.push(key);
             }
         }
-        doomed.sort_by_cached_key(|key| self.removal_step(key));
-        Ok(doomed)
+        removable.sort_by_cached_key(|key| self.removal_step(key));
+        Ok(removable)
     }
 
     fn removal_step(&self, key: &Key) -> RemovalStep {
@@ -210,17 +218,20 @@ impl<'a> Inventory<'a> {
         }
     }
 
-    /// Removes what is not kept.
-    pub fn sweep(&self, kept: &HashSet<Key>, dry_run: bool) -> Result<Freed> {
-        let doomed = self.doomed(kept)?;
-        if !dry_run {
-            for key in &doomed {
-                self.registry.delete(key)?;
-            }
-        }
-        let bytes = self.size(doomed);
+    /// Finds what is not kept. Nothing is removed until [`sweep`](Self::sweep).
+    pub fn garbage(&self, kept: &HashSet<Key>) -> Result<Garbage<'_>> {
+        let keys = self.removable(kept)?;
+        let bytes = self.size(keys.iter().copied());
         let mut roots = self.roots();
         roots.retain(|root| !kept.contains(&Area::Objects.key(*root)));
-        Ok(Freed { roots, bytes, left: self.size(self.items.keys()) - bytes, only_copies: 0 })
+        let left = self.size(self.items.keys()) - bytes;
+        Ok(Garbage { keys, freed: Freed { roots, bytes, left, only_copies: 0 } })
+    }
+
+    pub fn sweep(&self, garbage: &Garbage) -> Result<()> {
+        for key in &garbage.keys {
+            self.registry.delete(key)?;
+        }
+        Ok(())
     }
 }

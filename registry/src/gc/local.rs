@@ -13,14 +13,22 @@ use crate::{
 /// A draft that is this old belongs to a writer that has died.
 const DRAFT_AGE: Duration = Duration::from_secs(600);
 
-/// The cache's files by their content, each with its size. Partial files are among them.
-type CachedFiles = HashMap<Digest, Vec<(PathBuf, u64)>>;
+/// The cache's files by their content. Partial files are among them.
+type CachedFiles = HashMap<Digest, Vec<CachedFile>>;
+
+struct CachedFile {
+    path: PathBuf,
+    size: u64,
+}
 
 /// Cached files that can be made again go first. A bundle or run itself goes only if the
-/// fetcher's registry has all of it, or with `even_only_copies`; and never while a tag or a process needs it.
+/// fetcher's registry has all of it, or with `even_only_copies`. It never goes while a tag or a
+/// process needs it.
 pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, dry_run: bool) -> Result<Freed> {
     let store = fetcher.store;
-    let _nobody_writes = (store.registry().hold_alone()?, store.lock("fetch")?, store.lock("cache")?);
+    let _no_writer = store.registry().hold_alone()?;
+    let _no_transfer = store.lock("fetch")?;
+    let _no_checkout = store.lock("cache")?;
     let inventory = Inventory::take(store.registry())?;
     let cached = cached_files(store)?;
     let mut kept = Kept::new(store, &inventory, &cached);
@@ -36,17 +44,19 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
     let only_copies = if even_only_copies { 0 } else { kept.add_only_copies(&mut OtherCopies::new(fetcher))? };
     kept.fill_up_to(max_size)?;
 
-    let mut freed = Freed { only_copies, ..inventory.sweep(&kept.items, dry_run)? };
+    let garbage = inventory.garbage(&kept.items)?;
+    if !dry_run {
+        inventory.sweep(&garbage)?;
+        shrink_cache(store, &kept)?;
+        store.registry().clear_drafts(DRAFT_AGE);
+    }
+    let mut freed = Freed { only_copies, ..garbage.freed };
     for (digest, copies) in &cached {
         if kept.files.contains(digest) {
             freed.left += size_of_copies(copies);
         } else {
             freed.bytes += size_of_copies(copies);
         }
-    }
-    if !dry_run {
-        shrink_cache(store, &kept)?;
-        store.registry().clear_drafts(DRAFT_AGE);
     }
     Ok(freed)
 }
@@ -62,14 +72,14 @@ fn cached_files(store: &Store) -> Result<CachedFiles> {
         if let Some(digest) = entry.file_name().to_str().and_then(Slot::content_of)
             && let Ok(metadata) = entry.metadata()
         {
-            files.entry(digest).or_default().push((entry.path(), metadata.len()));
+            files.entry(digest).or_default().push(CachedFile { path: entry.path(), size: metadata.len() });
         }
     }
     Ok(files)
 }
 
-fn size_of_copies(copies: &[(PathBuf, u64)]) -> u64 {
-    copies.iter().map(|(_, size)| size).sum()
+fn size_of_copies(copies: &[CachedFile]) -> u64 {
+    copies.iter().map(|copy| copy.size).sum()
 }
 
 /// What live processes are using.
@@ -95,7 +105,7 @@ fn tagged(store: &Store, inventory: &Inventory) -> Result<Vec<Digest>> {
     Ok(roots)
 }
 
-/// `None` if it is absent or damaged.
+/// Returns `None` if the tree is absent or damaged.
 fn local_tree(store: &Store, digest: Digest) -> Option<Tree> {
     (store.registry() as &dyn Remote).object(digest).ok()??.decode().ok()
 }
@@ -109,27 +119,23 @@ struct OtherCopies<'a> {
 
 impl<'a> OtherCopies<'a> {
     fn new(fetcher: &Fetcher<'a>) -> Self {
-        let is_the_store =
-            |remote: &dyn Remote| remote.as_folder().is_some_and(|folder| folder.is_same_as(fetcher.store.registry()));
-        Self {
-            store: fetcher.store,
-            registry: fetcher.remote.filter(|remote| !is_the_store(*remote)),
-            answers: HashMap::default(),
+        let mut registry = fetcher.remote;
+        // The store itself is no other copy, even if it is given as the registry.
+        if let Some(folder) = registry.and_then(Remote::as_folder)
+            && folder.is_same_as(fetcher.store.registry())
+        {
+            registry = None;
         }
+        Self { store: fetcher.store, registry, answers: HashMap::default() }
     }
 
-    fn has(&mut self, digest: Digest, is_tree: bool) -> Result<bool> {
+    fn has(&mut self, digest: Digest, inventory: &Inventory) -> Result<bool> {
         let Some(registry) = self.registry else { return Ok(false) };
         if let Some(&answer) = self.answers.get(&digest) {
             return Ok(answer);
         }
-        let answer = if is_tree {
-            match local_tree(self.store, digest) {
-                Some(tree) => {
-                    registry.has(&Area::Objects.key(digest))? && complete_index(registry, digest, &tree)?.is_some()
-                }
-                None => true,
-            }
+        let answer = if inventory.objects[&digest].is_tree {
+            self.has_tree(registry, digest)?
         } else {
             match registry.object(digest) {
                 Err(Error::Corrupt { .. }) => false,
@@ -140,9 +146,15 @@ impl<'a> OtherCopies<'a> {
         Ok(answer)
     }
 
+    fn has_tree(&self, registry: &dyn Remote, digest: Digest) -> Result<bool> {
+        // A tree that is damaged here is not a copy worth keeping.
+        let Some(tree) = local_tree(self.store, digest) else { return Ok(true) };
+        Ok(registry.has(&Area::Objects.key(digest))? && complete_index(registry, digest, &tree)?.is_some())
+    }
+
     fn has_all_of(&mut self, root: Digest, inventory: &Inventory) -> Result<bool> {
         for digest in inventory.reach(root) {
-            if !self.has(digest, inventory.objects[&digest].is_tree)? {
+            if !self.has(digest, inventory)? {
                 return Ok(false);
             }
         }
@@ -187,7 +199,7 @@ impl<'a> Kept<'a> {
         Ok(true)
     }
 
-    /// The same, for the cached files of `trees`.
+    /// Keeps the cached files of `trees`, unless all that is kept would then exceed `max_size`.
     fn add_files(&mut self, trees: Vec<Digest>, max_size: u64) -> bool {
         let mut more = HashSet::default();
         for &digest in trees.iter().filter(|digest| !self.trees.contains(*digest)) {
@@ -234,7 +246,7 @@ impl<'a> Kept<'a> {
             count += 1;
             self.add_objects(root, u64::MAX)?;
             for tree in self.inventory.trees_of(root) {
-                if examined.insert(tree) && !others.has(tree, true)? {
+                if examined.insert(tree) && !others.has(tree, self.inventory)? {
                     self.add_files(self.without_packs(tree)?, u64::MAX);
                 }
             }
@@ -242,7 +254,8 @@ impl<'a> Kept<'a> {
         Ok(count)
     }
 
-    /// Keeps what was used most recently, while it fits: objects and packs for longest, and cached files while they fit too.
+    /// Keeps bundles and runs, the most recently used first, until one does not fit. Their cached
+    /// files are kept too, until those of one do not fit.
     fn fill_up_to(&mut self, max_size: u64) -> Result<()> {
         let mut has_room_for_files = true;
         for root in self.inventory.roots() {
@@ -260,13 +273,16 @@ fn shrink_cache(store: &Store, kept: &Kept) -> Result<()> {
     cache.relinking_any(|| remove_checkouts(store, &kept.trees))?;
     for (digest, copies) in kept.cached {
         if !kept.files.contains(digest) {
-            copies.iter().try_for_each(|(path, _)| fs::remove_file(path)).doing(|| cache.writing())?;
+            for copy in copies {
+                fs::remove_file(&copy.path).doing(|| cache.writing())?;
+            }
         }
     }
     cache.save(|slot: &Slot| kept.files.contains(&slot.digest))
 }
 
-/// Removes the checkouts that are made of any tree but these. A checkout is known by the list of layers beside it.
+/// Removes the checkouts that are made of any tree but these. A checkout is known by the list of
+/// layers beside it.
 fn remove_checkouts(store: &Store, kept_trees: &HashSet<Digest>) -> Result<()> {
     for entry in entries(store, "trees")? {
         let list = entry.path();

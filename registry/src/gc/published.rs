@@ -30,11 +30,12 @@ pub fn collect_registry(registry: &dyn Remote, retention: Retention, dry_run: bo
         kept.extend(inventory.needs(root, &kept)?);
     }
     kept.extend(in_flight.into_iter().filter(|key| key.area() == Area::Packs));
-    let freed = inventory.sweep(&kept, dry_run)?;
+    let garbage = inventory.garbage(&kept)?;
     if !dry_run {
+        inventory.sweep(&garbage)?;
         registry.clear_drafts(GRACE);
     }
-    Ok(freed)
+    Ok(garbage.freed)
 }
 
 fn is_younger(time: SystemTime, age: Option<Duration>) -> bool {
@@ -74,7 +75,8 @@ fn retained_roots(registry: &dyn Remote, inventory: &Inventory, retention: Reten
     Ok(retained)
 }
 
-/// Recent items to which no bundle or run refers. What a removed one referred to is not among them, and goes at once.
+/// Recent items to which no bundle or run refers. What a removed one referred to is not among them,
+/// and goes at once.
 fn in_flight(inventory: &Inventory) -> Result<Vec<Key>> {
     let mut referred_to = HashSet::default();
     for root in inventory.roots() {
