@@ -3,6 +3,8 @@
 mod inventory;
 mod local;
 mod published;
+#[cfg(test)]
+mod tests;
 
 pub use self::{
     inventory::Freed,
