@@ -67,3 +67,44 @@ impl Deltas {
         remote.read(&Area::Deltas.key(tree), |bytes| Self::decode(&bytes, tree))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Check, Fetcher, PushOptions, Silent, Store, Tag, push, remote::FolderRegistry};
+
+    #[test]
+    fn a_host_that_missed_a_version_follows_a_chain_of_deltas() {
+        let folder = tempfile::tempdir().unwrap();
+        let builder = Store::open(&folder.path().join("builder")).unwrap();
+        let host = Store::open(&folder.path().join("host")).unwrap();
+        let registry = FolderRegistry::shared(folder.path().join("registry"));
+        let tag: Tag = "t".parse().unwrap();
+        let mut content = vec![0; SEGMENT as usize + 1_000];
+        fastrand::Rng::with_seed(1).fill(&mut content);
+        let mut versions = Vec::new();
+        for version in 0..3 {
+            content[version * 100] ^= 1;
+            let written = builder.write_tree(None, &Silent, |writer| {
+                writer.stream("large".into(), false, content.len() as u64, &mut &content[..])?;
+                writer.stream("small".into(), false, 10_000, &mut &content[..])
+            });
+            let (tree, _) = written.unwrap();
+            let options = PushOptions { tag: Some(&tag), deltas: true, check: Check::NewTrees };
+            push(&Fetcher::local(&builder, &Silent), &registry, tree, options).unwrap();
+            versions.push(tree);
+        }
+        let fetcher = Fetcher { remote: Some(&registry), ..Fetcher::local(&host, &Silent) };
+        fetcher.pull(versions[0]).unwrap();
+
+        // With the whole form gone, only deltas can deliver the last version.
+        let index = registry.get(&Area::Indexes.key(versions[2])).unwrap().unwrap();
+        for pack in crate::stored::Index::decode(&index, versions[2]).unwrap().packs {
+            registry.delete(&Area::Packs.key(pack)).unwrap();
+        }
+        let checkout = fetcher.checkout(&fetcher.get(versions[2]).unwrap(), &[versions[2]]).unwrap();
+        assert!(std::fs::read(checkout.join("large")).unwrap() == content);
+        // The cache holds the stamps and both files of two versions, and nothing in between.
+        assert_eq!(std::fs::read_dir(host.path().join("files")).unwrap().count(), 5);
+    }
+}

@@ -257,3 +257,25 @@ fn encode_queue(encoder: &Encoder, queue: Receiver<Vec<Piece>>, threads: usize) 
     encoded.sort_by_key(|frame| frame.pieces[0]);
     Ok(encoded)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Silent;
+
+    #[test]
+    fn a_failing_worker_stops_the_producer_and_its_error_is_reported() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(&folder.path().join("store")).unwrap();
+        let path = folder.path().join("file");
+        std::fs::File::create(&path).unwrap().set_len(2 * SEGMENT).unwrap();
+        let file = DiskFile::all_at([path.as_path()]).unwrap().remove(0);
+        std::fs::remove_file(&path).unwrap();
+        let written = store.write_tree(None, &Silent, |writer| -> Result<()> {
+            loop {
+                writer.file("file".into(), file.clone())?;
+            }
+        });
+        assert!(matches!(written, Err(Error::Io { .. })));
+    }
+}
