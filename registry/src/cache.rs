@@ -231,8 +231,8 @@ impl<'a> Cache<'a> {
         Ok(())
     }
 
-    /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and goes
-    /// on vouching for those that were sound before.
+    /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and
+    /// goes on vouching for those that were sound before.
     pub fn relinking<T>(&self, slots: impl Iterator<Item = Slot>, change: impl FnOnce() -> T) -> T {
         let mut sound = Vec::new();
         for slot in slots {

@@ -40,7 +40,8 @@ pub(crate) fn start_writeback(file: &File, bytes: Range<u64>) {
     let _ = rustix::fs::fadvise(file, bytes.start, NonZero::new(bytes.end - bytes.start), Advice::DontNeed);
 }
 
-/// Returns once these files of `folder`, and their names, are on the disk. One that is gone is passed over.
+/// Returns once these files of `folder`, and their names, are on the disk. One that is gone is
+/// passed over.
 pub(crate) fn sync_files(folder: &Path, names: &[String]) -> io::Result<()> {
     if names.is_empty() {
         return Ok(());

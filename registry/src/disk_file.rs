@@ -65,7 +65,8 @@ impl DiskFile {
         self.root.path.join(OsStr::from_bytes(&self.path))
     }
 
-    /// Fills `buffer` from `offset`, and fails if the file's content has changed since it was listed.
+    /// Fills `buffer` from `offset`, and fails if the file's content has changed since it was
+    /// listed.
     pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let reading = || format!("read {}", self.location().display());
         let file = self.root.dir.open(OsStr::from_bytes(&self.path)).doing(reading)?.into_std();

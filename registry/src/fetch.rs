@@ -129,8 +129,8 @@ impl<'a> Fetcher<'a> {
 
     /// A tag's entries, oldest first; there is at least one.
     ///
-    /// Where there is a registry, its log is the one that counts. The local store adds only a bundle
-    /// that was packed here after the registry's tag last moved.
+    /// Where there is a registry, its log is the one that counts. The local store adds only a
+    /// bundle that was packed here after the registry's tag last moved.
     pub fn history(&self, tag: &Tag) -> Result<Vec<TagEntry>> {
         let key = Area::Tags.named(tag);
         let local = (self.store.registry() as &dyn Remote).history(&key)?;
@@ -157,7 +157,8 @@ impl<'a> Fetcher<'a> {
         Ok(published)
     }
 
-    /// Fetches some files of the stored tree `tree`, each given by its hash and size, and no others.
+    /// Fetches some files of the stored tree `tree`, each given by its hash and size, and no
+    /// others.
     pub fn files(&self, tree: Digest, files: impl IntoIterator<Item = (Digest, u64)>) -> Result<Fetched<'a>> {
         let cache = Cache::open(self.store)?;
         let slots: HashSet<Slot> = files.into_iter().filter(|(_, size)| *size > 0).map(Slot::plain).collect();

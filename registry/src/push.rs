@@ -24,7 +24,8 @@ use crate::{
 /// Packs in flight at once; each is held in memory.
 const UPLOADS: usize = 4;
 
-/// How closely a push looks at content that the registry already has. What is damaged is sent again.
+/// How closely a push looks at content that the registry already has. What is damaged is sent
+/// again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
     /// A tree that is there is taken to be sound. Every shard of a run pushes the same bundle.

@@ -1,4 +1,5 @@
-//! Signatures made with SSH keys, in the form that `ssh-keygen -Y` uses. What is signed is the hash, in hex.
+//! Signatures made with SSH keys, in the form that `ssh-keygen -Y` uses. What is signed is the
+//! hash, in hex.
 
 use std::path::Path;
 

@@ -204,7 +204,8 @@ impl Store {
         for root in roots {
             fs::write(scratch.path.join(root.to_string()), "")
                 .doing(|| format!("write in {}", self.path().display()))?;
-            // Clean-up goes by this time. An object that is not here yet will get it when it arrives.
+            // Clean-up goes by this time. An object that is not here yet will get it when it
+            // arrives.
             let _ = File::open(self.folder.locate(&Area::Objects.key(root)))
                 .and_then(|file| file.set_modified(SystemTime::now()));
         }

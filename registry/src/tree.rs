@@ -183,7 +183,8 @@ impl Tree {
         (files, bytes)
     }
 
-    /// Every folder's path with the entries directly in it, parents first. The root's path is empty.
+    /// Every folder's path with the entries directly in it, parents first. The root's path is
+    /// empty.
     pub fn folders(&self) -> Vec<(&BStr, Vec<&TreeEntry>)> {
         let mut folders = vec![(b"".as_bstr(), Vec::new())];
         // These are the positions in `folders` of those that enclose the entry, outermost first.

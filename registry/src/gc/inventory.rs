@@ -187,7 +187,8 @@ impl<'a> Inventory<'a> {
         Ok(!members.is_empty() && members.iter().all(|entry| !kept.contains(&Area::Objects.key(entry.digest))))
     }
 
-    /// The items that are not kept and that rockrun wrote, in their order of removal. Tags always stay.
+    /// The items that are not kept and that rockrun wrote, in their order of removal. Tags always
+    /// stay.
     fn removable(&self, kept: &HashSet<Key>) -> Result<Vec<&Key>> {
         let mut accounted_for = kept.clone();
         for &digest in self.objects.keys() {

@@ -47,7 +47,8 @@ fn inherit_access(new: &File, folder: &Path) -> io::Result<()> {
     let mode = if new.metadata()?.is_dir() {
         model.mode() & 0o7777
     } else {
-        // Whoever may enter the folder may read. In a sticky one, nobody may change another's files.
+        // Whoever may enter the folder may read. In a sticky one, nobody may change another's
+        // files.
         let is_sticky = model.mode() & 0o1000 != 0;
         let readable = (model.mode() & 0o111) << 2;
         let writable = model.mode() & if is_sticky { 0o200 } else { 0o222 };
@@ -138,7 +139,8 @@ impl FolderRegistry {
         write().doing(|| format!("write {}", path.display()))
     }
 
-    /// Moves a damaged file or folder of the local store to `damaged/`, where nothing reads or removes it.
+    /// Moves a damaged file or folder of the local store to `damaged/`, where nothing reads or
+    /// removes it.
     pub fn set_aside(&self, path: &Path, damage: &Error) -> Result<()> {
         let name = format!("{}-{}", path.file_name().unwrap_or_default().display(), own_name());
         let target = self.subfolder("damaged")?.join(name);
@@ -297,7 +299,8 @@ impl Remote for FolderRegistry {
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
             return false;
         }
-        // A file with content and a freely chosen name may be the user's own, so it stays until that name is written.
+        // A file with content and a freely chosen name may be the user's own, so it stays until
+        // that name is written.
         let is_rockruns = key.digest().is_some() || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
         if !is_rockruns || self.set_aside(&path, damage).is_err() {
             self.note_damage(format!("{damage}; it is ignored"));

@@ -168,7 +168,8 @@ impl S3 {
                 }
                 return Ok(Box::new(lease));
             }
-            // A push gives up its lease while it waits, or it and a clean-up would wait for each other.
+            // A push gives up its lease while it waits, or it and a clean-up would wait for each
+            // other.
             match kind {
                 LeaseKind::Push => drop(lease),
                 LeaseKind::Gc => held = Some(lease),
