@@ -1,5 +1,6 @@
 //! The bundle format, `rockrun.toml`, and `pack`. Packing runs no test binary.
 
+pub mod arch;
 mod archive;
 mod arguments;
 mod artifact;
@@ -8,6 +9,7 @@ mod categories;
 mod cmake_regex;
 mod config;
 mod ctest;
+mod duration;
 mod error;
 mod image;
 mod infer;
@@ -18,8 +20,10 @@ mod suite;
 mod toml_file;
 pub mod userland;
 
+pub use arch::INTEL_PLATFORMS;
 pub use cmake_regex::cmake_regex;
 pub use config::Project;
+pub use duration::parse_duration;
 pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
 pub use rules::PolicySource;
@@ -27,4 +31,4 @@ pub use stored::{
     Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind, Module, PolicyRef,
     Resource, Schedule, Suite, SuiteId,
 };
-pub use suite::{ARCH, INTEL_PLATFORMS, ROOT, TIERS, replace_path};
+pub use suite::{ARCH, ROOT, TIERS, replace_path};

@@ -1,6 +1,6 @@
 //! How a suite is launched, scheduled and judged.
 
-use std::{collections::BTreeMap, fmt, ops::RangeInclusive};
+use std::{collections::BTreeMap, fmt};
 
 use crate::{EnvChange, EnvOp, Kind, Resource, Suite};
 
@@ -9,15 +9,6 @@ pub const ROOT: &str = "${ROCKRUN_ROOT}";
 
 /// In a command, this stands for the GPU's target.
 pub const ARCH: &str = "${ROCKRUN_ARCH}";
-
-/// Intel's targets, each with its PCI ids.
-pub const INTEL_PLATFORMS: [(&str, &[RangeInclusive<u32>]); 5] = [
-    ("pvc", &[0x0b69..=0x0b69, 0x0b6e..=0x0b6e, 0x0bd0..=0x0bdb]),
-    ("dg2", &[0x4f80..=0x4f88, 0x5690..=0x56c2]),
-    ("bmg", &[0xe202..=0xe223]),
-    ("mtl", &[0x7d40..=0x7d40, 0x7d45..=0x7d45, 0x7d55..=0x7d55, 0x7d60..=0x7d60, 0x7dd5..=0x7dd5]),
-    ("lnl", &[0x6420..=0x6420, 0x64a0..=0x64a0, 0x64b0..=0x64b0]),
-];
 
 /// The labels by which ROCm sizes a run. A test of one tier is also in those after it.
 pub const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];

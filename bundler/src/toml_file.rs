@@ -1,23 +1,28 @@
 //! Reads the TOML files that people write, and points at their mistakes.
 
 use std::{
+    collections::BTreeMap,
     fmt::Display,
     ops::Range,
     path::{Path, PathBuf},
     time::Duration,
 };
 
+use rockrun_policy_rules::BACKENDS;
 use rockrun_registry::read_text;
 use serde::{Deserialize, de::DeserializeOwned};
 use toml::Spanned;
 
-use crate::{Error, Result};
+use crate::{Error, Result, parse_duration};
 
 pub(crate) struct TomlFile {
     pub path: PathBuf,
     text: String,
     line_starts: Vec<usize>,
 }
+
+/// A table of variables, as it is written.
+pub(crate) type Variables = BTreeMap<String, Spanned<toml::Value>>;
 
 /// One string, or a list of them.
 #[derive(Clone, Debug, Deserialize)]
@@ -62,15 +67,15 @@ impl TomlFile {
         toml::from_str(&self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
     }
 
-    /// Counted from 1.
+    /// The line on which a span starts, counted from 1.
     pub fn line(&self, span: &Range<usize>) -> usize {
         self.line_starts.partition_point(|&start| start <= span.start)
     }
 
     pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
         let line = self.line(&span);
-        let shown: String =
-            self.text[self.line_starts[line - 1]..].lines().next().unwrap_or_default().chars().take(160).collect();
+        let whole_line = self.text[self.line_starts[line - 1]..].lines().next().unwrap_or_default();
+        let shown: String = whole_line.chars().take(160).collect();
         Error::input(format!("{}:{line}: {message}\n  {line} | {shown}", self.path.display()))
     }
 
@@ -82,28 +87,42 @@ impl TomlFile {
     /// Seconds, or a text such as `90s` or `10m`.
     pub fn duration(&self, value: &Spanned<toml::Value>) -> Result<Duration> {
         let duration = match value.get_ref() {
-            toml::Value::String(text) => humantime::parse_duration(text).ok(),
+            toml::Value::String(text) => parse_duration(text),
             toml::Value::Integer(seconds) => u64::try_from(*seconds).ok().map(Duration::from_secs),
             toml::Value::Float(seconds) => Duration::try_from_secs_f64(*seconds).ok(),
             _ => None,
         };
-        let invalid =
-            || self.error(value.span(), "this is not a length of time").hint("write it like \"90s\" or \"10m\"");
-        duration.filter(|duration| duration.as_millis() > 0).ok_or_else(invalid)
+        match duration {
+            Some(duration) if duration.as_millis() > 0 => Ok(duration),
+            _ => Err(self.error(value.span(), "this is not a length of time").hint("write it like \"90s\" or \"10m\"")),
+        }
     }
 
-    /// A table of variables.
+    /// The names and values in a table of variables.
     pub fn variables(&self, table: &Variables) -> Result<Vec<(String, String)>> {
-        let variable = |(name, value): (&String, &Spanned<toml::Value>)| match scalar(value.get_ref()) {
-            Some(text) if !name.is_empty() && !name.contains(['=', '\0']) && !text.contains('\0') => {
-                Ok((name.clone(), text))
+        let mut variables = Vec::new();
+        for (name, value) in table {
+            let is_valid_name = !name.is_empty() && !name.contains(['=', '\0']);
+            match scalar(value.get_ref()) {
+                Some(text) if is_valid_name && !text.contains('\0') => variables.push((name.clone(), text)),
+                _ => {
+                    let error = self.error(value.span(), format!("{name:?} cannot be set to this"));
+                    return Err(error.hint("write NAME = \"value\""));
+                }
             }
-            _ => {
-                Err(self.error(value.span(), format!("{name:?} cannot be set to this")).hint("write NAME = \"value\""))
+        }
+        Ok(variables)
+    }
+
+    /// A GPU runtime's name, in any spelling that projects use, such as `LevelZero` or `level_zero`.
+    pub fn backend(&self, name: &str, span: Range<usize>) -> Result<String> {
+        let letters = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+        for known in BACKENDS {
+            if !known.is_empty() && letters(known) == letters(name) {
+                return Ok(known.to_owned());
             }
-        };
-        table.iter().map(variable).collect()
+        }
+        let error = self.error(span, format!("unknown backend `{name}`"));
+        Err(error.hint("the backends are: hip, cuda, level-zero, opencl"))
     }
 }
-
-pub(crate) type Variables = std::collections::BTreeMap<String, Spanned<toml::Value>>;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Test;
-use crate::{EnvChange, EnvOp, Error, Resource, Result, cmake_regex};
+use crate::{EnvChange, EnvOp, Error, Resource, Result, cmake_regex, duration::ctest_time_limit};
 
 /// Splits a CMake list: at semicolons that are neither escaped nor within square brackets.
 pub(super) fn list(text: &str) -> Vec<String> {
@@ -32,9 +32,8 @@ fn number(value: &str) -> f64 {
     (0..=value.len()).rev().find_map(|len| value.get(..len)?.parse().ok()).unwrap_or(0.0)
 }
 
-/// Zero means no limit.
 fn limit(value: &str) -> Duration {
-    Duration::try_from_secs_f64(number(value)).ok().filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX)
+    ctest_time_limit(number(value))
 }
 
 /// Reads `2,gpus:1,memory:4;gpus:2`.

@@ -1,12 +1,12 @@
 //! A rule's `when` and `unless`.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::collections::BTreeMap;
 
-use rockrun_policy_rules::{BACKENDS, Bound, Condition};
+use rockrun_policy_rules::{Bound, Condition};
 use toml::{Spanned, Value};
 
 use crate::{
-    INTEL_PLATFORMS, Result,
+    Error, Result, arch,
     toml_file::{TomlFile, scalar},
 };
 
@@ -14,86 +14,107 @@ pub(super) type Conditions = BTreeMap<String, Spanned<Value>>;
 
 const CONDITIONS: &str = "arch, vendor, backend, device, gpu, gpus, memory, driver, firmware, tier, variables.NAME";
 
-impl TomlFile {
-    pub(super) fn conditions(&self, table: &Conditions) -> Result<Vec<Condition>> {
+const VENDORS: [&str; 3] = ["amd", "nvidia", "intel"];
+
+pub(super) fn read_conditions(file: &TomlFile, table: &Conditions) -> Result<Vec<Condition>> {
+    let mut conditions = Vec::new();
+    for (key, value) in table {
+        let written = WrittenCondition { file, key, value };
+        if key == "variables" {
+            conditions.extend(written.variables()?);
+        } else {
+            conditions.push(written.condition()?);
+        }
+    }
+    Ok(conditions)
+}
+
+/// One key of `when` or `unless`, with its value.
+struct WrittenCondition<'a> {
+    file: &'a TomlFile,
+    key: &'a str,
+    value: &'a Spanned<Value>,
+}
+
+impl WrittenCondition<'_> {
+    fn condition(&self) -> Result<Condition> {
+        Ok(match self.key {
+            "gpu" => Condition::HasGpu(self.value.get_ref().as_bool().ok_or_else(|| self.invalid("false"))?),
+            "vendor" => Condition::Vendor(self.vendors()?),
+            "backend" => Condition::Backend(self.backends()?),
+            "arch" => Condition::Arch(self.architectures()?),
+            "device" => Condition::Device(self.names("\"MI300\"")?.iter().map(|name| format!("*{name}*")).collect()),
+            "tier" => Condition::Tier(self.names("\"quick\"")?),
+            "gpus" => Condition::Count(self.bounds("\"<2\"", count)?),
+            "memory" => Condition::Memory(self.bounds("\"<16GiB\"", size)?),
+            "driver" => Condition::Driver(self.bounds("\">=570, <580.65\"", version)?),
+            "firmware" => Condition::Firmware(self.bounds("\"<31\"", version)?),
+            key => {
+                let error = self.file.error(self.value.span(), format!("unknown condition `{key}`"));
+                return Err(error.hint(format!("the conditions are: {CONDITIONS}")));
+            }
+        })
+    }
+
+    fn vendors(&self) -> Result<Vec<String>> {
+        let vendors: Vec<String> = self.names("\"amd\"")?.iter().map(|name| name.to_lowercase()).collect();
+        if !vendors.iter().all(|name| VENDORS.contains(&name.as_str())) {
+            return Err(self.invalid("[\"amd\", \"nvidia\", \"intel\"]"));
+        }
+        Ok(vendors)
+    }
+
+    fn backends(&self) -> Result<Vec<String>> {
+        let names = self.names("\"hip\"")?;
+        names.iter().map(|name| self.file.backend(name, self.value.span())).collect()
+    }
+
+    fn architectures(&self) -> Result<Vec<String>> {
+        let example = "[\"gfx94X\", \"gfx90a:xnack+\", \"sm_90\"]";
+        let names = self.names(example)?;
+        if !names.iter().all(|name| arch::is_possible(name)) {
+            return Err(self.invalid(example));
+        }
+        Ok(names)
+    }
+
+    fn variables(&self) -> Result<Vec<Condition>> {
+        let invalid = || self.invalid("{ sanitizer = \"asan\" }");
         let mut conditions = Vec::new();
-        for (key, spanned) in table {
-            let (value, span) = (spanned.get_ref(), spanned.span());
-            let wrong = |example: &str| {
-                self.error(span.clone(), format!("`{key}` cannot be {value}"))
-                    .hint(format!("write it like {key} = {example}"))
-            };
-            let names = |example| texts(value).ok_or_else(|| wrong(example));
-            let bounds =
-                |example, parts: fn(&str) -> Option<Vec<u64>>| comparisons(value, parts).ok_or_else(|| wrong(example));
-            conditions.push(match key.as_str() {
-                "gpu" => Condition::HasGpu(value.as_bool().ok_or_else(|| wrong("false"))?),
-                "vendor" => {
-                    let vendors = names("\"amd\"")?.iter().map(|name| name.to_lowercase()).collect::<Vec<_>>();
-                    let known = vendors.iter().all(|name| ["amd", "nvidia", "intel"].contains(&name.as_str()));
-                    Condition::Vendor(
-                        known.then_some(vendors).ok_or_else(|| wrong("[\"amd\", \"nvidia\", \"intel\"]"))?,
-                    )
-                }
-                "backend" => Condition::Backend(
-                    names("\"hip\"")?.iter().map(|name| self.backend(name, span.clone())).collect::<Result<_>>()?,
-                ),
-                "arch" => {
-                    let example = "[\"gfx94X\", \"gfx90a:xnack+\", \"sm_90\"]";
-                    Condition::Arch(
-                        Some(names(example)?)
-                            .filter(|names| names.iter().all(|name| is_target(name)))
-                            .ok_or_else(|| wrong(example))?,
-                    )
-                }
-                "device" => Condition::Device(names("\"MI300\"")?.iter().map(|name| format!("*{name}*")).collect()),
-                "tier" => Condition::Tier(names("\"quick\"")?),
-                "gpus" => Condition::Count(bounds("\"<2\"", |text| Some(vec![text.parse().ok()?]))?),
-                "memory" => Condition::Memory(bounds("\"<16GiB\"", size)?),
-                "driver" => Condition::Driver(bounds("\">=570, <580.65\"", version)?),
-                "firmware" => Condition::Firmware(bounds("\"<31\"", version)?),
-                "variables" => {
-                    let example = "{ sanitizer = \"asan\" }";
-                    for (name, value) in value.as_table().ok_or_else(|| wrong(example))? {
-                        conditions.push(Condition::Variable(name.clone(), texts(value).ok_or_else(|| wrong(example))?));
-                    }
-                    continue;
-                }
-                _ => {
-                    return Err(self
-                        .error(span, format!("unknown condition `{key}`"))
-                        .hint(format!("the conditions are: {CONDITIONS}")));
-                }
-            });
+        for (name, value) in self.value.get_ref().as_table().ok_or_else(invalid)? {
+            conditions.push(Condition::Variable(name.clone(), texts(value).ok_or_else(invalid)?));
         }
         Ok(conditions)
     }
 
-    /// Accepts the spellings that projects use, such as `LevelZero` and `level_zero`.
-    pub(crate) fn backend(&self, name: &str, span: Range<usize>) -> Result<String> {
-        let letters = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
-        let known = BACKENDS.into_iter().find(|known| !known.is_empty() && letters(known) == letters(name));
-        let unknown = || {
-            self.error(span, format!("unknown backend `{name}`"))
-                .hint("the backends are: hip, cuda, level-zero, opencl")
-        };
-        known.map(str::to_owned).ok_or_else(unknown)
+    fn names(&self, example: &str) -> Result<Vec<String>> {
+        texts(self.value.get_ref()).ok_or_else(|| self.invalid(example))
+    }
+
+    fn bounds(&self, example: &str, parse: ParseOperand) -> Result<Vec<Bound>> {
+        comparisons(self.value.get_ref(), parse).ok_or_else(|| self.invalid(example))
+    }
+
+    fn invalid(&self, example: &str) -> Error {
+        let message = format!("`{}` cannot be {}", self.key, self.value.get_ref());
+        self.file.error(self.value.span(), message).hint(format!("write it like {} = {example}", self.key))
     }
 }
 
-/// Whether any GPU could have this target or family. A rule for any other would never apply.
-fn is_target(name: &str) -> bool {
-    let target = name.split(':').next().unwrap_or_default().to_ascii_lowercase();
-    let numbered =
-        |prefix| target.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_hexdigit()));
-    let is_known = ["gfx", "sm_", "amd-", "intel_"].into_iter().any(numbered)
-        || INTEL_PLATFORMS.iter().any(|(name, _)| target.split('-').next() == Some(name));
-    is_known && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-+:".contains(&byte))
-}
-
+/// One value, or a list of them that is not empty.
 fn texts(value: &Value) -> Option<Vec<String>> {
     let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    values.iter().map(scalar).collect::<Option<Vec<_>>>().filter(|texts| !texts.is_empty())
+    if values.is_empty() {
+        return None;
+    }
+    values.iter().map(scalar).collect()
+}
+
+/// Turns what follows a comparison's operator into numbers, the most significant first.
+type ParseOperand = fn(&str) -> Option<Vec<u64>>;
+
+fn count(text: &str) -> Option<Vec<u64>> {
+    Some(vec![text.parse().ok()?])
 }
 
 fn version(text: &str) -> Option<Vec<u64>> {
@@ -102,26 +123,28 @@ fn version(text: &str) -> Option<Vec<u64>> {
 
 /// A unit is required: a bare 16 is far likelier to mean gigabytes than bytes.
 fn size(text: &str) -> Option<Vec<u64>> {
-    text.parse::<bytesize::ByteSize>()
-        .ok()
-        .filter(|_| text.ends_with(char::is_alphabetic))
-        .map(|size| vec![size.as_u64()])
+    if !text.ends_with(char::is_alphabetic) {
+        return None;
+    }
+    let size: bytesize::ByteSize = text.parse().ok()?;
+    Some(vec![size.as_u64()])
 }
 
 /// Reads `>=570, <580`.
-fn comparisons(value: &Value, parts: fn(&str) -> Option<Vec<u64>>) -> Option<Vec<Bound>> {
-    let bound = |text: &str| {
-        let operand = text.trim_start_matches(['<', '>', '=', '!', ' ']);
-        let (less, equal, greater) = match text[..text.len() - operand.len()].trim() {
-            "<" => (true, false, false),
-            "<=" => (true, true, false),
-            "" | "=" | "==" => (false, true, false),
-            "!=" => (true, false, true),
-            ">=" => (false, true, true),
-            ">" => (false, false, true),
-            _ => return None,
-        };
-        Some(Bound { less, equal, greater, parts: parts(operand.trim())? })
-    };
-    scalar(value)?.split(',').map(bound).collect()
+fn comparisons(value: &Value, parse: ParseOperand) -> Option<Vec<Bound>> {
+    scalar(value)?.split(',').map(|text| comparison(text, parse)).collect()
+}
+
+fn comparison(text: &str, parse: ParseOperand) -> Option<Bound> {
+    let operand = text.trim_start_matches(['<', '>', '=', '!', ' ']);
+    let operator = text[..text.len() - operand.len()].trim();
+    if !matches!(operator, "<" | "<=" | "" | "=" | "==" | "!=" | ">=" | ">") {
+        return None;
+    }
+    Some(Bound {
+        less: matches!(operator, "<" | "<=" | "!="),
+        equal: matches!(operator, "<=" | "" | "=" | "==" | ">="),
+        greater: matches!(operator, ">" | ">=" | "!="),
+        parts: parse(operand.trim())?,
+    })
 }

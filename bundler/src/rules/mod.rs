@@ -115,8 +115,8 @@ impl TomlFile {
                 .iter()
                 .map(|label| label.trim_matches(['[', ']']).to_owned())
                 .collect(),
-            when: self.conditions(&table.when)?,
-            unless: self.conditions(&table.unless)?,
+            when: conditions::read_conditions(self, &table.when)?,
+            unless: conditions::read_conditions(self, &table.unless)?,
             rulings,
             expires: table.expires.map(|date| self.date(&date)).transpose()?.unwrap_or_default(),
             tests: if tests.is_empty() { vec!["*".into()] } else { tests.clone() },
