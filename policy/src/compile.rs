@@ -5,12 +5,12 @@ use std::{
     fs,
     hash::{DefaultHasher, Hash, Hasher},
     io::Write,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use wasmtime::{Config, Engine, Module};
 
-use crate::{Error, MAX_MEMORY};
+use crate::{Error, instance::MAX_MEMORY};
 
 const MAX_MODULE: usize = 16 << 20;
 
@@ -29,29 +29,54 @@ pub(crate) fn cached(wasm: &[u8], cache: &Path) -> Result<Module, Error> {
         return Err(Error(format!("is larger than {} MiB", MAX_MODULE >> 20)));
     }
     let engine = engine().map_err(|why| Error(format!("cannot run on this host: {why}")))?;
-    let mut compiler = DefaultHasher::new();
-    engine.precompile_compatibility_hash().hash(&mut compiler);
-    let source = blake3::hash(wasm);
-    let path = cache.join(format!("{source}-{:016x}", compiler.finish()));
-    let checksum = |code: &[u8]| *blake3::keyed_hash(source.as_bytes(), code).as_bytes();
-
-    let stored = fs::read(&path).unwrap_or_default();
-    if let Some((code, _)) = stored.split_last_chunk().filter(|(code, sum)| checksum(code) == **sum) {
-        // SAFETY: only `Module::serialize` below writes this folder, no bundle or test can reach
-        // it, and the checksum shows that the bytes are as they were written for this module.
-        if let Ok(module) = unsafe { Module::deserialize(&engine, code) } {
-            return Ok(module);
-        }
+    let file = CacheFile::new(cache, &engine, wasm);
+    if let Some(module) = file.load(&engine) {
+        return Ok(module);
     }
     let module = Module::from_binary(&engine, wasm)
         .map_err(|why| Error(format!("is not valid WebAssembly: {}", why.root_cause())))?;
-    let save = || -> wasmtime::Result<()> {
-        let code = module.serialize()?;
-        let mut file = tempfile::NamedTempFile::new_in(cache)?;
-        file.write_all(&[code.as_slice(), &checksum(&code)].concat())?;
-        Ok(file.persist(&path).map(drop)?)
-    };
-    // Without the cache the next run only compiles again.
-    let _ = save();
+    // A failure to save is ignored, because the next run then only compiles again.
+    let _ = file.save(&module);
     Ok(module)
+}
+
+/// One module's native code from one compiler, followed by a checksum.
+struct CacheFile<'a> {
+    folder: &'a Path,
+    path: PathBuf,
+    wasm_hash: blake3::Hash,
+}
+
+impl<'a> CacheFile<'a> {
+    fn new(folder: &'a Path, engine: &Engine, wasm: &[u8]) -> Self {
+        let mut compiler = DefaultHasher::new();
+        engine.precompile_compatibility_hash().hash(&mut compiler);
+        let wasm_hash = blake3::hash(wasm);
+        let path = folder.join(format!("{wasm_hash}-{:016x}", compiler.finish()));
+        Self { folder, path, wasm_hash }
+    }
+
+    fn checksum(&self, code: &[u8]) -> [u8; 32] {
+        *blake3::keyed_hash(self.wasm_hash.as_bytes(), code).as_bytes()
+    }
+
+    fn load(&self, engine: &Engine) -> Option<Module> {
+        let stored = fs::read(&self.path).ok()?;
+        let (code, checksum) = stored.split_last_chunk()?;
+        if self.checksum(code) != *checksum {
+            return None;
+        }
+        // SAFETY: only `save` writes this folder, no bundle or test can reach it, and the checksum
+        // shows that the bytes are as `Module::serialize` gave them for this module.
+        unsafe { Module::deserialize(engine, code) }.ok()
+    }
+
+    fn save(&self, module: &Module) -> wasmtime::Result<()> {
+        let code = module.serialize()?;
+        let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
+        file.write_all(&code)?;
+        file.write_all(&self.checksum(&code))?;
+        file.persist(&self.path)?;
+        Ok(())
+    }
 }

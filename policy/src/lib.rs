@@ -2,6 +2,8 @@
 //! on every host.
 
 mod compile;
+mod error;
+mod instance;
 
 use std::path::Path;
 
@@ -12,20 +14,14 @@ use sdk::{
     Action, Context, Group, Ruling,
     wire::{self, Answer, Request},
 };
-use wasmtime::{Instance, Store, StoreLimits, StoreLimitsBuilder, Trap};
+
+pub use self::error::Error;
 
 /// The built-in module, built from `policy/rules` by `policy/build-rules`.
 pub const RULES_MODULE: &[u8] = include_bytes!("../rules.wasm");
 
-/// Cases go to a module this many at a time, each lot to a fresh instance.
-const LOT: usize = 32_768;
-const MAX_MEMORY: usize = 256 << 20;
-const FUEL: u64 = 1_000_000_000;
-const FUEL_PER_BYTE: u64 = 2_000;
-
-#[derive(Debug, thiserror::Error)]
-#[error("the policy module {0}")]
-pub struct Error(String);
+/// Cases go to a module this many at a time, each chunk to a fresh instance.
+const CASES_PER_REQUEST: usize = 32_768;
 
 /// A compiled module.
 pub struct Policy {
@@ -43,79 +39,76 @@ impl Policy {
                 import.name()
             )));
         }
-        match ["memory", "rockrun_buffer_v1", "rockrun_decide_v1"]
-            .into_iter()
-            .find(|name| module.get_export(name).is_none())
-        {
-            Some(name) => Err(Error(format!("does not export `{name}`"))),
-            None => Ok(Self { module }),
+        for name in instance::EXPORTS {
+            if module.get_export(name).is_none() {
+                return Err(Error(format!("does not export `{name}`")));
+            }
         }
+        Ok(Self { module })
     }
 
     /// One decision for each case, given as its position in `groups` and its name.
     pub fn decide(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {
-        let lots: Vec<Answer> =
-            cases.par_chunks(LOT).map(|lot| self.ask(context, groups, lot)).collect::<Result<_, _>>()?;
-        let (mut decisions, mut cases) = (IndexSet::new(), Vec::new());
-        for lot in lots {
-            let numbers: Vec<u32> =
-                lot.decisions.into_iter().map(|rulings| decisions.insert_full(rulings).0 as u32).collect();
-            cases.extend(lot.cases.iter().map(|&at| numbers[at as usize]));
-        }
-        Ok(Answer { decisions: Vec::from_iter(decisions), cases })
+        let chunks = cases.par_chunks(CASES_PER_REQUEST);
+        let answers = chunks.map(|chunk| self.ask(context, groups, chunk)).collect::<Result<_, _>>()?;
+        Ok(merge(answers))
     }
 
     fn ask(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {
-        // Only the groups that this lot uses travel with it.
-        let mut used: Vec<u32> = cases.iter().map(|case| case.0).collect();
-        used.sort_unstable();
-        used.dedup();
-        let request = wire::encode(&Request {
-            context,
-            groups: used.iter().map(|&at| &groups[at as usize]).collect(),
-            cases: cases.iter().map(|&(group, name)| (used.partition_point(|&at| at < group) as u32, name)).collect(),
-        });
-        let reply = self.call(&request).map_err(|error| match error.downcast_ref::<Trap>() {
-            Some(Trap::OutOfFuel) => Error("ran out of fuel: it loops, or is far too slow".into()),
-            Some(trap) => Error(format!("failed with a {trap}")),
-            None => Error(format!("failed: {} (it may use {} MiB of memory)", error.root_cause(), MAX_MEMORY >> 20)),
-        })?;
-        let malformed = |why: &str| Error(format!("gave a malformed answer: {why}"));
-        let reply = reply.ok_or_else(|| malformed("it lies outside the module's memory"))?;
-        let answer: Result<Answer, String> = wire::decode(&reply).map_err(|why| malformed(&why))?;
+        let reply = instance::call(&self.module, &encode_request(context, groups, cases))?;
+        let answer: Result<Answer, String> = wire::decode(&reply).map_err(|why| Error::malformed(&why))?;
         let answer = answer.map_err(|why| Error(format!("refused: {why}")))?;
-        if answer.cases.len() != cases.len() {
-            return Err(malformed(&format!("it decides {} cases of {}", answer.cases.len(), cases.len())));
-        }
-        if answer.cases.iter().any(|&at| at as usize >= answer.decisions.len()) {
-            return Err(malformed("a case points at no decision"));
-        }
-        answer.decisions.iter().flatten().try_for_each(check).map_err(malformed)?;
+        check_answer(&answer, cases.len())?;
         Ok(answer)
-    }
-
-    fn call(&self, request: &[u8]) -> wasmtime::Result<Option<Vec<u8>>> {
-        let limits = StoreLimitsBuilder::new().memory_size(MAX_MEMORY).memories(1).tables(4).table_elements(100_000);
-        let mut store = Store::new(self.module.engine(), limits.trap_on_grow_failure(true).build());
-        store.limiter(|limits: &mut StoreLimits| limits);
-        store.set_fuel(FUEL + FUEL_PER_BYTE * request.len() as u64)?;
-        let instance = Instance::new(&mut store, &self.module, &[])?;
-        let memory = instance
-            .get_memory(&mut store, "memory")
-            .ok_or_else(|| wasmtime::Error::msg("`memory` is not a memory"))?;
-        let at = instance
-            .get_typed_func::<u32, u32>(&mut store, "rockrun_buffer_v1")?
-            .call(&mut store, request.len().try_into()?)?;
-        memory.write(&mut store, at as usize, request)?;
-        let reply = instance.get_typed_func::<(), u64>(&mut store, "rockrun_decide_v1")?.call(&mut store, ())?;
-        let (at, len) = ((reply >> 32) as usize, reply as u32 as usize);
-        Ok(memory.data(&store).get(at..at + len).map(<[u8]>::to_vec))
     }
 }
 
-fn check(ruling: &Ruling) -> Result<(), &'static str> {
+/// Only the groups that these cases use travel with them, so the groups are numbered afresh.
+fn encode_request(context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Vec<u8> {
+    let mut used: Vec<u32> = cases.iter().map(|&(group, _)| group).collect();
+    used.sort_unstable();
+    used.dedup();
+    let renumbered = |group: u32| used.partition_point(|&other| other < group) as u32;
+    wire::encode(&Request {
+        context,
+        groups: used.iter().map(|&group| &groups[group as usize]).collect(),
+        cases: cases.iter().map(|&(group, name)| (renumbered(group), name)).collect(),
+    })
+}
+
+/// Joins the answers for successive chunks of cases, and keeps each distinct decision once.
+fn merge(answers: Vec<Answer>) -> Answer {
+    let mut decisions = IndexSet::new();
+    let mut cases = Vec::new();
+    for answer in answers {
+        let mut renumbered = Vec::with_capacity(answer.decisions.len());
+        for rulings in answer.decisions {
+            let (position, _) = decisions.insert_full(rulings);
+            renumbered.push(position as u32);
+        }
+        cases.extend(answer.cases.iter().map(|&decision| renumbered[decision as usize]));
+    }
+    Answer { decisions: Vec::from_iter(decisions), cases }
+}
+
+fn check_answer(answer: &Answer, case_count: usize) -> Result<(), Error> {
+    if answer.cases.len() != case_count {
+        return Err(Error::malformed(&format!("it decides {} cases of {case_count}", answer.cases.len())));
+    }
+    if answer.cases.iter().any(|&decision| decision as usize >= answer.decisions.len()) {
+        return Err(Error::malformed("a case points at no decision"));
+    }
+    for ruling in answer.decisions.iter().flatten() {
+        check_ruling(ruling).map_err(Error::malformed)?;
+    }
+    Ok(())
+}
+
+fn check_ruling(ruling: &Ruling) -> Result<(), &'static str> {
+    if ruling.reason.trim().is_empty() {
+        return Err("a ruling has no reason");
+    }
     match &ruling.action {
-        _ if ruling.reason.trim().is_empty() => Err("a ruling has no reason"),
         Action::Env { name, value } if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') => {
             Err("a ruling sets an impossible variable")
         }
