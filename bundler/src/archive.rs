@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, BufReader, Read, Seek},
+    path::Path,
 };
 
 use bstr::{BString, ByteSlice};
@@ -18,17 +19,25 @@ pub(crate) enum Compression {
     Zstd,
 }
 
-/// `None` stands for zip.
-const ENDINGS: [(&str, Option<Compression>); 8] = [
-    (".tar", Some(Compression::None)),
-    (".tar.gz", Some(Compression::Gzip)),
-    (".tgz", Some(Compression::Gzip)),
-    (".tar.xz", Some(Compression::Xz)),
-    (".txz", Some(Compression::Xz)),
-    (".tar.zst", Some(Compression::Zstd)),
-    (".tzst", Some(Compression::Zstd)),
-    (".zip", None),
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Format {
+    Tar(Compression),
+    Zip,
+}
+
+const ENDINGS: [(&str, Format); 8] = [
+    (".tar", Format::Tar(Compression::None)),
+    (".tar.gz", Format::Tar(Compression::Gzip)),
+    (".tgz", Format::Tar(Compression::Gzip)),
+    (".tar.xz", Format::Tar(Compression::Xz)),
+    (".txz", Format::Tar(Compression::Xz)),
+    (".tar.zst", Format::Tar(Compression::Zstd)),
+    (".tzst", Format::Tar(Compression::Zstd)),
+    (".zip", Format::Zip),
 ];
+
+const EXECUTE_BITS: u32 = 0o111;
+const MAX_LINK_TARGET: u64 = 4096;
 
 /// One member, under a path that stays inside the root.
 pub(crate) enum Member<'a> {
@@ -44,7 +53,7 @@ pub(crate) struct Archive {
     pub location: String,
     /// The file's name, without its ending.
     pub stem: String,
-    compression: Option<Compression>,
+    format: Format,
 }
 
 pub(crate) fn is_url(location: &str) -> bool {
@@ -52,7 +61,7 @@ pub(crate) fn is_url(location: &str) -> bool {
 }
 
 /// A member's path without `.` or doubled slashes. The root's is empty.
-fn inside(path: &[u8]) -> io::Result<BString> {
+fn member_path(path: &[u8]) -> io::Result<BString> {
     let names: Vec<&[u8]> = path.split_str("/").filter(|name| !matches!(*name, b"" | b".")).collect();
     if (path.starts_with(b"/") && !names.is_empty()) || names.contains(&b"..".as_slice()) {
         return Err(io::Error::other(format!("its member {:?} escapes the root", path.as_bstr())));
@@ -61,116 +70,140 @@ fn inside(path: &[u8]) -> io::Result<BString> {
 }
 
 impl Member<'_> {
-    /// `place` says where a hard link's target went.
-    pub fn write(self, writer: &mut TreeWriter, path: BString, place: impl Fn(&[u8]) -> Option<BString>) -> Result<()> {
+    /// `destination` says where a hard link's target went.
+    pub fn write(
+        self,
+        writer: &mut TreeWriter,
+        path: BString,
+        destination: impl Fn(&[u8]) -> Option<BString>,
+    ) -> Result<()> {
         Ok(match self {
             Self::Folder => writer.folder(path),
             Self::Symlink(target) => writer.symlink(path, target),
-            Self::HardLink(target) => writer.hard_link(path, &place(&target).unwrap_or(target)),
+            Self::HardLink(target) => writer.hard_link(path, &destination(&target).unwrap_or(target)),
             Self::File { executable, size, content } => writer.stream(path, executable, size, content),
         }?)
     }
 }
 
-type Each<'a> = dyn FnMut(BString, Member) -> Result<()> + 'a;
+/// Is given each member of an archive, with its path.
+type Visitor<'a> = dyn FnMut(BString, Member) -> Result<()> + 'a;
 
 fn unreadable(why: io::Error) -> Error {
     Error::input(why)
 }
 
-pub(crate) fn read_tar(source: impl Read, compression: Compression, each: &mut Each) -> Result<()> {
+fn decompress<'a>(source: impl Read + 'a, compression: Compression) -> io::Result<Box<dyn Read + 'a>> {
     let source = BufReader::with_capacity(1 << 20, source);
-    let mut decoded: Box<dyn Read> = match compression {
+    Ok(match compression {
         Compression::None => Box::new(source),
         Compression::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(source)),
         Compression::Xz => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(source)),
         Compression::Zstd => {
-            let decoder =
-                zstd::Decoder::with_buffer(source).and_then(|mut decoder| decoder.window_log_max(30).map(|()| decoder));
-            Box::new(decoder.map_err(unreadable)?)
+            let mut decoder = zstd::Decoder::with_buffer(source)?;
+            decoder.window_log_max(30)?;
+            Box::new(decoder)
         }
-    };
-    for entry in tar::Archive::new(&mut decoded).entries().map_err(unreadable)? {
-        let mut entry = entry.map_err(unreadable)?;
-        let (kind, target) =
-            (entry.header().entry_type(), BString::from(&*entry.link_name_bytes().unwrap_or_default()));
-        let path = inside(&entry.path_bytes()).map_err(unreadable)?;
-        let member = match kind {
-            _ if path.is_empty() => continue,
+    })
+}
+
+pub(crate) fn read_tar(source: impl Read, compression: Compression, visit: &mut Visitor) -> Result<()> {
+    let mut decoded = decompress(source, compression).map_err(unreadable)?;
+    for stored in tar::Archive::new(&mut decoded).entries().map_err(unreadable)? {
+        let mut stored = stored.map_err(unreadable)?;
+        let path = member_path(&stored.path_bytes()).map_err(unreadable)?;
+        if path.is_empty() {
+            continue;
+        }
+        let target = BString::from(&*stored.link_name_bytes().unwrap_or_default());
+        let member = match stored.header().entry_type() {
             tar::EntryType::Directory => Member::Folder,
             tar::EntryType::Symlink => Member::Symlink(target),
-            tar::EntryType::Link => Member::HardLink(inside(&target).map_err(unreadable)?),
+            tar::EntryType::Link => Member::HardLink(member_path(&target).map_err(unreadable)?),
             _ if path.contains_str("GNUSparseFile.") => {
                 return Err(Error::input("it has sparse members in PAX form; make it without --sparse"));
             }
             tar::EntryType::Regular | tar::EntryType::Continuous | tar::EntryType::GNUSparse => Member::File {
-                executable: entry.header().mode().map_err(unreadable)? & 0o111 != 0,
-                size: entry.size(),
-                content: &mut entry,
+                executable: stored.header().mode().map_err(unreadable)? & EXECUTE_BITS != 0,
+                size: stored.size(),
+                content: &mut stored,
             },
             _ => continue,
         };
-        each(path, member)?;
+        visit(path, member)?;
     }
     // Only reading to the end shows that a download was not cut short, and checks its checksum.
-    match io::copy(&mut decoded, &mut io::sink()).map_err(unreadable)? {
-        0 if compression == Compression::None => {
-            Err(Error::input("it ends without its closing blocks, so has been cut short"))
-        }
-        _ => Ok(()),
+    let trailing_bytes = io::copy(&mut decoded, &mut io::sink()).map_err(unreadable)?;
+    if trailing_bytes == 0 && compression == Compression::None {
+        return Err(Error::input("it ends without its closing blocks, so has been cut short"));
     }
+    Ok(())
 }
 
-fn read_zip(file: impl Read + Seek, each: &mut Each) -> Result<()> {
+fn read_zip(file: impl Read + Seek, visit: &mut Visitor) -> Result<()> {
     let mut archive = zip::ZipArchive::new(BufReader::new(file)).map_err(Error::input)?;
-    for at in 0..archive.len() {
-        let mut entry = archive.by_index(at).map_err(Error::input)?;
-        let (path, size) = (inside(entry.name_raw()).map_err(unreadable)?, entry.size());
-        let member = match (entry.is_dir(), entry.is_symlink()) {
-            _ if path.is_empty() => continue,
-            (true, _) => Member::Folder,
-            (_, true) => {
-                let mut target = Vec::new();
-                entry.by_ref().take(4096).read_to_end(&mut target).map_err(unreadable)?;
-                Member::Symlink(target.into())
+    for index in 0..archive.len() {
+        let mut stored = archive.by_index(index).map_err(Error::input)?;
+        let path = member_path(stored.name_raw()).map_err(unreadable)?;
+        if path.is_empty() {
+            continue;
+        }
+        let member = if stored.is_dir() {
+            Member::Folder
+        } else if stored.is_symlink() {
+            let mut target = Vec::new();
+            stored.by_ref().take(MAX_LINK_TARGET).read_to_end(&mut target).map_err(unreadable)?;
+            Member::Symlink(target.into())
+        } else {
+            Member::File {
+                executable: stored.unix_mode().is_some_and(|mode| mode & EXECUTE_BITS != 0),
+                size: stored.size(),
+                content: &mut stored,
             }
-            _ => Member::File {
-                executable: entry.unix_mode().is_some_and(|mode| mode & 0o111 != 0),
-                size,
-                content: &mut entry,
-            },
         };
-        each(path, member)?;
+        visit(path, member)?;
         // The checksum is checked at the member's end.
-        io::copy(&mut entry, &mut io::sink()).map_err(unreadable)?;
+        io::copy(&mut stored, &mut io::sink()).map_err(unreadable)?;
     }
     Ok(())
 }
 
 impl Archive {
-    /// `None` unless the name ends as an archive's does.
+    /// Returns `None` unless the name ends as an archive's does.
     pub fn at(location: &str) -> Option<Self> {
         let path = if is_url(location) { location.split(['?', '#']).next()? } else { location };
         let name = path.rsplit('/').next()?;
-        let (stem, compression) =
-            ENDINGS.iter().find_map(|(ending, compression)| Some((name.strip_suffix(ending)?, *compression)))?;
-        Some(Self { location: location.into(), stem: stem.into(), compression })
+        for (ending, format) in ENDINGS {
+            if let Some(stem) = name.strip_suffix(ending) {
+                return Some(Self { location: location.into(), stem: stem.into(), format });
+            }
+        }
+        None
     }
 
-    /// Calls `each` with every member, in order. A downloaded zip goes through `scratch`, as it cannot be streamed.
-    pub fn read(&self, scratch: &std::path::Path, each: &mut Each) -> Result<()> {
-        let open = || File::open(&self.location).map_err(unreadable);
-        let read = match (is_url(&self.location), self.compression) {
-            (false, Some(compression)) => open().and_then(|file| read_tar(file, compression, each)),
-            (false, None) => open().and_then(|file| read_zip(file, each)),
-            (true, Some(compression)) => read_tar(remote::download(&self.location)?, compression, each),
-            (true, None) => {
-                let (mut download, mut file) =
-                    (remote::download(&self.location)?, tempfile::tempfile_in(scratch).map_err(unreadable)?);
-                io::copy(&mut download, &mut file).map_err(unreadable).and_then(|_| read_zip(file, each))
+    /// Visits every member, in order. A zip cannot be streamed, so it is downloaded to `scratch`.
+    pub fn read(&self, scratch: &Path, visit: &mut Visitor) -> Result<()> {
+        let read = if is_url(&self.location) {
+            let mut download = remote::download(&self.location)?;
+            match self.format {
+                Format::Tar(compression) => read_tar(download, compression, visit),
+                Format::Zip => {
+                    let mut file = tempfile::tempfile_in(scratch).map_err(unreadable)?;
+                    io::copy(&mut download, &mut file).map_err(unreadable).and_then(|_| read_zip(file, visit))
+                }
             }
+        } else {
+            self.read_file(visit)
         };
         // A URL may hold a signature, so only the name is shown.
         read.map_err(|error| error.within(format_args!("the archive {}", self.stem)))
+    }
+
+    fn read_file(&self, visit: &mut Visitor) -> Result<()> {
+        let file = File::open(&self.location).map_err(unreadable)?;
+        match self.format {
+            Format::Tar(compression) => read_tar(file, compression, visit),
+            Format::Zip => read_zip(file, visit),
+        }
     }
 }

@@ -5,7 +5,13 @@ use std::path::Path;
 use bstr::BString;
 use rockrun_registry::{Digest, Stored, codec::Format};
 
-use crate::{Alias, Base, Bundle, Module, Suite, SuiteId, stored};
+use crate::{Alias, Base, Bundle, Module, Suite, SuiteId, stored, tree_path::join};
+
+/// An alias may lie within one of these folders, but may not replace it.
+const SYSTEM_FOLDERS: [&str; 8] = ["bin", "dev", "etc", "lib", "lib64", "sbin", "tmp", "usr"];
+
+/// An alias may not lie anywhere within these folders.
+const RESERVED_FOLDERS: [&str; 3] = ["proc", "rockrun", "sys"];
 
 impl Base {
     pub fn tree(&self) -> Option<Digest> {
@@ -17,23 +23,20 @@ impl Base {
 }
 
 impl Alias {
-    /// The closest of `aliases` under which an absolute path lies, and the path in the tree that it then stands for.
+    /// The closest of `aliases` under which an absolute path lies, and the path in the tree that it
+    /// then stands for.
     pub fn locate<'a>(aliases: &'a [Self], path: &Path) -> Option<(&'a Self, BString)> {
         let within = aliases.iter().filter_map(|alias| Some((alias, path.strip_prefix(&alias.outside).ok()?)));
         let (alias, rest) = within.max_by_key(|(alias, _)| alias.outside.len())?;
-        Some((alias, crate::artifact::join(alias.inside.as_bytes(), rest.as_os_str().as_encoded_bytes())))
+        Some((alias, join(alias.inside.as_bytes(), rest.as_os_str().as_encoded_bytes())))
     }
 
     /// Whether a tree may appear at this path without hiding what a sandbox needs.
     pub fn is_possible(outside: &str) -> bool {
-        let mut names = outside.split('/').skip(1);
-        let top = names.clone().next().unwrap_or_default();
-        let system =
-            ["bin", "dev", "etc", "lib", "lib64", "sbin", "tmp", "usr"].contains(&top) && names.clone().count() == 1;
-        outside.starts_with('/')
-            && names.all(|name| !matches!(name, "" | "." | ".."))
-            && !system
-            && !["proc", "rockrun", "sys"].contains(&top)
+        let Some(relative) = outside.strip_prefix('/') else { return false };
+        let is_normal = relative.split('/').all(|name| !matches!(name, "" | "." | ".."));
+        let top = relative.split('/').next().unwrap_or_default();
+        is_normal && !SYSTEM_FOLDERS.contains(&relative) && !RESERVED_FOLDERS.contains(&top)
     }
 }
 
@@ -50,28 +53,43 @@ impl Stored for Bundle {
     }
 
     fn validate(&self) -> Result<(), String> {
+        self.validate_suites()?;
+        self.validate_fixtures_and_standbys()?;
+        self.validate_aliases()
+    }
+}
+
+impl Bundle {
+    fn validate_suites(&self) -> Result<(), String> {
         for suite in &self.suites {
-            if suite.command.is_empty() || suite.needs.iter().any(|artifact| artifact.index() >= self.artifacts.len()) {
-                return Err(format!(
-                    "the suite {:?} has no command, or needs an artifact that is not there",
-                    suite.name
-                ));
+            let lacks_artifact = suite.needs.iter().any(|artifact| artifact.index() >= self.artifacts.len());
+            if suite.command.is_empty() || lacks_artifact {
+                let name = &suite.name;
+                return Err(format!("the suite {name:?} has no command, or needs an artifact that is not there"));
             }
         }
-        let is_command =
-            |id: SuiteId| self.suites.get(id.index()).is_some_and(|suite| suite.kind == crate::Kind::Command);
-        let is_fixture = |suite: &&Suite| !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
-        let mut standbys = self.suites.iter().flat_map(|suite| &suite.entries).filter_map(|entry| entry.standby);
-        if !standbys.all(is_command)
-            || self.suites.iter().filter(is_fixture).any(|suite| suite.kind != crate::Kind::Command)
-        {
-            return Err("a fixture or a standby is not a plain command".into());
+        Ok(())
+    }
+
+    fn validate_fixtures_and_standbys(&self) -> Result<(), String> {
+        let is_command = |id: SuiteId| self.suites.get(id.index()).is_some_and(Suite::is_command);
+        for suite in &self.suites {
+            let mut standbys = suite.entries.iter().filter_map(|entry| entry.standby);
+            if (suite.is_fixture() && !suite.is_command()) || !standbys.all(is_command) {
+                return Err("a fixture or a standby is not a plain command".into());
+            }
         }
-        let escapes = |inside: &str| inside.starts_with('/') || inside.split('/').any(|name| name == "..");
-        match self.aliases.iter().find(|alias| !Alias::is_possible(&alias.outside) || escapes(&alias.inside)) {
-            Some(alias) => Err(format!("its tree may not appear at {:?}", alias.outside)),
-            None => Ok(()),
+        Ok(())
+    }
+
+    fn validate_aliases(&self) -> Result<(), String> {
+        for alias in &self.aliases {
+            let leaves_tree = alias.inside.starts_with('/') || alias.inside.split('/').any(|name| name == "..");
+            if leaves_tree || !Alias::is_possible(&alias.outside) {
+                return Err(format!("its tree may not appear at {:?}", alias.outside));
+            }
         }
+        Ok(())
     }
 }
 

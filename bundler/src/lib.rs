@@ -13,19 +13,23 @@ mod duration;
 mod error;
 mod image;
 mod infer;
+mod layers;
 mod pack;
+mod project;
 mod rules;
+mod source;
 mod stored;
 mod suite;
 mod toml_file;
+mod tree_path;
 pub mod userland;
 
 pub use arch::INTEL_PLATFORMS;
 pub use cmake_regex::cmake_regex;
-pub use config::Project;
 pub use duration::parse_duration;
 pub use error::{Error, Result};
 pub use pack::{Packed, Packer};
+pub use project::Project;
 pub use rules::PolicySource;
 pub use stored::{
     Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind, Module, PolicyRef,

@@ -2,16 +2,22 @@
 
 use std::path::PathBuf;
 
-use rockrun_registry::{Digest, Node, Progress, Store, remote::Credentials};
+use rockrun_registry::{
+    Digest, Fetcher, Node, Progress, Store,
+    remote::{Credentials, Image},
+};
 
 use crate::{
-    Artifact, Base, Bundle, Entry, Filter, Kind, PolicySource, Project, Result, Suite,
+    Base, Bundle, Entry, Filter, Kind, PolicySource, Project, Result, Suite,
     arguments::take_filter,
-    artifact::{ArtifactSource, Layers},
+    artifact::store_artifact,
     categories::Categories,
-    config::{BaseSource, SuiteSource},
     ctest::{Import, build_aliases},
+    image::store_image,
     infer::find_suites,
+    layers::Layers,
+    project::{BaseSource, SuiteSource},
+    source::ArtifactSource,
     userland::{Capture, HostLibraries, Linker, Programs, TreeView},
 };
 
@@ -44,10 +50,10 @@ impl Packer<'_> {
     pub fn pack(&self, mut project: Project) -> Result<Packed> {
         let mut notes = Vec::new();
         let policy = project.policy.store(self.store)?;
-        let layers = self.layers(&project.artifacts, &mut notes)?;
+        let layers = self.store_layers(&project.artifacts, &mut notes)?;
 
         let host = HostLibraries::new(self.library_path.clone());
-        let aliases = layers.layers.iter().filter_map(|layer| layer.alias()).chain(build_aliases(&layers)).collect();
+        let aliases = layers.aliases().chain(build_aliases(&layers)).collect();
         let linker = Linker::new(
             TreeView { tree: &layers.tree, on_disk: Box::new(|path| layers.on_disk(path)), aliases },
             &host,
@@ -70,7 +76,10 @@ impl Packer<'_> {
                 notes: &mut notes,
             };
             let added = add_suites(source, &mut import, &mut suites);
-            added.map_err(|error| if source.place.is_empty() { error } else { error.within(&source.place) })?;
+            added.map_err(|error| match &source.location {
+                Some(location) => error.within(location),
+                None => error,
+            })?;
         }
         for entry in layers.tree.entries() {
             if let Node::Symlink(target) = &entry.node {
@@ -79,19 +88,26 @@ impl Packer<'_> {
         }
 
         let base = self.base(&project.base, &programs, &suites, &mut notes)?;
-        let Layers { layers, tree, .. } = &layers;
         let bundle = Bundle {
             name: project.name,
             machine: programs.machine.to_owned(),
             variables: project.variables,
-            artifacts: layers.iter().map(|layer| Artifact { name: layer.name.clone(), tree: layer.digest }).collect(),
+            artifacts: layers.artifacts(),
             base,
             aliases: programs.aliases.into_iter().collect(),
             suites,
             policy,
         };
-        let (files, bytes) = tree.totals();
+        let (files, bytes) = layers.tree.totals();
         Ok(Packed { digest: self.store.put(&bundle)?, bundle, files, bytes, notes, inferred })
+    }
+
+    fn store_layers(&self, sources: &[ArtifactSource], notes: &mut Vec<String>) -> Result<Layers> {
+        let mut layers = Vec::new();
+        for source in sources {
+            layers.push(store_artifact(self.store, self.progress, source, notes)?);
+        }
+        Layers::merge(layers, &Fetcher::local(self.store, self.progress))
     }
 
     fn base(
@@ -109,9 +125,11 @@ impl Packer<'_> {
             ));
         }
         Ok(match (source, &programs.capture) {
-            (BaseSource::Image(reference), _) => self.image(reference)?,
+            (BaseSource::Image(reference), _) => {
+                store_image(self.store, self.progress, Image::open(reference, self.access)?)?
+            }
             (BaseSource::Root(source), _) => {
-                let root = self.artifact(&ArtifactSource::whole(source.clone()), notes)?;
+                let root = store_artifact(self.store, self.progress, &ArtifactSource::whole(source.clone()), notes)?;
                 Base::Image { tree: root.digest, origin: "a root file system".into(), env: Vec::new() }
             }
             (_, Some(capture)) if !suites.iter().all(|suite| suite.host_userland) => {

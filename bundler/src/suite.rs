@@ -13,6 +13,11 @@ pub const ARCH: &str = "${ROCKRUN_ARCH}";
 /// The labels by which ROCm sizes a run. A test of one tier is also in those after it.
 pub const TIERS: [&str; 4] = ["quick", "standard", "comprehensive", "full"];
 
+/// How a command names a folder of the tree.
+pub(crate) fn under_root(folder: &str) -> String {
+    format!("{ROOT}/{folder}").trim_end_matches('/').to_owned()
+}
+
 impl EnvChange {
     pub fn set(name: impl Into<String>, value: impl Into<String>) -> Self {
         Self { name: name.into(), op: EnvOp::Set(value.into()) }
@@ -32,10 +37,24 @@ impl EnvChange {
 }
 
 impl Suite {
+    /// Whether it is a plain command: one case, judged by how its process ends.
+    pub fn is_command(&self) -> bool {
+        self.kind == Kind::Command
+    }
+
+    /// Whether other suites rely on it to set something up or to clean it away.
+    pub(crate) fn is_fixture(&self) -> bool {
+        !self.schedule.sets_up.is_empty() || !self.schedule.cleans_up.is_empty()
+    }
+
     /// The value that its own changes give a variable.
     pub fn variable(&self, name: &str) -> Option<String> {
         let mut env = BTreeMap::new();
-        self.env.iter().filter(|change| change.name == name).for_each(|change| change.apply(&mut env));
+        for change in &self.env {
+            if change.name == name {
+                change.apply(&mut env);
+            }
+        }
         env.remove(name)
     }
 
@@ -58,18 +77,28 @@ impl fmt::Display for Kind {
 
 /// Replaces the path or placeholder `from` wherever it is not merely part of a longer path.
 pub fn replace_path(text: &str, from: &str, to: &str) -> String {
-    let in_name = |c: char| c.is_alphanumeric() || "_-.".contains(c);
-    let (mut replaced, mut done) = (String::new(), 0);
-    for (at, _) in text.match_indices(from) {
-        // What comes before may be a flag, as in `-I/path`, but not more of a path.
-        let word = text[..at].rsplit(|c: char| !in_name(c) && c != '/' && c != '}').next().unwrap_or_default();
-        let starts = word.is_empty() || (word.starts_with('-') && !word.contains('/'));
-        if from.starts_with('$') || (starts && !text[at + from.len()..].starts_with(in_name)) {
-            replaced.extend([&text[done..at], to]);
-            done = at + from.len();
+    let is_placeholder = from.starts_with('$');
+    let mut replaced = String::new();
+    let mut copied = 0;
+    for (start, _) in text.match_indices(from) {
+        let end = start + from.len();
+        if is_placeholder || (path_may_follow(&text[..start]) && !text[end..].starts_with(is_name_character)) {
+            replaced.push_str(&text[copied..start]);
+            replaced.push_str(to);
+            copied = end;
         }
     }
-    replaced + &text[done..]
+    replaced + &text[copied..]
+}
+
+fn is_name_character(c: char) -> bool {
+    c.is_alphanumeric() || "_-.".contains(c)
+}
+
+/// What comes before a path may be a flag, as in `-I/path`, but not more of a path.
+fn path_may_follow(before: &str) -> bool {
+    let last_word = before.rsplit(|c: char| !is_name_character(c) && c != '/' && c != '}').next().unwrap_or_default();
+    last_word.is_empty() || (last_word.starts_with('-') && !last_word.contains('/'))
 }
 
 impl Resource {

@@ -84,6 +84,16 @@ impl TomlFile {
         self.path.parent().unwrap_or(Path::new("")).join(path)
     }
 
+    /// A folder of the tree, without `.` or a slash at either end. The default is the root.
+    pub fn tree_folder(&self, path: Option<Spanned<String>>) -> Result<String> {
+        let Some(path) = path else { return Ok(String::new()) };
+        let names: Vec<&str> = path.get_ref().split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+        if path.get_ref().starts_with('/') || names.contains(&"..") {
+            return Err(self.error(path.span(), "this must be a relative path inside the tree"));
+        }
+        Ok(names.join("/"))
+    }
+
     /// Seconds, or a text such as `90s` or `10m`.
     pub fn duration(&self, value: &Spanned<toml::Value>) -> Result<Duration> {
         let duration = match value.get_ref() {

@@ -13,8 +13,9 @@ use foldhash::{HashMap, HashSet};
 use self::{evaluate::TEST_FILE, fold::fold, paths::Relocation};
 use crate::{
     Alias, Entry, EnvChange, Error, Kind, Packer, ROOT, Result, Suite,
-    artifact::{Layers, file_name, join, parent},
     categories::Categories,
+    layers::Layers,
+    tree_path::{file_name, join, parent},
     userland::{Linker, Programs},
 };
 
@@ -92,7 +93,7 @@ pub(crate) fn build_aliases(layers: &Layers) -> Vec<Alias> {
         aliases.extend(origin.filter(|outside| Alias::is_possible(outside)).map(|outside| Alias { outside, inside }));
     }
     if !aliases.is_empty() {
-        aliases.extend(layers.layers.iter().filter_map(|layer| layer.alias()));
+        aliases.extend(layers.aliases());
     }
     aliases.sort();
     aliases.dedup();
@@ -162,10 +163,7 @@ impl Import<'_, '_> {
             }));
             visited.extend(evaluated.folders.into_iter().map(|(path, _)| path));
 
-            let holder = layers
-                .holders(&join(root.as_bytes(), TEST_FILE.as_bytes()))
-                .next()
-                .map_or("", |at| &layers.layers[at].name);
+            let holder = layers.holder_name(&join(root.as_bytes(), TEST_FILE.as_bytes()));
             let mut tests = evaluated.tests;
             for test in &mut tests {
                 test.settle_environment()?;

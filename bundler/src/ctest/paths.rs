@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use super::Test;
 use crate::{
     Alias, EnvOp, Error, ROOT, Result,
-    artifact::{Layers, file_name},
+    layers::Layers,
     replace_path,
+    tree_path::file_name,
     userland::{Linker, Place, is_uncapturable},
 };
 

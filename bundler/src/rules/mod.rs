@@ -16,7 +16,7 @@ use toml::{Spanned, Value};
 use self::conditions::Conditions;
 use crate::{
     Error, Module, PolicyRef, Result,
-    config::base_name,
+    source::base_name,
     toml_file::{Strings, TomlFile, Variables, scalar},
 };
 

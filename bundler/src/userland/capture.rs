@@ -10,7 +10,7 @@ use bstr::{BString, ByteSlice};
 use rockrun_registry::{Digest, DiskFile, Progress, Scanned, Store, scan};
 
 use super::{Closure, Linker, Place, link::GLIBC};
-use crate::{Error, Result, artifact::join};
+use crate::{Error, Result, tree_path::join};
 
 /// What shell scripts expect to find. Any that this machine lacks are left out.
 const TOOLS: &str = "[ awk base64 basename bash cat chmod cksum cmp comm cp cut date dd df diff dirname du echo egrep env expr \
@@ -93,7 +93,7 @@ impl<'a> Capture<'a> {
 
     /// The names of the captured libraries, glibc's own aside.
     pub fn libraries(&self) -> Vec<String> {
-        let names = self.files.keys().map(|path| crate::artifact::file_name(path).to_str_lossy().into_owned());
+        let names = self.files.keys().map(|path| crate::tree_path::file_name(path).to_str_lossy().into_owned());
         names
             .filter(|name| name.starts_with("lib") && name.contains(".so") && !GLIBC.contains(&name.as_str()))
             .collect()

@@ -4,7 +4,7 @@ use std::{fs::File, io::Read, path::Path};
 
 use bstr::ByteSlice;
 
-use crate::artifact::file_name;
+use crate::tree_path::file_name;
 
 /// Programs that need far more of their installation than their libraries.
 const UNCAPTURABLE: [&str; 24] = [

@@ -15,7 +15,7 @@ use rockrun_registry::Tree;
 use super::{Elf, HostLibraries, is_driver_library};
 use crate::{
     Alias, ROOT,
-    artifact::{file_name, join, parent},
+    tree_path::{file_name, join, parent},
 };
 
 /// glibc's libraries belong with its loader, so a copy that merely lies in an artifact is not used.

@@ -14,10 +14,7 @@ use super::{
     Capture, Linker, Place, gpu_code,
     interpreter::{interpreter, is_uncapturable},
 };
-use crate::{
-    Alias, ArtifactId, Error, Kind, ROOT, Result, Suite,
-    artifact::{Layers, file_name},
-};
+use crate::{Alias, ArtifactId, Error, Kind, ROOT, Result, Suite, layers::Layers, tree_path::file_name};
 
 /// Where the host's programs are also found inside a sandbox.
 const VISIBLE: [&str; 4] = ["/usr/", "/bin/", "/sbin/", "/opt/"];
@@ -78,7 +75,7 @@ impl<'a> Programs<'a> {
                 extend_unique(&mut shared_library_path, closure.library_path);
             }
         }
-        let kpack = |layer: &crate::artifact::Layer| {
+        let kpack = |layer: &crate::layers::Layer| {
             layer.tree.entries().iter().filter_map(|entry| gpu_code::kpack_target(&entry.path)).collect()
         };
         let kpack_targets = layers.layers.iter().map(kpack).collect();
@@ -165,7 +162,7 @@ impl<'a> Programs<'a> {
         }
         let facts = &self.known[&key];
         if suite.needs.len() < self.layers.layers.len() {
-            let is_needed = |at: usize| suite.needs.contains(&ArtifactId::at(at));
+            let is_needed = |artifact: ArtifactId| suite.needs.contains(&artifact);
             if let Some(path) = facts.files.iter().find(|path| !self.layers.holders(path).any(is_needed)) {
                 let holder = self.layers.holders(path).next().map_or("", |at| &self.layers.layers[at].name);
                 return Err(Error::input(format!("{path:?} is in the artifact `{holder}`"))
@@ -214,9 +211,7 @@ impl<'a> Programs<'a> {
     /// Rewrites the command's first word into the form that a sandbox runs.
     fn locate(&mut self, suite: &mut Suite) -> Result<Place> {
         let word = suite.command[0].clone();
-        let is_file = |path: &str| {
-            self.layers.tree.resolve(path.as_bytes()).filter(|path| !self.layers.tree.has_folder(path)).is_some()
-        };
+        let is_file = |path: &str| self.layers.is_file(path.as_bytes());
         let relative = [word.trim_start_matches("./").to_owned(), format!("bin/{word}")];
         if !word.starts_with(['/', '$']) {
             match relative.iter().take(if word.contains('/') { 1 } else { 2 }).find(|path| is_file(path)) {
