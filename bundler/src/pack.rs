@@ -3,35 +3,35 @@
 use std::path::PathBuf;
 
 use rockrun_registry::{
-    Digest, Fetcher, Node, Progress, Store,
+    Digest, Fetcher, Progress, Store,
     remote::{Credentials, Image},
 };
 
 use crate::{
-    Base, Bundle, Entry, Filter, Kind, PolicySource, Project, Result, Suite,
-    arguments::take_filter,
+    Base, Bundle, PolicySource, Project, Result, Suite,
     artifact::store_artifact,
     categories::Categories,
-    ctest::{Import, build_aliases},
+    ctest::{Evaluator, Importer, build_aliases},
     image::store_image,
     infer::find_suites,
     layers::Layers,
     project::{BaseSource, SuiteSource},
     source::ArtifactSource,
-    userland::{Capture, HostLibraries, Linker, Programs, TreeView},
+    suite_list::SuiteList,
+    userland::{CapturedBase, HostLibraries, Linker, Programs, TreeView},
 };
 
 pub struct Packer<'a> {
     pub store: &'a Store,
     pub progress: &'a dyn Progress,
-    /// For pulling a base image.
+    /// The credentials for pulling a base image.
     pub access: &'a Credentials,
     /// `PATH` and `LD_LIBRARY_PATH`, for the programs and libraries that are captured.
     pub search_path: Vec<PathBuf>,
     pub library_path: Vec<PathBuf>,
-    /// Of a multi-configuration CMake build.
+    /// The configuration to pack, of a CMake build that has several.
     pub configuration: Option<String>,
-    /// CTest's scripts may run programs to find their tests.
+    /// Whether CTest's scripts may run programs to find their tests.
     pub run_discovery: bool,
 }
 
@@ -58,34 +58,21 @@ impl Packer<'_> {
             TreeView { tree: &layers.tree, on_disk: Box::new(|path| layers.on_disk(path)), aliases },
             &host,
         );
-        let capture = (project.base == BaseSource::Captured).then(|| Capture::new(&linker)).transpose()?;
-        let mut programs = Programs::new(&layers, &linker, &self.search_path, capture);
-        programs.add(&project.tools, &project.libraries)?;
+        let mut captured = None;
+        if project.base == BaseSource::Captured {
+            captured = Some(CapturedBase::new(&linker)?);
+        }
+        let mut programs = Programs::new(&layers, &linker, &self.search_path, captured);
+        programs.add_tools(&project.tools)?;
+        programs.add_libraries(&project.libraries)?;
+
         let mut inferred = None;
         if project.suites.is_empty() {
             project.suites = find_suites(&layers, &programs)?;
             inferred = Some(project.to_toml());
         }
-        let mut suites = Vec::new();
-        for source in &project.suites {
-            let mut import = Import {
-                packer: self,
-                layers: &layers,
-                programs: &mut programs,
-                command: project.command.as_deref(),
-                notes: &mut notes,
-            };
-            let added = add_suites(source, &mut import, &mut suites);
-            added.map_err(|error| match &source.location {
-                Some(location) => error.within(location),
-                None => error,
-            })?;
-        }
-        for entry in layers.tree.entries() {
-            if let Node::Symlink(target) = &entry.node {
-                programs.aliases.extend(linker.place(target).1.cloned());
-            }
-        }
+        let suites = self.suites(&project, &layers, &mut programs, &mut notes)?;
+        programs.add_symlink_aliases();
 
         let base = self.base(&project.base, &programs, &suites, &mut notes)?;
         let bundle = Bundle {
@@ -110,6 +97,30 @@ impl Packer<'_> {
         Layers::merge(layers, &Fetcher::local(self.store, self.progress))
     }
 
+    fn suites(
+        &self,
+        project: &Project,
+        layers: &Layers,
+        programs: &mut Programs,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<Suite>> {
+        let evaluator = Evaluator {
+            store: self.store,
+            configuration: self.configuration.as_deref(),
+            run_discovery: self.run_discovery,
+        };
+        let importer =
+            Importer { evaluator, layers, linker: programs.linker, pack_command: project.command.as_deref() };
+        let mut list = SuiteList { programs, notes, suites: Vec::new() };
+        for source in &project.suites {
+            add_suites(source, &importer, &mut list).map_err(|error| match &source.location {
+                Some(location) => error.within(location),
+                None => error,
+            })?;
+        }
+        Ok(list.suites)
+    }
+
     fn base(
         &self,
         source: &BaseSource,
@@ -117,30 +128,36 @@ impl Packer<'_> {
         suites: &[Suite],
         notes: &mut Vec<String>,
     ) -> Result<Base> {
-        if !programs.from_host.is_empty() {
+        match source {
+            BaseSource::Host => Ok(Base::Host),
+            BaseSource::Captured => self.captured_base(programs, suites, notes),
+            BaseSource::Image(reference) => {
+                store_image(self.store, self.progress, Image::open(reference, self.access)?)
+            }
+            BaseSource::Root(source) => {
+                let root = store_artifact(self.store, self.progress, &ArtifactSource::whole(source.clone()), notes)?;
+                Ok(Base::Image { tree: root.digest, origin: "a root file system".into(), env: Vec::new() })
+            }
+        }
+    }
+
+    /// Nothing is stored if every suite must use the host's userland anyway.
+    fn captured_base(&self, programs: &Programs, suites: &[Suite], notes: &mut Vec<String>) -> Result<Base> {
+        if !programs.host_interpreters.is_empty() {
             let count = suites.iter().filter(|suite| suite.host_userland && !suite.is_standby).count();
-            let names = Vec::from_iter(programs.from_host.iter().map(String::as_str)).join(", ");
+            let names = Vec::from_iter(programs.host_interpreters.iter().map(String::as_str)).join(", ");
             notes.push(format!(
                 "{names} cannot be captured, so the suites that need it ({count}) will use the GPU host's userland"
             ));
         }
-        Ok(match (source, &programs.capture) {
-            (BaseSource::Image(reference), _) => {
-                store_image(self.store, self.progress, Image::open(reference, self.access)?)?
+        match &programs.captured {
+            Some(captured) if suites.iter().any(|suite| !suite.host_userland) => {
+                let libraries = captured.libraries().join(", ");
+                notes.push(format!("captured the loader, glibc, a shell with the core utilities, and {libraries}"));
+                Ok(Base::Captured(captured.store(self.store, self.progress)?))
             }
-            (BaseSource::Root(source), _) => {
-                let root = store_artifact(self.store, self.progress, &ArtifactSource::whole(source.clone()), notes)?;
-                Base::Image { tree: root.digest, origin: "a root file system".into(), env: Vec::new() }
-            }
-            (_, Some(capture)) if !suites.iter().all(|suite| suite.host_userland) => {
-                notes.push(format!(
-                    "captured the loader, glibc, a shell with the core utilities, and {}",
-                    capture.libraries().join(", ")
-                ));
-                Base::Captured(capture.store(self.store, self.progress)?)
-            }
-            _ => Base::Host,
-        })
+            _ => Ok(Base::Host),
+        }
     }
 
     /// The same bundle under another policy. No artifact is read.
@@ -149,22 +166,11 @@ impl Packer<'_> {
     }
 }
 
-/// Appends the suites that one `[[suite]]` stands for.
-fn add_suites(source: &SuiteSource, import: &mut Import, suites: &mut Vec<Suite>) -> Result<()> {
+/// Adds the suites that one `[[suite]]` stands for.
+fn add_suites(source: &SuiteSource, importer: &Importer, list: &mut SuiteList) -> Result<()> {
     let categories = source.categories.as_deref().map(Categories::read).transpose()?;
-    if let Some(folder) = &source.ctest {
-        return import.ctest(folder, &source.suite, categories.as_ref(), suites);
+    match &source.ctest {
+        Some(folder) => importer.import(folder, &source.suite, categories.as_ref(), list),
+        None => list.add_program(&source.suite, categories.as_ref()),
     }
-    let mut suite = Suite { component: source.suite.name.clone(), ..source.suite.clone() };
-    import.programs.examine(&mut suite).map_err(|error| error.within(format_args!("the suite `{}`", suite.name)))?;
-    match categories {
-        Some(categories) if suite.kind == Kind::Pytest => suites.extend(categories.pytest_suites(&suite)?),
-        Some(categories) => import.add(categories.tests(&suite)?, suites)?,
-        None => {
-            let filter = take_filter(suite.kind, &mut suite.command);
-            suite.entries.extend((filter != Filter::All).then(|| Entry { filter, ..Entry::default() }));
-            suites.push(suite);
-        }
-    }
-    Ok(())
 }

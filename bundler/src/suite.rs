@@ -1,6 +1,6 @@
 //! How a suite is launched, scheduled and judged.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
 
 use crate::{EnvChange, EnvOp, Kind, Resource, Suite};
 
@@ -61,17 +61,6 @@ impl Suite {
     /// The name of a command's one case.
     pub fn case_name(&self) -> &str {
         self.entries.first().map_or(&self.name, |entry| &entry.name)
-    }
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Gtest => "gtest",
-            Self::Catch2 => "catch2",
-            Self::Pytest => "pytest",
-            Self::Command => "command",
-        })
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::{
-    ArtifactId, EnvChange, Kind, Result, Schedule, Suite,
+    ArtifactId, EnvChange, Kind, Result, Schedule, Suite, framework,
     project::SuiteSource,
     source::ArtifactSource,
     suite::under_root,
@@ -90,9 +90,11 @@ pub(super) fn read_suite(
 
 impl SuiteTable {
     fn kind(&self, file: &TomlFile) -> Result<Kind> {
-        let kinds = [Kind::Gtest, Kind::Catch2, Kind::Pytest, Kind::Command];
-        kinds.into_iter().find(|kind| kind.to_string() == *self.kind.get_ref()).ok_or_else(|| {
-            file.error(self.kind.span(), "unknown kind").hint("the kinds are: gtest, catch2, pytest, ctest, command")
+        framework::kind_named(self.kind.get_ref()).ok_or_else(|| {
+            // The plain command stays last, as the kind to fall back on.
+            let mut names: Vec<&str> = framework::names().collect();
+            names.insert(names.len() - 1, CTEST);
+            file.error(self.kind.span(), "unknown kind").hint(format!("the kinds are: {}", names.join(", ")))
         })
     }
 

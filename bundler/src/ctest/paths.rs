@@ -1,17 +1,14 @@
-//! Makes a test's paths mean the same on another machine.
+//! Finds the files that a test's command names, and notices any that are not packed.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::Test;
 use crate::{
-    Alias, EnvOp, Error, ROOT, Result,
-    layers::Layers,
-    replace_path,
+    EnvOp, Error, Suite,
     tree_path::file_name,
     userland::{Linker, Place, is_uncapturable},
 };
 
-/// What tests may name without its being packed: it is the sandbox's own, or the base's.
+/// Tests may name anything within these folders, which are the sandbox's own or the base's.
 const SYSTEM: [&str; 12] = [
     "/dev",
     "/proc",
@@ -26,117 +23,89 @@ const SYSTEM: [&str; 12] = [
     "/usr/lib",
     "/usr/local/bin",
 ];
-const SCRATCH: [&str; 4] = ["/", "/tmp", "/var/tmp", "/usr"];
 
-/// Lists of folders, of which some may well be absent.
+/// Tests may name these folders themselves, but what lies in them here will not be there.
+const ALWAYS_PRESENT: [&str; 4] = ["/", "/tmp", "/var/tmp", "/usr"];
+
+/// These variables name folders that may well be absent.
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "HOME"];
 
-/// From a folder on this machine to what tests know it by, the longest first.
-pub(super) struct Relocation(Vec<(String, String)>);
-
-impl Relocation {
-    /// `aliases` are the places where build trees stay; every other folder is reached through the tree's root.
-    pub fn new(layers: &Layers, aliases: &[Alias]) -> Self {
-        let own = layers.layers.iter().filter_map(|layer| Some((layer.folder.as_ref()?, layer.at.as_str())));
-        let mut moves: Vec<(String, String)> = Vec::new();
-        for (folder, at) in own.chain(layers.checkout.iter().map(|folder| (folder, ""))) {
-            let folder = folder.to_string_lossy();
-            let below = aliases
-                .iter()
-                .filter_map(|alias| Some((Path::new(&alias.inside).strip_prefix(at).ok()?, &alias.outside)));
-            moves.extend(below.map(|(rest, outside)| {
-                (Path::new(&*folder).join(rest).to_string_lossy().trim_end_matches('/').into(), outside.clone())
-            }));
-            moves.push((folder.into_owned(), format!("{ROOT}/{at}").trim_end_matches('/').into()));
+/// ctest looks for a relative program from the test's working folder, and then on the `PATH`.
+pub(super) fn resolve_program(suite: &mut Suite, linker: &Linker, configuration: Option<&str>) {
+    let program = &suite.command[0];
+    if program.starts_with(['/', '$']) {
+        return;
+    }
+    let direct = format!("{}/{program}", suite.cwd);
+    if is_file_in_tree(&direct, linker) {
+        suite.command[0] = direct;
+        return;
+    }
+    if let Some(configuration) = configuration {
+        let (folder, name) = program.rsplit_once('/').unwrap_or((".", program));
+        let configured = format!("{}/{folder}/{configuration}/{name}", suite.cwd);
+        if is_file_in_tree(&configured, linker) {
+            suite.command[0] = configured;
+            return;
         }
-        moves.sort_by_key(|(from, _)| std::cmp::Reverse(from.len()));
-        moves.dedup_by(|later, earlier| later.0 == earlier.0);
-        Self(moves)
     }
+    // A path is never looked for on the `PATH`, and another test may yet make the file.
+    if program.contains('/') {
+        suite.command[0] = direct;
+    }
+}
 
-    pub fn apply(&self, text: &str) -> String {
-        let moves = self.0.iter().filter(|(from, to)| from != to && text.contains(from));
-        moves.fold(text.to_owned(), |text, (from, to)| replace_path(&text, from, to))
-    }
+fn is_file_in_tree(path: &str, linker: &Linker) -> bool {
+    let (Place::Tree(path), _) = linker.place(path.as_bytes()) else { return false };
+    let tree = linker.view.tree;
+    tree.resolve(&path).is_some_and(|real| !tree.has_folder(&real))
+}
+
+/// A path that the suite names, which exists here and would not exist on the GPU host.
+pub(super) fn unpacked_path<'a>(suite: &'a Suite, linker: &Linker) -> Option<&'a Path> {
+    let changes = suite.env.iter().filter(|change| !SEARCH_PATHS.contains(&change.name.as_str()));
+    let values = changes.filter_map(|change| match &change.op {
+        EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => Some(value),
+        EnvOp::Unset => None,
+    });
+    let texts = suite.command.iter().chain([&suite.cwd]).chain(values).chain(&suite.judge.required_files);
+    texts.flat_map(|text| absolute_paths(text)).find(|path| is_unpacked(path, linker)).map(Path::new)
 }
 
 /// The absolute paths in an argument or a value, such as `--data=/a` or `/a:/b`.
 fn absolute_paths(text: &str) -> impl Iterator<Item = &str> {
-    let whole = Some(text).filter(|text| text.starts_with('/') && text.contains([' ', ',']));
-    whole.into_iter().chain(text.split(['=', ':', ' ', ',', ';', '"', '\'']).filter(|part| part.starts_with('/')))
+    // A space or a comma may separate paths, or be part of one.
+    let whole = if text.contains([' ', ',']) { Some(text) } else { None };
+    let parts = text.split(['=', ':', ' ', ',', ';', '"', '\'']);
+    whole.into_iter().chain(parts).filter(|path| path.starts_with('/'))
 }
 
-impl Test {
-    fn texts(&mut self) -> impl Iterator<Item = &mut String> {
-        let suite = &mut self.suite;
-        let values = suite.env.iter_mut().filter_map(|change| match &mut change.op {
-            EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => Some(value),
-            EnvOp::Unset => None,
-        });
-        suite
-            .command
-            .iter_mut()
-            .chain([&mut suite.cwd])
-            .chain(values)
-            .chain(&mut suite.judge.required_files)
-            .chain(&mut suite.schedule.resource_file)
-    }
-
-    pub(super) fn relocate(&mut self, relocation: &Relocation, linker: &Linker, configuration: Option<&str>) {
-        self.texts().filter(|text| text.contains('/')).for_each(|text| *text = relocation.apply(text));
-        // ctest looks for a relative program from the test's working folder, and then on the PATH.
-        let (word, cwd) = (&self.suite.command[0], &self.suite.cwd);
-        if !word.starts_with(['/', '$']) {
-            let (folder, name) = word.rsplit_once('/').unwrap_or((".", word));
-            let candidates = [
-                Some(format!("{cwd}/{word}")),
-                configuration.map(|configuration| format!("{cwd}/{folder}/{configuration}/{name}")),
-            ];
-            let in_tree = |path: &String| matches!(linker.place(path.as_bytes()).0, Place::Tree(path) if linker.view.tree.resolve(&path).is_some_and(|path| !linker.view.tree.has_folder(&path)));
-            let found = candidates
-                .iter()
-                .flatten()
-                .find(|path| in_tree(path))
-                .or(candidates[0].as_ref().filter(|_| word.contains('/')));
-            self.suite.command[0] = found.unwrap_or(word).clone();
-        }
-    }
-
-    /// A path that the test names, which exists here and would not exist on the GPU host.
-    pub(super) fn outside_path(&self, linker: &Linker) -> Option<PathBuf> {
-        let suite = &self.suite;
-        let values =
-            suite.env.iter().filter(|change| !SEARCH_PATHS.contains(&change.name.as_str())).filter_map(|change| {
-                match &change.op {
-                    EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => Some(value),
-                    EnvOp::Unset => None,
-                }
-            });
-        let texts = suite.command.iter().chain([&suite.cwd]).chain(values).chain(&suite.judge.required_files);
-        let is_outside = |path: &&str| {
-            matches!(linker.place(path.as_bytes()).0, Place::Host(_))
-                && !SYSTEM.iter().any(|folder| Path::new(path).starts_with(folder))
-                && !SCRATCH.iter().any(|folder| Path::new(path) == Path::new(folder))
-                && !linker.view.aliases.iter().any(|alias| alias.outside.starts_with(path))
-                && !is_uncapturable(file_name(path.as_bytes()))
-                && Path::new(path).exists()
-        };
-        texts.flat_map(|text| absolute_paths(text)).find(is_outside).map(PathBuf::from)
-    }
+fn is_unpacked(text: &str, linker: &Linker) -> bool {
+    let (Place::Host(path), _) = linker.place(text.as_bytes()) else { return false };
+    let is_provided = SYSTEM.iter().any(|folder| path.starts_with(folder))
+        || ALWAYS_PRESENT.iter().any(|folder| path == Path::new(folder))
+        || linker.view.aliases.iter().any(|alias| alias.outside.starts_with(text))
+        || is_uncapturable(file_name(text.as_bytes()));
+    !is_provided && path.exists()
 }
 
-/// Names the folder that is missing, and the way to add it. `source` is the project's source folder, if known.
-pub(super) fn needs_folder(test: &Test, path: &Path, source: Option<&Path>, command: Option<&str>) -> Result<()> {
-    let own = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
-    let folder = source.filter(|source| path.starts_with(source)).unwrap_or(own).to_string_lossy();
-    let hint = match command {
+/// Names the folder that is missing, and the way to add it. `source` is the project's source
+/// folder, if that is known.
+pub(super) fn missing_folder_error(
+    test: &str,
+    path: &Path,
+    source: Option<&Path>,
+    pack_command: Option<&str>,
+) -> Error {
+    let folder = match source {
+        Some(source) if path.starts_with(source) => source,
+        _ if path.is_dir() => path,
+        _ => path.parent().unwrap_or(path),
+    };
+    let folder = folder.to_string_lossy();
+    let hint = match pack_command {
         Some(command) => format!("pack that folder too: {command} {}", shlex::try_quote(&folder).unwrap_or_default()),
         None => format!("add an [[artifact]] with path = {folder:?}, and an `at` of its own"),
     };
-    Err(Error::input(format!(
-        "the test {} needs {}, which is in none of the folders given",
-        test.entry.name,
-        path.display()
-    ))
-    .hint(hint))
+    Error::input(format!("the test {test} needs {}, which is in none of the folders given", path.display())).hint(hint)
 }

@@ -1,6 +1,6 @@
 //! The few facts about an ELF file that packing needs, read without loading it whole.
 
-use std::{fs::File, path::Path};
+use std::{fs::File, os::unix::fs::FileExt, path::Path};
 
 use bstr::{BString, ByteSlice};
 use object::{
@@ -17,83 +17,86 @@ pub struct Elf {
     /// Searched before `LD_LIBRARY_PATH`, and inherited by what it loads.
     pub rpath: Vec<BString>,
     pub runpath: Vec<BString>,
-    /// Name, offset and size.
-    sections: Vec<(BString, u64, u64)>,
+    sections: Vec<Section>,
 }
 
+#[derive(Clone, Debug)]
+pub(super) struct Section {
+    name: BString,
+    pub offset: u64,
+    pub size: u64,
+}
+
+type Header = elf::FileHeader64<Endianness>;
+type Segment = elf::ProgramHeader64<Endianness>;
+
 impl Elf {
-    /// `None` for anything but a 64-bit program or shared library for a processor; GPU code objects are ELF too.
+    /// Returns `None` for anything but a 64-bit program or shared library for a processor. That
+    /// leaves out GPU code objects, which are ELF too.
     pub fn read(path: &Path) -> Option<Self> {
         let data = &ReadCache::new(File::open(path).ok()?);
-        let header = elf::FileHeader64::<Endianness>::parse(data).ok()?;
+        let header = Header::parse(data).ok()?;
         let endian = header.endian().ok()?;
+        if !matches!(header.e_type(endian), elf::ET_EXEC | elf::ET_DYN) {
+            return None;
+        }
         let machine = match header.e_machine(endian) {
-            _ if !matches!(header.e_type(endian), elf::ET_EXEC | elf::ET_DYN) => return None,
             elf::EM_X86_64 => "x86_64",
             elf::EM_AARCH64 => "aarch64",
             elf::EM_PPC64 => "ppc64le",
             elf::EM_RISCV => "riscv64",
             _ => return None,
         };
-        let mut found = Self { machine, ..Self::default() };
         let segments = header.program_headers(endian, data).ok()?;
         let interpreter = segments.iter().find_map(|segment| segment.interpreter(endian, data).ok()?);
-        found.interpreter = interpreter.map(|path| path.to_str_lossy().into_owned());
-
-        let dynamic = segments.iter().find_map(|segment| segment.dynamic(endian, data).ok()?).unwrap_or_default();
-        let tagged =
-            |tag| dynamic.iter().filter(move |entry| entry.d_tag(endian) == tag).map(|entry| entry.d_val(endian));
-        let strings = tagged(elf::DT_STRTAB).next().and_then(|address| {
-            let offset = |segment: &elf::ProgramHeader64<_>| {
-                let within =
-                    address.checked_sub(segment.p_vaddr(endian)).filter(|&at| at < segment.p_filesz(endian))?;
-                within.checked_add(segment.p_offset(endian)).filter(|_| segment.p_type(endian) == elf::PT_LOAD)
-            };
-            segments.iter().find_map(offset)
-        });
-        let texts = |tag| {
-            tagged(tag)
-                .filter_map(move |at| data.read_bytes_at_until(strings?.checked_add(at)?..data.len().ok()?, 0).ok())
+        let mut found = Self {
+            machine,
+            interpreter: interpreter.map(|path| path.to_str_lossy().into_owned()),
+            sections: read_sections(header, endian, data),
+            ..Self::default()
         };
-        let folders = |tag| {
-            texts(tag)
-                .flat_map(|list| list.split_str(":"))
-                .filter(|folder| !folder.is_empty())
-                .map(BString::from)
-                .collect()
-        };
-        found.needed = texts(elf::DT_NEEDED).map(|name| name.to_str_lossy().into_owned()).collect();
-        found.runpath = folders(elf::DT_RUNPATH);
-        if found.runpath.is_empty() {
-            found.rpath = folders(elf::DT_RPATH);
-        }
-        if let Ok(table) = header.sections(endian, data) {
-            let section = |section: &elf::SectionHeader64<_>| {
-                let (offset, size) = section.file_range(endian)?;
-                Some((table.section_name(endian, section).ok()?.into(), offset, size))
-            };
-            found.sections = table.iter().filter_map(section).collect();
-        }
+        found.read_dynamic(segments, endian, data);
         Some(found)
     }
 
-    /// A section's offset and size.
-    pub(crate) fn section(&self, name: &str) -> Option<(u64, u64)> {
-        self.sections.iter().find(|section| section.0 == name).map(|section| (section.1, section.2))
+    /// Fills in the libraries that it needs, and the folders in which it looks for them.
+    fn read_dynamic(&mut self, segments: &[Segment], endian: Endianness, data: &ReadCache<File>) {
+        let dynamic = segments.iter().find_map(|segment| segment.dynamic(endian, data).ok()?).unwrap_or_default();
+        let values = |tag| dynamic.iter().filter(move |item| item.d_tag(endian) == tag).map(|item| item.d_val(endian));
+        let Some(address) = values(elf::DT_STRTAB).next() else { return };
+        let Some(strings) = file_offset(segments, endian, address) else { return };
+        let text_at = |at: u64| data.read_bytes_at_until(strings.checked_add(at)?..data.len().ok()?, 0).ok();
+        let folders = |tag| {
+            let all = values(tag).filter_map(text_at).flat_map(|list| list.split_str(":"));
+            all.filter(|folder| !folder.is_empty()).map(BString::from).collect()
+        };
+        self.needed = values(elf::DT_NEEDED).filter_map(text_at).map(|name| name.to_str_lossy().into_owned()).collect();
+        self.runpath = folders(elf::DT_RUNPATH);
+        // The loader ignores the rpath of a file that has a runpath.
+        if self.runpath.is_empty() {
+            self.rpath = folders(elf::DT_RPATH);
+        }
     }
 
-    /// Which of `needles` occur in its constant data or its dynamic symbols' names.
-    pub(crate) fn mentions<const N: usize>(&self, path: &Path, needles: [&str; N]) -> [bool; N] {
-        use std::os::unix::fs::FileExt;
+    pub(super) fn section(&self, name: &str) -> Option<&Section> {
+        self.sections.iter().find(|section| section.name == name)
+    }
+
+    /// For each of `needles`, whether it occurs in the constant data or a dynamic symbol's name.
+    pub(super) fn mentions(&self, path: &Path, needles: &[&str]) -> Vec<bool> {
         const STEP: u64 = 1 << 20;
-        let mut found = [false; N];
+        // Successive reads overlap, to catch a needle that straddles two of them.
+        const OVERLAP: u64 = 256;
+        if needles.is_empty() {
+            return Vec::new();
+        }
+        let mut found = vec![false; needles.len()];
         let Ok(file) = File::open(path) else { return found };
         let mut buffer = Vec::new();
-        for (offset, size) in [".dynstr", ".rodata"].into_iter().filter_map(|name| self.section(name)) {
-            for at in (0..size).step_by(STEP as usize) {
-                // The overlap catches a needle that straddles two reads.
-                buffer.resize((size - at).min(STEP + 256) as usize, 0);
-                if file.read_exact_at(&mut buffer, offset.saturating_add(at)).is_err() {
+        for section in [".dynstr", ".rodata"].into_iter().filter_map(|name| self.section(name)) {
+            for at in (0..section.size).step_by(STEP as usize) {
+                buffer.resize((section.size - at).min(STEP + OVERLAP) as usize, 0);
+                if file.read_exact_at(&mut buffer, section.offset.saturating_add(at)).is_err() {
                     break;
                 }
                 for (found, needle) in found.iter_mut().zip(needles) {
@@ -103,4 +106,32 @@ impl Elf {
         }
         found
     }
+}
+
+/// Where in the file the byte lies that is loaded at `address`.
+fn file_offset(segments: &[Segment], endian: Endianness, address: u64) -> Option<u64> {
+    for segment in segments {
+        if segment.p_type(endian) == elf::PT_LOAD
+            && let Some(within) = address.checked_sub(segment.p_vaddr(endian))
+            && within < segment.p_filesz(endian)
+            && let Some(offset) = within.checked_add(segment.p_offset(endian))
+        {
+            return Some(offset);
+        }
+    }
+    None
+}
+
+/// The sections that have content in the file. A program can run without a table of them.
+fn read_sections(header: &Header, endian: Endianness, data: &ReadCache<File>) -> Vec<Section> {
+    let Ok(table) = header.sections(endian, data) else { return Vec::new() };
+    let mut sections = Vec::new();
+    for section in table.iter() {
+        if let Some((offset, size)) = section.file_range(endian)
+            && let Ok(name) = table.section_name(endian, section)
+        {
+            sections.push(Section { name: name.into(), offset, size });
+        }
+    }
+    sections
 }

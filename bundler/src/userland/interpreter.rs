@@ -6,6 +6,9 @@ use bstr::ByteSlice;
 
 use crate::tree_path::file_name;
 
+/// A script's interpreter may itself be a script. Such a chain is followed only this far.
+pub(super) const MAX_SCRIPT_DEPTH: usize = 4;
+
 /// Programs that need far more of their installation than their libraries.
 const UNCAPTURABLE: [&str; 24] = [
     "python", "pytest", "perl", "ruby", "node", "java", "lua", "tclsh", "expect", "lit", "cmake", "ctest", "make",

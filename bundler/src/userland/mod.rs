@@ -7,8 +7,9 @@ mod host;
 mod interpreter;
 mod link;
 mod program;
+mod requirements;
 
-pub(crate) use capture::Capture;
+pub(crate) use capture::CapturedBase;
 pub use elf::Elf;
 pub use host::{HostLibraries, is_driver_library};
 pub(crate) use interpreter::is_uncapturable;

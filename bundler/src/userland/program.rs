@@ -3,51 +3,74 @@
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use bstr::{BString, ByteSlice};
 use foldhash::HashMap;
 use rayon::prelude::*;
-use rockrun_registry::Node;
+use rockrun_registry::{Node, TreeEntry};
 
 use super::{
-    Capture, Linker, Place, gpu_code,
-    interpreter::{interpreter, is_uncapturable},
+    capture::CapturedBase,
+    gpu_code::kpack_target,
+    interpreter::{MAX_SCRIPT_DEPTH, interpreter, is_uncapturable},
+    link::{Closure, Linker, Place},
+    requirements::Requirements,
 };
-use crate::{Alias, ArtifactId, Error, Kind, ROOT, Result, Suite, layers::Layers, tree_path::file_name};
+use crate::{
+    Alias, Error, Kind, ROOT, Result, Suite, framework,
+    layers::{Layer, Layers},
+    tree_path::file_name,
+};
 
 /// Where the host's programs are also found inside a sandbox.
 const VISIBLE: [&str; 4] = ["/usr/", "/bin/", "/sbin/", "/opt/"];
 
-/// What is known of a program, whichever suites run it.
-#[derive(Clone, Default)]
-struct Facts {
-    /// The interpreter that `captured` cannot hold.
-    uncapturable: Option<String>,
-    library_path: Vec<String>,
-    /// The files of the tree that it cannot start without.
-    files: BTreeSet<BString>,
-    backends: BTreeSet<&'static str>,
-    targets: BTreeSet<String>,
-    /// It is native code that loads nothing unseen, so no backend means no GPU.
-    transparent: bool,
-}
-
 pub(crate) struct Programs<'a> {
     layers: &'a Layers,
     pub linker: &'a Linker<'a>,
-    /// `PATH`.
+    /// The folders of `PATH`.
     search_path: &'a [PathBuf],
-    /// `None` where the base comes from elsewhere.
-    pub capture: Option<Capture<'a>>,
-    /// For the tree's programs that no suite names, which tests may start.
+    /// This is `None` where the base comes from elsewhere.
+    pub captured: Option<CapturedBase<'a>>,
+    /// The library path for the tree's programs that no suite names, which tests may start.
     shared_library_path: Vec<String>,
+    /// For each artifact, the targets of its `.kpack` files.
     kpack_targets: Vec<BTreeSet<String>>,
-    known: HashMap<(Place, Vec<BString>), Facts>,
+    examined: HashMap<Invocation, Arc<Requirements>>,
     pub aliases: BTreeSet<Alias>,
     pub machine: &'static str,
     /// Interpreters for whose sake some suites use the host's userland.
-    pub from_host: BTreeSet<String>,
+    pub host_interpreters: BTreeSet<String>,
+}
+
+/// All of a suite that decides which files its program loads.
+#[derive(PartialEq, Eq, Hash)]
+struct Invocation {
+    program: Place,
+    /// The suite's own `LD_LIBRARY_PATH`, with its folders made absolute.
+    library_path: Vec<BString>,
+}
+
+/// A program or a library of the tree, with all that it loads.
+struct Loadable {
+    place: Place,
+    is_program: bool,
+    closure: Closure,
+}
+
+impl Loadable {
+    fn read(file: &TreeEntry, linker: &Linker) -> Option<Self> {
+        let Node::File { executable, .. } = file.node else { return None };
+        if !executable && !file_name(&file.path).contains_str(".so") {
+            return None;
+        }
+        let place = Place::Tree(file.path.clone());
+        let is_program = linker.elf(&place)?.interpreter.is_some();
+        let closure = linker.closure(&place, &[]);
+        Some(Self { place, is_program, closure })
+    }
 }
 
 impl<'a> Programs<'a> {
@@ -56,273 +79,294 @@ impl<'a> Programs<'a> {
         layers: &'a Layers,
         linker: &'a Linker<'a>,
         search_path: &'a [PathBuf],
-        mut capture: Option<Capture<'a>>,
+        captured: Option<CapturedBase<'a>>,
     ) -> Self {
-        let loadable = |entry: &rockrun_registry::TreeEntry| match entry.node {
-            Node::File { executable, .. } if executable || file_name(&entry.path).contains_str(".so") => {
-                let place = Place::Tree(entry.path.clone());
-                linker.elf(&place).map(|elf| (elf, linker.closure(&place, &[]), place))
-            }
-            _ => None,
-        };
-        let (mut shared_library_path, mut aliases) = (Vec::new(), BTreeSet::new());
-        for (elf, closure, place) in layers.tree.entries().par_iter().filter_map(loadable).collect::<Vec<_>>() {
-            if let Some(capture) = &mut capture {
-                capture.needs(&place, &closure);
-            }
-            aliases.extend(closure.aliases);
-            if elf.interpreter.is_some() {
-                extend_unique(&mut shared_library_path, closure.library_path);
-            }
-        }
-        let kpack = |layer: &crate::layers::Layer| {
-            layer.tree.entries().iter().filter_map(|entry| gpu_code::kpack_target(&entry.path)).collect()
-        };
-        let kpack_targets = layers.layers.iter().map(kpack).collect();
-        let (known, from_host) = Default::default();
-        Self {
+        let mut programs = Self {
             layers,
             linker,
             search_path,
-            capture,
-            shared_library_path,
-            kpack_targets,
-            known,
-            aliases,
+            captured,
+            shared_library_path: Vec::new(),
+            kpack_targets: layers.layers.iter().map(kpack_targets).collect(),
+            examined: HashMap::default(),
+            aliases: BTreeSet::new(),
             machine: "",
-            from_host,
-        }
-    }
-
-    fn on_path(&self, name: &str) -> Option<PathBuf> {
-        let usual = [Path::new("/usr/bin"), Path::new("/bin")];
-        let mut paths = self.search_path.iter().map(PathBuf::as_path).chain(usual).map(|folder| folder.join(name));
-        paths.find(|path| path.is_absolute() && path.is_file())
-    }
-
-    /// Adds what `tools` and `libraries` in `rockrun.toml` name.
-    pub fn add(&mut self, tools: &[String], libraries: &[String]) -> Result<()> {
-        for tool in tools {
-            let path = self
-                .on_path(tool)
-                .ok_or_else(|| Error::input(format!("the tool `{tool}` is not on this machine's PATH")))?;
-            if let Some(capture) = &mut self.capture {
-                capture.program(&path, &Path::new("/usr/bin").join(tool));
+            host_interpreters: BTreeSet::new(),
+        };
+        let loadables: Vec<Loadable> =
+            layers.tree.entries().par_iter().filter_map(|file| Loadable::read(file, linker)).collect();
+        for Loadable { place, is_program, closure } in loadables {
+            if let Some(captured) = &mut programs.captured {
+                captured.add_dependencies(&place, &closure);
+            }
+            programs.aliases.extend(closure.aliases);
+            if is_program {
+                extend_unique(&mut programs.shared_library_path, &closure.library_path);
             }
         }
-        match libraries.iter().find(|name| self.capture.as_mut().is_some_and(|capture| !capture.library(name))) {
-            Some(name) => Err(Error::input(format!("this machine's loader does not know the library `{name}`"))),
-            None => Ok(()),
+        programs
+    }
+
+    /// Adds what `tools` in `rockrun.toml` names.
+    pub fn add_tools(&mut self, tools: &[String]) -> Result<()> {
+        for tool in tools {
+            let Some(path) = find_on_path(self.search_path, tool) else {
+                return Err(Error::input(format!("the tool `{tool}` is not on this machine's PATH")));
+            };
+            if let Some(captured) = &mut self.captured {
+                captured.add_program(&path, &Path::new("/usr/bin").join(tool));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds what `libraries` in `rockrun.toml` names.
+    pub fn add_libraries(&mut self, libraries: &[String]) -> Result<()> {
+        let Some(captured) = &mut self.captured else { return Ok(()) };
+        for name in libraries {
+            if !captured.add_library(name) {
+                return Err(Error::input(format!("this machine's loader does not know the library `{name}`")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the aliases through which the tree's absolute symbolic links lead back into it.
+    pub fn add_symlink_aliases(&mut self) {
+        for item in self.layers.tree.entries() {
+            if let Node::Symlink(target) = &item.node
+                && let (_, Some(alias)) = self.linker.place(target)
+            {
+                self.aliases.insert(alias.clone());
+            }
         }
     }
 
     /// The framework that a program of the tree is built with, if any.
     pub fn framework(&self, program: &str) -> Option<Kind> {
-        let place = Some(self.linker.place(program.as_bytes()).0).filter(|place| matches!(place, Place::Tree(_)))?;
-        let elf = self.linker.elf(&place).filter(|elf| elf.interpreter.is_some() || elf.needed.is_empty())?;
-        let links = |name: &str| elf.needed.iter().any(|library| library.starts_with(name));
-        match elf.mentions(&self.linker.on_disk(&place)?, ["--gtest_list_tests", "--rng-seed"]) {
-            [gtest, _] if gtest || links("libgtest") || links("libgmock") => Some(Kind::Gtest),
-            [_, catch2]
-                if links("libCatch2")
-                    || (catch2 && elf.mentions(&self.linker.on_disk(&place)?, ["--libidentify"])[0]) =>
-            {
-                Some(Kind::Catch2)
-            }
-            _ => None,
+        let (place @ Place::Tree(_), _) = self.linker.place(program.as_bytes()) else { return None };
+        let elf = self.linker.elf(&place)?;
+        let is_shared_library = elf.interpreter.is_none() && !elf.needed.is_empty();
+        if is_shared_library {
+            return None;
         }
+        let path = self.linker.on_disk(&place)?;
+        framework::recognise(&elf.needed, |strings| elf.mentions(&path, strings))
     }
 
     /// Resolves the suite's program, and fills in what follows from it.
     pub fn examine(&mut self, suite: &mut Suite) -> Result<()> {
-        let place = self.locate(suite)?;
-        // A wrapper such as `env` is told which program of this machine to start.
-        let started: Vec<&str> = suite.command[1..]
-            .iter()
-            .map(String::as_str)
-            .filter(|word| word.starts_with("/usr/bin/") || word.starts_with("/bin/"))
-            .collect();
-        let started_interpreter = started
-            .iter()
-            .map(|word| file_name(word.as_bytes()))
-            .find(|name| is_uncapturable(name))
-            .map(|name| name.to_str_lossy().into_owned());
-        if let Some(capture) = self.capture.as_mut().filter(|_| started_interpreter.is_none()) {
-            started.iter().map(Path::new).filter(|path| path.is_file()).for_each(|path| capture.program(path, path));
-        }
-        let own_path = suite.variable("LD_LIBRARY_PATH").unwrap_or_default();
-        let absolute = |folder: &str| {
-            if folder.starts_with(['/', '$']) { folder.into() } else { format!("{}/{folder}", suite.cwd).into() }
-        };
-        let key =
-            (place, own_path.split(':').filter(|folder| !folder.is_empty()).map(absolute).collect::<Vec<BString>>());
-        if !self.known.contains_key(&key) {
-            let facts = self.facts(&key.0, &key.1)?;
-            self.known.insert(key.clone(), facts);
-        }
-        let facts = &self.known[&key];
-        if suite.needs.len() < self.layers.layers.len() {
-            let is_needed = |artifact: ArtifactId| suite.needs.contains(&artifact);
-            if let Some(path) = facts.files.iter().find(|path| !self.layers.holders(path).any(is_needed)) {
-                let holder = self.layers.holders(path).next().map_or("", |at| &self.layers.layers[at].name);
-                return Err(Error::input(format!("{path:?} is in the artifact `{holder}`"))
-                    .hint("add that to the suite's `needs`"));
-            }
-        }
-        let uncapturable = facts
-            .uncapturable
-            .clone()
-            .or(started_interpreter)
-            .or_else(|| (suite.kind == Kind::Pytest).then(|| "pytest".into()));
-        if let Some(name) = uncapturable.filter(|_| self.capture.is_some()) {
+        let program = self.locate(suite)?;
+        let wrapped_interpreter = self.capture_wrapped_programs(suite);
+        let requirements = self.requirements(Invocation { program, library_path: own_library_path(suite) })?;
+        self.check_needs(suite, &requirements)?;
+
+        let interpreter =
+            requirements
+                .uncapturable
+                .as_deref()
+                .or(wrapped_interpreter.as_deref())
+                .or(framework::of(suite.kind).profile().interpreter);
+        if self.captured.is_some()
+            && let Some(name) = interpreter
+        {
             suite.host_userland = true;
-            self.from_host.insert(name);
+            self.host_interpreters.insert(name.to_owned());
         }
-        suite.library_path = facts.library_path.clone();
-        extend_unique(&mut suite.library_path, self.shared_library_path.clone());
-        if suite.backends.is_empty() {
-            suite.backends = facts.backends.iter().map(|&name| name.to_owned()).collect();
-        }
-        if suite.targets.is_empty() {
-            let packed = suite
-                .needs
-                .iter()
-                .flat_map(|&artifact| &self.kpack_targets[artifact])
-                .filter(|_| facts.backends.contains("hip"));
-            let targets =
-                if facts.targets.is_empty() { packed.collect::<BTreeSet<_>>() } else { facts.targets.iter().collect() };
-            suite.targets = targets.into_iter().cloned().collect();
-        }
-        let uses_gpu = !suite.backends.is_empty() || !suite.targets.is_empty();
-        let asks_for = |group: &&Vec<crate::Resource>| group.iter().any(crate::Resource::is_gpu);
-        suite.gpus = suite.gpus.or(match suite.schedule.resources.iter().filter(asks_for).count() {
-            0 => {
-                if uses_gpu {
-                    Some(1)
-                } else {
-                    facts.transparent.then_some(0)
-                }
-            }
-            groups => uses_gpu.then_some(groups as u32),
-        });
+        suite.library_path = requirements.library_path.clone();
+        extend_unique(&mut suite.library_path, &self.shared_library_path);
+        requirements.fill_in_gpu_use(suite, &self.kpack_targets);
         Ok(())
     }
 
     /// Rewrites the command's first word into the form that a sandbox runs.
     fn locate(&mut self, suite: &mut Suite) -> Result<Place> {
         let word = suite.command[0].clone();
-        let is_file = |path: &str| self.layers.is_file(path.as_bytes());
-        let relative = [word.trim_start_matches("./").to_owned(), format!("bin/{word}")];
-        if !word.starts_with(['/', '$']) {
-            match relative.iter().take(if word.contains('/') { 1 } else { 2 }).find(|path| is_file(path)) {
-                Some(path) => suite.command[0] = format!("{ROOT}/{path}"),
-                None if word.contains('/') => return Err(self.not_in_tree(&relative[0])),
-                None => {}
-            }
+        if !word.starts_with(['/', '$'])
+            && let Some(path) = self.find_in_tree(&word)?
+        {
+            suite.command[0] = format!("{ROOT}/{path}");
         }
         let (place, alias) = self.linker.place(suite.command[0].as_bytes());
         self.aliases.extend(alias.cloned());
         match &place {
-            Place::Tree(path) => {
-                match self.layers.tree.resolve(path).and_then(|path| self.layers.tree.get(&path)) {
-                    Some(Node::File { executable: true, .. }) => Ok(place),
-                    Some(Node::File { .. }) => Err(Error::input(format!("{path:?} is not executable"))
-                        .hint("give it the execute bit with `chmod +x`")),
-                    _ => Err(self.not_in_tree(&path.to_str_lossy())),
-                }
-            }
+            Place::Tree(path) => self.check_executable(path)?,
             Place::Host(_) => {
                 let name = file_name(word.as_bytes());
                 // An interpreter in someone's home will not be there on the GPU host.
                 if is_uncapturable(name) && !VISIBLE.iter().any(|folder| word.starts_with(folder)) {
                     suite.command[0] = name.to_str_lossy().into_owned();
                 }
-                Ok(place)
             }
+        }
+        Ok(place)
+    }
+
+    /// A relative path must be in the tree. A bare name may be at its root, in `bin`, or neither.
+    fn find_in_tree(&self, word: &str) -> Result<Option<String>> {
+        let path = word.trim_start_matches("./");
+        if self.layers.is_file(path.as_bytes()) {
+            return Ok(Some(path.to_owned()));
+        }
+        if word.contains('/') {
+            return Err(self.not_in_tree(path));
+        }
+        let in_bin = format!("bin/{word}");
+        if self.layers.is_file(in_bin.as_bytes()) {
+            return Ok(Some(in_bin));
+        }
+        Ok(None)
+    }
+
+    fn check_executable(&self, path: &BString) -> Result<()> {
+        let tree = &self.layers.tree;
+        match tree.resolve(path).and_then(|real| tree.get(&real)) {
+            Some(Node::File { executable: true, .. }) => Ok(()),
+            Some(Node::File { .. }) => {
+                Err(Error::input(format!("{path:?} is not executable")).hint("give it the execute bit with `chmod +x`"))
+            }
+            _ => Err(self.not_in_tree(&path.to_str_lossy())),
         }
     }
 
     fn not_in_tree(&self, path: &str) -> Error {
-        let similar =
-            self.layers.tree.entries().iter().find(|entry| file_name(&entry.path) == file_name(path.as_bytes()));
-        let hint = similar.map_or_else(
-            || "paths in commands are relative to the tree".into(),
-            |entry| format!("did you mean {:?}?", entry.path),
-        );
-        Error::input(format!("no artifact has the program {path:?}")).hint(hint)
+        let error = Error::input(format!("no artifact has the program {path:?}"));
+        let name = file_name(path.as_bytes());
+        match self.layers.tree.entries().iter().find(|other| file_name(&other.path) == name) {
+            Some(namesake) => error.hint(format!("did you mean {:?}?", namesake.path)),
+            None => error.hint("paths in commands are relative to the tree"),
+        }
     }
 
-    fn facts(&mut self, place: &Place, own_path: &[BString]) -> Result<Facts> {
-        let mut facts = Facts::default();
-        let (mut place, mut depth) = (place.clone(), 0);
+    /// A wrapper such as `env` is told which program of this machine to start. If one of those
+    /// cannot be captured, this captures none and returns its name.
+    fn capture_wrapped_programs(&mut self, suite: &Suite) -> Option<String> {
+        let arguments = suite.command[1..].iter();
+        let wrapped = arguments.filter(|word| word.starts_with("/usr/bin/") || word.starts_with("/bin/"));
+        for word in wrapped.clone() {
+            let name = file_name(word.as_bytes());
+            if is_uncapturable(name) {
+                return Some(name.to_str_lossy().into_owned());
+            }
+        }
+        if let Some(captured) = &mut self.captured {
+            for path in wrapped.map(Path::new).filter(|path| path.is_file()) {
+                captured.add_program(path, path);
+            }
+        }
+        None
+    }
+
+    /// Refuses a suite whose program loads a file from an artifact that its `needs` leave out.
+    fn check_needs(&self, suite: &Suite, requirements: &Requirements) -> Result<()> {
+        if suite.needs.len() >= self.layers.layers.len() {
+            return Ok(());
+        }
+        for path in &requirements.files {
+            if !self.layers.holders(path).any(|artifact| suite.needs.contains(&artifact)) {
+                let error = Error::input(format!("{path:?} is in the artifact `{}`", self.layers.holder_name(path)));
+                return Err(error.hint("add that to the suite's `needs`"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Many suites run one program, so each invocation is examined once.
+    fn requirements(&mut self, invocation: Invocation) -> Result<Arc<Requirements>> {
+        if let Some(known) = self.examined.get(&invocation) {
+            return Ok(Arc::clone(known));
+        }
+        let mut requirements = Requirements::default();
+        if let Some(binary) = self.follow_interpreters(&invocation.program, &mut requirements)? {
+            self.follow_libraries(&binary, &invocation.library_path, &mut requirements)?;
+        }
+        let requirements = Arc::new(requirements);
+        self.examined.insert(invocation, Arc::clone(&requirements));
+        Ok(requirements)
+    }
+
+    /// Goes from a script to its interpreter until it reaches a binary, and captures the programs
+    /// on the way. Returns `None` if the rest of the way lies in a userland that is not captured.
+    fn follow_interpreters(&mut self, program: &Place, requirements: &mut Requirements) -> Result<Option<Place>> {
+        let mut place = program.clone();
+        let mut depth = 0;
         loop {
             match &place {
-                Place::Tree(path) => facts.files.extend(self.layers.tree.resolve(path)),
+                Place::Tree(path) => requirements.files.extend(self.layers.tree.resolve(path)),
                 Place::Host(word) => {
                     let name = word.file_name().unwrap_or_default().to_string_lossy();
                     if is_uncapturable(name.as_bytes()) {
-                        facts.uncapturable = Some(name.into_owned());
+                        requirements.uncapturable = Some(name.into_owned());
+                        return Ok(None);
                     }
-                    if facts.uncapturable.is_some() || self.capture.is_none() {
-                        return Ok(facts);
-                    }
-                    let absent =
-                        || Error::input(format!("the program {word:?} is in no artifact, and not on this machine"));
-                    let source = self.on_path(&word.to_string_lossy()).ok_or_else(absent)?;
-                    self.capture.as_mut().expect("checked above").program(&source, &Path::new("/usr/bin").join(word));
+                    let Some(captured) = &mut self.captured else { return Ok(None) };
+                    let Some(source) = find_on_path(self.search_path, &word.to_string_lossy()) else {
+                        return Err(Error::input(format!(
+                            "the program {word:?} is in no artifact, and not on this machine"
+                        )));
+                    };
+                    captured.add_program(&source, &Path::new("/usr/bin").join(word));
                     place = Place::Host(source);
                 }
             }
-            let path = self.linker.on_disk(&place).unwrap_or_default();
-            match interpreter(&path).filter(|_| depth < 4) {
-                Some(next) => (place, depth) = (self.linker.place(next.as_bytes()).0, depth + 1),
-                None => break,
+            match interpreter(&self.linker.on_disk(&place).unwrap_or_default()) {
+                Some(next) if depth < MAX_SCRIPT_DEPTH => (place, _) = self.linker.place(next.as_bytes()),
+                _ => return Ok(Some(place)),
             }
+            depth += 1;
         }
-        self.link(&place, own_path, &mut facts)?;
-        Ok(facts)
     }
 
-    fn link(&mut self, place: &Place, own_path: &[BString], facts: &mut Facts) -> Result<()> {
-        let Some(elf) = self.linker.elf(place) else { return Ok(()) };
-        let closure = self.linker.closure(place, own_path);
-        if let Some(capture) = &mut self.capture {
+    fn follow_libraries(
+        &mut self,
+        binary: &Place,
+        library_path: &[BString],
+        requirements: &mut Requirements,
+    ) -> Result<()> {
+        let Some(elf) = self.linker.elf(binary) else { return Ok(()) };
+        let closure = self.linker.closure(binary, library_path);
+        if let Some(captured) = &mut self.captured {
             if !closure.missing.is_empty() {
-                let message = format!(
-                    "its program needs {}, found in no artifact and not on this machine",
-                    closure.missing.join(", ")
+                let missing = closure.missing.join(", ");
+                let error =
+                    Error::input(format!("its program needs {missing}, found in no artifact and not on this machine"));
+                return Err(
+                    error.hint("add the artifact that has it, or put its folder in LD_LIBRARY_PATH while packing")
                 );
-                return Err(Error::input(message)
-                    .hint("add the artifact that has it, or put its folder in LD_LIBRARY_PATH while packing"));
             }
-            capture.needs(place, &closure);
+            captured.add_dependencies(binary, &closure);
         }
         self.machine = elf.machine;
-        facts.backends = closure.names.iter().filter_map(|name| gpu_code::backend_of(name)).collect();
-        facts.transparent = matches!(place, Place::Tree(_)) && closure.missing.is_empty();
-        for part in [place.clone()].into_iter().chain(closure.tree.iter().cloned().map(Place::Tree)) {
-            let (Some(elf), Some(path)) = (self.linker.elf(&part), self.linker.on_disk(&part)) else { continue };
-            if let Some((backend, targets)) = gpu_code::embedded(&elf, &path) {
-                facts.backends.insert(backend);
-                if part == *place {
-                    facts.targets = targets;
-                }
-            } else if facts.transparent && facts.backends.is_empty() {
-                facts.transparent =
-                    elf.mentions(&path, ["\0dlopen\0", "\0system\0", "\0popen\0", "libcuda.so"]) == [false; 4];
-            }
-        }
+        requirements.find_gpu_use(self.linker, binary, &closure);
         self.aliases.extend(closure.aliases);
-        facts.files.extend(closure.tree);
-        facts.library_path = closure.library_path;
+        requirements.files.extend(closure.tree);
+        requirements.library_path = closure.library_path;
         Ok(())
     }
 }
 
-fn extend_unique(list: &mut Vec<String>, more: Vec<String>) {
+fn kpack_targets(layer: &Layer) -> BTreeSet<String> {
+    layer.tree.entries().iter().filter_map(|file| kpack_target(&file.path)).collect()
+}
+
+fn find_on_path(search_path: &[PathBuf], name: &str) -> Option<PathBuf> {
+    let usual = [Path::new("/usr/bin"), Path::new("/bin")];
+    let mut paths = search_path.iter().map(PathBuf::as_path).chain(usual).map(|folder| folder.join(name));
+    paths.find(|path| path.is_absolute() && path.is_file())
+}
+
+fn own_library_path(suite: &Suite) -> Vec<BString> {
+    let value = suite.variable("LD_LIBRARY_PATH").unwrap_or_default();
+    let absolute = |folder: &str| {
+        if folder.starts_with(['/', '$']) { folder.into() } else { format!("{}/{folder}", suite.cwd).into() }
+    };
+    value.split(':').filter(|folder| !folder.is_empty()).map(absolute).collect()
+}
+
+fn extend_unique(list: &mut Vec<String>, more: &[String]) {
     for item in more {
-        if !list.contains(&item) {
-            list.push(item);
+        if !list.contains(item) {
+            list.push(item.clone());
         }
     }
 }
