@@ -12,44 +12,55 @@ use bstr::ByteSlice;
 /// Libraries that must match the kernel driver, so come from the GPU host and are never packed.
 pub fn is_driver_library(name: &str) -> bool {
     let stem = name.split_once(".so").map_or(name, |(stem, _)| stem);
-    let tools = stem.starts_with("libnvidia-container");
+    let is_container_tool = stem.starts_with("libnvidia-container");
     ["libcuda", "libcudadebugger", "libnvcuvid", "libnvoptix"].contains(&stem)
-        || (stem.starts_with("libnvidia-") && !tools)
+        || (stem.starts_with("libnvidia-") && !is_container_tool)
 }
 
 pub struct HostLibraries {
-    /// `LD_LIBRARY_PATH`.
-    first: Vec<PathBuf>,
-    cached: Vec<(String, PathBuf)>,
+    /// The folders of `LD_LIBRARY_PATH`.
+    library_path: Vec<PathBuf>,
+    cached: Vec<CachedLibrary>,
+}
+
+struct CachedLibrary {
+    name: String,
+    path: PathBuf,
 }
 
 impl HostLibraries {
     pub fn new(library_path: Vec<PathBuf>) -> Self {
-        Self {
-            first: library_path,
-            cached: loader_cache(&fs::read("/etc/ld.so.cache").unwrap_or_default()).unwrap_or_default(),
-        }
+        let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+        Self { library_path, cached: parse_loader_cache(&cache).unwrap_or_default() }
     }
 
     /// Where a library of this name might be, in the loader's order.
     pub fn candidates<'a>(&'a self, name: &'a str) -> impl Iterator<Item = PathBuf> + 'a {
-        let cached = self.cached.iter().filter(move |(known, _)| known == name).map(|(_, path)| path.clone());
-        let triple = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
-        let usual = [triple, "/usr/lib64".into(), "/usr/lib".into()].map(|folder| Path::new(&folder).join(name));
-        self.first.iter().map(move |folder| folder.join(name)).chain(cached).chain(usual)
+        let cached = self.cached.iter().filter(move |library| library.name == name).map(|library| library.path.clone());
+        let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+        let usual = [multiarch.as_str(), "/usr/lib64", "/usr/lib"].map(|folder| Path::new(folder).join(name));
+        self.library_path.iter().map(move |folder| folder.join(name)).chain(cached).chain(usual)
     }
 }
 
-/// Reads glibc's `ld.so.cache`: a 48-byte header, then 24-byte entries that point at strings.
-/// Builds for particular processors are left out, since the bundle may run on another.
-fn loader_cache(bytes: &[u8]) -> Option<Vec<(String, PathBuf)>> {
+/// Reads glibc's `ld.so.cache`, which is a header and then records that point at strings.
+fn parse_loader_cache(bytes: &[u8]) -> Option<Vec<CachedLibrary>> {
+    const HEADER_SIZE: usize = 48;
+    const RECORD_SIZE: usize = 24;
     let cache = &bytes[bytes.find("glibc-ld.so.cache1.1")?..];
     let word = |bytes: &[u8], at: usize| Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
     let text = |at: usize| cache.get(at..)?.split_str("\0").next();
-    let entries = cache.get(48..)?.chunks_exact(24).take(word(cache, 20)?).filter(|entry| entry[16..] == [0; 8]);
-    entries
-        .map(|entry| {
-            Some((text(word(entry, 4)?)?.to_str_lossy().into(), OsStr::from_bytes(text(word(entry, 8)?)?).into()))
-        })
-        .collect()
+    let count = word(cache, 20)?;
+    let mut libraries = Vec::new();
+    for record in cache.get(HEADER_SIZE..)?.chunks_exact(RECORD_SIZE).take(count) {
+        // Builds for particular processors are left out, since the bundle may run on another.
+        let hardware_capabilities = &record[16..];
+        if hardware_capabilities != [0; 8] {
+            continue;
+        }
+        let name = text(word(record, 4)?)?;
+        let path = text(word(record, 8)?)?;
+        libraries.push(CachedLibrary { name: name.to_str_lossy().into(), path: OsStr::from_bytes(path).into() });
+    }
+    Some(libraries)
 }

@@ -12,7 +12,11 @@ use bstr::{BString, ByteSlice};
 use foldhash::HashMap;
 use rockrun_registry::Tree;
 
-use super::{Elf, HostLibraries, is_driver_library};
+use super::{
+    elf::Elf,
+    host::{HostLibraries, is_driver_library},
+    interpreter::{MAX_SCRIPT_DEPTH, interpreter},
+};
 use crate::{
     Alias, ROOT,
     tree_path::{file_name, join, parent},
@@ -55,7 +59,7 @@ pub struct TreeView<'a> {
 /// All that one program or library loads.
 #[derive(Debug, Default)]
 pub struct Closure {
-    /// By the name that they are asked for.
+    /// The host's libraries, by the names that they are asked for.
     pub host: BTreeMap<String, PathBuf>,
     pub tree: BTreeSet<BString>,
     /// Every name asked for, found or not.
@@ -64,6 +68,21 @@ pub struct Closure {
     /// Folders of the tree that the loader must be told of.
     pub library_path: Vec<String>,
     pub aliases: BTreeSet<Alias>,
+}
+
+impl Closure {
+    fn add_library_folder(&mut self, folder: String) {
+        if !self.library_path.contains(&folder) {
+            self.library_path.push(folder);
+        }
+    }
+}
+
+/// A file whose libraries are still to be found.
+struct Pending {
+    place: Place,
+    /// The rpaths of the files that led to it.
+    inherited_rpath: Vec<BString>,
 }
 
 pub struct Linker<'a> {
@@ -77,13 +96,14 @@ pub struct Linker<'a> {
 impl<'a> Linker<'a> {
     pub fn new(view: TreeView<'a>, host: &'a HostLibraries) -> Self {
         let mut by_name = HashMap::<_, Vec<&[u8]>>::default();
-        for path in view.tree.entries().iter().map(|entry| entry.path.as_bytes()) {
-            let is_decoy = || path.split_str("/").any(|name| name == b"stubs" || name == b"sysroot");
-            if file_name(path).contains_str(".so") && !is_decoy() {
+        for path in view.tree.entries().iter().map(|file| file.path.as_bytes()) {
+            if file_name(path).contains_str(".so") && !is_only_for_linking(path) {
                 by_name.entry(file_name(path)).or_default().push(path);
             }
         }
-        by_name.values_mut().for_each(|paths| paths.sort_by_key(|path| (parent(path) != b"lib", path.len())));
+        for paths in by_name.values_mut() {
+            paths.sort_by_key(|path| (parent(path) != b"lib", path.len()));
+        }
         Self { view, host, by_name, parsed: Mutex::default() }
     }
 
@@ -124,71 +144,99 @@ impl<'a> Linker<'a> {
             Place::Tree(path) => Place::Tree(self.view.tree.resolve(path).unwrap_or_default()),
             Place::Host(path) => Place::Host(path.canonicalize().unwrap_or_default()),
         };
-        let mut queue = VecDeque::from([(root, Vec::new())]);
-        while let Some((place, inherited)) = queue.pop_front() {
+        let mut queue = VecDeque::from([Pending { place: root, inherited_rpath: Vec::new() }]);
+        while let Some(Pending { place, inherited_rpath }) = queue.pop_front() {
             let Some(elf) = self.elf(&place) else { continue };
-            let origin = match &place {
-                Place::Tree(path) => join(ROOT.as_bytes(), parent(path)),
-                Place::Host(path) => parent(path.as_os_str().as_bytes()).into(),
+            let mut rpath = expand_origin(&elf.rpath, &place);
+            rpath.extend(inherited_rpath);
+            // A file with a runpath uses no rpath itself, but still passes on what it inherited.
+            let folders = if elf.runpath.is_empty() {
+                [&rpath, library_path].concat()
+            } else {
+                [library_path, &expand_origin(&elf.runpath, &place)].concat()
             };
-            let expand =
-                |folder: &BString| BString::from(folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin));
-            let rpath: Vec<BString> = elf.rpath.iter().map(expand).chain(inherited).collect();
-            let before = rpath.iter().filter(|_| elf.runpath.is_empty()).chain(library_path).cloned();
-            let folders: Vec<BString> = before.chain(elf.runpath.iter().map(expand)).collect();
             for name in &elf.needed {
-                if !closure.names.insert(name.clone()) || is_driver_library(name) {
+                let is_new = closure.names.insert(name.clone());
+                if !is_new || is_driver_library(name) {
                     continue;
                 }
-                match self.find(name, elf.machine, &folders, &mut closure) {
-                    Some(found) => {
-                        match &found {
-                            Place::Tree(path) => closure.tree.extend(self.view.tree.resolve(path)),
-                            Place::Host(path) => drop(closure.host.insert(name.clone(), path.clone())),
-                        }
-                        queue.push_back((found, rpath.clone()));
+                let Some(found) = self.find(name, elf.machine, &folders, &mut closure) else {
+                    closure.missing.push(name.clone());
+                    continue;
+                };
+                match &found {
+                    Place::Tree(path) => closure.tree.extend(self.view.tree.resolve(path)),
+                    Place::Host(path) => {
+                        closure.host.insert(name.clone(), path.clone());
                     }
-                    None => closure.missing.push(name.clone()),
                 }
+                queue.push_back(Pending { place: found, inherited_rpath: rpath.clone() });
             }
         }
         closure
     }
 
-    /// The tree comes before the host, even where the loader would need telling.
+    /// The tree comes before the host, even where the loader would have to be told of the folder.
     fn find(&self, name: &str, machine: &str, folders: &[BString], closure: &mut Closure) -> Option<Place> {
         let fits = |place: &Place| self.elf(place).is_some_and(|elf| elf.machine == machine);
-        let paths = match name.starts_with('/') {
-            true => vec![name.into()],
-            false => folders.iter().map(|folder| join(folder, name.as_bytes())).collect(),
+        let searched: Vec<BString> = if name.starts_with('/') {
+            vec![name.into()]
+        } else {
+            folders.iter().map(|folder| join(folder, name.as_bytes())).collect()
         };
-        let places: Vec<_> = paths.iter().map(|path| self.place(path)).collect();
-        let mut tell_loader = |path: &[u8]| {
-            let folder = self.view.tree.resolve(parent(path)).unwrap_or_default().to_string();
-            if !closure.library_path.contains(&folder) {
-                closure.library_path.push(folder);
+
+        let mut on_host = Vec::new();
+        for path in &searched {
+            let (place, alias) = self.place(path);
+            match &place {
+                Place::Tree(path) if fits(&place) => {
+                    if let Some(alias) = alias {
+                        // An alias needs namespaces, and the library path works without them.
+                        closure.add_library_folder(self.real_folder(path));
+                        closure.aliases.insert(alias.clone());
+                    }
+                    return Some(place);
+                }
+                Place::Host(path) if path.is_absolute() => on_host.push(place),
+                _ => {}
             }
-        };
-        if let Some((found @ Place::Tree(path), alias)) =
-            places.iter().find(|(place, _)| matches!(place, Place::Tree(_)) && fits(place))
+        }
+        if !is_glibc(name)
+            && let Some(namesakes) = self.by_name.get(name.as_bytes())
         {
-            if let Some(alias) = alias {
-                // Aliases need namespaces; this works without.
-                tell_loader(path);
-                closure.aliases.insert(Alias::clone(alias));
+            for &path in namesakes {
+                let place = Place::Tree(path.into());
+                if fits(&place) {
+                    closure.add_library_folder(self.real_folder(path));
+                    return Some(place);
+                }
             }
-            return Some(found.clone());
         }
-        let loose = self.by_name.get(name.as_bytes()).filter(|_| !is_glibc(name));
-        if let Some(path) = loose.into_iter().flatten().find(|path| fits(&Place::Tree((**path).into()))) {
-            tell_loader(path);
-            return Some(Place::Tree((*path).into()));
+        on_host.into_iter().chain(self.host.candidates(name).map(Place::Host)).find(fits)
+    }
+
+    /// The folder that holds a path of the tree, with its links resolved.
+    fn real_folder(&self, path: &[u8]) -> String {
+        self.view.tree.resolve(parent(path)).unwrap_or_default().to_string()
+    }
+
+    /// What running `program` takes from the host, by name: interpreters and libraries.
+    pub fn host_files(&self, program: &str) -> BTreeMap<String, PathBuf> {
+        let mut files = BTreeMap::new();
+        let mut word = program.to_owned();
+        for _ in 0..MAX_SCRIPT_DEPTH {
+            let (mut place, _) = self.place(word.as_bytes());
+            if let Place::Host(path) = &place {
+                let candidates = ["/usr/local/bin", "/usr/bin", "/bin"].map(|folder| Path::new(folder).join(path));
+                let Some(found) = candidates.into_iter().find(|path| path.is_file()) else { break };
+                files.insert(file_name(word.as_bytes()).to_str_lossy().into_owned(), found.clone());
+                place = Place::Host(found);
+            }
+            files.extend(self.closure(&place, &[]).host);
+            let Some(next) = self.on_disk(&place).and_then(|path| interpreter(&path)) else { break };
+            word = next;
         }
-        let named = places
-            .into_iter()
-            .map(|(place, _)| place)
-            .filter(|place| matches!(place, Place::Host(path) if path.is_absolute()));
-        named.chain(self.host.candidates(name).map(Place::Host)).find(fits)
+        files
     }
 }
 
@@ -197,29 +245,16 @@ pub fn is_glibc(name: &str) -> bool {
     GLIBC.contains(&name) || name.starts_with("ld-")
 }
 
-impl Linker<'_> {
-    /// What running `program` takes from the host, by name: interpreters and libraries.
-    pub fn host_files(&self, program: &str) -> BTreeMap<String, PathBuf> {
-        let (mut files, mut word) = (BTreeMap::new(), program.to_owned());
-        for _ in 0..4 {
-            let mut place = self.place(word.as_bytes()).0;
-            if let Place::Host(path) = &mut place {
-                let Some(found) = ["/usr/local/bin", "/usr/bin", "/bin"]
-                    .iter()
-                    .map(|folder| Path::new(folder).join(&path))
-                    .find(|path| path.is_file())
-                else {
-                    break;
-                };
-                *path = found;
-                files.insert(file_name(word.as_bytes()).to_str_lossy().into_owned(), path.clone());
-            }
-            files.extend(self.closure(&place, &[]).host);
-            let Some(next) = self.on_disk(&place).and_then(|path| super::interpreter::interpreter(&path)) else {
-                break;
-            };
-            word = next;
-        }
-        files
-    }
+/// Toolkits keep libraries in these folders to be linked against, and never to be loaded.
+fn is_only_for_linking(path: &[u8]) -> bool {
+    path.split_str("/").any(|name| name == b"stubs" || name == b"sysroot")
+}
+
+/// Replaces `$ORIGIN` in a file's rpath or runpath with the file's own folder.
+fn expand_origin(folders: &[BString], file: &Place) -> Vec<BString> {
+    let origin = match file {
+        Place::Tree(path) => join(ROOT.as_bytes(), parent(path)),
+        Place::Host(path) => parent(path.as_os_str().as_bytes()).into(),
+    };
+    folders.iter().map(|folder| folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin).into()).collect()
 }
