@@ -124,7 +124,7 @@ impl TomlFile {
         Ok(variables)
     }
 
-    /// A GPU runtime's name, in any spelling that projects use, such as `LevelZero` or `level_zero`.
+    /// A GPU runtime's name, in any usual spelling, such as `LevelZero` or `level_zero`.
     pub fn backend(&self, name: &str, span: Range<usize>) -> Result<String> {
         let letters = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
         for known in BACKENDS {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{Error, Result};
 
-/// `log.cmake` starts each call's record with the first of these, and ends each field with the other.
+/// `log.cmake` starts each record with the first of these, and ends each field with the other.
 const RECORD_SEPARATOR: char = '\x1e';
 const FIELD_SEPARATOR: char = '\x1f';
 
