@@ -3,11 +3,10 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, value_parser};
+use rockrun_record::Expression;
 use rockrun_registry::Tag;
-use rockrun_runner::{
-    plan::{Expression, Selection},
-    sandbox::{Level, Mount},
-};
+use rockrun_runner::plan::Selection;
+use rockrun_sandbox::{Level, Mount};
 
 use crate::cli::is_command;
 
@@ -26,9 +25,9 @@ pub fn group(name: &str) -> Result<String, String> {
 
 /// Seconds, or a text such as `90s` or `10m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let parsed = seconds.or_else(|| humantime::parse_duration(text).ok());
-    parsed.filter(|duration| !duration.is_zero()).ok_or_else(|| "write a length of time, like 90s or 10m".into())
+    rockrun_bundler::parse_duration(text)
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "write a length of time, like 90s or 10m".into())
 }
 
 #[derive(Args, Clone)]

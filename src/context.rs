@@ -7,16 +7,15 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
+use rockrun_record::Record;
 use rockrun_registry::{
     Area, Digest, Fetcher, IoResultExt, Signers, Store, Tag,
-    remote::{self, Credentials, Remote},
+    remote::{
+        Credentials, Remote, {self},
+    },
 };
-use rockrun_runner::{
-    Error, Result, Setup,
-    host::Surroundings,
-    record::{self, Record},
-    sandbox::{self, Level},
-};
+use rockrun_runner::{Error, Result, Setup, host::Surroundings};
+use rockrun_sandbox::{Level, Permissions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::{
@@ -89,7 +88,7 @@ impl Context {
             .filter(|address| !address.is_empty())
             .map(|address| remote::open(address, &access()))
             .transpose()?;
-        for recovered in record::recover(&store).unwrap_or_else(|why| vec![Err(why)]) {
+        for recovered in rockrun_record::recover(&store).unwrap_or_else(|why| vec![Err(why)]) {
             match recovered {
                 Ok(run) => {
                     terminal::note(format_args!("stored the run {run}, which an earlier rockrun had left unstored"))
@@ -199,7 +198,7 @@ impl Context {
             .into_iter()
             .flatten()
             .filter_map(|path| path.canonicalize().ok());
-        let access = sandbox::Access {
+        let permissions = Permissions {
             level: if args.no_sandbox { Some(Level::None) } else { args.sandbox },
             mounts: args.mount.clone(),
             network: args.network,
@@ -212,7 +211,7 @@ impl Context {
             fetcher: self.fetcher(),
             variables: variables(args, &env)?,
             surroundings: Surroundings { root: env.get("ROCKRUN_DEVICE_ROOT").map_or("/", String::as_str).into(), env },
-            access,
+            permissions,
             jobs: args.jobs,
             per_gpu: args.per_gpu,
             no_gpu: args.no_gpu,

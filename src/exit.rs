@@ -1,6 +1,7 @@
 //! Exit codes. Scripts depend on them.
 
-use rockrun_runner::{ErrorKind, record::Outcome};
+use rockrun_record::Outcome;
+use rockrun_runner::ErrorKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {

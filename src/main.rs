@@ -13,7 +13,7 @@ mod variables;
 
 use std::process::ExitCode;
 
-use rockrun_runner::sandbox::{HELPER_ARGUMENT, helper_main};
+use rockrun_sandbox::{HELPER_ARGUMENT, helper_main};
 
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();

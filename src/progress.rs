@@ -10,15 +10,15 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
+use rockrun_record::{Event, Record, Status, Verdict};
 use rockrun_registry::Progress;
-use rockrun_runner::{
-    Observer,
-    record::{Event, Record, Status, Verdict},
-    report::printable,
-    sandbox::Level,
-};
+use rockrun_report::printable;
+use rockrun_runner::Observer;
+use rockrun_sandbox::Level;
 
-use crate::terminal::{self, bytes, coloured, count};
+use crate::terminal::{
+    bytes, coloured, count, {self},
+};
 
 /// Work that is over sooner than this shows no bar.
 const BAR_AFTER: Duration = Duration::from_millis(200);
@@ -179,7 +179,7 @@ impl Observer for Display {
                 _ => continue,
             };
             if talkative && task.failed <= LIVE_FAILURES {
-                task.say(format!("{:>9} {}", coloured(status, label).for_stderr(), printable(&text, false)));
+                task.say(format!("{:>9} {}", coloured(status, label).for_stderr(), printable(&text)));
             }
         }
         task.show();

@@ -2,17 +2,16 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Write},
+    io::{
+        BufWriter, Write, {self},
+    },
     path::Path,
 };
 
+use rockrun_record::{Record, RunDiff};
 use rockrun_registry::Digest;
-use rockrun_runner::{
-    Error, Result,
-    diff::RunDiff,
-    record::Record,
-    report::{self, Subject},
-};
+use rockrun_report::Subject;
+use rockrun_runner::{Error, Result};
 
 use crate::{args::ReportArgs, context::Context, summary, terminal};
 
@@ -33,8 +32,11 @@ fn unwritable(path: &Path, why: io::Error) -> Error {
 impl<'a> Reports<'a> {
     /// Empties each file, so that a run that cannot start leaves no earlier run's results there.
     pub fn prepare(context: &Context, args: &'a ReportArgs) -> Result<Self> {
-        let wanted: [(_, Writer); 3] =
-            [(&args.json, report::write_json), (&args.junit, report::write_junit), (&args.html, report::write_html)];
+        let wanted: [(_, Writer); 3] = [
+            (&args.json, rockrun_report::write_json),
+            (&args.junit, rockrun_report::write_junit),
+            (&args.html, rockrun_report::write_html),
+        ];
         let files: Vec<(&Path, Writer)> =
             wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
         if let Some(at) = (1..files.len()).find(|&at| files[..at].iter().any(|(path, _)| *path == files[at].0)) {
@@ -76,7 +78,7 @@ impl<'a> Reports<'a> {
         }
         if let Some(path) = self.step_summary {
             let file = File::options().create(true).append(true).open(path);
-            outcomes.push((path, file.and_then(|mut file| report::write_step_summary(subject, &mut file))));
+            outcomes.push((path, file.and_then(|mut file| rockrun_report::write_step_summary(subject, &mut file))));
         }
         for (path, outcome) in outcomes {
             if let Err(why) = outcome

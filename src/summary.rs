@@ -1,12 +1,12 @@
 //! A run's results on a terminal .
 
 use console::style;
-use rockrun_runner::{
-    record::{Case, Outcome, Status, Stop, Verdict},
-    report::{Subject, printable},
-};
+use rockrun_record::{Case, Outcome, Status, Stop, Verdict};
+use rockrun_report::{Subject, printable};
 
-use crate::terminal::{self, coloured, count, out, seconds, styled};
+use crate::terminal::{
+    coloured, count, out, seconds, styled, {self},
+};
 
 /// This many failures are shown with their output, and of that, this many lines from each end.
 const DETAILED: usize = 30;
@@ -43,7 +43,7 @@ pub fn heading(case: &Case) {
     styled(format_args!(
         "{} {}{rate}",
         coloured(case.status, case.status),
-        printable(&format!("{} {}{why}", case.suite, case.name), false)
+        printable(&format!("{} {}{why}", case.suite, case.name))
     ));
 }
 
@@ -55,7 +55,7 @@ pub fn print(subject: &Subject) {
             out("");
         }
         heading(&case);
-        case.telling().iter().filter(|_| at < DETAILED).for_each(|attempt| excerpt(&record.output(attempt)));
+        case.deciding_attempt().iter().filter(|_| at < DETAILED).for_each(|attempt| excerpt(&record.output(attempt)));
         if case.status == Status::UnexpectedPass {
             out("  it passes, so remove the rule that says it fails, or give the rule `flaky = true`");
         } else {
@@ -68,7 +68,7 @@ pub fn print(subject: &Subject) {
     }
     for problem in record.problems.iter().take(DETAILED) {
         let text = record.problem_title(problem);
-        styled(format_args!("\n{} {}", coloured(Status::Failed, "error"), printable(&text, false)));
+        styled(format_args!("\n{} {}", coloured(Status::Failed, "error"), printable(&text)));
         excerpt(&record.problem_output(problem));
         problem.process.iter().for_each(|_| out(format_args!("  {}", subject.replay_command(None))));
     }

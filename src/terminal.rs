@@ -2,13 +2,17 @@
 
 use std::{
     fmt::Display,
-    io::{self, BufWriter, Write},
+    io::{
+        BufWriter, Write, {self},
+    },
     sync::OnceLock,
 };
 
 use console::{StyledObject, style};
-pub use rockrun_runner::report::{date, seconds};
-use rockrun_runner::{Error, record::Status, report::printable};
+use rockrun_record::Status;
+use rockrun_report::printable_lines;
+pub use rockrun_report::{date, seconds};
+use rockrun_runner::Error;
 
 /// Why stdout lacks something that was written to it.
 static STDOUT_FAILURE: OnceLock<io::Error> = OnceLock::new();
@@ -32,7 +36,7 @@ pub fn check_stdout() -> Result<(), Error> {
 
 /// Prints a line of data. Whatever came from a bundle or a test stays text.
 pub fn out(line: impl Display) {
-    styled(printable(&line.to_string(), true));
+    styled(printable_lines(&line.to_string()));
 }
 
 /// Prints a line that the caller has made safe, and may have coloured.
@@ -48,15 +52,15 @@ pub fn lines(mut lines: impl Iterator<Item = impl Display>) {
 
 /// Prints text that a test wrote, behind a bar that keeps a CI service from reading commands in it.
 pub fn quoted(text: &str) {
-    lines(printable(text, true).lines().map(|line| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["))));
+    lines(printable_lines(text).lines().map(|line| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["))));
 }
 
 pub fn status(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string(), true));
+    let _ = writeln!(io::stderr(), "{}", printable_lines(&line.to_string()));
 }
 
 fn labelled(label: StyledObject<&str>, text: impl Display) {
-    let _ = writeln!(io::stderr(), "{} {}", label.for_stderr().bold(), printable(&text.to_string(), true));
+    let _ = writeln!(io::stderr(), "{} {}", label.for_stderr().bold(), printable_lines(&text.to_string()));
 }
 
 pub fn note(text: impl Display) {

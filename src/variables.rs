@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, path::Path};
 
 use dotenv::{EnvLoader, EnvSequence};
-use rockrun_runner::{Error, Result, Variables, is_maskable};
+use rockrun_record::is_maskable;
+use rockrun_runner::{Error, Result, Variables};
 
 use crate::{args::HostArgs, terminal};
 

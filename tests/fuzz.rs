@@ -10,12 +10,9 @@ use std::{
 use rockrun_bundler::Bundle;
 use rockrun_fuzz::fuzz;
 use rockrun_policy::sdk::{Action, Ruling, wire};
+use rockrun_record::{Expression, Record, Run};
 use rockrun_registry::{Area, Digest, Fetcher, Object, Silent, Store, Tree, remote, verify_remote};
-use rockrun_runner::{
-    plan::Expression,
-    record::{Record, Run},
-    report::{self, Subject},
-};
+use rockrun_report::Subject;
 
 /// A copy of the frozen registry, and an empty store.
 struct Scene {
@@ -129,10 +126,15 @@ fn plans_and_journals_through_every_report() {
                 let digest = scene.store.put(&Run { parts, ..run.clone() }).unwrap();
                 let Ok(record) = Record::open(&fetcher, digest) else { return false };
                 let subject = Subject {
-                    since: Some((merged, rockrun_runner::diff::RunDiff::new(&baseline, &record))),
+                    since: Some((merged, rockrun_record::RunDiff::new(&baseline, &record))),
                     ..Subject::new(Some(digest), &record)
                 };
-                let writers = [report::write_json, report::write_junit, report::write_html, report::write_step_summary];
+                let writers = [
+                    rockrun_report::write_json,
+                    rockrun_report::write_junit,
+                    rockrun_report::write_html,
+                    rockrun_report::write_step_summary,
+                ];
                 writers.iter().all(|write| write(&subject, &mut io::sink()).is_ok())
             };
             open(vec![part]) & open(vec![run.parts[1], part])

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use rockrun_policy::sdk::arch_matches;
 
 /// Intel's targets, each with its PCI ids.
-pub const INTEL_PLATFORMS: [(&str, &[RangeInclusive<u32>]); 5] = [
+const INTEL_PLATFORMS: [(&str, &[RangeInclusive<u32>]); 5] = [
     ("pvc", &[0x0b69..=0x0b69, 0x0b6e..=0x0b6e, 0x0bd0..=0x0bdb]),
     ("dg2", &[0x4f80..=0x4f88, 0x5690..=0x56c2]),
     ("bmg", &[0xe202..=0xe223]),

@@ -27,7 +27,6 @@ mod toml_file;
 mod tree_path;
 pub mod userland;
 
-pub use arch::INTEL_PLATFORMS;
 pub use cmake_regex::cmake_regex;
 pub use duration::parse_duration;
 pub use error::{Error, Result};

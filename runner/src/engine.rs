@@ -2,42 +2,26 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
-    thread::{self, Scope},
+    thread::{
+        Scope, {self},
+    },
     time::Instant,
 };
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use foldhash::HashMap;
-use rockrun_bundler::Suite;
+use rockrun_bundler::SuiteId;
+use rockrun_record::{Event, Journal, Plan, Problem, ProcessId, Start, Stop};
 use rockrun_registry::IoResultExt;
+use rockrun_sandbox::Workspace;
 
 use crate::{
-    Result, Session, catch_panic,
-    dispatch::{Aftermath, Batch, Dispatcher, Queue, Results},
-    plan::Plan,
-    record::{Event, Journal, Problem, Record, Start, Stop},
+    Observer, Result, catch_panic,
+    dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId},
     resources::ResourceFile,
+    testbed::Testbed,
     worker::{Done, Recipe, Worker},
 };
-
-/// Watches a run. The library itself prints nothing.
-pub trait Observer: Sync {
-    /// This many suites are about to be listed.
-    fn listing(&self, _suites: usize) {}
-
-    /// The plan is fixed, and this many cases are to run.
-    fn begin(&self, _record: &Record, _cases: u64) {}
-
-    /// These are about to be added to the record.
-    fn events(&self, _record: &Record, _events: &[Event]) {}
-
-    fn end(&self) {}
-}
-
-/// Watches nothing.
-pub struct Quiet;
-
-impl Observer for Quiet {}
 
 /// What differs between a run and a replay.
 pub(crate) trait Workload {
@@ -56,7 +40,7 @@ pub(crate) struct Revision {
 }
 
 pub(crate) struct Engine<'a> {
-    pub session: &'a Session<'a>,
+    pub testbed: &'a Testbed<'a>,
     pub workload: &'a mut dyn Workload,
     pub dispatcher: Dispatcher,
     pub journal: &'a mut Journal,
@@ -66,8 +50,8 @@ pub(crate) struct Engine<'a> {
 }
 
 enum Message {
-    Events(u32, Vec<Event>),
-    Done(u32, Result<Done>),
+    Events(ProcessId, Vec<Event>),
+    Done(ProcessId, Result<Done>),
 }
 
 /// A batch whose worker has not finished, and what it has reported so far.
@@ -79,10 +63,10 @@ struct Running {
 /// An engine at work.
 struct Driver<'e, 'scope, 'env> {
     engine: Engine<'e>,
-    session: &'env Session<'env>,
+    testbed: &'env Testbed<'env>,
     scope: &'scope Scope<'scope, 'env>,
     sender: Sender<Message>,
-    running: HashMap<u32, Running>,
+    running: HashMap<ProcessId, Running>,
     stop: Option<Stop>,
     /// Tells the workers that `stop` is set.
     stopping: &'env AtomicBool,
@@ -91,13 +75,13 @@ struct Driver<'e, 'scope, 'env> {
 impl Engine<'_> {
     /// Runs until nothing is left, or until it must stop; and ends the journal. Whatever goes wrong becomes the run's reason for stopping.
     pub fn drive(self) {
-        let session = self.session;
+        let testbed = self.testbed;
         let stopping = AtomicBool::new(false);
         let (sender, receiver) = unbounded();
         thread::scope(|scope| {
             let mut driver = Driver {
                 engine: self,
-                session,
+                testbed,
                 scope,
                 sender,
                 running: HashMap::default(),
@@ -119,7 +103,7 @@ impl Engine<'_> {
 impl Driver<'_, '_, '_> {
     fn run_to_end(&mut self, receiver: &Receiver<Message>) {
         loop {
-            if self.session.interrupted() {
+            if self.testbed.setup.is_interrupted() {
                 self.stop_for(Stop::Interrupted);
             }
             self.start_batches();
@@ -170,20 +154,20 @@ impl Driver<'_, '_, '_> {
 
     fn abandon(&mut self, batch: &Batch, why: String) {
         self.engine.dispatcher.finish(batch, &Results::default(), &|_, _| None);
-        self.stop_for(Stop::CannotRun(self.session.secrets.masked(why)));
+        self.stop_for(Stop::CannotRun(self.testbed.secrets.masked(why)));
     }
 
     fn start(&mut self, batch: &Batch) -> Result<()> {
         if let Some(Revision { queues, mut events }) = self.engine.workload.revise(self.engine.journal, batch)? {
-            let aftermath = self.engine.dispatcher.replace_stage(batch, queues);
-            events.extend(self.notes_on_blocked(&aftermath));
+            let consequences = self.engine.dispatcher.replace_stage(batch, queues);
+            events.extend(self.notes_on_blocked(&consequences));
             self.write(events);
             return Ok(());
         }
         let journal = &*self.engine.journal;
-        let process = journal.record.processes.len() as u32;
+        let process = ProcessId::at(journal.record.processes.len());
         let worker = Worker {
-            session: self.session,
+            testbed: self.testbed,
             plan: journal.record.plan.clone(),
             log: journal.log.clone(),
             kept_files: journal.kept_files.clone(),
@@ -200,14 +184,14 @@ impl Driver<'_, '_, '_> {
             let _ = sender.send(Message::Done(process, done));
         };
         thread::Builder::new().spawn_scoped(self.scope, work).doing(|| "start a thread")?;
-        let Batch { suite, round, cases, seat, origin, .. } = batch.clone();
-        let devices = seat.devices.iter().map(|&at| self.session.host.devices[at].gpu.id.clone()).collect();
-        self.write(vec![Event::Started(Start { suite, cases, round, slot: seat.slot, devices, at, origin })]);
+        let Batch { suite, round, cases, allocation, origin, .. } = batch.clone();
+        let devices = allocation.devices.iter().map(|&at| self.testbed.host.devices[at].gpu.id.clone()).collect();
+        self.write(vec![Event::Started(Start { suite, cases, round, slot: allocation.slot, devices, at, origin })]);
         self.running.insert(process, Running { batch: batch.clone(), results: Results::default() });
         Ok(())
     }
 
-    fn take_events(&mut self, process: u32, events: Vec<Event>) {
+    fn take_events(&mut self, process: ProcessId, events: Vec<Event>) {
         let Running { batch, results } = self.running.get_mut(&process).expect("it is running");
         let Engine { dispatcher, journal, fail_fast, .. } = &self.engine;
         let retries = |case, verdict| journal.record.plan.decision(case).retries_after(verdict);
@@ -232,7 +216,7 @@ impl Driver<'_, '_, '_> {
         self.write(events);
     }
 
-    fn conclude(&mut self, process: u32, done: Result<Done>) {
+    fn conclude(&mut self, process: ProcessId, done: Result<Done>) {
         let Running { batch, mut results } = self.running.remove(&process).expect("it is running");
         let done = match done {
             Ok(done) => done,
@@ -240,50 +224,51 @@ impl Driver<'_, '_, '_> {
         };
         let mut events = Vec::new();
         if let Err(message) = self.read_resource_file(batch.suite, done.workspace) {
-            let message = self.session.secrets.masked(message);
+            let message = self.testbed.secrets.masked(message);
             events.push(Event::Problem(Problem { suite: batch.suite, process: Some(process), message, output: None }));
         }
         results.startup = done.end.startup.as_secs_f64();
         results.duration = done.end.duration.as_secs_f64();
         results.lost = done.faults.iter().map(|(at, _)| *at).collect();
         let plan = &self.engine.journal.record.plan;
-        let aftermath = self
+        let consequences = self
             .engine
             .dispatcher
             .finish(&batch, &results, &|case, verdict| plan.decision(case).retries_after(verdict));
         events.push(Event::Ended { process, end: done.end });
         for (at, why) in done.faults {
-            let device = self.session.host.devices[at].gpu.id.clone();
-            events.push(Event::DeviceLost { process, device, why, voided: aftermath.voided.clone() });
+            let device = self.testbed.host.devices[at].gpu.id.clone();
+            events.push(Event::DeviceLost { process, device, why, voided: consequences.voided.clone() });
         }
         events.extend(done.notes.into_iter().map(Event::Note));
-        events.extend(self.notes_on_blocked(&aftermath));
+        events.extend(self.notes_on_blocked(&consequences));
         self.write(events);
     }
 
     /// Takes the resources that a suite's process has described, if it is one that does.
-    fn read_resource_file(&mut self, suite: u32, workspace: Option<u32>) -> Result<(), String> {
-        let path = &self.session.bundle.suites[suite as usize].schedule.resource_file;
+    fn read_resource_file(&mut self, suite: SuiteId, workspace: Option<Workspace>) -> Result<(), String> {
+        let path = &self.testbed.suite(suite).schedule.resource_file;
         let (Some(path), Some(workspace)) = (path, workspace) else { return Ok(()) };
-        let bytes = self.session.sandbox.read_shared(workspace, path);
+        let bytes = self.testbed.sandbox.read_shared(workspace, path);
         let file = bytes.and_then(|bytes| Ok(serde_json::from_slice::<ResourceFile>(&bytes)?));
         let file = file.map_err(|why| format!("cannot read the resource file {path}: {why}"))?;
-        self.engine.dispatcher.places.pool = Some(file.pool());
+        self.engine.dispatcher.capacity.pool = Some(file.pool());
         Ok(())
     }
 
-    fn notes_on_blocked(&self, aftermath: &Aftermath) -> Vec<Event> {
-        let name = |suite: u32| self.session.bundle.suites.get(suite as usize).map_or("", Suite::case_name);
-        let note = |&(stage, set_up): &(u32, u32)| {
-            format!("{} did not run, since its set-up {} failed", name(stage), name(set_up))
+    fn notes_on_blocked(&self, consequences: &Consequences) -> Vec<Event> {
+        // Only a run's stages have set-ups, and those stages are its suites.
+        let name = |stage: StageId| self.testbed.suite(SuiteId(stage.0)).case_name();
+        let note = |blocked: &Blocked| {
+            format!("{} did not run, since its set-up {} failed", name(blocked.stage), name(blocked.by))
         };
-        aftermath.blocked.iter().map(note).map(Event::Note).collect()
+        consequences.blocked.iter().map(note).map(Event::Note).collect()
     }
 
     /// Why work is left with nothing running, or why the host is no longer to be trusted.
     fn shortage(&self) -> Option<String> {
-        let usable = self.engine.dispatcher.places.usable_gpus();
-        if usable == 0 && !self.session.host.devices.is_empty() {
+        let usable = self.engine.dispatcher.capacity.usable_gpus();
+        if usable == 0 && !self.testbed.host.devices.is_empty() {
             return Some("no usable GPU is left".into());
         }
         let needs = self.engine.dispatcher.stranded()?;

@@ -64,9 +64,22 @@ impl From<rockrun_policy::Error> for Error {
     }
 }
 
-impl From<registry::Conflict> for Error {
-    fn from(conflict: registry::Conflict) -> Self {
-        Self::cannot_run(format!("the bundle's artifacts disagree on {:?}", conflict.path))
+impl From<rockrun_record::Error> for Error {
+    fn from(error: rockrun_record::Error) -> Self {
+        use rockrun_record::Error::{NotARun, NotAShard, Registry};
+
+        let hint = error.hint().map(Into::into);
+        match error {
+            Registry(error) => error.into(),
+            NotARun(_) | NotAShard(_) => Self { hint, ..Self::input(error) },
+            _ => Self { hint, ..Self::cannot_run(error) },
+        }
+    }
+}
+
+impl From<rockrun_sandbox::Error> for Error {
+    fn from(error: rockrun_sandbox::Error) -> Self {
+        Self { hint: error.hint(), ..Self::cannot_run(error) }
     }
 }
 
@@ -76,11 +89,4 @@ pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::cannot_run(format!("rockrun itself failed: {}", message.unwrap_or("a thread panicked"))))
     })
-}
-
-/// The first few of some names, for a message.
-pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 10;
-    let more = if names.len() > SHOWN { format!(", and {} more", names.len() - SHOWN) } else { String::new() };
-    names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ") + &more
 }

@@ -1,67 +1,95 @@
-//! Whether this host has the GPUs that a plan calls for.
+//! What a suite's processes need of a host, and whether this one has it.
 
 use std::collections::BTreeSet;
 
-use rockrun_bundler::Suite;
+use rockrun_bundler::{Resource, Suite, SuiteId};
 use rockrun_policy::sdk::arch_matches;
+use rockrun_record::{Action, Decision, Plan};
 
-use crate::{
-    Error, Result, Session,
-    plan::{Decision, Plan},
-};
+use crate::{Error, Result, dispatch::Needs, host::Host, testbed::Testbed};
 
-impl Session<'_> {
-    /// Refuses a host that lacks the GPUs that the plan, or a suite that could not be listed, calls for.
-    pub(crate) fn check_host(&self, plan: &Plan, unlisted: &[u32], arch: Option<&str>) -> Result<()> {
-        if let Some((arch, device)) =
-            arch.zip(self.host.devices.first()).filter(|(arch, device)| !arch_matches(arch, &device.gpu.arch))
-        {
-            return Err(Error::cannot_run(format!(
-                "--arch {arch} contradicts this host's GPU, which is {}",
-                device.gpu.arch
-            )));
-        }
-        let pairs: BTreeSet<(u32, u32)> = plan.cases.iter().map(|case| (case.suite, case.decision)).collect();
-        let whole = Decision::default();
-        let planned = pairs.into_iter().map(|(suite, decision)| (suite, &plan.decisions[decision as usize]));
-        for (suite, decision) in planned.chain(unlisted.iter().map(|&suite| (suite, &whole))) {
-            let suite = &self.bundle.suites[suite as usize];
-            // With no GPU at all, a policy that skips what needs one must not turn a dead host green.
-            if !decision.excluded || self.host.devices.is_empty() {
-                self.check_gpus(suite, self.needs(suite, decision).gpus)?;
-            }
-        }
-        Ok(())
+pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> Needs {
+    let suite = testbed.suite(id);
+    let schedule = &suite.schedule;
+    let is_ruled = |wanted: Action| decision.actions().any(|action| *action == wanted);
+    let requests =
+        |group: &Vec<Resource>| group.iter().map(|resource| (resource.kind.clone(), resource.slots)).collect();
+    Needs {
+        slots: schedule.extra_slots,
+        gpus: if testbed.setup.no_gpu { 0 } else { gpus_wanted(suite, decision, testbed.host.devices.len()) },
+        serial: schedule.serial || is_ruled(Action::Serial),
+        exclusive: is_ruled(Action::ExclusiveGpu),
+        locks: schedule.locks.clone(),
+        resources: schedule.resources.iter().map(requests).collect(),
     }
+}
 
-    pub(crate) fn check_gpus(&self, suite: &Suite, wanted: u32) -> Result<()> {
-        let name = &suite.name;
-        match self.host.devices.first().map(|device| &device.gpu) {
-            _ if wanted == 0 => Ok(()),
-            None => {
-                let why =
-                    self.host.obstacles.first().map(|obstacle| format!(" ({})", obstacle.problem)).unwrap_or_default();
-                let error = Error::cannot_run(format!(
-                    "the suite `{name}` needs a GPU, and this host has none that can be used{why}"
-                ));
-                Err(error.hint("`rockrun host` says what was found; --no-gpu runs the suite without one"))
-            }
-            Some(gpu) if !gpu.suits(suite) => {
-                let built = if suite.targets.is_empty() { &suite.backends } else { &suite.targets }.join(", ");
-                Err(Error::cannot_run(format!(
-                    "the suite `{name}` is built for {built}, and this host's GPU is {}",
-                    gpu.arch
-                )))
-            }
-            Some(_) if wanted as usize > self.host.devices.len() => {
-                let error = Error::cannot_run(format!(
-                    "the suite `{name}` needs {wanted} GPUs, and this host has {}",
-                    self.host.devices.len()
-                ));
-                Err(error
-                    .hint(format!("leave it out with -k, or skip it by a rule with when = {{ gpus = \"<{wanted}\" }}")))
-            }
-            Some(_) => Ok(()),
+/// By the last ruling, or else by the suite. Otherwise one for each resource group of GPUs, as far as the host has them.
+fn gpus_wanted(suite: &Suite, decision: &Decision, available: usize) -> u32 {
+    for action in decision.actions().rev() {
+        if let Action::Gpus(count) = action {
+            return *count;
         }
     }
+    if let Some(count) = suite.gpus {
+        return count;
+    }
+    let groups = suite.schedule.resources.iter().filter(|group| group.iter().any(Resource::is_gpu)).count();
+    available.min(groups.max(1)) as u32
+}
+
+/// Refuses a host that lacks the GPUs that the plan, or a suite that could not be listed, calls for.
+pub(crate) fn check_host(testbed: &Testbed, plan: &Plan, unlisted: &[SuiteId], arch: Option<&str>) -> Result<()> {
+    let host = &testbed.host;
+    if let (Some(arch), Some(device)) = (arch, host.devices.first())
+        && !arch_matches(arch, &device.gpu.arch)
+    {
+        return Err(Error::cannot_run(format!(
+            "--arch {arch} contradicts this host's GPU, which is {}",
+            device.gpu.arch
+        )));
+    }
+    let check =
+        |suite, decision: &Decision| check_gpus(host, testbed.suite(suite), needs_of(testbed, suite, decision).gpus);
+    let planned: BTreeSet<_> = plan.cases.iter().map(|case| (case.suite, case.decision)).collect();
+    for (suite, decision) in planned {
+        let decision = &plan.decisions[decision];
+        // With no GPU at all, a policy that skips what needs one must not turn a dead host green.
+        if !decision.excluded || host.devices.is_empty() {
+            check(suite, decision)?;
+        }
+    }
+    for &suite in unlisted {
+        check(suite, &Decision::default())?;
+    }
+    Ok(())
+}
+
+pub(crate) fn check_gpus(host: &Host, suite: &Suite, wanted: u32) -> Result<()> {
+    if wanted == 0 {
+        return Ok(());
+    }
+    let name = &suite.name;
+    let Some(device) = host.devices.first() else {
+        let why = host.obstacles.first().map(|obstacle| format!(" ({})", obstacle.problem)).unwrap_or_default();
+        let message = format!("the suite `{name}` needs a GPU, and this host has none that can be used{why}");
+        return Err(
+            Error::cannot_run(message).hint("`rockrun host` says what was found; --no-gpu runs the suite without one")
+        );
+    };
+    if !device.can_run(suite) {
+        let built_for = if suite.targets.is_empty() { &suite.backends } else { &suite.targets };
+        let message = format!(
+            "the suite `{name}` is built for {}, and this host's GPU is {}",
+            built_for.join(", "),
+            device.gpu.arch
+        );
+        return Err(Error::cannot_run(message));
+    }
+    if wanted as usize > host.devices.len() {
+        let message = format!("the suite `{name}` needs {wanted} GPUs, and this host has {}", host.devices.len());
+        let hint = format!("leave it out with -k, or skip it by a rule with when = {{ gpus = \"<{wanted}\" }}");
+        return Err(Error::cannot_run(message).hint(hint));
+    }
+    Ok(())
 }

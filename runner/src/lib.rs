@@ -1,13 +1,12 @@
-//! Plans, sandboxes, runs, records and replays the tests of a bundle.
+//! Finds GPUs, and plans, runs and replays the tests of a bundle. Each step is a value that the next one takes:
 //!
 //! ```text
-//! session → discover → plan → dispatch ⇄ process → events → record → reports
-//!                               ↑                             │
-//!                               └────────── replay ───────────┘
+//! OpenBundle → Testbed → Listings → Planned → Queue → Batch → Event → Record
+//!                                               ↑                       │
+//!                                               └─────── Replay ────────┘
 //! ```
 
-mod capture;
-pub mod diff;
+mod checkouts;
 mod discover;
 mod dispatch;
 mod engine;
@@ -16,26 +15,22 @@ mod fit;
 mod framework;
 pub mod host;
 mod launch;
+mod open;
+mod order;
 pub mod plan;
 mod process;
 mod queues;
-pub mod record;
 pub mod replay;
-pub mod report;
 mod resources;
 mod run;
-pub mod sandbox;
-mod secrets;
-mod session;
 mod setup;
+pub mod slurm;
+mod testbed;
 mod timings;
 #[cfg(test)]
 mod verdict_tests;
 mod worker;
 
-pub use engine::{Observer, Quiet};
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use run::{RunOptions, run};
-pub use secrets::is_maskable;
-pub use session::Session;
-pub use setup::{Setup, Variables, probe_sandbox};
+pub use setup::{Observer, Quiet, Setup, Variables};

@@ -1,18 +1,17 @@
 //! Sorts a plan's cases into those that can share a process.
 
 use foldhash::HashMap;
-use rockrun_bundler::{Entry, Suite};
+use rockrun_bundler::{Entry, Suite, SuiteId};
+use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 
 use crate::{
-    Session,
-    discover::Discovered,
-    dispatch::{Needs, Places, Queue, Work},
+    discover::{Discovered, Listings},
+    dispatch::{Capacity, Needs, Queue, StageId, Work},
+    fit::needs_of,
     framework::{
         Member, {self},
     },
-    launch::gpus_wanted,
-    plan::{Decision, Plan},
-    record::{Action, CaseFlags},
+    testbed::Testbed,
     timings::Timings,
 };
 
@@ -30,85 +29,99 @@ fn stays_whole(suite: &Suite, queue: &Queue, members: &[Member], found: &Discove
     is_unfiltered_entry && is_complete && is_small && suite.backends.is_empty()
 }
 
-impl Session<'_> {
-    /// The queues for these cases, for every round.
-    pub(crate) fn queues(
-        &self,
-        plan: &Plan,
-        cases: impl Iterator<Item = u32>,
-        timings: &Timings,
-        discovered: &HashMap<u32, Discovered>,
-    ) -> Vec<Queue> {
-        let mut queues = self.sort(plan, cases, timings);
-        for queue in &mut queues {
-            let members: Vec<Member> = queue.work.iter().map(|work| plan.member(work.case)).collect();
-            let (suite, found) = (&self.bundle.suites[queue.suite as usize], &discovered[&queue.suite]);
-            queue.drag = framework::of(suite).drag(&members, &found.listing);
-            queue.whole = stays_whole(suite, queue, &members, found).then_some(members.len());
+/// The queues for these cases, for every round.
+pub(crate) fn queues_for(
+    testbed: &Testbed,
+    plan: &Plan,
+    cases: impl Iterator<Item = CaseId>,
+    timings: &Timings,
+    listings: &Listings,
+) -> Vec<Queue> {
+    let mut queues = sort_into_queues(testbed, plan, cases, timings);
+    let mut later_rounds = Vec::new();
+    for queue in &mut queues {
+        let members: Vec<Member> = queue.work.iter().map(|work| Member::of(plan, work.case)).collect();
+        let suite = testbed.suite(queue.suite);
+        let found = &listings[queue.suite];
+        queue.cost_per_pair = framework::of(suite).cost_per_pair(&members, &found.listing);
+        if stays_whole(suite, queue, &members, found) {
+            queue.whole = Some(members.len());
         }
-        let later = queues.iter().flat_map(|queue| {
-            (1..plan.suites[queue.suite as usize].rounds).map(|round| Queue { round, ..queue.clone() })
-        });
-        let later: Vec<Queue> = later.collect();
-        queues.extend(later);
-        queues
+        for round in 1..plan.suites[queue.suite].rounds {
+            later_rounds.push(Queue { round, ..queue.clone() });
+        }
+    }
+    queues.extend(later_rounds);
+    queues
+}
+
+/// Cases can share a process if they agree in all of this.
+#[derive(PartialEq, Eq, Hash)]
+struct Treatment<'a> {
+    suite: SuiteId,
+    needs: Needs,
+    is_isolated: bool,
+    variables: Vec<&'a Action>,
+    /// A known failure's exit code must not hide what goes wrong around other cases.
+    is_known_failure: bool,
+}
+
+impl<'a> Treatment<'a> {
+    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision) -> Self {
+        Self {
+            suite,
+            needs: needs_of(testbed, suite, decision),
+            is_isolated: testbed.suite(suite).isolate || decision.actions().any(|action| *action == Action::Isolate),
+            variables: decision.actions().filter(|action| matches!(action, Action::Env { .. })).collect(),
+            is_known_failure: decision.known_failure().is_some(),
+        }
     }
 
-    fn sort(&self, plan: &Plan, cases: impl Iterator<Item = u32>, timings: &Timings) -> Vec<Queue> {
-        // With no event stream, only its closing report shows that a process ended well.
-        let most = if self.sandbox.allows_connections() { usize::MAX } else { framework::MAX_REPORTED };
-        let mut queues: Vec<Queue> = Vec::new();
-        let mut frameworks = Vec::new();
-        let (mut by_decision, mut by_treatment) = (HashMap::default(), HashMap::default());
-        for id in cases {
-            let case = plan.cases[id as usize];
-            let suite = &self.bundle.suites[case.suite as usize];
-            let (at, remembered) = *by_decision.entry((case.suite, case.decision)).or_insert_with(|| {
-                let decision = plan.decision(id);
-                let isolate = suite.isolate || decision.actions().any(|action| *action == Action::Isolate);
-                let env: Vec<&Action> =
-                    decision.actions().filter(|action| matches!(action, Action::Env { .. })).collect();
-                // A known failure's exit code must not hide what goes wrong around other cases.
-                let treatment =
-                    (case.suite, self.needs(suite, decision), isolate, env, decision.known_failure().is_some());
-                let at = *by_treatment.entry(treatment).or_insert_with_key(|(_, needs, ..)| {
-                    let max_batch = if isolate { 1 } else { framework::of(suite).max_batch().min(most) };
-                    queues.push(Queue {
-                        stage: case.suite,
-                        suite: case.suite,
-                        needs: needs.clone(),
-                        max_batch,
-                        ..Queue::default()
-                    });
-                    frameworks.push(framework::of(suite));
-                    queues.len() - 1
-                });
-                (at, timings.of(suite))
+    fn empty_queue(&self, testbed: &Testbed) -> Queue {
+        let mut max_batch = if self.is_isolated { 1 } else { framework::of(testbed.suite(self.suite)).max_batch() };
+        if !testbed.sandbox.allows_connections() {
+            // With no event stream, only its closing report shows that a process ended well.
+            max_batch = max_batch.min(framework::MAX_REPORTED);
+        }
+        Queue {
+            stage: StageId(self.suite.0),
+            suite: self.suite,
+            needs: self.needs.clone(),
+            max_batch,
+            ..Queue::default()
+        }
+    }
+}
+
+fn sort_into_queues(
+    testbed: &Testbed,
+    plan: &Plan,
+    cases: impl Iterator<Item = CaseId>,
+    timings: &Timings,
+) -> Vec<Queue> {
+    let mut queues: Vec<Queue> = Vec::new();
+    let mut by_treatment = HashMap::default();
+    // Most cases share their suite and decision with many others, so what follows from those is worked out once.
+    let mut by_decision = HashMap::default();
+    for id in cases {
+        let case = plan.cases[id];
+        let (queue, framework, remembered) = *by_decision.entry((case.suite, case.decision)).or_insert_with(|| {
+            let treatment = Treatment::of(testbed, case.suite, plan.decision(id));
+            let queue = *by_treatment.entry(treatment).or_insert_with_key(|treatment| {
+                queues.push(treatment.empty_queue(testbed));
+                queues.len() - 1
             });
-            let framework = frameworks[at];
-            let (work, fixture) = (&mut queues[at].work, |id| framework.fixture(plan.name(id)));
-            let follows = work.last().is_some_and(|last| fixture(last.case) == fixture(id));
-            work.push(Work { case: id, estimate: remembered.map(|timings| timings.of_case(plan.name(id))), follows });
-        }
-        queues
+            let suite = testbed.suite(case.suite);
+            (queue, framework::of(suite), timings.of(suite))
+        });
+        let work = &mut queues[queue].work;
+        let fixture = |id| framework.fixture(plan.name(id));
+        let follows = work.last().is_some_and(|last| fixture(last.case) == fixture(id));
+        work.push(Work { case: id, estimate: remembered.map(|timings| timings.of_case(plan.name(id))), follows });
     }
+    queues
+}
 
-    pub(crate) fn places(&self) -> Places {
-        Places::new(self.jobs(), self.host.devices.len(), self.setup.per_gpu)
-    }
-
-    pub(crate) fn needs(&self, suite: &Suite, decision: &Decision) -> Needs {
-        let ruled = |wanted: Action| decision.actions().any(|action| *action == wanted);
-        let group = |group: &Vec<rockrun_bundler::Resource>| {
-            group.iter().map(|resource| (resource.kind.clone(), resource.slots)).collect()
-        };
-        Needs {
-            slots: suite.schedule.extra_slots,
-            gpus: if self.setup.no_gpu { 0 } else { gpus_wanted(suite, decision, self.host.devices.len()) },
-            serial: suite.schedule.serial || ruled(Action::Serial),
-            exclusive: ruled(Action::ExclusiveGpu),
-            locks: suite.schedule.locks.clone(),
-            resources: suite.schedule.resources.iter().map(group).collect(),
-        }
-    }
+pub(crate) fn capacity_of(testbed: &Testbed) -> Capacity {
+    Capacity::new(testbed.jobs(), testbed.host.devices.len(), testbed.setup.per_gpu)
 }

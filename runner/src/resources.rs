@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use rockrun_bundler::Suite;
+use rockrun_record::Launch;
 use serde::Deserialize;
 
-use crate::{dispatch::Seat, record::Launch};
+use crate::dispatch::Allocation;
 
 /// CTest's description of a machine's resources.
 #[derive(Deserialize)]
@@ -35,21 +36,22 @@ pub(crate) fn gpu_id_placeholder(position: usize) -> String {
 
 /// Tells a test its resource groups, as CTest does. Without a resource file, the groups are the
 /// process's GPUs; with neither, CTest says nothing.
-pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, seat: &Seat) {
+pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, allocation: &Allocation) {
     let groups = &suite.schedule.resources;
-    let only_gpus = !seat.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
+    let only_gpus = !allocation.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
     if groups.is_empty()
-        || (seat.resources.is_empty() && !only_gpus)
+        || (allocation.resources.is_empty() && !only_gpus)
         || launch.env.contains_key("CTEST_RESOURCE_GROUP_COUNT")
     {
         return;
     }
     launch.env.insert("CTEST_RESOURCE_GROUP_COUNT".into(), groups.len().to_string());
-    let mut ids = seat.resources.iter();
+    let mut ids = allocation.resources.iter();
     for (number, group) in groups.iter().enumerate() {
         let mut kinds = BTreeMap::<&str, Vec<String>>::new();
         for resource in group {
-            let device = number.checked_rem(seat.devices.len()).filter(|_| resource.is_gpu()).map(gpu_id_placeholder);
+            let device =
+                number.checked_rem(allocation.devices.len()).filter(|_| resource.is_gpu()).map(gpu_id_placeholder);
             let id = device.or(ids.next().cloned()).unwrap_or_default();
             kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
         }

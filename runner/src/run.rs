@@ -3,17 +3,21 @@
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
-use rockrun_registry::IoResultExt;
+use rockrun_bundler::SuiteId;
+use rockrun_record::{Capture, Concluded, Decision, Event, Header, Importance, Journal, Log, Plan, Problem, Secrets};
+use rockrun_registry::{Digest, IoResultExt};
 
 use crate::{
-    Result, Session,
-    capture::{Capture, Log},
-    discover::Discovered,
-    dispatch::{Batch, Dispatcher, Pace, Stage},
+    Result, Setup,
+    discover::{Listings, list_suite},
+    dispatch::{Batch, Dispatcher, Pace, Stage, StageId},
     engine::{Engine, Revision, Workload},
-    host::HostFacts,
-    plan::{Decider, Decision, Order, Plan, PlanOptions, Planned, Unlisted},
-    record::{Concluded, Event, Header, Journal, Problem},
+    fit::check_host,
+    launch::launch_of,
+    order::Order,
+    plan::{Decider, PlanOptions, Planned, Unlisted, plan, plan_suite, testbed_for},
+    queues::{capacity_of, queues_for},
+    testbed::Testbed,
     timings::Timings,
     worker::Recipe,
 };
@@ -25,137 +29,160 @@ pub struct RunOptions<'a> {
     pub allow_flaky: bool,
 }
 
-/// Runs the selected cases, and stores the run.
-pub fn run(session: &mut Session, options: &RunOptions) -> Result<Concluded> {
+/// Runs the selected cases of a bundle, and stores the run.
+pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Concluded> {
+    let (testbed, mut listings) = testbed_for(setup, bundle, &options.plan)?;
     let began = Instant::now();
-    let Planned { plan, problems, notes, order, discovered, decider } = session.plan(&options.plan)?;
-    let (plan, shard, seed) = (Arc::new(plan), options.plan.shard, options.plan.seed);
-    let unlisted: Vec<u32> = problems.iter().map(|unlisted| unlisted.suite).collect();
-    session.check_host(&plan, &unlisted, options.plan.arch)?;
-    let suites: Vec<u32> = plan
-        .runnable(shard.index)
-        .map(|id| plan.cases[id as usize].suite)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect();
-    session.load(suites.iter().copied())?;
-    let (session, store) = (&*session, session.fetcher.store);
+    let Planned { plan, unlisted, notes, order, decider } = plan(&testbed, &options.plan, &mut listings)?;
+    let unlisted_suites: Vec<SuiteId> = unlisted.iter().map(|unlisted| unlisted.suite).collect();
+    check_host(&testbed, &plan, &unlisted_suites, options.plan.arch)?;
 
-    let header = Header {
-        seed,
-        selection: session.secrets.conceal(&options.plan.selection.to_string()).into_owned(),
-        shard,
-        group: options.group.clone(),
-        allow_flaky: options.allow_flaky,
-        ..session.header(session.facts(&suites)?)
-    };
-    let mut journal = Journal::create(store, header, plan.clone())?;
-    let observer = session.setup.observer;
-    observer.begin(&journal.record, plan.runnable(shard.index).map(|id| u64::from(plan.suite(id).rounds)).sum());
-    let mut events: Vec<Event> = notes.into_iter().map(Event::Note).collect();
-    for unlisted in problems {
-        events.push(problem_of(session, unlisted, &journal.log)?);
-    }
-    observer.events(&journal.record, &events);
-    journal.write(events)?;
+    let shard = options.plan.shard.index;
+    let suites = Vec::from_iter(plan.runnable(shard).map(|id| plan.cases[id].suite).collect::<BTreeSet<_>>());
+    testbed.checkouts.fetch(&suites)?;
+    let mut journal = begin_journal(&testbed, options, plan, &suites)?;
+    record_planning(&testbed, &mut journal, notes, unlisted)?;
 
-    let timings = Timings::load(store, &session.bundle);
-    let startup = |suite: u32| {
-        let remembered = timings.of(&session.bundle.suites[suite as usize]).map(|timings| f64::from(timings.startup));
-        (suite, Pace::new(remembered.unwrap_or(discovered[&suite].startup.as_secs_f64())))
+    let store = setup.fetcher.store;
+    let timings = Timings::load(store, testbed.bundle());
+    let mut workload = Planning {
+        testbed: &testbed,
+        options: &options.plan,
+        order,
+        decider,
+        timings: &timings,
+        listings,
+        to_list_again: HashSet::default(),
     };
-    let stages = order
-        .after
-        .iter()
-        .zip(&order.set_up_by)
-        .map(|(after, set_up_by)| Stage { after: after.clone(), set_up_by: set_up_by.clone() });
-    let queues = session.queues(&plan, plan.runnable(shard.index), &timings, &discovered);
-    let paces = suites.iter().copied().map(startup).collect();
-    let dispatcher = Dispatcher::new(queues, stages.collect(), paces, session.places());
-    let to_list_again = suites.into_iter().filter(|&at| order.may_change_cases(at, &session.bundle.suites)).collect();
-    let mut workload =
-        Planning { session, options: &options.plan, order, decider, timings: &timings, discovered, to_list_again };
-    Engine {
-        session,
+    let engine = Engine {
+        testbed: &testbed,
+        dispatcher: workload.dispatcher(&journal.record.plan, &suites),
         workload: &mut workload,
-        dispatcher,
         journal: &mut journal,
-        observer,
+        observer: setup.observer,
         fail_fast: options.fail_fast,
         began,
-    }
-    .drive();
+    };
+    engine.drive();
+
     let mut concluded = journal.finish(store);
-    if let Err(why) = timings.update(store, &session.bundle, &concluded.record) {
+    if let Err(why) = timings.update(store, testbed.bundle(), &concluded.record) {
         concluded.record.notes.push(format!("this run's timings are not remembered: {why}"));
     }
     Ok(concluded)
 }
 
-fn problem_of(session: &Session, Unlisted { suite, message, printed }: Unlisted, log: &Log) -> Result<Event> {
-    let mut capture = Capture::new(&session.secrets);
+fn begin_journal(testbed: &Testbed, options: &RunOptions, plan: Plan, suites: &[SuiteId]) -> Result<Journal> {
+    let header = Header {
+        seed: options.plan.seed,
+        selection: testbed.secrets.conceal(&options.plan.selection.to_string()).into_owned(),
+        shard: options.plan.shard,
+        group: options.group.clone(),
+        allow_flaky: options.allow_flaky,
+        ..testbed.header(suites)?
+    };
+    let attempts = plan.runnable(header.shard.index).map(|id| u64::from(plan.suite(id).rounds)).sum();
+    let journal = Journal::create(testbed.setup.fetcher.store, header, Arc::new(plan))?;
+    testbed.setup.observer.begin(&journal.record, attempts);
+    Ok(journal)
+}
+
+fn record_planning(
+    testbed: &Testbed,
+    journal: &mut Journal,
+    notes: Vec<String>,
+    unlisted: Vec<Unlisted>,
+) -> Result<()> {
+    let mut events: Vec<Event> = notes.into_iter().map(Event::Note).collect();
+    for unlisted in unlisted {
+        events.push(problem_of(unlisted, &testbed.secrets, &journal.log)?);
+    }
+    testbed.setup.observer.events(&journal.record, &events);
+    Ok(journal.write(events)?)
+}
+
+fn problem_of(Unlisted { suite, message, printed }: Unlisted, secrets: &Secrets, log: &Log) -> Result<Event> {
+    let mut capture = Capture::new(secrets);
     capture.write(&printed);
-    let output = capture.store(log, true).doing(|| "write the log")?;
+    let output = capture.store(log, Importance::Failure).doing(|| "write the log")?;
     Ok(Event::Problem(Problem { suite, process: None, message, output }))
 }
 
 /// A run's batches, which come from its plan.
 struct Planning<'a> {
-    session: &'a Session<'a>,
+    testbed: &'a Testbed<'a>,
     options: &'a PlanOptions<'a>,
     order: Order,
     decider: Decider,
     timings: &'a Timings,
-    discovered: HashMap<u32, Discovered>,
+    listings: Listings,
     /// The suites that wait for other tests, and have not yet been listed after those.
-    to_list_again: HashSet<u32>,
+    to_list_again: HashSet<SuiteId>,
+}
+
+impl Planning<'_> {
+    /// Queues this shard's cases, which are those of `suites`.
+    fn dispatcher(&mut self, plan: &Plan, suites: &[SuiteId]) -> Dispatcher {
+        let testbed = self.testbed;
+        let mut paces = HashMap::default();
+        for &suite in suites {
+            if self.order.may_change_cases(suite, &testbed.bundle().suites) {
+                self.to_list_again.insert(suite);
+            } else {
+                self.listings.forget_unless_needed(testbed.bundle(), suite, &testbed.secrets);
+            }
+            let startup = match self.timings.of(testbed.suite(suite)) {
+                Some(remembered) => remembered.startup.into(),
+                None => self.listings[suite].startup.as_secs_f64(),
+            };
+            paces.insert(suite, Pace::new(startup));
+        }
+        let as_stages = |suites: &[SuiteId]| suites.iter().map(|suite| StageId(suite.0)).collect();
+        let stages = SuiteId::all(plan.suites.len())
+            .map(|suite| Stage {
+                after: as_stages(&self.order.after[suite]),
+                set_up_by: as_stages(&self.order.set_up_by[suite]),
+            })
+            .collect();
+        let queues = queues_for(testbed, plan, plan.runnable(self.options.shard.index), self.timings, &self.listings);
+        Dispatcher::new(queues, stages, paces, capacity_of(testbed))
+    }
 }
 
 impl Workload for Planning<'_> {
     fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe> {
-        let suite = &self.session.bundle.suites[batch.suite as usize];
         Ok(Recipe {
-            launch: self.session.launch(suite, plan.decision(batch.cases[0]), self.options.seed),
-            select_from: Some(self.discovered[&batch.suite].listing.clone()),
-            workspace: self.order.workspace[batch.suite as usize],
+            launch: launch_of(self.testbed, batch.suite, plan.decision(batch.cases[0]), self.options.seed),
+            select_from: Some(self.listings[batch.suite].listing.clone()),
+            workspace: self.order.workspace[batch.suite],
             stop_after: HashSet::default(),
         })
     }
 
     fn revise(&mut self, journal: &mut Journal, batch: &Batch) -> Result<Option<Revision>> {
-        let (session, at) = (self.session, batch.suite);
-        if !self.to_list_again.remove(&at) {
+        let testbed = self.testbed;
+        let suite = batch.suite;
+        if !self.to_list_again.remove(&suite) {
             return Ok(None);
         }
-        let launch = session.launch(&session.bundle.suites[at as usize], &Decision::default(), self.options.seed);
-        let found = session.list_with(at, launch, batch.seat.devices.clone(), self.order.workspace[at as usize])?;
-        if session.interrupted() || (found.failure.is_none() && found.listing == self.discovered[&at].listing) {
+        let launch = launch_of(testbed, suite, &Decision::default(), self.options.seed);
+        let found = list_suite(testbed, suite, launch, &batch.allocation.devices, self.order.workspace[suite])?;
+        let is_unchanged = found.failure.is_none() && found.listing == self.listings[suite].listing;
+        if is_unchanged || testbed.setup.is_interrupted() {
             return Ok(None);
         }
-        let fresh = match self.decider.plan_suite(session, self.options, at, &found)? {
+        let fresh = match plan_suite(testbed, self.options, &self.decider, suite, &found)? {
             Ok(fresh) => fresh,
             Err(unlisted) => {
-                return Ok(Some(Revision {
-                    queues: Vec::new(),
-                    events: vec![problem_of(session, unlisted, &journal.log)?],
-                }));
+                let problem = problem_of(unlisted, &testbed.secrets, &journal.log)?;
+                return Ok(Some(Revision { queues: Vec::new(), events: vec![problem] }));
             }
         };
-        self.discovered.insert(at, found);
-        journal.replace_plan(journal.record.plan.revised(at, &fresh)?)?;
+        self.listings.set(suite, found);
+        journal.replace_plan(journal.record.plan.revised(suite, &fresh)?)?;
         let plan = &journal.record.plan;
-        let cases = plan.runnable(self.options.shard.index).filter(|&id| plan.cases[id as usize].suite == at);
-        Ok(Some(Revision { queues: session.queues(plan, cases, self.timings, &self.discovered), events: Vec::new() }))
-    }
-}
-
-impl Session<'_> {
-    pub(crate) fn header(&self, host: HostFacts) -> Header {
-        Header {
-            mounts: self.setup.access.mounts.iter().map(|mount| mount.target.display().to_string()).collect(),
-            network: self.setup.access.network,
-            patch: self.patch,
-            ..Header::new(self.digest, self.bundle.name.clone(), host)
-        }
+        let cases = plan.runnable(self.options.shard.index).filter(|&id| plan.cases[id].suite == suite);
+        let queues = queues_for(testbed, plan, cases, self.timings, &self.listings);
+        Ok(Some(Revision { queues, events: Vec::new() }))
     }
 }

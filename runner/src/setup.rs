@@ -1,13 +1,19 @@
 //! What the user has settled for every command that starts tests.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::atomic::AtomicBool, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
-use rockrun_registry::{Fetcher, Store};
+use rockrun_record::{Event, Record};
+use rockrun_registry::Fetcher;
+use rockrun_sandbox::{Permissions, Sandbox, Settings};
 
 use crate::{
-    Error, Observer, Result,
+    Error, Result,
     host::{Host, Surroundings},
-    sandbox::{Access, Level, Limit, Sandbox},
 };
 
 /// The variables that the user gives to tests.
@@ -24,7 +30,7 @@ pub struct Variables {
 pub struct Setup<'a> {
     pub fetcher: Fetcher<'a>,
     pub surroundings: Surroundings,
-    pub access: Access,
+    pub permissions: Permissions,
     pub variables: Variables,
     /// Processes at once; by default, as many as there are cores or places on GPUs.
     pub jobs: Option<u32>,
@@ -51,35 +57,32 @@ impl<'a> Setup<'a> {
             return Ok(Host { root: self.surroundings.root.clone(), ..Host::default() });
         }
         let mut around = self.surroundings.clone();
-        around.env.extend(
-            self.variables
-                .recorded
-                .iter()
-                .chain(&self.variables.passed)
-                .map(|(name, value)| (name.clone(), value.clone())),
-        );
+        around.env.extend(self.variables.recorded.clone());
+        around.env.extend(self.variables.passed.clone());
         let mut host = Host::detect(&around);
-        let position = |word: &String| {
-            word.parse()
-                .ok()
-                .filter(|at| *at < host.devices.len())
-                .or_else(|| host.devices.iter().position(|device| device.gpu.id == *word))
-        };
-        let unknown =
-            |word| Error::input(format!("there is no GPU `{word}` to leave out")).hint("`rockrun host` lists them");
-        let left_out = self
-            .exclude_gpus
-            .iter()
-            .map(|word| position(word).ok_or_else(|| unknown(word)))
-            .collect::<Result<Vec<usize>>>()?;
-        host.devices = host
-            .devices
-            .into_iter()
-            .enumerate()
-            .filter(|(at, _)| !left_out.contains(at))
-            .map(|(_, device)| device)
-            .collect();
+
+        let mut left_out = Vec::new();
+        for word in &self.exclude_gpus {
+            let by_number = word.parse().ok().and_then(|number: usize| host.devices.get(number));
+            let Some(device) = by_number.or_else(|| host.devices.iter().find(|device| device.gpu.id == *word)) else {
+                return Err(
+                    Error::input(format!("there is no GPU `{word}` to leave out")).hint("`rockrun host` lists them")
+                );
+            };
+            left_out.push(device.gpu.id.clone());
+        }
+        host.devices.retain(|device| !left_out.contains(&device.gpu.id));
         Ok(host)
+    }
+
+    /// A sandbox at the level that a run would get.
+    pub fn probe_sandbox(&self) -> Result<Sandbox> {
+        let settings = Settings { permissions: self.permissions.clone(), ..Settings::default() };
+        Ok(Sandbox::new(self.fetcher.store.scratch("tmp")?, settings)?)
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.interrupt.load(Ordering::Relaxed)
     }
 
     pub(crate) fn library_path(&self) -> Vec<PathBuf> {
@@ -91,11 +94,21 @@ impl<'a> Setup<'a> {
     }
 }
 
-/// The level that a run would get, and why namespaces are refused if they are.
-pub fn probe_sandbox(store: &Store, access: Access) -> Result<(Level, Option<String>, Vec<Limit>)> {
-    let scratch = store.scratch("tmp")?;
-    let found =
-        Sandbox::new(access, scratch.path(), &[]).map(|sandbox| (sandbox.level, sandbox.refusal, sandbox.limits));
-    scratch.remove()?;
-    found
+/// Watches a run. The library itself prints nothing.
+pub trait Observer: Sync {
+    /// This many suites are about to be listed.
+    fn listing(&self, _suites: usize) {}
+
+    /// The plan is fixed, and this many cases are to run.
+    fn begin(&self, _record: &Record, _cases: u64) {}
+
+    /// These are about to be added to the record.
+    fn events(&self, _record: &Record, _events: &[Event]) {}
+
+    fn end(&self) {}
 }
+
+/// Watches nothing.
+pub struct Quiet;
+
+impl Observer for Quiet {}

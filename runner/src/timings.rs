@@ -1,11 +1,12 @@
 //! How long cases and start-ups took here before. It only sizes batches, and never changes a plan.
 
 use foldhash::HashMap;
-use rockrun_bundler::{Bundle, Suite};
+use rockrun_bundler::{Bundle, Suite, SuiteId};
+use rockrun_record::Record;
 use rockrun_registry::{Digest, Store, positional::NoteFormat};
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, record::Record};
+use crate::Result;
 
 const FORMAT: NoteFormat = NoteFormat { kind: *b"time", version: 1 };
 
@@ -64,7 +65,7 @@ impl Timings {
             notable: Vec<(u64, f32)>,
             quick: u32,
         }
-        let mut sums = HashMap::<u32, Sums>::default();
+        let mut sums = HashMap::<SuiteId, Sums>::default();
         for (process, end) in record.processes.iter().filter_map(|process| Some((process, process.end.as_ref()?))) {
             let sums = sums.entry(process.start.suite).or_default();
             sums.startup += end.startup.as_secs_f64();
@@ -73,7 +74,7 @@ impl Timings {
         }
         for (case, attempt) in record.cases().flat_map(|case| case.attempts.iter().map(move |attempt| (case, attempt)))
         {
-            let sums = sums.entry(record.plan.cases[case.id as usize].suite).or_default();
+            let sums = sums.entry(record.plan.cases[case.id].suite).or_default();
             match attempt.microseconds {
                 ..NOTABLE_MICROSECONDS => sums.quick += 1,
                 time => sums.notable.push((case_key("", case.name), time as f32 / 1e6)),
@@ -83,7 +84,7 @@ impl Timings {
             sums.into_iter().filter(|(_, sums)| sums.processes > 0 && sums.quick as usize + sums.notable.len() > 0)
         {
             let (known, notable_time) = (
-                self.0.entry(suite_key(&bundle.suites[suite as usize])).or_default(),
+                self.0.entry(suite_key(&bundle.suites[suite])).or_default(),
                 sums.notable.iter().map(|(_, time)| f64::from(*time)).sum::<f64>(),
             );
             known.startup = (sums.startup / f64::from(sums.processes)) as f32;

@@ -3,17 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
+use rockrun_bundler::SuiteId;
 use rockrun_policy::sdk::{
     Action, {self},
 };
-
-use crate::{
-    dispatch::{Batch, Dispatcher, Needs, Places, Queue, Results, Stage, Work},
-    host::HostFacts,
-    plan::{Decision, Plan, PlannedSuite},
-    record::{Attempt, CaseFlags, Event, Header, Outcome, Problem, Record, Ruling, Shard, Start, Stop, Verdict},
-    sandbox::Level,
+use rockrun_record::{
+    Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, Outcome, Plan, PlannedSuite, Problem, ProcessId,
+    Record, Ruling, Shard, Start, Stop, TagSetId, Verdict,
 };
+use rockrun_sandbox::Level;
+
+use crate::dispatch::{Batch, Capacity, Dispatcher, Needs, Queue, Results, Stage, Work};
 
 const SHARDS: u32 = 2;
 const BAD: [Verdict; 5] = [Verdict::Failed, Verdict::Crashed, Verdict::TimedOut, Verdict::Unclear, Verdict::Skipped];
@@ -42,7 +42,7 @@ fn random_plan(rng: &mut Rng) -> Plan {
         };
         let rulings = action.into_iter().map(|action| Ruling::from(sdk::Ruling::new(action, "why"))).collect();
         plan.decisions.push(Decision { retries: rng.u32(..3), rulings, ..Decision::default() });
-        plan.push(&format!("c{id}"), 0, id, 0, CaseFlags::default()).unwrap();
+        plan.push(&format!("c{id}"), SuiteId(0), DecisionId(id), TagSetId(0), CaseFlags::default()).unwrap();
         plan.cases[id as usize].shard = id % SHARDS;
     }
     plan
@@ -62,7 +62,7 @@ fn random_results(rng: &mut Rng, batch: &Batch) -> Results {
     }
     let is_suspect = results.has_error || results.verdicts.iter().any(|(_, verdict)| *verdict != Verdict::Passed);
     if is_suspect && rng.u8(..3) == 0 {
-        results.lost = batch.seat.devices.clone();
+        results.lost = batch.allocation.devices.clone();
     }
     results
 }
@@ -72,16 +72,16 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
     let needs = Needs { gpus: 1, ..Needs::default() };
     let queue = |round| Queue { round, needs: needs.clone(), max_batch: 3, work: work.clone(), ..Queue::default() };
     let queues = (0..plan.suites[0].rounds).map(queue).collect();
-    let mut dispatcher = Dispatcher::new(queues, vec![Stage::default()], Default::default(), Places::new(1, 3, 1));
+    let mut dispatcher = Dispatcher::new(queues, vec![Stage::default()], Default::default(), Capacity::new(1, 3, 1));
     let mut run = ShardRun { header, events: Vec::new(), processes: Vec::new() };
     while let Some(batch) = dispatcher.next(0.0) {
         if rng.u8(..40) == 0 {
             // rockrun is killed.
             return run;
         }
-        let process = run.processes.len() as u32;
+        let process = ProcessId::at(run.processes.len());
         let start = Start {
-            suite: 0,
+            suite: SuiteId(0),
             cases: batch.cases.clone(),
             round: batch.round,
             slot: 0,
@@ -104,25 +104,25 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
         }
         if results.has_error {
             run.events.push(Event::Problem(Problem {
-                suite: 0,
+                suite: SuiteId(0),
                 process: Some(process),
                 message: "error".into(),
                 output: None,
             }));
         }
-        let aftermath =
+        let consequences =
             dispatcher.finish(&batch, &results, &|case, verdict| plan.decision(case).retries_after(verdict));
         if !results.lost.is_empty() {
             run.events.push(Event::DeviceLost {
                 process,
                 device: "gpu".into(),
                 why: "gone".into(),
-                voided: aftermath.voided,
+                voided: consequences.voided,
             });
         }
         run.processes.push(Truth { batch, results });
     }
-    let stop = (dispatcher.places.usable_gpus() == 0).then(|| Stop::CannotRun("no GPU".into()));
+    let stop = (dispatcher.capacity.usable_gpus() == 0).then(|| Stop::CannotRun("no GPU".into()));
     run.events.push(Event::Finished { duration: Duration::ZERO, stop });
     run
 }
@@ -138,7 +138,7 @@ impl ShardRun {
     }
 
     /// What a case came to after process `at`, in the same round.
-    fn reruns(&self, at: usize, case: u32) -> Vec<Verdict> {
+    fn reruns(&self, at: usize, case: CaseId) -> Vec<Verdict> {
         let later = self.processes[at + 1..].iter().filter(|later| later.batch.round == self.processes[at].batch.round);
         later
             .flat_map(|later| &later.results.verdicts)
@@ -180,7 +180,7 @@ impl ShardRun {
 
 #[test]
 fn a_run_or_a_merge_passes_only_if_a_rerun_or_a_rule_excuses_all_that_went_wrong() {
-    let host = HostFacts::here(Vec::new(), Level::None, Vec::new(), Default::default());
+    let host = crate::host::facts(Vec::new(), Level::None, Vec::new(), Default::default());
     let mut passes_despite_trouble = 0;
     for seed in 0..20_000 {
         let mut rng = Rng::with_seed(seed);

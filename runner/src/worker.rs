@@ -1,28 +1,33 @@
 //! What one process's thread does: build the launch, follow the process, keep its files, and check its GPUs.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    cell::Cell,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use foldhash::HashSet;
+use rockrun_record::{
+    CaseFlags, CaseId, End, Event, KeptFiles, LAUNCH, Launch, Log, Plan, ProcessId, Secrets, Verdict,
+};
 use rockrun_registry::IoResultExt;
+use rockrun_sandbox::{Ending, Workspace};
 
 use crate::{
-    Result, Session,
-    capture::Log,
+    Result,
     dispatch::Batch,
     framework::{
-        Listing, Member, {self},
+        Listing, Member, Tracker, {self},
     },
-    launch::Placement,
-    plan::Plan,
+    host::DeviceId,
+    launch::{Placement, invocation_of},
     process::{
-        Job, {self},
+        Executed, Job, {self},
     },
-    record::{CaseFlags, End, Event, KeptFiles, Launch, Verdict},
     resources::describe_resources,
-    sandbox::Ending,
+    testbed::Testbed,
 };
 
 /// What the dispatcher does not know about a batch.
@@ -30,102 +35,103 @@ pub(crate) struct Recipe {
     pub launch: Launch,
     /// The suite's cases, if the launch has yet to be made to select the batch's.
     pub select_from: Option<Arc<Listing>>,
-    pub workspace: Option<u32>,
+    pub workspace: Option<Workspace>,
     /// The process is stopped once these cases have ended. If there are none, it runs to its end.
-    pub stop_after: HashSet<u32>,
+    pub stop_after: HashSet<CaseId>,
 }
 
 pub(crate) struct Worker<'a> {
-    pub session: &'a Session<'a>,
+    pub testbed: &'a Testbed<'a>,
     pub plan: Arc<Plan>,
     pub log: Arc<Log>,
     pub kept_files: Arc<KeptFiles>,
     pub stopping: &'a AtomicBool,
-    pub process: u32,
+    pub process: ProcessId,
     pub batch: Batch,
     pub recipe: Recipe,
 }
 
 pub(crate) struct Done {
     pub end: End,
-    pub workspace: Option<u32>,
+    pub workspace: Option<Workspace>,
     /// Devices that went bad, and how.
-    pub faults: Vec<(usize, String)>,
+    pub faults: Vec<(DeviceId, String)>,
     pub notes: Vec<String>,
 }
 
 impl Worker<'_> {
     pub fn run(&self, send: &dyn Fn(Vec<Event>)) -> Result<Done> {
-        let session = self.session;
-        let planned: Vec<Member> = self.batch.cases.iter().map(|&id| self.plan.member(id)).collect();
-        let concealed = planned.iter().enumerate().filter(|(_, case)| case.flags.contains(CaseFlags::CONCEALED));
-        let revealed: Vec<(usize, String)> =
-            concealed.map(|(at, case)| (at, session.secrets.reveal(case.name))).collect();
-        // A filter made from the real names must not be stored.
-        let has_secret = self.recipe.select_from.as_ref().is_some_and(|listed| listed.has_secret(&session.secrets));
-        let stored_launch =
-            (has_secret || !revealed.is_empty()).then(|| self.launch(&planned, Some(&Listing::default())));
-        let mut members = planned;
-        for (at, name) in &revealed {
-            members[*at].name = name;
-        }
-        let launch = self.launch(&members, self.recipe.select_from.as_deref());
+        let secrets = &self.testbed.secrets;
+        let planned: Vec<Member> = self.batch.cases.iter().map(|&id| Member::of(&self.plan, id)).collect();
+        let real_names = real_names(&planned, secrets);
+        let listed = self.recipe.select_from.as_deref();
 
-        let satisfied = AtomicBool::new(false);
-        let mut awaited = self.recipe.stop_after.len();
-        let mut all_passed = true;
-        let mut emit = |events: Vec<Event>| {
-            let mut wanted = Vec::with_capacity(events.len());
-            for event in events {
-                all_passed &= is_good_news(&event);
-                // Whether anything happens after the last wanted case is a matter of timing.
-                if satisfied.load(Ordering::Relaxed) {
-                    continue;
-                }
-                if matches!(&event, Event::Attempt(attempt) if self.recipe.stop_after.contains(&attempt.case)) {
-                    awaited -= 1;
-                    satisfied.store(awaited == 0, Ordering::Relaxed);
-                }
-                wanted.push(event);
-            }
-            send(wanted);
+        // A filter made from names that hold a secret must not be stored.
+        let has_secret = !real_names.is_empty() || listed.is_some_and(|listed| listed.has_secret(secrets));
+        let concealed_launch = has_secret.then(|| self.launch(&planned, Some(&Listing::default())));
+        let members = with_real_names(planned, &real_names);
+        let launch = self.launch(&members, listed);
+        let stored = self.log.append(&LAUNCH.encode(concealed_launch.as_ref().unwrap_or(&launch)));
+        send(vec![Event::Launched { process: self.process, launch: stored.doing(|| "write the log")? }]);
+
+        let news = News::new(&self.recipe.stop_after);
+        let executed = self.execute(&launch, &members, &news, send)?;
+        let notes = self.kept_files.keep(self.process, secrets);
+        let faults = self.faults(&executed, &news);
+        Ok(Done { end: executed.end, workspace: self.recipe.workspace, faults, notes })
+    }
+
+    fn execute(&self, launch: &Launch, members: &[Member], news: &News, send: &dyn Fn(Vec<Event>)) -> Result<Executed> {
+        let testbed = self.testbed;
+        let suite = testbed.suite(self.batch.suite);
+        let placement = Placement {
+            suite: self.batch.suite,
+            workspace: self.recipe.workspace,
+            devices: &self.batch.allocation.devices,
+            folder: &testbed.sandbox.new_folder().doing(|| "run a test process")?,
+            output: &self.kept_files.written_by(self.process),
         };
-        let should_stop =
-            || self.stopping.load(Ordering::Relaxed) || satisfied.load(Ordering::Relaxed) || session.interrupted();
-        let folder = session.folder()?;
-        let output = self.kept_files.written_by(self.process);
-        let workspace = self.recipe.workspace;
         let job = Job {
-            process: self.process,
-            members: &members,
-            launch: &launch,
-            stored_launch: stored_launch.as_ref().unwrap_or(&launch),
-            placement: Placement {
-                suite: self.batch.suite,
-                workspace,
-                devices: &self.batch.seat.devices,
-                folder: &folder,
-                output: &output,
+            invocation: invocation_of(testbed, launch, placement)?,
+            channel: launch.channel,
+            suite,
+            tracker: Tracker::new(
+                members,
+                framework::of(suite),
+                self.batch.suite,
+                self.process,
+                &self.log,
+                &testbed.secrets,
+            ),
+            startup_timeout: testbed.setup.startup_timeout,
+            interrupt: testbed.setup.interrupt,
+            should_stop: &|| {
+                self.stopping.load(Ordering::Relaxed) || news.has_enough() || testbed.setup.is_interrupted()
             },
-            log: &self.log,
-            should_stop: &should_stop,
-            emit: &mut emit,
+            emit: &mut |events| send(news.take_in(events)),
         };
-        let (end, died) = process::execute(session, job).doing(|| "run a test process")?;
-        let notes = self.kept_files.keep(self.process, &session.secrets);
+        Ok(process::execute(&testbed.sandbox, job).doing(|| "run a test process")?)
+    }
+
+    /// The process's GPUs that can no longer be trusted, each with why.
+    fn faults(&self, executed: &Executed, news: &News) -> Vec<(DeviceId, String)> {
+        let host = &self.testbed.host;
         let mut faults = Vec::new();
-        for &at in &self.batch.seat.devices {
-            if !died {
-                faults.push((at, "a process on it cannot be killed".to_owned()));
-            } else if !all_passed && end.ending != Ending::Stopped {
-                faults.extend(session.host.fault(&session.host.devices[at]).map(|why| (at, why)));
+        for &device in &self.batch.allocation.devices {
+            if executed.is_stuck {
+                faults.push((device, "a process on it cannot be killed".to_owned()));
+            } else if !news.all_passed.get()
+                && executed.end.ending != Ending::Stopped
+                && let Some(why) = host.fault(&host.devices[device])
+            {
+                faults.push((device, why));
             }
         }
-        Ok(Done { end, workspace, faults, notes })
+        faults
     }
 
     fn launch(&self, members: &[Member], select_from: Option<&Listing>) -> Launch {
-        let suite = &self.session.bundle.suites[self.batch.suite as usize];
+        let suite = self.testbed.suite(self.batch.suite);
         let mut launch = self.recipe.launch.clone();
         if let Some(listed) = select_from {
             let framework = framework::of(suite);
@@ -136,7 +142,7 @@ impl Worker<'_> {
             }
             framework.ask_for_reports(&mut launch, members);
         }
-        describe_resources(&mut launch, suite, &self.batch.seat);
+        describe_resources(&mut launch, suite, &self.batch.allocation);
         launch
     }
 }
@@ -148,4 +154,50 @@ fn is_good_news(event: &Event) -> bool {
         Event::Attempt(attempt) => attempt.verdict == Verdict::Passed,
         _ => true,
     }
+}
+
+/// What a process has reported so far.
+struct News<'a> {
+    stop_after: &'a HashSet<CaseId>,
+    /// How many of those cases have ended.
+    ended: Cell<usize>,
+    all_passed: Cell<bool>,
+}
+
+impl<'a> News<'a> {
+    fn new(stop_after: &'a HashSet<CaseId>) -> Self {
+        Self { stop_after, ended: Cell::new(0), all_passed: Cell::new(true) }
+    }
+
+    fn has_enough(&self) -> bool {
+        !self.stop_after.is_empty() && self.ended.get() == self.stop_after.len()
+    }
+
+    /// Returns the events that are to be recorded. What comes after the last wanted case is a matter of timing.
+    fn take_in(&self, mut events: Vec<Event>) -> Vec<Event> {
+        events.retain(|event| {
+            if !is_good_news(event) {
+                self.all_passed.set(false);
+            }
+            let is_wanted = !self.has_enough();
+            if matches!(event, Event::Attempt(attempt) if is_wanted && self.stop_after.contains(&attempt.case)) {
+                self.ended.set(self.ended.get() + 1);
+            }
+            is_wanted
+        });
+        events
+    }
+}
+
+/// The real name of each case whose name in the plan has placeholders for secrets, with its position.
+pub(crate) fn real_names(members: &[Member], secrets: &Secrets) -> Vec<(usize, String)> {
+    let concealed = members.iter().enumerate().filter(|(_, case)| case.flags.contains(CaseFlags::CONCEALED));
+    concealed.map(|(at, case)| (at, secrets.reveal(case.name))).collect()
+}
+
+pub(crate) fn with_real_names<'a>(mut members: Vec<Member<'a>>, names: &'a [(usize, String)]) -> Vec<Member<'a>> {
+    for (at, name) in names {
+        members[*at].name = name;
+    }
+    members
 }

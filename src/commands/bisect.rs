@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
+use rockrun_record::BundleDiff;
 use rockrun_registry::{Digest, Tag};
 use rockrun_runner::{
     Error, Result, RunOptions,
-    diff::BundleDiff,
     replay::{Bisection, bisect},
 };
 
@@ -15,7 +15,9 @@ use crate::{
     args::{HostArgs, SelectionArgs},
     context::Context,
     exit::Exit,
-    terminal::{self, count, date, out},
+    terminal::{
+        count, date, out, {self},
+    },
 };
 
 #[derive(Args)]

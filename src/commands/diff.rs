@@ -2,17 +2,16 @@
 
 use clap::Args;
 use rockrun_bundler::Bundle;
-use rockrun_runner::{
-    Error, Result,
-    diff::{BundleDiff, RunDiff},
-    record::{Case, Record, Run},
-    report::printable,
-};
+use rockrun_record::{BundleDiff, Case, Record, Run, RunDiff};
+use rockrun_report::printable;
+use rockrun_runner::{Error, Result};
 
 use crate::{
     context::Context,
     exit::Exit,
-    terminal::{self, count, out, seconds},
+    terminal::{
+        count, out, seconds, {self},
+    },
 };
 
 #[derive(Args)]
@@ -29,7 +28,7 @@ pub struct Diff {
 fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
     if lines.len() > 0 {
         out(format_args!("{title} ({}):", lines.len()));
-        terminal::lines(lines.map(|line| format!("  {}", printable(&line, false))));
+        terminal::lines(lines.map(|line| format!("  {}", printable(&line))));
     }
 }
 
@@ -52,7 +51,7 @@ fn print_runs(before: &Record, after: &Record) {
     section(
         "slowdowns",
         diff.slowdowns.iter().map(|(case, took)| {
-            format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), seconds(case.telling_time()))
+            format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), seconds(case.deciding_time()))
         }),
     );
     section("host", diff.host.iter().map(ToString::to_string));

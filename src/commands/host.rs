@@ -1,10 +1,8 @@
 //! `rockrun host`.
 
 use clap::Args;
-use rockrun_runner::{
-    Result, probe_sandbox,
-    sandbox::{Level, NAMESPACE_FIX},
-};
+use rockrun_runner::Result;
+use rockrun_sandbox::{Level, NAMESPACE_FIX};
 
 use crate::{
     args::HostArgs,
@@ -28,10 +26,10 @@ pub struct Host {
 impl Host {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let setup = context.setup(&self.host)?;
-        let (host, sandbox) = (setup.detect()?, probe_sandbox(&context.store, setup.access.clone()));
+        let (host, sandbox) = (setup.detect()?, setup.probe_sandbox());
         let exit = if sandbox.is_ok() { Exit::Success } else { Exit::CouldNotRun };
         if self.json {
-            let level = sandbox.as_ref().map_or(Level::None, |(level, ..)| *level);
+            let level = sandbox.as_ref().map_or(Level::None, |sandbox| sandbox.level());
             out(format_args!(
                 "{:#}",
                 serde_json::json!({"gpus": host.gpus(), "sandbox": level, "obstacles": host.obstacles})
@@ -55,12 +53,14 @@ impl Host {
             .iter()
             .for_each(|obstacle| out(format_args!("  problem: {}\n  fix: {}", obstacle.problem, obstacle.fix)));
         match sandbox {
-            Ok((level, refusal, limits)) => {
+            Ok(sandbox) => {
+                let level = sandbox.level();
                 out(format_args!("sandbox: {level}"));
-                refusal.iter().for_each(|why| {
+                sandbox.refusal().iter().for_each(|why| {
                     out(format_args!("  problem: namespaces are refused: {why}\n  fix: {NAMESPACE_FIX}"))
                 });
-                let locked = limits.iter().find(|limit| limit.name == "locked memory").and_then(|limit| limit.soft);
+                let locked =
+                    sandbox.limits().iter().find(|limit| limit.name == "locked memory").and_then(|limit| limit.soft);
                 if let Some(limit) = locked.filter(|limit| *limit < 1 << 30 && !host.devices.is_empty()) {
                     out(format_args!(
                         "  problem: tests can lock only {} of memory, which some GPU runtimes outgrow",

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use rockrun_runner::{
-    Result, Session,
+    Result,
     plan::{Finding, check_policy},
 };
 
@@ -10,7 +10,9 @@ use crate::{
     args::HostArgs,
     context::Context,
     exit::Exit,
-    terminal::{self, count, out},
+    terminal::{
+        count, out, {self},
+    },
 };
 
 #[derive(Subcommand)]
@@ -42,10 +44,11 @@ impl Policy {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let Self::Check(check) = self;
         let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
-        let mut session = Session::open(&setup, context.resolve(&check.reference)?)?;
+
         let today = terminal::date(rockrun_registry::now());
         let findings = check_policy(
-            &mut session,
+            &setup,
+            context.resolve(&check.reference)?,
             earlier.as_ref().map(|(_, record)| record),
             check.arch.as_deref(),
             &today[..10],

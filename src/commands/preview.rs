@@ -1,16 +1,15 @@
 //! `rockrun list` and `explain`: what would run, and why.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
 use clap::Args;
 use rockrun_bundler::Bundle;
 use rockrun_policy::sdk::glob_matches;
+use rockrun_record::{Action, CaseId, Gpu, Plan, Record, Shard};
+use rockrun_report::printable;
 use rockrun_runner::{
-    Error, Result, Session,
-    host::Gpu,
-    plan::{Anywhere, Plan, PlanOptions, Planned, Unlisted},
-    record::{Action, Record, Shard},
-    report::printable,
+    Error, Result, plan,
+    plan::{Anywhere, PlanOptions, Unlisted},
 };
 
 use super::run::ShardArgs;
@@ -18,7 +17,9 @@ use crate::{
     args::{HostArgs, SelectionArgs},
     context::Context,
     exit::Exit,
-    terminal::{self, count, out},
+    terminal::{
+        count, out, {self},
+    },
 };
 
 #[derive(Args)]
@@ -71,7 +72,7 @@ fn read_profile(path: &std::path::Path) -> Result<Vec<Gpu>> {
 
 impl Preview {
     /// The bundle, its plan, and whether every suite could be listed.
-    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Arc<Bundle>, Plan, bool)> {
+    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Bundle, Plan, bool)> {
         let (setup, selection) = (context.setup(&self.host)?, self.selection.selection());
         let (profile, earlier) = (
             self.profile.as_deref().map(read_profile).transpose()?,
@@ -86,17 +87,17 @@ impl Preview {
             timings,
             ..PlanOptions::new(&selection)
         };
-        let mut session = Session::open(&setup, context.resolve(&self.reference)?)?;
-        let Planned { plan, problems, notes, .. } = session.plan(&options)?;
+        let plan::Preview { bundle, plan, unlisted: problems, notes } =
+            plan::preview(&setup, context.resolve(&self.reference)?, &options)?;
         context.display.clear();
         notes.iter().for_each(terminal::note);
         for Unlisted { suite, message, printed } in &problems {
             let printed = String::from_utf8_lossy(printed);
             terminal::error(&Error::cannot_run(
-                format!("{}: {message}\n{printed}", plan.suites[*suite as usize].name).trim_end(),
+                format!("{}: {message}\n{printed}", plan.suites[*suite].name).trim_end(),
             ));
         }
-        Ok((session.bundle.clone(), plan, problems.is_empty()))
+        Ok((bundle, plan, problems.is_empty()))
     }
 }
 
@@ -106,7 +107,7 @@ impl List {
         let (_, plan, complete) =
             self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
         let line = |id| {
-            let (suite, name) = (printable(&plan.suite(id).name, false), printable(plan.name(id), false));
+            let (suite, name) = (printable(&plan.suite(id).name), printable(plan.name(id)));
             std::fmt::from_fn(move |f| write!(f, "{suite}\t{name}"))
         };
         terminal::lines(plan.runnable(self.shards.shard.index).map(line));
@@ -154,7 +155,7 @@ impl Explain {
         let (bundle, plan, complete) = self.preview.plan(context, Shard::WHOLE, None)?;
         let mut anywhere = Anywhere::new(&bundle, &plan)?;
         let named =
-            |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<u32>>();
+            |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<CaseId>>();
         let exact = named(&|name| name == self.case);
         let cases = if exact.is_empty() { named(&|name| glob_matches(&self.case, name)) } else { exact };
         for &id in &cases {
@@ -166,7 +167,7 @@ impl Explain {
             } else {
                 "runs"
             };
-            out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id), false)));
+            out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id))));
             for ruling in &decision.rulings {
                 let [source, link] = [&ruling.source, &ruling.link]
                     .map(|text| if text.is_empty() { String::new() } else { format!(" ({text})") });

@@ -1,17 +1,18 @@
 //! `rockrun replay`.
 
-use std::{path::PathBuf, sync::atomic::Ordering};
+use std::sync::atomic::Ordering;
 
 use clap::{Args, value_parser};
 use console::style;
+use rockrun_record::{Comparison, Expression, Likeness, Outcome, Record, Target};
+use rockrun_report::{Subject, printable};
 use rockrun_runner::{
     Error, Result,
-    plan::Expression,
-    record::{Outcome, Record},
-    replay::{self, Comparison, Likeness, Replayed, Target},
-    report::{Subject, printable},
-    sandbox::Ending,
+    replay::{
+        Replayed, Swap, {self},
+    },
 };
+use rockrun_sandbox::Ending;
 
 use crate::{
     args::{HostArgs, ReportArgs},
@@ -19,7 +20,9 @@ use crate::{
     exit::Exit,
     reports::Reports,
     summary,
-    terminal::{self, count, out, styled},
+    terminal::{
+        count, out, styled, {self},
+    },
 };
 
 #[derive(Args)]
@@ -44,7 +47,7 @@ pub struct Replay {
     expect: Option<Likeness>,
     /// Use a file of this machine in place of the bundle's; the run is marked as altered
     #[arg(long, value_name = "PATH=LOCAL_FILE", value_parser = swap)]
-    with: Vec<(String, PathBuf)>,
+    with: Vec<Swap>,
     /// Shrink the cases that ran before the failure to those that it needs
     #[arg(long, group = "mode")]
     minimize: bool,
@@ -70,13 +73,15 @@ fn likeness(name: &str) -> Result<Likeness, &'static str> {
         .ok_or("use identical, same-failure, different-failure or passed")
 }
 
-fn swap(text: &str) -> Result<(String, PathBuf), &'static str> {
-    text.split_once('=').map(|(path, local)| (path.into(), local.into())).ok_or("write PATH=LOCAL_FILE")
+fn swap(text: &str) -> Result<Swap, &'static str> {
+    text.split_once('=')
+        .map(|(path, local)| Swap { path: path.into(), local: local.into() })
+        .ok_or("write PATH=LOCAL_FILE")
 }
 
 fn name(record: &Record, target: Target) -> String {
-    let suite = &record.plan.suites[record.process(target.process).start.suite as usize].name;
-    printable(&format!("{suite} {}", target.case.map_or("(outside any case)", |case| record.plan.name(case))), false)
+    let suite = &record.plan.suites[record.process(target.process).start.suite].name;
+    printable(&format!("{suite} {}", target.case.map_or("(outside any case)", |case| record.plan.name(case))))
         .into_owned()
 }
 
@@ -84,7 +89,7 @@ impl Replay {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let (reports, setup) = (Reports::prepare(context, &self.reports)?, context.setup(&self.host)?);
         let (digest, original) = context.record(&self.reference)?;
-        let Some(mut replay) = replay::Replay::prepare(&setup, (digest, &original), self.keyword.as_ref(), &self.with)?
+        let Some(mut replay) = replay::Replay::prepare(&setup, digest, &original, self.keyword.as_ref(), &self.with)?
         else {
             terminal::status(if self.keyword.is_some() {
                 "no case that ran matches"
@@ -152,7 +157,7 @@ fn print(original: &Record, record: &Record, comparison: &Comparison, with_outpu
     if let Some(attempt) = comparison
         .target
         .case
-        .and_then(|case| record.case(case).telling())
+        .and_then(|case| record.case(case).deciding_attempt())
         .filter(|attempt| with_output && attempt.verdict.is_bad())
     {
         summary::excerpt(&record.output(attempt));
@@ -181,7 +186,7 @@ fn minimize(context: &Context, replay: &mut replay::Replay, original: &Record) -
                 needed.len(),
                 count(found.preceding, "case")
             ));
-            needed.iter().for_each(|&case| out(format_args!("  {}", printable(original.plan.name(case), false))));
+            needed.iter().for_each(|&case| out(format_args!("  {}", printable(original.plan.name(case)))));
         }
     }
     found.run.iter().for_each(|run| out(format_args!("run {run}")));

@@ -4,14 +4,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 use rockrun_registry::Tag;
-use rockrun_runner::{Result, record, report};
+use rockrun_runner::Result;
 
 use crate::{
-    args::{self, ReportArgs},
+    args::{
+        ReportArgs, {self},
+    },
     context::Context,
     exit::Exit,
     reports::Reports,
-    terminal::{self, count},
+    terminal::{
+        count, {self},
+    },
 };
 
 #[derive(Args)]
@@ -67,8 +71,10 @@ impl Merge {
     pub fn run(self, context: &Context) -> Result<Exit> {
         let (reports, fetcher) = (Reports::prepare(context, &self.reports)?, context.fetcher());
         let mut runs = self.runs.iter().map(|reference| context.resolve(reference)).collect::<Result<Vec<_>>>()?;
-        runs.extend(self.group.map(|group| record::group_members(&fetcher, &group)).transpose()?.unwrap_or_default());
-        let (digest, record) = record::merge(&fetcher, &runs)?;
+        runs.extend(
+            self.group.map(|group| rockrun_record::group_members(&fetcher, &group)).transpose()?.unwrap_or_default(),
+        );
+        let (digest, record) = rockrun_record::merge(&fetcher, &runs)?;
         context.display.clear();
         reports.deliver(Some(digest), &record)?;
         if self.publish {
@@ -80,7 +86,7 @@ impl Merge {
 
 impl Export {
     pub fn run(self, context: &Context) -> Result<Exit> {
-        let files = report::export(&context.fetcher(), &context.record(&self.reference)?.1, &self.folder)?;
+        let files = rockrun_report::export(&context.fetcher(), &context.record(&self.reference)?.1, &self.folder)?;
         terminal::status(format_args!("wrote {} in {}", count(files, "file"), self.folder.display()));
         Ok(Exit::Success)
     }

@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use clap::{Args, value_parser};
+use clap::{Args, Parser, value_parser};
+use rockrun_record::{Concluded, Record, Shard};
 use rockrun_registry::Digest;
 use rockrun_runner::{
-    Result, RunOptions, Session,
+    Error, Result, RunOptions,
     plan::{PlanOptions, Selection},
-    record::{Concluded, Record, Shard},
 };
 
 use crate::{
-    args::{self, HostArgs, ReportArgs, SelectionArgs},
+    args::{
+        HostArgs, ReportArgs, SelectionArgs, {self},
+    },
     cli::Cli,
     context::Context,
     exit::Exit,
@@ -96,6 +98,15 @@ impl AttemptArgs {
 }
 
 impl Run {
+    /// Reads `run` and its options.
+    pub fn parse_words<'w>(words: impl Iterator<Item = &'w str>) -> Result<Self> {
+        let line = Cli::try_parse_from(["rockrun"].into_iter().chain(words));
+        match line.map_err(|why| Error::input(why.to_string().trim_start_matches("error: ").trim_end()))?.command {
+            crate::cli::Command::Run(run) => Ok(run),
+            _ => Err(Error::input("the command is not `run`")),
+        }
+    }
+
     fn resolve(&self, context: &Context) -> Result<Digest> {
         context.resolve(&self.reference).map_err(|error| match Cli::command_like(&self.reference) {
             Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
@@ -121,11 +132,11 @@ impl Run {
             fail_fast: self.fail_fast,
             allow_flaky: self.allow_flaky,
         };
-        let Concluded { digest, record } =
-            rockrun_runner::run(&mut Session::open(&setup, self.resolve(context)?)?, &options)?;
+        let Concluded { digest, record } = rockrun_runner::run(&setup, self.resolve(context)?, &options)?;
         let delivered = reports.deliver(digest.as_ref().ok().copied(), &record);
         context.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
-        let digest = digest.map_err(|error| error.hint("the run is not stored yet; the next command tries again"))?;
+        let digest = digest
+            .map_err(|error| Error::from(error).hint("the run is not stored yet; the next command tries again"))?;
         if self.publish {
             super::transfer::publish(context, digest, None)?;
         }

@@ -59,7 +59,7 @@ impl Serve {
         terminal::status(format_args!("serving {registry}"));
         terminal::out(format_args!("{}://{address}", if tls.is_some() { "https" } else { "http" }));
         terminal::check_stdout()?;
-        let server = Server { registry, rules, tls, pages: Box::new(rockrun_runner::report::registry_page) };
+        let server = Server { registry, rules, tls, pages: Box::new(rockrun_report::registry_page) };
         match server.run(listener)? {}
     }
 }

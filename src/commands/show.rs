@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 
 use clap::Args;
 use rockrun_bundler::{Base, Bundle, ROOT};
+use rockrun_record::{Expression, Record, Run, rules_of, shell_word, whole_tree};
 use rockrun_registry::{Area, Digest, Node, Stored, Tag, Tree, remote::Remote};
-use rockrun_runner::{
-    Error, Result,
-    diff::{rules_of, whole_tree},
-    plan::Expression,
-    record::{Record, Run},
-    report::{Subject, printable, shell_word},
-};
+use rockrun_report::{Subject, printable};
+use rockrun_runner::{Error, Result};
 
 use crate::{
     context::Context,
     exit::Exit,
     summary,
-    terminal::{self, bytes, count, date, out},
+    terminal::{
+        bytes, count, date, out, {self},
+    },
 };
 
 /// Lists show this many of the newest.
@@ -113,7 +111,7 @@ fn files(tree: &Tree) {
             Node::Symlink(target) => format!("{:77} {path} -> {target}", ""),
             Node::Folder => format!("{:77} {path}/", ""),
         };
-        printable(&line, false).into_owned()
+        printable(&line).into_owned()
     }));
 }
 

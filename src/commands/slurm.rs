@@ -1,22 +1,22 @@
-//! `rockrun slurm`: job arrays of `rockrun run`, and then `rockrun merge`.
+//! `rockrun slurm`: a job array of `rockrun run` for each GPU family, and then `rockrun merge`.
 
-use std::{collections::BTreeSet, path::PathBuf, process::Command, thread};
+use std::{collections::BTreeSet, path::PathBuf};
 
-use clap::{Args, Parser, value_parser};
+use clap::{Args, value_parser};
 use rockrun_registry::{Area, Digest, Tag};
-use rockrun_runner::{
-    Error, Result,
-    record::{Outcome, Run},
-    report::shell_word,
-};
+use rockrun_runner::{Error, Result, slurm, slurm::JobArray};
 
 use super::report::Merge;
 use crate::{
-    args::{self, ReportArgs},
-    cli::Cli,
+    args::{
+        ReportArgs, {self},
+    },
     context::Context,
     exit::Exit,
-    terminal::{self, count},
+    reports::Reports,
+    terminal::{
+        count, {self},
+    },
 };
 
 #[derive(Args)]
@@ -89,127 +89,60 @@ impl Family {
     }
 }
 
-/// One family's share of the work.
-struct Array<'a> {
-    family: &'a Family,
-    group: String,
-    /// What a task runs, but for `--shard`.
-    command: Vec<String>,
-    merge: Merge,
-}
-
 impl Slurm {
-    fn array<'a>(&self, context: &Context, bundle: Digest, group: &str, family: &'a Family) -> Result<Array<'a>> {
-        let group = Tag::any(&family.qualify(group))?.to_string();
+    /// One family's jobs, and the merge that follows them.
+    fn prepare(&self, context: &Context, bundle: Digest, group: &str, family: &Family) -> Result<(JobArray, Merge)> {
+        let group = Tag::any(&family.qualify(group))?;
         let tag: Option<Tag> = self.tag.as_ref().map(|tag| family.qualify(tag).parse()).transpose()?;
-        let registry = context.registry()?;
-        let history = tag.iter().map(|tag| registry.history(&Area::Tags.named(tag))).next().transpose()?;
-        let earlier = history.and_then(|mut history| history.pop()).map(|entry| entry.digest.to_string());
+        let earlier = match &tag {
+            Some(tag) => {
+                context.registry()?.history(&Area::Tags.named(tag))?.pop().map(|entry| entry.digest.to_string())
+            }
+            None => None,
+        };
+        let array = JobArray {
+            command: self.task_command(bundle, &group, earlier.as_deref())?,
+            shards: self.shards,
+            sbatch_options: self.sbatch.iter().chain([&family.sbatch]).flat_map(|words| words.0.clone()).collect(),
+            group,
+        };
+        // A mistake is found here, and not after a wait in the queue.
+        let run =
+            super::run::Run::parse_words(array.command[1..].iter().map(String::as_str).chain(["--shard", "1/1"]))?;
+        array.check_group(&context.fetcher(), bundle, &run.selection.selection().to_string())?;
+        let reports = ReportArgs {
+            json: family.file(&self.reports.json),
+            junit: family.file(&self.reports.junit),
+            html: family.file(&self.reports.html),
+            step_summary: self.reports.step_summary.clone(),
+            baseline: None,
+        };
+        Reports::prepare(context, &reports)?;
+
+        let reports = ReportArgs { baseline: self.reports.baseline.clone().or(earlier), ..reports };
+        let merge = Merge { runs: Vec::new(), group: Some(array.group.to_string()), publish: true, tag, reports };
+        Ok((array, merge))
+    }
+
+    fn task_command(&self, bundle: Digest, group: &Tag, earlier_run: Option<&str>) -> Result<Vec<String>> {
         let program =
             std::env::current_exe().map_err(|why| Error::cannot_run(format!("cannot find rockrun: {why}")))?;
         let mut command = vec![program.to_string_lossy().into(), "run".into(), bundle.to_string(), "--publish".into()];
-        command.extend(["--group".into(), group.clone()]);
-        if !self.options.iter().any(|option| option.starts_with("--timings")) {
-            command.extend(earlier.iter().flat_map(|run| ["--timings".into(), run.clone()]));
+        command.extend(["--group".into(), group.to_string()]);
+        if let Some(run) = earlier_run
+            && !self.options.iter().any(|option| option.starts_with("--timings"))
+        {
+            command.extend(["--timings".into(), run.into()]);
         }
-        command.extend(self.options.iter().cloned());
-        // A mistake is found here, and not after a wait in the queue.
-        let parsed = Cli::try_parse_from(command.iter().map(String::as_str).chain(["--shard", "1/1"]))
-            .map_err(|why| Error::input(why.to_string().trim_start_matches("error: ").trim_end()))?;
-        let crate::cli::Command::Run(run) = parsed.command else { unreachable!("the command is `run`") };
-        self.check_group(context, &group, bundle, &run.selection.selection().to_string())?;
-        let ReportArgs { json, junit, html, baseline, step_summary } = &self.reports;
-        let [json, junit, html] = [json, junit, html].map(|path| family.file(path));
-        let reports = ReportArgs {
-            json,
-            junit,
-            html,
-            baseline: baseline.clone().or(earlier),
-            step_summary: step_summary.clone(),
-        };
-        crate::reports::Reports::prepare(context, &ReportArgs { baseline: None, ..reports.clone() })?;
-        let merge = Merge { runs: Vec::new(), group: Some(group.clone()), publish: true, tag, reports };
-        Ok(Array { family, group, command, merge })
+        command.extend_from_slice(&self.options);
+        Ok(command)
     }
 
-    /// Refuses a group that holds shards of other work, which would be taken for this one's.
-    fn check_group(&self, context: &Context, group: &str, bundle: Digest, selection: &str) -> Result<()> {
-        let key = Area::Groups.named(&Tag::any(group)?);
-        for source in context.fetcher().sources() {
-            for entry in source.history(&key)? {
-                let run: Run = context.fetcher().get(entry.digest)?;
-                let total = run.summary.shard.map_or(1, |shard| shard.total);
-                let difference = if run.bundle != bundle {
-                    format!("of the bundle {}", run.bundle.short())
-                } else if total != self.shards {
-                    format!("from a split into {total}")
-                } else if run.summary.selection != selection {
-                    format!("with the selection `{}`", run.summary.selection)
-                } else {
-                    continue;
-                };
-                return Err(Error::input(format!("the group {group} already has shards {difference}"))
-                    .hint("give a new --group"));
-            }
-        }
-        Ok(())
-    }
-
-    /// The shards, counted from 1, that have not run to their end.
-    fn unfinished(&self, context: &Context, group: &str) -> Result<BTreeSet<u32>> {
-        let mut shards: BTreeSet<u32> = (1..=self.shards).collect();
-        for entry in context.registry()?.history(&Area::Groups.named(&Tag::any(group)?))? {
-            let summary = context.fetcher().get::<Run>(entry.digest)?.summary;
-            if summary.outcome != Outcome::CouldNotRun {
-                shards.remove(&summary.shard.map_or(1, |shard| shard.index + 1));
-            }
-        }
-        Ok(shards)
-    }
-
-    /// Submits what is unfinished, and waits for it, until nothing is or the attempts are spent.
-    fn complete(&self, context: &Context, registry: &str, array: &Array) -> Result<()> {
-        // The total is in the command, since a resubmitted array has fewer tasks.
-        let words: Vec<String> = array.command.iter().map(|word| shell_word(word)).collect();
-        let script = format!("exec {} --shard \"$SLURM_ARRAY_TASK_ID\"/{}", words.join(" "), self.shards);
-        for _ in 0..self.attempts {
-            let shards: Vec<String> = self.unfinished(context, &array.group)?.iter().map(u32::to_string).collect();
-            if shards.is_empty() {
-                break;
-            }
-            let (group, tasks) = (&array.group, count(shards.len(), "task"));
-            terminal::status(format_args!("submitting {tasks}; `scancel --name {group}` cancels them"));
-            let output = Command::new("sbatch")
-                .args([
-                    "--wait",
-                    "--parsable",
-                    "--export=ALL",
-                    "--job-name",
-                    group,
-                    "--array",
-                    &shards.join(","),
-                    "--output",
-                ])
-                .arg(self.logs.join("%x-%A-%a.log"))
-                .args(self.sbatch.iter().chain([&array.family.sbatch]).flat_map(|words| &words.0))
-                .args(["--wrap", &script])
-                .env("ROCKRUN_REGISTRY", registry)
-                .env_remove(args::STEP_SUMMARY)
-                .output()
-                .map_err(|why| Error::cannot_run(format!("cannot run sbatch: {why}")))?;
-            // Its exit status is that of the tasks, so only a job's id shows that it was accepted.
-            if output.stdout.is_empty() {
-                let why = String::from_utf8_lossy(&output.stderr);
-                return Err(Error::cannot_run(format!("sbatch refused the jobs of {group}: {}", why.trim_end())));
-            }
-        }
-        Ok(())
-    }
-
-    pub fn run(self, context: &Context, registry: &str) -> Result<Exit> {
-        let (remote, bundle) = (context.registry()?, context.resolve(&self.reference)?);
-        if !remote.has(&Area::Objects.key(bundle))? {
-            return Err(Error::cannot_run(format!("{} is not in {remote}", bundle.short())).hint("push it first"));
+    pub fn run(self, context: &Context, address: &str) -> Result<Exit> {
+        let registry = context.registry()?;
+        let bundle = context.resolve(&self.reference)?;
+        if !registry.has(&Area::Objects.key(bundle))? {
+            return Err(Error::cannot_run(format!("{} is not in {registry}", bundle.short())).hint("push it first"));
         }
         let group = self.group.clone().unwrap_or_else(|| format!("{}-{:08x}", bundle.short(), fastrand::u32(..)));
         let unnamed = [Family::default()];
@@ -217,19 +150,25 @@ impl Slurm {
         if families.iter().map(|family| &family.name).collect::<BTreeSet<_>>().len() < families.len() {
             return Err(Error::input("two families have the same name"));
         }
-        let arrays: Vec<Array> =
-            families.iter().map(|family| self.array(context, bundle, &group, family)).collect::<Result<_>>()?;
-        std::fs::create_dir_all(&self.logs)
-            .map_err(|why| Error::input(format!("cannot create {}: {why}", self.logs.display())))?;
-        let completed: Vec<Result<()>> = thread::scope(|scope| {
-            let waits: Vec<_> =
-                arrays.iter().map(|array| scope.spawn(|| self.complete(context, registry, array))).collect();
-            waits.into_iter().map(|wait| wait.join().expect("no thread panics")).collect()
-        });
+        let prepared = families.iter().map(|family| self.prepare(context, bundle, &group, family));
+        let (arrays, merges): (Vec<JobArray>, Vec<Merge>) = prepared.collect::<Result<_>>()?;
+
+        let slurm = slurm::Slurm {
+            fetcher: context.fetcher(),
+            registry,
+            attempts: self.attempts,
+            logs: &self.logs,
+            variables: &[("ROCKRUN_REGISTRY", Some(address)), (args::STEP_SUMMARY, None)],
+            submitting: &|array, tasks| {
+                let tasks = count(tasks, "task");
+                terminal::status(format_args!("submitting {tasks}; `scancel --name {}` cancels them", array.group));
+            },
+        };
+        let outcomes = slurm.complete_all(&arrays)?;
         let mut worst = Exit::Success;
-        for (Array { group, merge, .. }, completed) in arrays.into_iter().zip(completed) {
-            terminal::status(format_args!("\n{group}, with the tasks' output in {}:", self.logs.display()));
-            let exit = completed.and_then(|()| merge.run(context)).unwrap_or_else(|error| {
+        for ((array, merge), outcome) in arrays.iter().zip(merges).zip(outcomes) {
+            terminal::status(format_args!("\n{}, with the tasks' output in {}:", array.group, self.logs.display()));
+            let exit = outcome.and_then(|()| merge.run(context)).unwrap_or_else(|error| {
                 terminal::error(&error);
                 Exit::CouldNotRun
             });

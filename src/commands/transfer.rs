@@ -6,13 +6,17 @@ use clap::Args;
 use rockrun_registry::{
     Area, Check, Digest, Fetcher, PushOptions, SigningKey, Tag, Verified, remote::Remote, verify_local, verify_remote,
 };
-use rockrun_runner::{Error, Result, record};
+use rockrun_runner::{Error, Result};
 
 use crate::{
     args,
-    context::{self, Context},
+    context::{
+        Context, {self},
+    },
     exit::Exit,
-    terminal::{self, bytes, count, seconds},
+    terminal::{
+        bytes, count, seconds, {self},
+    },
 };
 
 #[derive(Args)]
@@ -74,7 +78,7 @@ fn send(context: &Context, digest: Digest, options: PushOptions, key: Option<Pat
     let (began, registry) = (Instant::now(), context.registry()?);
     let _pin = context.store.pin([digest])?;
     key.map_or(Ok(()), |key| SigningKey::read(&key)?.sign(context.store.registry(), digest))?;
-    let pushed = record::publish(&context.fetcher(), registry, digest, options)?;
+    let pushed = rockrun_record::publish(&context.fetcher(), registry, digest, options)?;
     context.display.clear();
     pushed.delta_failure.iter().for_each(|why| {
         terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"))

@@ -2,8 +2,13 @@
 //!
 //! The dispatcher is a pure state machine: it starts nothing and reads no clock, so scripts of events test it.
 
+use rockrun_bundler::SuiteId;
+use rockrun_record::{CaseId, ProcessId, Verdict};
+use rockrun_registry::position;
+
+use crate::host::DeviceId;
+mod capacity;
 mod pace;
-mod places;
 #[cfg(test)]
 mod tests;
 
@@ -13,24 +18,32 @@ use foldhash::{HashMap, HashSet};
 
 use self::pace::Backlog;
 pub(crate) use self::{
+    capacity::{Allocation, Capacity, Needs},
     pace::{Pace, Work},
-    places::{Needs, Places, Seat},
 };
-use crate::record::Verdict;
+
+position! {
+    /// A position among a dispatcher's stages.
+    pub(crate) struct StageId
+}
+
+position! {
+    struct QueueId
+}
 
 /// Cases that can share a process.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Queue {
     /// The stage that it belongs to.
-    pub stage: u32,
-    pub suite: u32,
+    pub stage: StageId,
+    pub suite: SuiteId,
     pub round: u32,
     pub needs: Needs,
     pub max_batch: usize,
     /// The seconds that each case of a batch adds to every other.
-    pub drag: f64,
+    pub cost_per_pair: f64,
     /// The recorded process that it repeats. Its cases then go in one process as they are, and nothing is run again.
-    pub origin: Option<u32>,
+    pub origin: Option<ProcessId>,
     /// How many cases it has, if they are all of their binary's and are to stay in one process.
     pub whole: Option<usize>,
     pub work: Vec<Work>,
@@ -45,43 +58,50 @@ impl Queue {
 /// Something that waits for others: a suite in a run, a process in a replay.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Stage {
-    pub after: Vec<u32>,
+    pub after: Vec<StageId>,
     /// Those of them whose failure leaves this one unrun.
-    pub set_up_by: Vec<u32>,
+    pub set_up_by: Vec<StageId>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Batch {
-    pub origin: Option<u32>,
-    pub suite: u32,
+    pub origin: Option<ProcessId>,
+    pub suite: SuiteId,
     pub round: u32,
     /// In ascending order.
-    pub cases: Vec<u32>,
+    pub cases: Vec<CaseId>,
     /// They are what the binary runs when it is given no filter.
     pub is_whole: bool,
-    pub seat: Seat,
+    pub allocation: Allocation,
 }
 
 /// What came of a batch.
 #[derive(Debug, Default)]
 pub(crate) struct Results {
-    pub verdicts: Vec<(u32, Verdict)>,
+    pub verdicts: Vec<(CaseId, Verdict)>,
     /// In seconds.
     pub startup: f64,
     pub duration: f64,
     /// Its devices that are no longer fit for use.
-    pub lost: Vec<usize>,
+    pub lost: Vec<DeviceId>,
     /// Something went wrong outside its cases.
     pub has_error: bool,
 }
 
 /// What the dispatcher made of a batch's results.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Aftermath {
+pub(crate) struct Consequences {
     /// Cases whose verdict does not count, since their GPU went bad.
-    pub voided: Vec<u32>,
-    /// Stages that will not run, each with the set-up that failed.
-    pub blocked: Vec<(u32, u32)>,
+    pub voided: Vec<CaseId>,
+    pub blocked: Vec<Blocked>,
+}
+
+/// A stage that will not run.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Blocked {
+    pub stage: StageId,
+    /// The set-up that failed.
+    pub by: StageId,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -94,15 +114,15 @@ struct History {
 #[derive(Default)]
 struct Progress {
     waiting_for: usize,
-    followers: Vec<u32>,
-    queues: Vec<usize>,
+    followers: Vec<StageId>,
+    queues: Vec<QueueId>,
     /// Cases not yet settled.
     open: usize,
     failed: bool,
 }
 
 struct Running {
-    queue: usize,
+    queue: QueueId,
     work: Vec<Work>,
     /// When it should end, and how much of that is not start-up.
     expected_end: f64,
@@ -110,7 +130,7 @@ struct Running {
 }
 
 /// How many retries a case with this verdict deserves; `None` if the verdict is as expected.
-pub(crate) type Retries<'a> = &'a dyn Fn(u32, Verdict) -> Option<u32>;
+pub(crate) type Retries<'a> = &'a dyn Fn(CaseId, Verdict) -> Option<u32>;
 
 /// What becomes of a case after an attempt.
 enum Fate {
@@ -141,75 +161,106 @@ impl History {
 }
 
 pub(crate) struct Dispatcher {
-    pub places: Places,
+    pub capacity: Capacity,
     queues: Vec<Queue>,
     backlogs: Vec<Backlog>,
     /// By suite.
-    paces: HashMap<u32, Pace>,
+    paces: HashMap<SuiteId, Pace>,
     stages: Vec<Stage>,
     progress: Vec<Progress>,
     /// The queues that may start now, by what they need, and then by rank.
-    ready: BTreeMap<Needs, BTreeSet<(u32, usize)>>,
+    ready: BTreeMap<Needs, BTreeSet<(u32, QueueId)>>,
     ranks: Vec<u32>,
     /// Seconds of work waiting, without a GPU and with one.
     waiting: [f64; 2],
     /// By slot.
     running: HashMap<u32, Running>,
-    histories: HashMap<(u32, u32), History>,
+    histories: HashMap<(u32, CaseId), History>,
+}
+
+/// What needs most goes first, while the host is empty; and then what takes longest.
+fn ranks(queues: &[Queue], seconds: &[f64]) -> Vec<u32> {
+    let demand = |needs: &Needs| (needs.serial, needs.gpus, needs.exclusive, needs.slots);
+    let mut ranked: Vec<usize> = (0..queues.len()).collect();
+    ranked.sort_by(|&a, &b| {
+        let by_demand = demand(&queues[b].needs).cmp(&demand(&queues[a].needs));
+        by_demand.then(queues[a].round.cmp(&queues[b].round)).then(seconds[b].total_cmp(&seconds[a]))
+    });
+    let mut ranks = vec![0; queues.len()];
+    for (queue, rank) in ranked.into_iter().zip(0..) {
+        ranks[queue] = rank;
+    }
+    ranks
+}
+
+fn progress_at_start(stages: &[Stage], queues: &[Queue], backlogs: &[Backlog]) -> Vec<Progress> {
+    let mut progress: Vec<Progress> = stages.iter().map(|_| Progress::default()).collect();
+    for ((id, queue), backlog) in QueueId::enumerate(queues).zip(backlogs) {
+        progress[queue.stage].queues.push(id);
+        progress[queue.stage].open += backlog.len();
+    }
+    for (id, stage) in StageId::enumerate(stages) {
+        for &earlier in &stage.after {
+            if progress[earlier].open > 0 {
+                progress[id].waiting_for += 1;
+                progress[earlier].followers.push(id);
+            }
+        }
+    }
+    progress
+}
+
+/// What is left to do for the cases of a batch that got a verdict.
+#[derive(Default)]
+struct Fates {
+    voided: Vec<CaseId>,
+    /// Those that go back to their queue, the voided ones among them.
+    again: HashSet<CaseId>,
+    to_clarify: Vec<Work>,
+    /// Some case has failed for good.
+    has_failure: bool,
 }
 
 impl Dispatcher {
-    pub fn new(mut queues: Vec<Queue>, stages: Vec<Stage>, paces: HashMap<u32, Pace>, places: Places) -> Self {
-        let pace = |queue: &Queue| paces.get(&queue.suite).copied().unwrap_or_default();
-        let sizes: Vec<f64> =
-            queues.iter().map(|queue| queue.work.iter().map(|work| pace(queue).seconds(work)).sum()).collect();
+    pub fn new(mut queues: Vec<Queue>, stages: Vec<Stage>, paces: HashMap<SuiteId, Pace>, capacity: Capacity) -> Self {
+        let pace_of = |queue: &Queue| paces.get(&queue.suite).copied().unwrap_or_default();
+        let mut seconds = Vec::new();
         let mut waiting = [0.0; 2];
-        queues.iter().zip(&sizes).for_each(|(queue, size)| waiting[queue.needs.class()] += size);
-        let backlog = |queue: &mut Queue| {
-            let (work, lanes) = (std::mem::take(&mut queue.work), places.lanes(&queue.needs));
-            Backlog::new(
-                work,
-                &pace(queue),
-                queue.is_spread_over(lanes).then(|| waiting[queue.needs.class()] / lanes as f64),
-            )
-        };
-        let backlogs = queues.iter_mut().map(backlog).collect::<Vec<_>>();
-
-        // What needs most goes first, while the host is empty; and then what takes longest.
-        let mut ranked: Vec<usize> = (0..queues.len()).collect();
-        let demand = |at: usize| {
-            (queues[at].needs.serial, queues[at].needs.gpus, queues[at].needs.exclusive, queues[at].needs.slots)
-        };
-        ranked.sort_by(|&a, &b| {
-            demand(b).cmp(&demand(a)).then(queues[a].round.cmp(&queues[b].round)).then(sizes[b].total_cmp(&sizes[a]))
-        });
-        let mut ranks = vec![0; queues.len()];
-        ranked.into_iter().zip(0..).for_each(|(at, rank)| ranks[at] = rank);
-
-        let mut progress: Vec<Progress> = stages.iter().map(|_| Progress::default()).collect();
-        for (at, queue) in queues.iter().enumerate() {
-            progress[queue.stage as usize].queues.push(at);
-            progress[queue.stage as usize].open += backlogs[at].len();
+        for queue in &queues {
+            let pace = pace_of(queue);
+            let own: f64 = queue.work.iter().map(|work| pace.seconds(work)).sum();
+            seconds.push(own);
+            waiting[queue.needs.class()] += own;
         }
-        for (stage, at) in stages.iter().zip(0..) {
-            for &earlier in
-                stage.after.iter().filter(|&&earlier| progress[earlier as usize].open > 0).collect::<Vec<_>>()
-            {
-                progress[at as usize].waiting_for += 1;
-                progress[earlier as usize].followers.push(at);
-            }
+        let mut backlogs = Vec::new();
+        for queue in &mut queues {
+            let lanes = capacity.lanes(&queue.needs);
+            let share = queue.is_spread_over(lanes).then(|| waiting[queue.needs.class()] / lanes as f64);
+            backlogs.push(Backlog::new(std::mem::take(&mut queue.work), &pace_of(queue), share));
         }
-        let (ready, running, histories) = (BTreeMap::new(), HashMap::default(), HashMap::default());
-        let mut dispatcher =
-            Self { places, queues, backlogs, paces, stages, progress, ready, ranks, waiting, running, histories };
-        (0..dispatcher.queues.len()).for_each(|at| dispatcher.refresh(at));
+        let mut dispatcher = Self {
+            capacity,
+            ranks: ranks(&queues, &seconds),
+            progress: progress_at_start(&stages, &queues, &backlogs),
+            queues,
+            backlogs,
+            paces,
+            stages,
+            ready: BTreeMap::new(),
+            waiting,
+            running: HashMap::default(),
+            histories: HashMap::default(),
+        };
+        for queue in QueueId::all(dispatcher.queues.len()) {
+            dispatcher.refresh(queue);
+        }
         dispatcher
     }
 
     /// Files a queue as ready, or not.
-    fn refresh(&mut self, at: usize) {
+    fn refresh(&mut self, at: QueueId) {
         let (queue, entry) = (&self.queues[at], (self.ranks[at], at));
-        if self.backlogs[at].len() > 0 && self.progress[queue.stage as usize].waiting_for == 0 {
+        if self.backlogs[at].len() > 0 && self.progress[queue.stage].waiting_for == 0 {
             self.ready.entry(queue.needs.clone()).or_default().insert(entry);
         } else if let Some(ready) = self.ready.get_mut(&queue.needs)
             && ready.remove(&entry)
@@ -220,24 +271,27 @@ impl Dispatcher {
     }
 
     /// Changes a queue's backlog or its suite's pace, and keeps the totals right.
-    fn change<T>(&mut self, at: usize, change: impl FnOnce(&mut Backlog, &mut Pace) -> T) -> T {
+    fn change<T>(&mut self, at: QueueId, change: impl FnOnce(&mut Backlog, &mut Pace) -> T) -> T {
         let (backlog, pace) = (&mut self.backlogs[at], self.paces.entry(self.queues[at].suite).or_default());
         let result = change(backlog, pace);
-        self.waiting[self.queues[at].needs.class()] += backlog.reckon(pace);
+        self.waiting[self.queues[at].needs.class()] += backlog.update_total(pace);
         self.refresh(at);
         result
     }
 
     /// The next batch that can start at `now`, in seconds since the run began.
     pub fn next(&mut self, now: f64) -> Option<Batch> {
-        if self.places.is_full() {
+        if self.capacity.is_full() {
             return None;
         }
-        let firsts =
-            self.ready.iter().filter(|(needs, _)| self.places.can_seat(needs)).filter_map(|(_, ready)| ready.first());
+        let firsts = self
+            .ready
+            .iter()
+            .filter(|(needs, _)| self.capacity.has_room_for(needs))
+            .filter_map(|(_, ready)| ready.first());
         let (_, at) = *firsts.min()?;
-        let Queue { suite, round, needs, max_batch, drag, origin, whole, .. } = self.queues[at].clone();
-        let lanes = self.places.lanes(&needs);
+        let Queue { suite, round, needs, max_batch, cost_per_pair, origin, whole, .. } = self.queues[at].clone();
+        let lanes = self.capacity.lanes(&needs);
         let alongside =
             self.running.values().filter(|running| self.queues[running.queue].needs.class() == needs.class());
         let in_flight: f64 =
@@ -245,39 +299,39 @@ impl Dispatcher {
         let share =
             self.queues[at].is_spread_over(lanes).then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
-            let work = backlog.take(pace, share, max_batch.min(pace.most_under(drag)));
+            let work = backlog.take(pace, share, max_batch.min(pace.most_under(cost_per_pair)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();
             (work, seconds, pace.startup)
         });
-        let mut cases: Vec<u32> = work.iter().map(|work| work.case).collect();
+        let mut cases: Vec<CaseId> = work.iter().map(|work| work.case).collect();
         cases.sort_unstable();
-        let seat = self.places.seat(&needs);
-        self.running
-            .insert(seat.slot, Running { queue: at, work, expected_end: now + startup + expected_work, expected_work });
-        Some(Batch { origin, suite, round, is_whole: whole == Some(cases.len()), cases, seat })
+        let allocation = self.capacity.allocate(&needs);
+        self.running.insert(
+            allocation.slot,
+            Running { queue: at, work, expected_end: now + startup + expected_work, expected_work },
+        );
+        Some(Batch { origin, suite, round, is_whole: whole == Some(cases.len()), cases, allocation })
     }
 
     /// Whether a case with this verdict is now certain to fail the run.
-    pub fn is_final_failure(&self, round: u32, case: u32, verdict: Verdict, retries: Retries) -> bool {
+    pub fn is_final_failure(&self, round: u32, case: CaseId, verdict: Verdict, retries: Retries) -> bool {
         let history = self.histories.get(&(round, case)).copied().unwrap_or_default();
         verdict != Verdict::Unclear && retries(case, verdict).is_some_and(|allowed| history.retries >= allowed)
     }
 
     /// Takes back a batch that has not started, and gives its stage these queues in place of all that it had.
-    pub fn replace_stage(&mut self, batch: &Batch, queues: Vec<Queue>) -> Aftermath {
-        let like = self.running.remove(&batch.seat.slot).expect("the batch was handed out").queue;
-        self.places.leave(&self.queues[like].needs, &batch.seat, &[]);
+    pub fn replace_stage(&mut self, batch: &Batch, queues: Vec<Queue>) -> Consequences {
+        let like = self.running.remove(&batch.allocation.slot).expect("the batch was handed out").queue;
+        self.capacity.release(&self.queues[like].needs, &batch.allocation, &[]);
         let stage = self.queues[like].stage;
-        for at in std::mem::take(&mut self.progress[stage as usize].queues) {
+        for at in std::mem::take(&mut self.progress[stage].queues) {
             self.change(at, |backlog, _| backlog.clear());
         }
-        self.progress[stage as usize].open = queues.iter().map(|queue| queue.work.len()).sum();
+        self.progress[stage].open = queues.iter().map(|queue| queue.work.len()).sum();
         for queue in queues {
             self.add_queue(queue, self.ranks[like]);
         }
-        let mut aftermath = Aftermath::default();
-        self.settle(stage, &mut aftermath);
-        aftermath
+        Consequences { voided: Vec::new(), blocked: self.release_followers(stage) }
     }
 
     fn add_queue(&mut self, mut queue: Queue, rank: u32) {
@@ -285,86 +339,100 @@ impl Dispatcher {
         self.queues.push(queue);
         self.backlogs.push(Backlog::new(Vec::new(), &Pace::default(), None));
         self.ranks.push(rank);
-        self.change(self.queues.len() - 1, |backlog, _| backlog.put_back(work));
+        self.change(QueueId::at(self.queues.len() - 1), |backlog, _| backlog.put_back(work));
     }
 
-    pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Aftermath {
-        let Running { queue: at, work, .. } = self.running.remove(&batch.seat.slot).expect("the batch is running");
-        self.places.leave(&self.queues[at].needs, &batch.seat, &results.lost);
-        let (mut aftermath, mut again, mut failed) = (Aftermath::default(), HashSet::default(), false);
-        let mut unclear = Vec::new();
-        let (fixed, lost) = (self.queues[at].origin.is_some(), !results.lost.is_empty());
+    pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Consequences {
+        let Running { queue, work, .. } = self.running.remove(&batch.allocation.slot).expect("the batch is running");
+        self.capacity.release(&self.queues[queue].needs, &batch.allocation, &results.lost);
+        let is_replayed = batch.origin.is_some();
+        let Fates { voided, mut again, to_clarify, mut has_failure } =
+            if is_replayed { Fates::default() } else { self.fates(batch, results, retries) };
+
+        if results.verdicts.len() < work.len() {
+            // The rest of a batch resumes, unless its process got nowhere and so would again.
+            if !is_replayed && (!results.lost.is_empty() || !results.verdicts.is_empty()) {
+                let reported: HashSet<CaseId> = results.verdicts.iter().map(|(case, _)| *case).collect();
+                again.extend(batch.cases.iter().filter(|case| !reported.contains(case)));
+            } else {
+                has_failure = true;
+            }
+        }
+        let stage = self.queues[queue].stage;
+        self.progress[stage].open -= work.len() - again.len() - to_clarify.len();
+        self.progress[stage].failed |= has_failure;
+        self.change(queue, |backlog, pace| {
+            pace.learn(results);
+            backlog.put_back(work.into_iter().filter(|work| again.contains(&work.case)).collect());
+        });
+        if !to_clarify.is_empty() {
+            self.set_apart(queue, to_clarify);
+        }
+        Consequences { voided, blocked: self.release_followers(stage) }
+    }
+
+    fn fates(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Fates {
+        let lost_gpu = !results.lost.is_empty();
+        let mut fates = Fates::default();
         for &(case, verdict) in &results.verdicts {
             // An error outside the cases is excused only if all of them run again.
-            let is_in_doubt = lost && (verdict != Verdict::Passed || results.has_error);
-            if fixed || !(verdict.is_bad() || is_in_doubt) {
+            let is_in_doubt = lost_gpu && (verdict != Verdict::Passed || results.has_error);
+            if !verdict.is_bad() && !is_in_doubt {
                 continue;
             }
             let history = self.histories.entry((batch.round, case)).or_default();
-            match history.fate(verdict, lost, retries(case, verdict)) {
-                Fate::Settled => failed |= verdict.is_bad(),
+            match history.fate(verdict, lost_gpu, retries(case, verdict)) {
+                Fate::Settled => fates.has_failure |= verdict.is_bad(),
                 Fate::Void => {
-                    aftermath.voided.push(case);
-                    again.insert(case);
+                    fates.voided.push(case);
+                    fates.again.insert(case);
                 }
-                Fate::Clarify => unclear.push(Work { case, ..Work::default() }),
+                Fate::Clarify => fates.to_clarify.push(Work { case, ..Work::default() }),
                 Fate::Retry => {
-                    again.insert(case);
+                    fates.again.insert(case);
                 }
             }
         }
-        // The rest of a batch resumes, unless its process got nowhere and so would again.
-        let resumes = !fixed && (lost || !results.verdicts.is_empty());
-        let (size, complete) = (work.len(), results.verdicts.len() == work.len());
-        let reported: HashSet<u32> = results.verdicts.iter().map(|(case, _)| *case).filter(|_| !complete).collect();
-        let is_open =
-            |work: &Work| again.contains(&work.case) || (resumes && !complete && !reported.contains(&work.case));
-        let returned: Vec<Work> = work.into_iter().filter(is_open).collect();
-        let stage = self.queues[at].stage;
-        let progress = &mut self.progress[stage as usize];
-        progress.open -= size - returned.len() - unclear.len();
-        progress.failed |= failed || (!complete && !resumes);
-        self.change(at, |backlog, pace| {
-            pace.learn(results);
-            backlog.put_back(returned);
-        });
-        if !unclear.is_empty() {
-            self.set_apart(at, unclear);
-        }
-        self.settle(stage, &mut aftermath);
-        aftermath
+        fates
     }
 
     /// Queues cases that only a report can settle, away from any that might crash before it is written.
-    fn set_apart(&mut self, like: usize, work: Vec<Work>) {
+    fn set_apart(&mut self, like: QueueId, work: Vec<Work>) {
         let max_batch = self.queues[like].max_batch.min(crate::framework::MAX_REPORTED);
         self.add_queue(Queue { max_batch, work, ..self.queues[like].clone() }, self.ranks[like]);
     }
 
-    /// Releases or blocks what waits for a stage, if it is done.
-    fn settle(&mut self, stage: u32, aftermath: &mut Aftermath) {
-        let mut done: Vec<u32> = (self.progress[stage as usize].open == 0).then_some(stage).into_iter().collect();
+    /// If a stage is done, lets those that wait for it start. Returns those that never will.
+    fn release_followers(&mut self, stage: StageId) -> Vec<Blocked> {
+        let mut blocked = Vec::new();
+        let mut done = Vec::new();
+        if self.progress[stage].open == 0 {
+            done.push(stage);
+        }
         while let Some(stage) = done.pop() {
-            for follower in std::mem::take(&mut self.progress[stage as usize].followers) {
-                self.progress[follower as usize].waiting_for -= 1;
-                if self.progress[follower as usize].waiting_for > 0 || self.progress[follower as usize].open == 0 {
+            for follower in std::mem::take(&mut self.progress[stage].followers) {
+                self.progress[follower].waiting_for -= 1;
+                if self.progress[follower].waiting_for > 0 || self.progress[follower].open == 0 {
                     continue;
                 }
-                let broken = self.stages[follower as usize]
-                    .set_up_by
-                    .iter()
-                    .copied()
-                    .find(|&set_up| self.progress[set_up as usize].failed);
-                for at in self.progress[follower as usize].queues.clone() {
-                    self.change(at, |backlog, _| broken.inspect(|_| backlog.clear()));
+                let failed_set_up =
+                    self.stages[follower].set_up_by.iter().copied().find(|&set_up| self.progress[set_up].failed);
+                for queue in self.progress[follower].queues.clone() {
+                    self.change(queue, |backlog, _| {
+                        if failed_set_up.is_some() {
+                            backlog.clear();
+                        }
+                    });
                 }
-                if let Some(set_up) = broken {
-                    (self.progress[follower as usize].open, self.progress[follower as usize].failed) = (0, true);
-                    aftermath.blocked.push((follower, set_up));
+                if let Some(by) = failed_set_up {
+                    self.progress[follower].open = 0;
+                    self.progress[follower].failed = true;
+                    blocked.push(Blocked { stage: follower, by });
                     done.push(follower);
                 }
             }
         }
+        blocked
     }
 
     pub fn is_idle(&self) -> bool {

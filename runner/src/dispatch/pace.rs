@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use rockrun_record::CaseId;
+
 use super::Results;
 
 /// What a case is taken to cost before anything is known, in seconds.
@@ -13,7 +15,7 @@ const GUESS: f64 = 0.01;
 /// A start-up this long is never paid merely to learn how long cases take.
 const SLOW_STARTUP: f64 = 1.0;
 
-/// Nor is one of a tenth of that, if each lane gets this many cases: their times then average out.
+/// A start-up of a tenth of that is not paid twice either if each lane gets this many cases, since their times average out.
 const MANY: f64 = 64.0;
 
 /// Work is held back for balancing only while a further start-up costs under one part in this many.
@@ -26,7 +28,7 @@ const STRETCHES: usize = 32;
 /// One case to run.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Work {
-    pub case: u32,
+    pub case: CaseId,
     /// From an earlier run, in seconds.
     pub estimate: Option<f32>,
     /// It shares a fixture with the case before it.
@@ -62,9 +64,9 @@ impl Pace {
         }
     }
 
-    /// The size past which a further process costs less than the cases' `drag` on each other.
-    pub(super) fn most_under(&self, drag: f64) -> usize {
-        (self.startup.max(GUESS) / drag).sqrt().max(1000.0) as usize
+    /// The size past which a further process costs less than the cases' `cost_per_pair` on each other.
+    pub(super) fn most_under(&self, cost_per_pair: f64) -> usize {
+        (self.startup.max(GUESS) / cost_per_pair).sqrt().max(1000.0) as usize
     }
 
     /// How much to take, when `share` is what each lane has left to do.
@@ -86,7 +88,7 @@ pub(super) struct Backlog {
     estimated: f64,
     unknown: usize,
     /// What it was last said to come to.
-    reckoned: f64,
+    total: f64,
 }
 
 impl Backlog {
@@ -117,9 +119,9 @@ impl Backlog {
             units.sort_unstable_by_key(|(key, _)| *key);
             work = units.into_iter().flat_map(|(_, unit)| unit).copied().collect();
         }
-        let mut backlog = Self { work: VecDeque::new(), estimated: 0.0, unknown: 0, reckoned: 0.0 };
+        let mut backlog = Self { work: VecDeque::new(), estimated: 0.0, unknown: 0, total: 0.0 };
         backlog.put_back(work);
-        backlog.reckon(pace);
+        backlog.update_total(pace);
         backlog
     }
 
@@ -128,9 +130,9 @@ impl Backlog {
     }
 
     /// By how many seconds it has grown since this was last asked.
-    pub fn reckon(&mut self, pace: &Pace) -> f64 {
+    pub fn update_total(&mut self, pace: &Pace) -> f64 {
         let now = self.estimated + self.unknown as f64 * pace.seconds(&Work::default());
-        now - std::mem::replace(&mut self.reckoned, now)
+        now - std::mem::replace(&mut self.total, now)
     }
 
     pub fn put_back(&mut self, work: Vec<Work>) {
@@ -150,7 +152,7 @@ impl Backlog {
         let informed = self.unknown == 0 || pace.mean().is_some();
         let mut budget = share.map_or(f64::INFINITY, |share| pace.budget(share, informed));
         // A remainder is not worth a process of its own.
-        if self.reckoned - budget < if informed { pace.startup / 2.0 } else { budget / 8.0 } {
+        if self.total - budget < if informed { pace.startup / 2.0 } else { budget / 8.0 } {
             budget = f64::INFINITY;
         }
         let (mut taken, mut seconds) = (Vec::new(), 0.0);

@@ -1,5 +1,8 @@
 //! Drives the dispatcher through simulated time.
 
+use rockrun_bundler::SuiteId;
+use rockrun_record::{CaseId, Verdict};
+
 use super::*;
 
 struct Simulation {
@@ -12,14 +15,14 @@ struct Simulation {
 }
 
 fn queue(stage: u32, cases: std::ops::Range<u32>, needs: Needs) -> Queue {
-    let work = cases.map(|case| Work { case, ..Work::default() }).collect();
-    Queue { stage, suite: stage, needs, max_batch: usize::MAX, work, ..Queue::default() }
+    let work = cases.map(|case| Work { case: CaseId(case), ..Work::default() }).collect();
+    Queue { stage: StageId(stage), suite: SuiteId(stage), needs, max_batch: usize::MAX, work, ..Queue::default() }
 }
 
 impl Simulation {
-    fn new(queues: Vec<Queue>, stages: Vec<Stage>, startup: f64, places: Places, retries: u32) -> Self {
+    fn new(queues: Vec<Queue>, stages: Vec<Stage>, startup: f64, capacity: Capacity, retries: u32) -> Self {
         let paces = queues.iter().map(|queue| (queue.suite, Pace::new(startup))).collect();
-        let dispatcher = Dispatcher::new(queues, stages, paces, places);
+        let dispatcher = Dispatcher::new(queues, stages, paces, capacity);
         Self { dispatcher, retries, startup, now: 0.0, starts: Vec::new(), ran: Vec::new() }
     }
 
@@ -28,17 +31,17 @@ impl Simulation {
         &mut self,
         mut behave: impl FnMut(u32, &Batch) -> (f64, Verdict, bool),
         mut check: impl FnMut(&[&Batch]),
-    ) -> Vec<Aftermath> {
-        let (mut running, mut aftermaths) = (Vec::<(f64, Batch, Results)>::new(), Vec::new());
+    ) -> Vec<Consequences> {
+        let (mut running, mut all_consequences) = (Vec::<(f64, Batch, Results)>::new(), Vec::new());
         loop {
             while let Some(batch) = self.dispatcher.next(self.now) {
                 let mut results = Results { startup: self.startup, duration: self.startup, ..Results::default() };
                 for &case in &batch.cases {
-                    let (seconds, verdict, kills) = behave(case, &batch);
+                    let (seconds, verdict, kills) = behave(case.0, &batch);
                     results.duration += seconds;
                     results.verdicts.push((case, verdict));
-                    results.lost.extend(batch.seat.devices.iter().filter(|_| kills));
-                    self.ran.push(case);
+                    results.lost.extend(batch.allocation.devices.iter().filter(|_| kills));
+                    self.ran.push(case.0);
                     if verdict == Verdict::Crashed {
                         break;
                     }
@@ -48,16 +51,16 @@ impl Simulation {
             }
             check(&running.iter().map(|(_, batch, _)| batch).collect::<Vec<_>>());
             running.sort_by(|a, b| b.0.total_cmp(&a.0));
-            let Some((end, batch, results)) = running.pop() else { return aftermaths };
+            let Some((end, batch, results)) = running.pop() else { return all_consequences };
             self.now = end;
-            aftermaths
+            all_consequences
                 .push(self.dispatcher.finish(&batch, &results, &|_, verdict| verdict.is_bad().then_some(self.retries)));
         }
     }
 }
 
 fn simple(queue: Queue, startup: f64, jobs: u32, seconds: impl Fn(u32) -> f64) -> Simulation {
-    let mut simulation = Simulation::new(vec![queue], vec![Stage::default()], startup, Places::new(jobs, 0, 1), 0);
+    let mut simulation = Simulation::new(vec![queue], vec![Stage::default()], startup, Capacity::new(jobs, 0, 1), 0);
     simulation.run(|case, _| (seconds(case), Verdict::Passed, false), |_| {});
     simulation
 }
@@ -84,7 +87,7 @@ fn a_slow_start_is_paid_once_for_each_lane() {
 fn remembered_times_balance_giants_and_spare_needless_starts() {
     let seconds = |case: u32| if case.is_multiple_of(10) { 20.0 + f64::from(case) } else { 0.5 };
     let mut known = queue(0, 0..120, Needs::default());
-    known.work.iter_mut().for_each(|work| work.estimate = Some(seconds(work.case) as f32));
+    known.work.iter_mut().for_each(|work| work.estimate = Some(seconds(work.case.0) as f32));
     let ideal = 5.0 + (0..120).map(seconds).sum::<f64>() / 4.0;
     assert!(simple(known.clone(), 5.0, 4, seconds).now < ideal * 1.15);
     known.work.iter_mut().for_each(|work| work.estimate = Some(0.001));
@@ -107,22 +110,22 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
         let needs: Vec<Needs> = (0..6).map(needs).collect();
         let queues = (0..6).map(|at| queue(at, at * 30..at * 30 + 30, needs[at as usize].clone())).collect();
         let stages: Vec<Stage> = (0..6)
-            .map(|at| Stage { after: (0..at).filter(|_| rng.u8(..5) == 0).collect(), set_up_by: Vec::new() })
+            .map(|at| Stage { after: StageId::all(at).filter(|_| rng.u8(..5) == 0).collect(), set_up_by: Vec::new() })
             .collect();
-        let mut simulation = Simulation::new(queues, stages.clone(), 0.01, Places::new(jobs, gpus, per_gpu), 0);
+        let mut simulation = Simulation::new(queues, stages.clone(), 0.01, Capacity::new(jobs, gpus, per_gpu), 0);
         let check = |running: &[&Batch]| {
             assert!(running.len() <= jobs as usize);
             for (a, b) in running
                 .iter()
                 .flat_map(|a| running.iter().map(move |b| (a, b)))
-                .filter(|(a, b)| a.seat.slot != b.seat.slot)
+                .filter(|(a, b)| a.allocation.slot != b.allocation.slot)
             {
-                let (own, other) = (&needs[a.suite as usize], &needs[b.suite as usize]);
-                let shares_gpu = a.seat.devices.iter().any(|device| b.seat.devices.contains(device));
+                let (own, other) = (&needs[a.suite], &needs[b.suite]);
+                let shares_gpu = a.allocation.devices.iter().any(|device| b.allocation.devices.contains(device));
                 assert!(!own.serial && !own.locks.iter().any(|lock| other.locks.contains(lock)), "seed {seed}");
                 assert!(!shares_gpu || (per_gpu > 1 && !own.exclusive), "seed {seed}");
-                assert!(!stages[a.suite as usize].after.contains(&b.suite), "seed {seed}");
-                assert_eq!(a.seat.devices.len(), own.gpus as usize);
+                assert!(!stages[a.suite].after.contains(&StageId(b.suite.0)), "seed {seed}");
+                assert_eq!(a.allocation.devices.len(), own.gpus as usize);
             }
         };
         simulation
@@ -136,12 +139,13 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
 fn a_case_that_kills_gpus_moves_once_and_the_rest_go_on() {
     let on_gpu = || vec![queue(0, 0..40, Needs { gpus: 1, ..Needs::default() })];
     let behave = |case, _: &Batch| (0.1, if case == 7 { Verdict::Crashed } else { Verdict::Passed }, case == 7);
-    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Places::new(8, 3, 1), 0);
-    let voided: Vec<u32> = simulation.run(behave, |_| {}).into_iter().flat_map(|aftermath| aftermath.voided).collect();
-    assert_eq!((voided, simulation.ran.len(), simulation.dispatcher.places.usable_gpus()), (vec![7], 41, 1));
+    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Capacity::new(8, 3, 1), 0);
+    let voided: Vec<CaseId> =
+        simulation.run(behave, |_| {}).into_iter().flat_map(|consequences| consequences.voided).collect();
+    assert_eq!((voided, simulation.ran.len(), simulation.dispatcher.capacity.usable_gpus()), (vec![CaseId(7)], 41, 1));
     assert!(simulation.dispatcher.stranded().is_none());
 
-    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Places::new(8, 1, 1), 0);
+    let mut simulation = Simulation::new(on_gpu(), vec![Stage::default()], 0.1, Capacity::new(8, 1, 1), 0);
     simulation.run(behave, |_| {});
     assert!(simulation.dispatcher.stranded().is_some());
 }
@@ -151,12 +155,12 @@ fn a_set_up_that_fails_all_its_retries_blocks_its_users_but_not_its_clean_up() {
     let queues = (0..3).map(|at| queue(at, at..at + 1, Needs::default())).collect();
     let stages = vec![
         Stage::default(),
-        Stage { after: vec![0], set_up_by: vec![0] },
-        Stage { after: vec![0, 1], set_up_by: vec![] },
+        Stage { after: vec![StageId(0)], set_up_by: vec![StageId(0)] },
+        Stage { after: vec![StageId(0), StageId(1)], set_up_by: vec![] },
     ];
-    let mut simulation = Simulation::new(queues, stages, 0.0, Places::new(4, 0, 1), 2);
-    let aftermaths =
+    let mut simulation = Simulation::new(queues, stages, 0.0, Capacity::new(4, 0, 1), 2);
+    let all_consequences =
         simulation.run(|case, _| (1.0, if case == 0 { Verdict::Failed } else { Verdict::Passed }, false), |_| {});
     assert_eq!(simulation.ran, [0, 0, 0, 2]);
-    assert_eq!(aftermaths[2].blocked, [(1, 0)]);
+    assert_eq!(all_consequences[2].blocked, [Blocked { stage: StageId(1), by: StageId(0) }]);
 }

@@ -3,13 +3,10 @@
 use std::time::Instant;
 
 use rockrun_bundler::{Suite, cmake_regex};
+use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
+use rockrun_sandbox::{Ending, ProcessFolder};
 
-use super::{Finish, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker};
-use crate::{
-    capture::Capture,
-    record::{CaseFlags, Detail, Launch, Verdict},
-    sandbox::Ending,
-};
+use super::{Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker};
 
 /// Expressions are searched in windows of this size, which overlap by half.
 const WINDOW: usize = 16 << 20;
@@ -115,16 +112,16 @@ impl<'a> Follower<'a> for Follow<'a> {
         self.running(tracker);
     }
 
-    fn finish(&mut self, ending: &Ending, _: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+    fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         self.running(tracker);
         let (ticket, output, began) = self.running.take().expect("just made");
         if let Ending::Exit(code) = *ending {
             self.searches.iter_mut().for_each(|search| search.look(&self.window, self.slid, true));
             let (verdict, cause) = self.judge(code);
-            let detail = Detail { cause, site: String::new(), output: tracker.store(output, verdict.is_bad()) };
+            let detail = Detail { cause, site: String::new(), output: tracker.store(output, verdict.into()) };
             tracker.end(ticket, Report { verdict, duration: began.elapsed(), detail });
         } else {
-            tracker.charge(ticket, ending, output, String::new());
+            tracker.blame_ending(ticket, ending, output, String::new());
         }
         Finish { clean: true, shared: false }
     }

@@ -2,15 +2,11 @@
 
 use std::time::Duration;
 
-use rockrun_bundler::{Kind, Suite};
+use rockrun_bundler::{Kind, Suite, SuiteId};
+use rockrun_record::{CaseFlags, CaseId, Event, Log, ProcessId, Secrets, Verdict};
+use rockrun_sandbox::{Ending, ProcessFolder};
 
-use super::{Folder, Member, Tracker};
-use crate::{
-    capture::Log,
-    record::{CaseFlags, Event, Verdict},
-    sandbox::Ending,
-    secrets::Secrets,
-};
+use super::{Member, Tracker};
 
 /// Each has what a process sends on its channel, then `|`, and then what it prints.
 const SEEDS: [(Kind, &str); 3] = [
@@ -44,10 +40,11 @@ const SEEDS: [(Kind, &str); 3] = [
 #[test]
 fn followers_take_any_bytes_in_any_pieces() {
     let scratch = tempfile::tempdir().unwrap();
+    let folder = ProcessFolder::create(scratch.path().join("process")).unwrap();
     let (log, secrets) =
         (Log::new(tempfile::tempfile().unwrap()), Secrets::new(&[("KEY".to_owned(), "said".to_owned())].into()));
     let members = [(0, "A.a"), (1, "A.b")].map(|(id, name)| Member {
-        id,
+        id: CaseId(id),
         name,
         flags: CaseFlags::default(),
         timeout: Duration::from_secs(9),
@@ -55,17 +52,19 @@ fn followers_take_any_bytes_in_any_pieces() {
     for (kind, seed) in SEEDS {
         let suite = Suite { kind, ..Suite::default() };
         rockrun_fuzz::fuzz(5_000, &[seed], |bytes| {
-            let (mut tracker, mut follower) =
-                (Tracker::new(&members, (0, 0), &log, &secrets), super::of(&suite).follower(&suite));
+            let (mut tracker, mut follower) = (
+                Tracker::new(&members, super::of(&suite), SuiteId(0), ProcessId(0), &log, &secrets),
+                super::of(&suite).follower(&suite),
+            );
             let (sent, printed) = bytes.split_at(bytes.iter().position(|&byte| byte == b'|').unwrap_or(bytes.len()));
             let size = 1 + bytes.len() % 97;
             printed.get(1..).unwrap_or_default().chunks(size).for_each(|piece| follower.output(piece, &mut tracker));
             sent.chunks(size).for_each(|piece| follower.channel(piece, &mut tracker));
             follower.caught_up(&mut tracker);
-            follower.finish(&Ending::Exit(1), &Folder(scratch.path().into()), &mut tracker);
+            follower.finish(&Ending::Exit(1), &folder, &mut tracker);
             let verdicts = |case| -> Vec<Verdict> {
                 let of_case = |event: &Event| match event {
-                    Event::Attempt(attempt) if attempt.case == case => Some(attempt.verdict),
+                    Event::Attempt(attempt) if attempt.case == CaseId(case) => Some(attempt.verdict),
                     _ => None,
                 };
                 tracker.events.iter().filter_map(of_case).collect()

@@ -3,10 +3,11 @@
 //! The conditions are about the output and the exit code of one case's process. So each case gets a
 //! process, with the framework's ordinary output, which is judged as a plain command is.
 
-use rockrun_bundler::Suite;
+use rockrun_bundler::{Entry, Suite};
+use rockrun_record::Launch;
 
 use super::{Follower, Framework, ListError, Lister, Listing, Member, command::Command};
-use crate::record::Launch;
+use crate::framework::Coverage;
 
 pub(super) struct Judged<F>(pub F);
 
@@ -29,5 +30,21 @@ impl<F: Framework> Framework for Judged<F> {
 
     fn max_batch(&self) -> usize {
         1
+    }
+
+    fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
+        self.0.coverage(entries)
+    }
+
+    fn has_tags(&self) -> bool {
+        self.0.has_tags()
+    }
+
+    fn why_disabled(&self, suite: &Suite) -> Option<&'static str> {
+        self.0.why_disabled(suite)
+    }
+
+    fn selects_with_listing(&self, listed: &Listing) -> bool {
+        self.0.selects_with_listing(listed)
     }
 }

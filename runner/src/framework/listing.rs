@@ -5,20 +5,7 @@ use std::hash::BuildHasher;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 use rayon::prelude::*;
-
-use crate::record::CaseFlags;
-
-impl CaseFlags {
-    pub fn with(mut self, flag: Self, is_set: bool) -> Self {
-        self.set(flag, is_set);
-        self
-    }
-
-    /// The name by which the framework knows a case.
-    pub fn own_name(self, name: &str) -> &str {
-        if self.contains(Self::NUMBERED) { name.rsplit_once(" #").map_or(name, |(own, _)| own) } else { name }
-    }
-}
+use rockrun_record::{CaseFlags, Secrets};
 
 /// Names lie end to end, since there can be millions.
 #[derive(Default, PartialEq)]
@@ -48,7 +35,7 @@ impl Listing {
         self.items.is_empty()
     }
 
-    pub fn has_secret(&self, secrets: &crate::secrets::Secrets) -> bool {
+    pub fn has_secret(&self, secrets: &Secrets) -> bool {
         secrets.occur_in(&self.names)
     }
 

@@ -8,29 +8,22 @@ mod gtest;
 mod judged;
 mod lines;
 mod listing;
+pub mod prefix;
 mod pytest;
 mod tracker;
 
-use std::{
-    fs::File,
-    io::{self, BufReader},
-    path::{Path, PathBuf},
-};
+use std::io::{self};
 
-use cap_std::{ambient_authority, fs::Dir};
-use rockrun_bundler::{Judge, Kind, Suite};
+use rockrun_bundler::{Entry, Judge, Kind, Suite};
+use rockrun_record::{CaseFlags, Launch};
+use rockrun_sandbox::{Ending, ProcessFolder};
 
 pub(crate) use self::{
-    gtest::needs_listing,
     listing::Listing,
     tracker::{Member, Report, Ticket, Tracker},
 };
-use crate::{
-    record::Launch,
-    sandbox::{Ending, open_untrusted},
-};
 
-/// The name of a [`Channel::Fifo`](crate::record::Channel::Fifo) in a process's folder.
+/// The name of a [`Channel::Fifo`](rockrun_record::Channel::Fifo) in a process's folder.
 pub(crate) const FIFO: &str = "channel";
 
 /// A framework's closing report costs more than an empty case does. A larger batch than this may go
@@ -63,12 +56,37 @@ pub(crate) trait Framework: Sync {
     }
 
     /// The seconds that each of these cases adds to every other in its process.
-    fn drag(&self, _cases: &[Member], _listed: &Listing) -> f64 {
+    fn cost_per_pair(&self, _cases: &[Member], _listed: &Listing) -> f64 {
         0.0
     }
 
     fn max_batch(&self) -> usize {
         usize::MAX
+    }
+
+    /// Reads the filters of a suite's entries.
+    fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
+        Box::new(Unfiltered { entries: entries.len() })
+    }
+
+    /// Whether its cases have tags, which count as labels.
+    fn has_tags(&self) -> bool {
+        false
+    }
+
+    /// The reason for leaving out the cases that are listed as disabled. `None` if this suite runs them.
+    fn why_disabled(&self, _suite: &Suite) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether [`select`](Self::select) looks at these cases. If not, they need not be kept in memory.
+    fn selects_with_listing(&self, _listed: &Listing) -> bool {
+        false
+    }
+
+    /// Whether asking for one case also runs the other, for lack of a way to tell their names apart.
+    fn also_selects(&self, asked: &str, other: &str) -> bool {
+        asked == other
     }
 }
 
@@ -81,6 +99,23 @@ pub(crate) fn of(suite: &Suite) -> &'static dyn Framework {
         Kind::Catch2 => &catch2::Catch2,
         Kind::Pytest => &pytest::Pytest,
         Kind::Command => &command::Command,
+    }
+}
+
+/// Which of a suite's entries would run a case.
+pub(crate) trait Coverage {
+    /// Adds their positions to `covering`, which is empty, in ascending order.
+    fn find(&self, name: &str, tags: &[String], flags: CaseFlags, covering: &mut Vec<usize>);
+}
+
+/// Every entry covers every case.
+struct Unfiltered {
+    entries: usize,
+}
+
+impl Coverage for Unfiltered {
+    fn find(&self, _: &str, _: &[String], _: CaseFlags, covering: &mut Vec<usize>) {
+        covering.extend(0..self.entries);
     }
 }
 
@@ -97,8 +132,8 @@ pub(crate) trait Follower<'a> {
     /// The channel closed, and the process lives on.
     fn channel_lost(&mut self, _tracker: &mut Tracker<'a>) {}
 
-    /// Settles all that is open. A case that was running goes to [`Tracker::charge`].
-    fn finish(&mut self, ending: &Ending, folder: &Folder, tracker: &mut Tracker<'a>) -> Finish;
+    /// Settles all that is open. A case that was running goes to [`Tracker::blame_ending`].
+    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish;
 }
 
 /// What a follower makes of a process as a whole.
@@ -109,31 +144,14 @@ pub(crate) struct Finish {
     pub shared: bool,
 }
 
-/// A process's own folder on disk.
-pub(crate) struct Folder(pub PathBuf);
-
-impl Folder {
-    /// A file that the process wrote in its `io` folder.
-    pub fn written(&self, name: &str) -> io::Result<BufReader<File>> {
-        let io = Dir::open_ambient_dir(self.0.join("io"), ambient_authority())?;
-        open_untrusted(&io, Path::new(name)).map(|file| BufReader::with_capacity(1 << 16, file))
-    }
-
-    /// Where the output of a process that lists cases goes.
-    pub fn printed_path(&self) -> PathBuf {
-        self.0.join("printed")
-    }
-
-    pub fn printed(&self) -> io::Result<BufReader<File>> {
-        File::open(self.printed_path()).map(|file| BufReader::with_capacity(1 << 16, file))
-    }
-}
-
 /// Runs the processes that list cases.
 pub(crate) trait Lister {
     /// Runs `launch` until it ends, or until `enough`, which is asked now and then, says to stop it.
-    fn run(&mut self, launch: &Launch, enough: &mut dyn FnMut(&Folder) -> bool)
-    -> Result<(Ending, &Folder), ListError>;
+    fn run(
+        &mut self,
+        launch: &Launch,
+        enough: &mut dyn FnMut(&ProcessFolder) -> bool,
+    ) -> Result<(Ending, &ProcessFolder), ListError>;
 }
 
 pub(crate) enum ListError {

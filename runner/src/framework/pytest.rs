@@ -4,16 +4,13 @@ use std::{io::BufRead, time::Duration};
 
 use bstr::ByteSlice;
 use rockrun_bundler::{ROOT, Suite};
+use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
+use rockrun_sandbox::{Ending, IO, ProcessFolder};
 use serde::Deserialize;
 
 use super::{
-    Finish, Folder, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker, expect_success,
+    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker, expect_success,
     lines::Lines,
-};
-use crate::{
-    capture::Capture,
-    record::{CaseFlags, Detail, Launch, Verdict},
-    sandbox::{Ending, IO},
 };
 
 const PLUGIN: &str = include_str!("rockrun_pytest.py");
@@ -80,6 +77,10 @@ impl Framework for Pytest {
     fn fixture<'n>(&self, name: &'n str) -> &'n str {
         name.split_once("::").map_or(name, |(module, _)| module)
     }
+
+    fn has_tags(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Default)]
@@ -100,7 +101,7 @@ impl<'a> Follow<'a> {
             match (message, self.running.take()) {
                 (Some(Message::Start(name)), None) => self.running = Some((tracker.claim(&name), tracker.capture())),
                 (Some(Message::End { verdict, seconds, site }), Some((ticket, output))) => {
-                    let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.is_bad()) };
+                    let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
                     tracker.end(
                         ticket,
                         Report { verdict, duration: Duration::try_from_secs_f64(seconds).unwrap_or_default(), detail },
@@ -122,10 +123,10 @@ impl<'a> Follower<'a> for Follow<'a> {
         self.read(false, tracker);
     }
 
-    fn finish(&mut self, ending: &Ending, _: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+    fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         self.read(true, tracker);
         if let Some((ticket, output)) = self.running.take() {
-            tracker.charge(ticket, ending, output, String::new());
+            tracker.blame_ending(ticket, ending, output, String::new());
         }
         // A process whose cases were all skipped while they were collected has found no tests.
         let codes: &[i32] = if tracker.failures > 0 { &[1] } else { &[0, NO_TESTS] };

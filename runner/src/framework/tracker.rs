@@ -10,23 +10,15 @@ use std::{
 };
 
 use foldhash::HashMap;
-use rockrun_policy::sdk::glob_matches;
+use rockrun_bundler::SuiteId;
+use rockrun_record::{
+    Attempt, Capture, CaseFlags, CaseId, Detail, Event, Importance, Log, Output, Plan, Problem, ProcessId, Secrets,
+    Verdict,
+};
+use rockrun_sandbox::Ending;
 
 use super::Finish;
-use crate::{
-    capture::{Capture, Log},
-    record::{Attempt, CaseFlags, Detail, Event, Output, Problem, Verdict},
-    sandbox::Ending,
-    secrets::Secrets,
-};
-
-/// What GPU runtimes print before they abort, and what to call it.
-const GPU_FAULTS: [(&str, &str); 4] = [
-    ("GPU Hang", "GPU hang"),
-    ("HW Exception by GPU", "GPU hardware exception"),
-    ("Memory access fault by GPU", "GPU memory fault"),
-    ("DEVICE_LOST", "GPU reset"),
-];
+use crate::{framework::Framework, host::fault_messages};
 
 /// Work between cases, such as a suite's set-up, gets the limit of a case, but no less than this.
 const MIN_BETWEEN: Duration = Duration::from_secs(10);
@@ -34,10 +26,16 @@ const MIN_BETWEEN: Duration = Duration::from_secs(10);
 /// A case of a batch.
 #[derive(Clone, Copy)]
 pub(crate) struct Member<'a> {
-    pub id: u32,
+    pub id: CaseId,
     pub name: &'a str,
     pub flags: CaseFlags,
     pub timeout: Duration,
+}
+
+impl<'a> Member<'a> {
+    pub fn of(plan: &'a Plan, id: CaseId) -> Self {
+        Self { id, name: plan.name(id), flags: plan.cases[id].flags, timeout: plan.decision(id).timeout }
+    }
 }
 
 /// One start of a case by the framework.
@@ -48,7 +46,7 @@ pub(crate) enum Ticket {
         order: u32,
     },
     /// The framework ran something that was not asked for.
-    Stranger(Box<str>),
+    Unrequested(Box<str>),
 }
 
 /// What came of a case.
@@ -65,13 +63,14 @@ pub(crate) struct Tracker<'a> {
     pub events: Vec<Event>,
     /// When the first case began.
     pub first_start: Option<Instant>,
-    /// How many cases went wrong, strangers included.
+    /// How many cases went wrong, unrequested ones included.
     pub failures: u32,
     pub has_problem: bool,
     /// Why output could not be stored.
     pub broken: Option<io::Error>,
-    suite: u32,
-    process: u32,
+    framework: &'static dyn Framework,
+    suite: SuiteId,
+    process: ProcessId,
     log: &'a Log,
     secrets: &'a Secrets,
     by_name: OnceCell<HashMap<&'a str, u32>>,
@@ -83,11 +82,18 @@ pub(crate) struct Tracker<'a> {
     /// The limit on what is running now, and since when. No limit stands for between cases.
     clock: (Option<Duration>, Option<Instant>),
     between: Duration,
-    charged: bool,
+    has_blamed_a_case: bool,
 }
 
 impl<'a> Tracker<'a> {
-    pub fn new(members: &'a [Member<'a>], (suite, process): (u32, u32), log: &'a Log, secrets: &'a Secrets) -> Self {
+    pub fn new(
+        members: &'a [Member<'a>],
+        framework: &'static dyn Framework,
+        suite: SuiteId,
+        process: ProcessId,
+        log: &'a Log,
+        secrets: &'a Secrets,
+    ) -> Self {
         Self {
             members,
             outside: Capture::new(secrets),
@@ -96,6 +102,7 @@ impl<'a> Tracker<'a> {
             failures: 0,
             has_problem: false,
             broken: None,
+            framework,
             suite,
             process,
             log,
@@ -107,7 +114,7 @@ impl<'a> Tracker<'a> {
             repeats: HashMap::default(),
             clock: (None, None),
             between: members.iter().map(|member| member.timeout).max().unwrap_or_default().max(MIN_BETWEEN),
-            charged: false,
+            has_blamed_a_case: false,
         }
     }
 
@@ -144,7 +151,7 @@ impl<'a> Tracker<'a> {
         });
         self.first_start.get_or_insert_with(Instant::now);
         self.clock = (at.map(|at| self.members[at].timeout), None);
-        let Some(at) = at else { return Ticket::Stranger(name.into()) };
+        let Some(at) = at else { return Ticket::Unrequested(name.into()) };
         (self.claimed[at], self.expected, self.claims) = (true, at + 1, self.claims + 1);
         Ticket::Member { at: at as u32, order: self.claims - 1 }
     }
@@ -169,9 +176,15 @@ impl<'a> Tracker<'a> {
         Capture::new(self.secrets)
     }
 
-    /// Moves output to the log. More of it is kept if it is `important`.
-    pub fn store(&mut self, capture: Capture, important: bool) -> Option<Output> {
-        capture.store(self.log, important).unwrap_or_else(|why| self.broken.replace(why).and(None))
+    /// Moves output to the log.
+    pub fn store(&mut self, capture: Capture, importance: Importance) -> Option<Output> {
+        match capture.store(self.log, importance) {
+            Ok(output) => output,
+            Err(why) => {
+                self.broken = Some(why);
+                None
+            }
+        }
     }
 
     /// Gives a case its verdict.
@@ -195,30 +208,32 @@ impl<'a> Tracker<'a> {
                     void: false,
                 }));
             }
-            Ticket::Stranger(name) if verdict.is_bad() && !self.came_along(&name) => {
+            Ticket::Unrequested(name) if verdict.is_bad() && !self.came_along(&name) => {
                 self.problem(format!("{name} failed, having run unasked or a second time"), detail.output);
             }
-            Ticket::Stranger(_) => {}
+            Ticket::Unrequested(_) => {}
         }
     }
 
     /// Whether the framework cannot tell this name from one that was asked for. Such a case gets
     /// its own verdict elsewhere, if it is planned at all.
-    fn came_along(&self, stranger: &str) -> bool {
+    fn came_along(&self, name: &str) -> bool {
         self.members.iter().any(|member| {
-            let own = member.flags.own_name(member.name);
-            let loose = own.to_lowercase().replace(['-', ':'], "?").replace("_idxid", "_id*");
-            (own != stranger || member.flags.contains(CaseFlags::SHARES_NAME))
-                && glob_matches(&loose, &stranger.to_lowercase())
+            let asked = member.flags.own_name(member.name);
+            if asked == name {
+                member.flags.contains(CaseFlags::SHARES_NAME)
+            } else {
+                self.framework.also_selects(asked, name)
+            }
         })
     }
 
     /// Blames the end of the process on a case that was running.
-    pub fn charge(&mut self, ticket: Ticket, ending: &Ending, output: Capture, site: String) {
+    pub fn blame_ending(&mut self, ticket: Ticket, ending: &Ending, output: Capture, site: String) {
         if *ending == Ending::Stopped {
             return;
         }
-        let fault = GPU_FAULTS.iter().find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
+        let fault = fault_messages().find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
         let cause = match (fault, ending) {
             (Some((_, fault)), _) => format!("{fault}, {ending}"),
             (None, Ending::Exit(_)) => format!("{ending} in the middle of the case"),
@@ -229,9 +244,9 @@ impl<'a> Tracker<'a> {
             Ending::NotStarted(_) => Verdict::Failed,
             _ => Verdict::Crashed,
         };
-        self.charged |= matches!(ticket, Ticket::Member { .. });
+        self.has_blamed_a_case |= matches!(ticket, Ticket::Member { .. });
         let (duration, output) =
-            (self.clock.1.map(|since| since.elapsed()).unwrap_or_default(), self.store(output, true));
+            (self.clock.1.map(|since| since.elapsed()).unwrap_or_default(), self.store(output, Importance::Failure));
         self.end(ticket, Report { verdict, duration, detail: Detail { cause, site, output } });
     }
 
@@ -252,7 +267,7 @@ impl<'a> Tracker<'a> {
             Ending::TimedOut(why) => format!("the process {why}"),
             _ => ending.to_string(),
         };
-        if stopped || self.charged {
+        if stopped || self.has_blamed_a_case {
         } else if self.claims == 0 && !self.has_problem {
             self.problem(
                 format!("{how}, and reported none of its {} cases, such as {}", unreported.len(), unreported[0]),
@@ -264,6 +279,7 @@ impl<'a> Tracker<'a> {
             self.problem(format!("{how}, and no case accounts for that"), None);
         }
         let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
-        self.store(outside, self.failures > 0 || self.has_problem)
+        let went_wrong = self.failures > 0 || self.has_problem;
+        self.store(outside, if went_wrong { Importance::Failure } else { Importance::Routine })
     }
 }

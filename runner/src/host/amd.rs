@@ -4,7 +4,6 @@ use std::{
     collections::HashMap,
     fs,
     path::{Path, PathBuf},
-    sync::Arc,
     thread,
     time::Duration,
 };
@@ -62,7 +61,7 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
         [attribute(root.join("sys/class/drm").join(&id).join("device/product_name")), attribute(folder.join("name"))];
     let name = names.into_iter().find(|name| !name.is_empty() && name != "ip discovery");
     Gpu {
-        vendor: "amd".into(),
+        vendor: Amd.name().into(),
         id,
         arch,
         name: name.unwrap_or_else(|| format!("AMD device {:04x}", value("device_id"))),
@@ -73,7 +72,15 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
 }
 
 impl Vendor for Amd {
-    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host) {
+    fn name(&self) -> &'static str {
+        "amd"
+    }
+
+    fn backend(&self) -> &'static str {
+        "hip"
+    }
+
+    fn find(&self, around: &Surroundings, host: &mut Host) {
         let (mut devices, mut unique_ids) = (Vec::new(), Vec::new());
         for node in numbered(&around.root.join(NODES), "") {
             let folder = around.root.join(NODES).join(node.to_string());
@@ -97,7 +104,7 @@ impl Vendor for Amd {
                     number: devices.len(),
                     counted: 0,
                     uuid: None,
-                    vendor: self.clone(),
+                    vendor: &Self,
                 });
             }
         }
@@ -145,7 +152,23 @@ impl Vendor for Amd {
         Some("it has not come back from a reset".into())
     }
 
-    fn selection_variable(&self) -> &'static str {
-        "ROCR_VISIBLE_DEVICES"
+    fn allocation_variables(&self) -> &'static [&'static str] {
+        &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"]
+    }
+
+    fn fault_messages(&self) -> &'static [(&'static str, &'static str)] {
+        &[
+            ("GPU Hang", "GPU hang"),
+            ("HW Exception by GPU", "GPU hardware exception"),
+            ("Memory access fault by GPU", "GPU memory fault"),
+        ]
+    }
+
+    fn arch_as_seen(&self, arch: &str, variable: &dyn Fn(&str) -> Option<String>) -> String {
+        match variable("HSA_XNACK").as_deref() {
+            Some("1") => arch.replace("xnack-", "xnack+"),
+            Some("0") => arch.replace("xnack+", "xnack-"),
+            _ => arch.into(),
+        }
     }
 }

@@ -1,68 +1,38 @@
-//! What a GPU is, and which suites it can run.
+//! What holds for a GPU that is known only by its description, as in a preview of another host.
 
-use rockrun_bundler::Suite;
-use rockrun_policy::sdk::{
-    arch_matches, {self},
-};
+use rockrun_bundler::{Suite, arch};
+use rockrun_record::Gpu;
 
-use crate::record::Gpu;
+use super::{VENDORS, Vendor};
 
-impl Gpu {
-    /// A stand-in for previews, of which only the target is known.
-    pub fn assumed(arch: &str) -> Self {
-        let vendor = match arch.get(..3) {
-            Some("gfx") => "amd",
-            Some("sm_") => "nvidia",
-            _ => "intel",
-        };
-        Self { vendor: vendor.into(), arch: arch.into(), ..Self::default() }
-    }
+/// The runtime that every vendor has besides its own.
+const OPENCL: &str = "opencl";
 
-    pub fn target(&self) -> &str {
-        self.arch.split(':').next().unwrap_or_default()
-    }
+/// A stand-in of which only the target is known.
+pub(crate) fn assumed_gpu(arch: &str) -> Gpu {
+    Gpu { vendor: arch::vendor(arch).into(), arch: arch.into(), ..Gpu::default() }
+}
 
-    /// `gfx94X` for `gfx942`. Other vendors' targets stand for themselves.
-    pub fn family(&self) -> String {
-        match self.target() {
-            target if target.starts_with("gfx") && !target.contains('X') => format!("{}X", &target[..target.len() - 1]),
-            target => target.split('-').next().unwrap_or_default().into(),
-        }
-    }
+fn vendor_of(gpu: &Gpu) -> Option<&'static dyn Vendor> {
+    VENDORS.into_iter().find(|vendor| vendor.name() == gpu.vendor)
+}
 
-    /// The runtime through which a suite would use it.
-    pub(crate) fn backend(&self, suite: &Suite) -> Option<&'static str> {
-        let native = match self.vendor.as_str() {
-            "amd" => "hip",
-            "nvidia" => "cuda",
-            _ => "level-zero",
-        };
-        [native, "opencl"]
-            .into_iter()
-            .find(|name| suite.backends.is_empty() || suite.backends.iter().any(|used| used == name))
-    }
+/// The runtime through which a suite would use the GPU: its vendor's own, unless the suite has only OpenCL.
+pub(crate) fn backend_for(gpu: &Gpu, suite: &Suite) -> &'static str {
+    let native = vendor_of(gpu).map_or("", Vendor::backend);
+    let uses = |backend: &str| suite.backends.iter().any(|used| used == backend);
+    if uses(OPENCL) && !uses(native) { OPENCL } else { native }
+}
 
-    /// Whether the suite has a runtime and code for it.
-    pub(crate) fn suits(&self, suite: &Suite) -> bool {
-        let level = |name: &str, prefix| name.strip_prefix(prefix)?.trim_end_matches(['a', 'f']).parse::<u32>().ok();
-        let runs = |target: &String| match (level(&self.arch, "sm_"), level(target, "sm_"), level(target, "compute_")) {
-            (Some(have), Some(built), _) => have / 10 == built / 10 && have >= built,
-            (Some(have), _, Some(built)) => have >= built,
-            // A process chooses its own features, through HSA_XNACK.
-            _ => arch_matches(target.split(':').next().unwrap_or_default(), &self.arch),
-        };
-        self.backend(suite).is_some() && (suite.targets.is_empty() || suite.targets.iter().any(runs))
-    }
+/// Whether the suite has a runtime and code for the GPU.
+pub(super) fn can_run(gpu: &Gpu, suite: &Suite) -> bool {
+    let has_runtime = suite.backends.is_empty() || suite.backends.iter().any(|used| used == backend_for(gpu, suite));
+    let has_code =
+        suite.targets.is_empty() || suite.targets.iter().any(|target| arch::runs_code_for(&gpu.arch, target));
+    has_runtime && has_code
+}
 
-    /// GPUs of one kind, as a policy sees them from a process whose `HSA_XNACK` is `xnack`.
-    pub(crate) fn for_policy(gpus: &[Self], xnack: Option<&str>) -> Option<sdk::Gpu> {
-        let Self { vendor, arch, name, driver, firmware, .. } = gpus.first()?.clone();
-        let arch = match xnack {
-            Some("1") => arch.replace("xnack-", "xnack+"),
-            Some("0") => arch.replace("xnack+", "xnack-"),
-            _ => arch,
-        };
-        let memory = gpus.iter().map(|gpu| gpu.memory).min()?;
-        Some(sdk::Gpu { vendor, arch, name, count: gpus.len() as u32, memory, driver, firmware })
-    }
+/// The GPU's target and features, in a process that has these variables.
+pub(crate) fn arch_as_seen(gpu: &Gpu, variable: &dyn Fn(&str) -> Option<String>) -> String {
+    vendor_of(gpu).map_or_else(|| gpu.arch.clone(), |vendor| vendor.arch_as_seen(&gpu.arch, variable))
 }

@@ -1,8 +1,8 @@
 //! Intel GPUs, from their render nodes in sysfs.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
-use rockrun_bundler::INTEL_PLATFORMS;
+use rockrun_bundler::arch::intel_platform;
 
 use super::{
     Device, Gpu, Host, Surroundings, Vendor,
@@ -10,12 +10,6 @@ use super::{
 };
 
 pub(super) struct Intel;
-
-/// Sysfs gives only a PCI id.
-fn platform(device_id: u32) -> String {
-    let known = INTEL_PLATFORMS.iter().find(|(_, ids)| ids.iter().any(|ids| ids.contains(&device_id)));
-    known.map_or_else(|| format!("intel_{device_id:04x}"), |(name, _)| (*name).into())
-}
 
 /// How many devices Level Zero makes of the card in its flat mode.
 fn tiles(pci: &Path, arch: &str) -> usize {
@@ -26,7 +20,15 @@ fn tiles(pci: &Path, arch: &str) -> usize {
 }
 
 impl Vendor for Intel {
-    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host) {
+    fn name(&self) -> &'static str {
+        "intel"
+    }
+
+    fn backend(&self) -> &'static str {
+        "level-zero"
+    }
+
+    fn find(&self, around: &Surroundings, host: &mut Host) {
         let class = around.root.join("sys/class/drm");
         let mut cards: Vec<(Device, usize)> = Vec::new();
         for minor in numbered(&class, "renderD") {
@@ -42,12 +44,12 @@ impl Vendor for Intel {
             }
             let device_id =
                 u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16).unwrap_or(0);
-            let (arch, name) = (platform(device_id), format!("Intel device {device_id:04x}"));
+            let (arch, name) = (intel_platform(device_id), format!("Intel device {device_id:04x}"));
             let tiles = tiles(&pci, &arch);
             let link =
                 (format!("/dev/dri/by-path/pci-{}-render", field("PCI_SLOT_NAME=")).into(), Path::new("..").join(&id));
             let gpu = Gpu {
-                vendor: "intel".into(),
+                vendor: self.name().into(),
                 id,
                 arch,
                 name,
@@ -64,7 +66,7 @@ impl Vendor for Intel {
                     number: cards.len(),
                     counted: 0,
                     uuid: None,
-                    vendor: self.clone(),
+                    vendor: &Self,
                 },
                 tiles,
             ));
@@ -99,8 +101,16 @@ impl Vendor for Intel {
         None
     }
 
-    fn selection_variable(&self) -> &'static str {
-        "ZE_AFFINITY_MASK"
+    fn allocation_variables(&self) -> &'static [&'static str] {
+        &["ZE_AFFINITY_MASK"]
+    }
+
+    fn can_hide_all(&self) -> bool {
+        false
+    }
+
+    fn fault_messages(&self) -> &'static [(&'static str, &'static str)] {
+        &[("DEVICE_LOST", "GPU reset")]
     }
 
     /// One device for each card; and SYCL fails, rather than taking the CPU, if the GPU is gone.

@@ -1,5 +1,10 @@
 //! The machine that tests run on: its GPUs, and what a replay needs to know of the rest.
 
+use rockrun_bundler::{Bundle, SuiteId, userland::HostLibraries};
+use rockrun_policy::sdk::arch_matches;
+use rockrun_record::Gpu;
+use rockrun_registry::position;
+use rockrun_sandbox::{Devices, under};
 mod amd;
 mod facts;
 mod gpu;
@@ -12,7 +17,7 @@ use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::mpsc,
     thread,
     time::Duration,
 };
@@ -20,16 +25,28 @@ use std::{
 use rockrun_bundler::Suite;
 use serde::Serialize;
 
-pub use self::facts::Difference;
-pub(crate) use self::nvidia::driver_files;
-pub use crate::record::{Gpu, HostFacts};
+pub(crate) use self::{
+    facts::{cores, facts},
+    gpu::{arch_as_seen, assumed_gpu, backend_for},
+};
 
 /// A driver that takes longer than this to answer has hung.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Variables by which a scheduler or a user hands out GPUs.
-pub const ALLOCATION_VARIABLES: [&str; 5] =
-    ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"];
+/// Every vendor that rockrun knows.
+const VENDORS: [&dyn Vendor; 3] = [&amd::Amd, &nvidia::Nvidia, &intel::Intel];
+
+position! {
+    /// A position among a host's devices.
+    pub struct DeviceId
+}
+
+/// What decides among GPUs of several kinds.
+pub(crate) struct GpuChoice<'a> {
+    pub suites: &'a [SuiteId],
+    /// A target or family.
+    pub arch: Option<&'a str>,
+}
 
 /// What detection may look at.
 #[derive(Clone, Debug)]
@@ -54,24 +71,67 @@ pub struct Device {
     counted: usize,
     /// Names it to its runtime whatever is visible, if it has such a name.
     uuid: Option<String>,
-    vendor: Arc<dyn Vendor>,
+    vendor: &'static dyn Vendor,
 }
 
 /// A maker of GPUs.
-trait Vendor: Send + Sync {
+trait Vendor: Sync {
+    /// As a policy's `vendor` has it.
+    fn name(&self) -> &'static str;
+
+    /// Its own runtime, as a suite's `backends` has it.
+    fn backend(&self) -> &'static str;
+
     /// Adds its usable GPUs, and says what is wrong with the others.
-    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host);
+    fn find(&self, around: &Surroundings, host: &mut Host);
 
     /// Why the device can no longer be trusted with tests.
     fn fault(&self, root: &Path, device: &Device) -> Option<String>;
 
-    /// The variable that limits its runtime to some devices.
-    fn selection_variable(&self) -> &'static str;
+    /// The variables by which a scheduler or a user hands out its GPUs. rockrun itself sets the first.
+    fn allocation_variables(&self) -> &'static [&'static str];
+
+    /// Whether an empty allocation hides all its GPUs.
+    fn can_hide_all(&self) -> bool {
+        true
+    }
 
     /// Variables that a test gets unless its suite says otherwise.
     fn defaults(&self) -> &'static [(&'static str, &'static str)] {
         &[]
     }
+
+    /// What its runtime prints before it aborts, each with what to call that.
+    fn fault_messages(&self) -> &'static [(&'static str, &'static str)] {
+        &[]
+    }
+
+    /// Files that must match this host's kernel module, so come from the host and not from a bundle.
+    fn driver_files(&self, _libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+        Vec::new()
+    }
+
+    /// The one of those whose hash a run records.
+    fn driver_library(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// A GPU's target and features, in a process that has these variables.
+    fn arch_as_seen(&self, arch: &str, _variable: &dyn Fn(&str) -> Option<String>) -> String {
+        arch.into()
+    }
+}
+
+pub(crate) fn is_allocation_variable(name: &str) -> bool {
+    VENDORS.iter().any(|vendor| vendor.allocation_variables().contains(&name))
+}
+
+pub(crate) fn fault_messages() -> impl Iterator<Item = (&'static str, &'static str)> {
+    VENDORS.into_iter().flat_map(Vendor::fault_messages).copied()
+}
+
+pub(crate) fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+    VENDORS.iter().flat_map(|vendor| vendor.driver_files(libraries)).collect()
 }
 
 /// Something that keeps a GPU from being used, and the way out.
@@ -112,9 +172,7 @@ fn patiently<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Re
 impl Host {
     pub fn detect(around: &Surroundings) -> Self {
         let mut host = Self { root: around.root.clone(), ..Self::default() };
-        let vendors: [Arc<dyn Vendor>; 3] =
-            [Arc::new(amd::Amd), Arc::new(nvidia::Nvidia::default()), Arc::new(intel::Intel)];
-        for vendor in vendors {
+        for vendor in VENDORS {
             let (around, mut next) = (around.clone(), host.clone());
             let find = move || {
                 vendor.find(&around, &mut next);
@@ -181,25 +239,53 @@ impl Host {
         patiently(check).unwrap_or_else(|why| Some(format!("its driver {why}")))
     }
 
-    /// Narrows the host to GPUs of one kind, so that one policy decision holds for all of them:
-    /// the kind that most suites can use, and then the one with the most memory.
-    pub(crate) fn keep_one_kind(&mut self, suites: &[&Suite]) {
-        let rank =
-            |device: &&Device| (suites.iter().filter(|suite| device.gpu.suits(suite)).count(), device.gpu.memory);
-        if let Some(best) = self.devices.iter().rev().max_by_key(rank).map(|device| device.gpu.clone()) {
-            self.devices.retain(|device| (&device.gpu.arch, &device.gpu.name) == (&best.arch, &best.name));
+    /// The host with GPUs of one kind, so that one policy decision holds for all of them: the kind that was asked for,
+    /// then the one that most suites can use, and then the one with the most memory.
+    pub(crate) fn narrowed(mut self, bundle: &Bundle, choice: &GpuChoice) -> Self {
+        if self.devices.iter().any(|device| choice.admits(device)) {
+            self.devices.retain(|device| choice.admits(device));
         }
+        let rank = |device: &&Device| {
+            let suites = choice.suites.iter().filter(|&&suite| device.can_run(&bundle.suites[suite])).count();
+            (suites, device.gpu.memory)
+        };
+        if let Some(best) = self.devices.iter().rev().max_by_key(rank).map(|device| device.gpu.clone()) {
+            self.devices.retain(|device| device.gpu.arch == best.arch && device.gpu.name == best.name);
+        }
+        self
+    }
+
+    /// The target of its GPUs, unless another was asked for.
+    pub(crate) fn target_for(&self, choice: &GpuChoice) -> String {
+        match self.devices.first() {
+            Some(device) if choice.admits(device) => device.gpu.target().into(),
+            _ => choice.arch.unwrap_or("none").into(),
+        }
+    }
+
+    /// What a sandbox must show for a process to use these devices.
+    pub(crate) fn nodes_of(&self, ids: &[DeviceId]) -> Devices {
+        let mut shown = Devices { root: self.root.clone(), ..Devices::default() };
+        for &id in ids {
+            shown.nodes.extend_from_slice(&self.devices[id].nodes);
+            shown.links.extend_from_slice(&self.devices[id].links);
+        }
+        if !ids.is_empty() {
+            shown.probed_nodes = self.probed_nodes.clone();
+        }
+        shown
     }
 
     pub fn gpus(&self) -> Vec<Gpu> {
         self.devices.iter().map(|device| device.gpu.clone()).collect()
     }
 
-    /// How a process that can see every GPU is kept to those at these positions.
-    pub(crate) fn limit_to(&self, positions: &[usize], gets_ids: bool) -> GpuLimit {
-        let own: Vec<&Device> = positions.iter().map(|&at| &self.devices[at]).collect();
+    /// How a process that can see every GPU is kept to these.
+    pub(crate) fn limit_to(&self, ids: &[DeviceId], gets_ids: bool) -> GpuLimit {
+        let own: Vec<&Device> = ids.iter().map(|&id| &self.devices[id]).collect();
         let Some(first) = own.first() else {
-            let variables = vec![("ROCR_VISIBLE_DEVICES", String::new()), ("CUDA_VISIBLE_DEVICES", String::new())];
+            let hiding = VENDORS.iter().filter(|vendor| vendor.can_hide_all());
+            let variables = hiding.map(|vendor| (vendor.allocation_variables()[0], String::new())).collect();
             return GpuLimit { variables, ids: Vec::new() };
         };
         // A test may use its id as a position in the runtime's variable, or put it in that variable.
@@ -215,7 +301,7 @@ impl Host {
         };
         let selectors: Vec<&str> = listed.iter().map(|device| device.selector.as_str()).collect();
         GpuLimit {
-            variables: vec![(first.vendor.selection_variable(), selectors.join(","))],
+            variables: vec![(first.vendor.allocation_variables()[0], selectors.join(","))],
             ids: own.iter().map(id).collect(),
         }
     }
@@ -225,11 +311,20 @@ impl Device {
     pub(crate) fn defaults(&self) -> &'static [(&'static str, &'static str)] {
         self.vendor.defaults()
     }
+
+    pub(crate) fn driver_library(&self) -> Option<&'static str> {
+        self.vendor.driver_library()
+    }
+
+    pub(crate) fn can_run(&self, suite: &Suite) -> bool {
+        gpu::can_run(&self.gpu, suite)
+    }
 }
 
-/// An absolute path, under another root.
-pub(crate) fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
-    root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+impl GpuChoice<'_> {
+    fn admits(&self, device: &Device) -> bool {
+        self.arch.is_none_or(|arch| arch_matches(arch, &device.gpu.arch))
+    }
 }
 
 fn open_node(root: &Path, node: &Path) -> io::Result<File> {

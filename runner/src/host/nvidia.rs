@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::OnceLock,
 };
 
 use nvml_wrapper::{Nvml, error::NvmlError};
@@ -15,9 +15,12 @@ const CONTROL: &str = "/dev/nvidiactl";
 const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
 const OPTIONAL: [&str; 2] = ["/dev/nvidia-uvm-tools", "/dev/nvidia-modeset"];
 
+const DRIVER_LIBRARY: &str = "libcuda.so.1";
+
 /// Holding NVML open also keeps the driver initialised, which shortens every test's start-up.
-#[derive(Default)]
-pub(super) struct Nvidia(OnceLock<Nvml>);
+static NVML: OnceLock<Nvml> = OnceLock::new();
+
+pub(super) struct Nvidia;
 
 /// The GPU and its UUID. `None` if it is split by MIG.
 fn describe(nvml: &Nvml, index: u32) -> Result<Option<(Gpu, String)>, NvmlError> {
@@ -27,7 +30,7 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Option<(Gpu, String)>, NvmlError>
     }
     let capability = device.cuda_compute_capability()?;
     let gpu = Gpu {
-        vendor: "nvidia".into(),
+        vendor: Nvidia.name().into(),
         id: format!("nvidia{}", device.minor_number()?),
         arch: format!("sm_{}{}", capability.major, capability.minor),
         name: device.name()?,
@@ -39,7 +42,15 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Option<(Gpu, String)>, NvmlError>
 }
 
 impl Vendor for Nvidia {
-    fn find(self: Arc<Self>, around: &Surroundings, host: &mut Host) {
+    fn name(&self) -> &'static str {
+        "nvidia"
+    }
+
+    fn backend(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn find(&self, around: &Surroundings, host: &mut Host) {
         if !under(&around.root, CONTROL).exists() || !host.can_open(CONTROL.as_ref()) {
             return;
         }
@@ -50,7 +61,7 @@ impl Vendor for Nvidia {
             );
         }
         let nvml = match Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() {
-            Ok(nvml) => self.0.get_or_init(|| nvml),
+            Ok(nvml) => NVML.get_or_init(|| nvml),
             Err(why) => {
                 return host
                     .obstruct(format!("cannot use NVML: {why}"), "install the libraries that match the NVIDIA driver");
@@ -90,7 +101,7 @@ impl Vendor for Nvidia {
                     selector,
                     number: 0,
                     counted: 0,
-                    vendor: self.clone(),
+                    vendor: &Self,
                 });
             }
         }
@@ -116,21 +127,29 @@ impl Vendor for Nvidia {
     }
 
     fn fault(&self, _: &Path, device: &Device) -> Option<String> {
-        match self.0.get()?.device_by_uuid(device.selector.as_str()).and_then(|device| device.performance_state()) {
+        match NVML.get()?.device_by_uuid(device.selector.as_str()).and_then(|device| device.performance_state()) {
             Ok(_) | Err(NvmlError::NotSupported) => None,
             Err(why) => Some(format!("NVML reports: {why}")),
         }
     }
 
-    fn selection_variable(&self) -> &'static str {
-        "CUDA_VISIBLE_DEVICES"
+    fn allocation_variables(&self) -> &'static [&'static str] {
+        &["CUDA_VISIBLE_DEVICES"]
+    }
+
+    fn driver_files(&self, libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+        driver_files(libraries)
+    }
+
+    fn driver_library(&self) -> Option<&'static str> {
+        Some(DRIVER_LIBRARY)
     }
 }
 
 /// NVIDIA's libraries, which must match its kernel module, and its monitoring tool.
-pub(crate) fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
+fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
     let Some(folder) =
-        libraries.candidates("libcuda.so.1").find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
+        libraries.candidates(DRIVER_LIBRARY).find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
     else {
         return Vec::new();
     };

@@ -1,205 +1,185 @@
-//! From a bundle and a selection to a plan: discover, select, ask the policy, and shard.
+//! The steps from a bundle and a selection to a plan.
 
-use std::{thread, time::Duration};
+use std::thread;
 
-use foldhash::HashMap;
-use indexmap::IndexSet;
-use rockrun_bundler::Bundle;
-use rockrun_policy::{Policy, sdk::arch_matches};
+use rockrun_bundler::{Bundle, SuiteId};
+use rockrun_policy::sdk::arch_matches;
+use rockrun_record::{Gpu, Plan};
+use rockrun_registry::Digest;
 
-use super::{Order, Plan, PlannedSuite, Selection, gather::Builder, select::Selector, shard};
+use super::{
+    PlanOptions,
+    decide::Decider,
+    gather::{Gathered, Gatherer, Unlisted},
+    select::Selector,
+    shard,
+};
 use crate::{
-    Error, Result, Session,
-    discover::Discovered,
-    host::Gpu,
-    record::{Record, Shard},
-    secrets::Secrets,
+    Result, Setup,
+    discover::{Discovered, Listings},
+    host::{GpuChoice, assumed_gpu},
+    open::OpenBundle,
+    order::Order,
+    testbed::Testbed,
 };
 
-/// The most cases in a plan, rounds counted.
-const MAX_CASES: u64 = 50_000_000;
-
-#[derive(Clone, Copy)]
-pub struct PlanOptions<'a> {
-    pub selection: &'a Selection,
-    /// A target or family. It decides tiers and policy where the host has no such GPU.
-    pub arch: Option<&'a str>,
-    /// Another host's GPUs, to preview its plan.
-    pub profile: Option<&'a [Gpu]>,
-    /// An earlier run, whose cases stand in for discovery.
-    pub cases_from: Option<&'a Record>,
-    pub seed: u64,
-    pub shard: Shard,
-    pub timings: Option<&'a Record>,
-    pub timeout: Option<Duration>,
-    pub retries: u32,
-    pub repeat: u32,
-}
-
-pub struct Planned {
+pub(crate) struct Planned {
     pub plan: Plan,
-    pub problems: Vec<Unlisted>,
+    pub unlisted: Vec<Unlisted>,
     pub notes: Vec<String>,
-    pub(crate) order: Order,
-    pub(crate) discovered: HashMap<u32, Discovered>,
-    pub(crate) decider: Decider,
+    /// Among the suites that have something to run.
+    pub order: Order,
+    pub decider: Decider,
 }
 
-/// A suite that could not be listed, or whose filters leave it nothing to run.
-pub struct Unlisted {
-    pub suite: u32,
-    pub message: String,
-    pub printed: Vec<u8>,
+/// What a run would do.
+pub struct Preview {
+    pub bundle: Bundle,
+    pub plan: Plan,
+    pub unlisted: Vec<Unlisted>,
+    pub notes: Vec<String>,
 }
 
-/// The policy, and the GPUs that it is told of.
-pub(crate) struct Decider {
-    policy: Policy,
-    gpus: Vec<Gpu>,
+pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<Preview> {
+    let (testbed, mut listings) = testbed_for(setup, bundle, options)?;
+    let Planned { plan, unlisted, notes, .. } = plan(&testbed, options, &mut listings)?;
+    Ok(Preview { bundle: testbed.bundle().clone(), plan, unlisted, notes })
 }
 
-impl Decider {
-    /// A plan of one suite alone, from a new listing.
-    pub fn plan_suite(
-        &self,
-        session: &Session,
-        options: &PlanOptions,
-        at: u32,
-        found: &Discovered,
-    ) -> Result<Result<Plan, Unlisted>> {
-        if let Some((message, printed)) = found.failure.clone() {
-            return Ok(Err(Unlisted { suite: at, message, printed }));
-        }
-        let bundle = &session.bundle;
-        let selector = Selector::new(options.selection, bundle, options.arch.or(self.gpus.first().map(Gpu::target)))?;
-        let mut builder = Builder::new(options, selector, bundle, &session.secrets);
-        if let Some(message) = builder.add(at, &bundle.suites[at as usize], &found.listing, false)? {
-            return Ok(Err(Unlisted { suite: at, message, printed: Vec::new() }));
-        }
-        builder.decide(session, &self.policy, &self.gpus)?;
-        for case in &mut builder.plan.cases {
-            case.shard = options.shard.index;
-        }
-        Ok(Ok(builder.plan))
+/// Opens a bundle, on the GPUs that fit the selection best. With it comes what is known of its cases beforehand.
+pub(crate) fn testbed_for<'a>(
+    setup: &'a Setup<'a>,
+    bundle: Digest,
+    options: &PlanOptions,
+) -> Result<(Testbed<'a>, Listings)> {
+    let open = OpenBundle::open(&setup.fetcher, bundle, None)?;
+    let suites = Selector::new(options.selection, &open.bundle, None)?.candidates(&open.bundle);
+    let listings = match options.cases_from {
+        Some(earlier) => Listings::from_plan(&open.bundle, &earlier.plan),
+        None => Listings::default(),
+    };
+    Ok((Testbed::new(setup, open, GpuChoice { suites: &suites, arch: options.arch }, &[])?, listings))
+}
+
+/// Adds to `listings` every suite that the plan has.
+pub(crate) fn plan(testbed: &Testbed, options: &PlanOptions, listings: &mut Listings) -> Result<Planned> {
+    let bundle = testbed.bundle();
+    let gpus = gpus_to_plan_for(testbed, options);
+    let selector = selector_for(bundle, options, &gpus)?;
+    let candidates = selector.candidates(bundle);
+    let (decider, listed) = thread::scope(|scope| {
+        let compiling = scope.spawn(|| Decider::load(&testbed.setup.fetcher, bundle, gpus));
+        let listed = listings.discover(testbed, &candidates, options.seed);
+        (compiling.join().unwrap(), listed)
+    });
+    let decider = decider?;
+    listed?;
+
+    let mut gatherer = Gatherer::new(bundle, options, selector, &testbed.secrets);
+    let standbys = add_candidates(&mut gatherer, testbed, &candidates, listings)?;
+    listings.discover(testbed, &standbys, options.seed)?;
+    for &suite in &standbys {
+        gatherer.add_selected(suite, &listings[suite].listing)?;
+    }
+    add_fixtures(&mut gatherer, testbed, &[candidates, standbys].concat(), listings)?;
+
+    let Gathered { cases, unlisted, notes } = gatherer.finish()?;
+    let mut plan = decider.decide(bundle, &testbed.setup.variables, options, cases)?;
+    let order = order_of(testbed, &plan)?;
+    if options.shard.total > 1 {
+        shard::assign(&mut plan, &order, options.shard.total, options.timings);
+    }
+    Ok(Planned { plan, unlisted, notes, order, decider })
+}
+
+/// A plan of one suite alone, from a new listing.
+pub(crate) fn plan_suite(
+    testbed: &Testbed,
+    options: &PlanOptions,
+    decider: &Decider,
+    suite: SuiteId,
+    found: &Discovered,
+) -> Result<Result<Plan, Unlisted>> {
+    let bundle = testbed.bundle();
+    let mut gatherer = Gatherer::new(bundle, options, selector_for(bundle, options, &decider.gpus)?, &testbed.secrets);
+    if let Some(unlisted) = gatherer.add_discovered(suite, found)? {
+        return Ok(Err(unlisted));
+    }
+    let mut plan = decider.decide(bundle, &testbed.setup.variables, options, gatherer.finish()?.cases)?;
+    for case in &mut plan.cases {
+        case.shard = options.shard.index;
+    }
+    Ok(Ok(plan))
+}
+
+/// A profile's GPUs, or else this host's, unless `--arch` names another kind.
+fn gpus_to_plan_for(testbed: &Testbed, options: &PlanOptions) -> Vec<Gpu> {
+    if let Some(profile) = options.profile {
+        return profile.to_vec();
+    }
+    let own = testbed.host.gpus();
+    match options.arch {
+        Some(arch) if !own.first().is_some_and(|gpu| arch_matches(arch, &gpu.arch)) => vec![assumed_gpu(arch)],
+        _ => own,
     }
 }
 
-impl<'a> Builder<'a> {
-    fn new(options: &'a PlanOptions<'a>, selector: Selector<'a>, bundle: &Bundle, secrets: &'a Secrets) -> Self {
-        let suites = bundle.suites.iter().map(|suite| {
-            let is_fixture = !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
-            PlannedSuite { name: suite.name.clone(), rounds: if is_fixture { 1 } else { options.repeat } }
-        });
-        let plan = Plan { suites: suites.collect(), ..Plan::default() };
-        Self { options, selector, plan, traits: IndexSet::new(), notes: Vec::new(), secrets }
-    }
+fn selector_for<'a>(bundle: &'a Bundle, options: &PlanOptions<'a>, gpus: &[Gpu]) -> Result<Selector<'a>> {
+    Selector::new(options.selection, bundle, options.arch.or(gpus.first().map(Gpu::target)))
 }
 
-impl<'a> PlanOptions<'a> {
-    pub fn new(selection: &'a Selection) -> Self {
-        let (arch, profile, cases_from, timings, timeout) = Default::default();
-        Self {
-            selection,
-            arch,
-            profile,
-            cases_from,
-            seed: 1,
-            shard: Shard::WHOLE,
-            timings,
-            timeout,
-            retries: 0,
-            repeat: 1,
+/// Returns the standbys that are to run in place of suites that could not be listed.
+fn add_candidates(
+    gatherer: &mut Gatherer,
+    testbed: &Testbed,
+    candidates: &[SuiteId],
+    listings: &mut Listings,
+) -> Result<Vec<SuiteId>> {
+    let mut standbys = Vec::new();
+    for &suite in candidates {
+        if let Some(failure) = &listings[suite].failure
+            && let Some(own) = gatherer.standbys_of(suite)
+        {
+            let name = &testbed.suite(suite).name;
+            gatherer.notes.push(format!("{name} runs whole, as under ctest, since {}", failure.clause()));
+            standbys.extend(own);
+            continue;
+        }
+        let Some(unlisted) = gatherer.add_discovered(suite, &listings[suite])? else { continue };
+        if testbed.open.order.may_change_cases(suite, &testbed.bundle().suites) && gatherer.add_stand_in(suite)? {
+            // Whatever it lists after the tests that it waits for then counts as new.
+            listings.set(suite, Discovered::default());
+        } else {
+            gatherer.unlisted.push(unlisted);
         }
     }
+    Ok(standbys)
 }
 
-impl Session<'_> {
-    pub fn plan(&mut self, options: &PlanOptions) -> Result<Planned> {
-        let bundle = self.bundle.clone();
-        let wanted = Selector::new(options.selection, &bundle, None)?;
-        self.choose_gpus(
-            &bundle.suites.iter().filter(|suite| wanted.may_select(suite)).collect::<Vec<_>>(),
-            options.arch,
-        );
-        let gpus = match (options.profile, options.arch, self.host.gpus()) {
-            (Some(profile), ..) => profile.to_vec(),
-            (None, Some(arch), found) if !found.first().is_some_and(|gpu| arch_matches(arch, &gpu.arch)) => {
-                vec![Gpu::assumed(arch)]
-            }
-            (.., found) => found,
-        };
-        let arch = options.arch.or(gpus.first().map(Gpu::target));
-        let selector = Selector::new(options.selection, &bundle, arch)?;
-        let candidates: Vec<u32> =
-            (0..bundle.suites.len() as u32).filter(|&at| selector.may_select(&bundle.suites[at as usize])).collect();
-
-        let (fetcher, wasm) = (self.fetcher, bundle.policy.module);
-        let (policy, discovered) = thread::scope(|scope| {
-            let compiling = scope.spawn(move || crate::session::load_policy(&fetcher, wasm));
-            let discovered = self.discover(&candidates, options.seed, options.cases_from);
-            (compiling.join().unwrap(), discovered)
-        });
-        let (policy, mut discovered) = (policy?, discovered?);
-        let secrets = self.secrets.clone();
-        let mut builder = Builder::new(options, selector, &bundle, &secrets);
-        let mut order = Order::new(&bundle.suites);
-        let (mut problems, mut chosen) = (Vec::new(), vec![false; bundle.suites.len()]);
-        let mut standbys = Vec::new();
-        for &at in &candidates {
-            let suite = &bundle.suites[at as usize];
-            let found = discovered.get_mut(&at).expect("every candidate was listed");
-            let before = builder.plan.cases.len();
-            let trouble = match (found.failure.take(), builder.standbys(suite)) {
-                (Some((message, _)), Some(own)) => {
-                    let why = message.replace("cannot list", "it cannot list");
-                    builder.notes.push(format!("{} runs whole, as under ctest, since {why}", suite.name));
-                    standbys.extend(own);
-                    None
-                }
-                (Some(failure), None) => Some(failure),
-                (None, _) => builder.add(at, suite, &found.listing, false)?.map(|message| (message, Vec::new())),
-            };
-            let may_change = order.may_change_cases(at, &bundle.suites);
-            match trouble {
-                Some(_) if may_change && builder.add_stand_in(at, suite)? => *found = Discovered::default(),
-                Some((message, printed)) => problems.push(Unlisted { suite: at, message, printed }),
-                None if may_change => {}
-                None => found.forget_unless_needed(&secrets),
-            }
-            chosen[at as usize] = builder.plan.cases.len() > before;
+/// Adds the set-ups and clean-ups of those of `suites` that have a selected case, and then theirs.
+fn add_fixtures(gatherer: &mut Gatherer, testbed: &Testbed, suites: &[SuiteId], listings: &mut Listings) -> Result<()> {
+    let brings = &testbed.open.order.brings;
+    let mut wanted = Vec::new();
+    for &suite in suites {
+        if gatherer.has_cases_of(suite) {
+            wanted.extend(&brings[suite]);
         }
-        discovered.extend(self.discover(&standbys, options.seed, None)?);
-        for &at in &standbys {
-            let before = builder.plan.cases.len();
-            builder.add(at, &bundle.suites[at as usize], &discovered[&at].listing, false)?;
-            chosen[at as usize] = builder.plan.cases.len() > before;
-        }
-        let mut fixtures: Vec<u32> = candidates
-            .iter()
-            .chain(&standbys)
-            .filter(|&&at| chosen[at as usize])
-            .flat_map(|&at| order.brings[at as usize].clone())
-            .collect();
-        while let Some(at) = fixtures.pop() {
-            if !std::mem::replace(&mut chosen[at as usize], true) {
-                discovered.extend(self.discover(&[at], options.seed, None)?);
-                builder.add(at, &bundle.suites[at as usize], &discovered[&at].listing, true)?;
-                fixtures.extend(&order.brings[at as usize]);
-            }
-        }
-        if builder.plan.cases.len() as u64 * u64::from(options.repeat) > MAX_CASES {
-            return Err(Error::input(format!("a run can hold {MAX_CASES} cases, repeats counted")));
-        }
-        builder.decide(self, &policy, &gpus)?;
-
-        let Builder { mut plan, mut notes, selector, .. } = builder;
-        notes.extend((plan.cases.is_empty() && problems.is_empty()).then(|| selector.advice(&bundle)));
-        let mut runs = vec![false; bundle.suites.len()];
-        plan.runnable(0).for_each(|id| runs[plan.cases[id as usize].suite as usize] = true);
-        order.restrict(&runs, &bundle.suites)?;
-        if options.shard.total > 1 {
-            shard::assign(&mut plan, &order, options.shard.total, options.timings);
-        }
-        Ok(Planned { plan, problems, notes, order, discovered, decider: Decider { policy, gpus } })
     }
+    let mut added = foldhash::HashSet::default();
+    while let Some(fixture) = wanted.pop() {
+        if !gatherer.has_cases_of(fixture) && added.insert(fixture) {
+            listings.discover(testbed, &[fixture], gatherer.options.seed)?;
+            gatherer.add_all(fixture, &listings[fixture].listing)?;
+            wanted.extend(&brings[fixture]);
+        }
+    }
+    Ok(())
+}
+
+fn order_of(testbed: &Testbed, unsharded: &Plan) -> Result<Order> {
+    let mut runs = vec![false; unsharded.suites.len()];
+    for id in unsharded.runnable(0) {
+        runs[unsharded.cases[id].suite] = true;
+    }
+    testbed.open.order.among(&runs, &testbed.bundle().suites)
 }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use rockrun_bundler::Bundle;
+use rockrun_bundler::{Bundle, SuiteId};
 use rockrun_policy::sdk::{Case, Context, GlobSet, Group, Policy, wire};
 use rockrun_policy_rules::{Condition, Rule, Rules};
+use rockrun_record::{CaseId, Plan, Record, Ruling, TagSetId, rules_of};
+use rockrun_registry::Digest;
 
-use super::{Plan, PlanOptions, Planned, Selection, select};
+use super::{PlanOptions, Selection, select};
 use crate::{
-    Error, Result, Session,
-    diff::rules_of,
-    record::{Record, Ruling},
+    Error, Result, Setup,
+    plan::{Unlisted, plan, testbed_for},
 };
 
 #[derive(Debug, PartialEq, Eq)]
@@ -42,58 +43,78 @@ fn source(rule: &Rule) -> String {
 
 /// `today` is written like 2027-06-30.
 pub fn check_policy(
-    session: &mut Session,
+    setup: &Setup,
+    bundle: Digest,
     cases_from: Option<&Record>,
     extra_arch: Option<&str>,
     today: &str,
 ) -> Result<Vec<Finding>> {
-    let bundle = session.bundle.clone();
-    let rules = rules_of(&bundle);
     let everything = Selection::default();
-    session.remember_listings();
-    let planned = session.plan(&PlanOptions { cases_from, ..PlanOptions::new(&everything) })?;
-    if let Some(super::Unlisted { suite, message, .. }) = planned.problems.first() {
-        let error = Error::cannot_run(format!("{}: {message}", bundle.suites[*suite as usize].name));
+    let options = PlanOptions { cases_from, ..PlanOptions::new(&everything) };
+    let (testbed, mut listings) = testbed_for(setup, bundle, &options)?;
+    let bundle = testbed.bundle();
+    let planned = plan(&testbed, &options, &mut listings)?;
+    if let Some(Unlisted { suite, message, .. }) = planned.unlisted.first() {
+        let error = Error::cannot_run(format!("{}: {message}", bundle.suites[*suite].name));
         return Err(error.hint("use --cases-from with a run from a host that can list it"));
     }
-    let mut findings = unused(&rules, &planned, session)?;
 
-    let expired = rules.iter().filter(|rule| !rule.expires.is_empty() && rule.expires.as_str() < today);
-    findings.extend(expired.map(|rule| Finding::Expired { source: source(rule), date: rule.expires.clone() }));
-
-    let mut tiers: BTreeSet<&str> = select::tiers(&bundle).into_iter().collect();
-    let mut archs: BTreeSet<&str> = select::labelled_architectures(&bundle).chain(extra_arch).chain([""]).collect();
-    archs.extend(
-        bundle
-            .suites
-            .iter()
-            .flat_map(|suite| &suite.targets)
-            .filter(|target| !target.starts_with("compute_"))
-            .map(String::as_str),
-    );
-    for condition in rules.iter().flat_map(|rule| rule.when.iter().chain(&rule.unless)) {
-        match condition {
-            Condition::Tier(names) => tiers.extend(names.iter().map(String::as_str)),
-            Condition::Arch(names) => archs.extend(names.iter().map(String::as_str)),
-            _ => {}
+    let rules = rules_of(bundle);
+    let mut findings = unused(&rules, bundle, &planned.plan)?;
+    for rule in &rules {
+        if !rule.expires.is_empty() && rule.expires.as_str() < today {
+            findings.push(Finding::Expired { source: source(rule), date: rule.expires.clone() });
         }
     }
-    if tiers.is_empty() {
-        tiers.insert("");
-    }
-    for (tier, arch) in tiers.iter().flat_map(|&tier| archs.iter().map(move |&arch| (tier, arch))) {
-        let selection =
-            Selection { tier: Some(tier.to_owned()).filter(|tier| !tier.is_empty()), ..Selection::default() };
-        let options = PlanOptions {
-            arch: Some(arch).filter(|arch| !arch.is_empty()),
-            cases_from,
-            ..PlanOptions::new(&selection)
-        };
-        if session.plan(&options)?.plan.runnable(0).next().is_none() {
-            findings.push(Finding::SelectsNothing { tier: tier.into(), arch: arch.into() });
+    let mut archs = archs_named(bundle, &rules);
+    archs.extend(extra_arch.map(Some));
+    for tier in tiers_named(bundle, &rules) {
+        for &arch in &archs {
+            let selection = Selection { tier: tier.map(Into::into), ..Selection::default() };
+            let options = PlanOptions { arch, cases_from, ..PlanOptions::new(&selection) };
+            if plan(&testbed, &options, &mut listings)?.plan.runnable(0).next().is_none() {
+                let [tier, arch] = [tier, arch].map(|name| name.unwrap_or_default().to_owned());
+                findings.push(Finding::SelectsNothing { tier, arch });
+            }
         }
     }
     Ok(findings)
+}
+
+fn conditions(rules: &[Rule]) -> impl Iterator<Item = &Condition> {
+    rules.iter().flat_map(|rule| rule.when.iter().chain(&rule.unless))
+}
+
+/// The tiers of the bundle's labels and rules; or only `None`, if there are none.
+fn tiers_named<'a>(bundle: &Bundle, rules: &'a [Rule]) -> BTreeSet<Option<&'a str>> {
+    let mut tiers: BTreeSet<Option<&str>> = select::tiers(bundle).into_iter().map(Some).collect();
+    for condition in conditions(rules) {
+        if let Condition::Tier(names) = condition {
+            tiers.extend(names.iter().map(|name| Some(name.as_str())));
+        }
+    }
+    if tiers.is_empty() {
+        tiers.insert(None);
+    }
+    tiers
+}
+
+/// The GPUs of the bundle's labels, programs and rules, and `None` for this host's.
+fn archs_named<'a>(bundle: &'a Bundle, rules: &'a [Rule]) -> BTreeSet<Option<&'a str>> {
+    let mut archs = BTreeSet::from([None]);
+    archs.extend(select::labelled_architectures(bundle).map(Some));
+    for target in bundle.suites.iter().flat_map(|suite| &suite.targets) {
+        // Code that is compiled when it runs names no one GPU.
+        if !target.starts_with("compute_") {
+            archs.insert(Some(target));
+        }
+    }
+    for condition in conditions(rules) {
+        if let Condition::Arch(names) = condition {
+            archs.extend(names.iter().map(|name| Some(name.as_str())));
+        }
+    }
+    archs
 }
 
 /// Tries rules with their conditions on the host taken away.
@@ -102,7 +123,7 @@ pub struct Anywhere<'a> {
     bundle: &'a Bundle,
     plan: &'a Plan,
     /// By suite and tags.
-    groups: foldhash::HashMap<(u32, u32), Group>,
+    groups: foldhash::HashMap<(SuiteId, TagSetId), Group>,
 }
 
 impl<'a> Anywhere<'a> {
@@ -114,10 +135,10 @@ impl<'a> Anywhere<'a> {
     }
 
     /// What the case would be given on a host where every condition held.
-    pub fn rulings(&mut self, id: u32) -> Vec<Ruling> {
-        let case = self.plan.cases[id as usize];
+    pub fn rulings(&mut self, id: CaseId) -> Vec<Ruling> {
+        let case = self.plan.cases[id];
         let group = self.groups.entry((case.suite, case.tags)).or_insert_with(|| {
-            let suite = &self.bundle.suites[case.suite as usize];
+            let suite = &self.bundle.suites[case.suite];
             let labels: BTreeSet<_> = select::labels_of(suite).chain(self.plan.tags(id)).collect();
             Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
         });
@@ -125,22 +146,25 @@ impl<'a> Anywhere<'a> {
     }
 }
 
-fn unused(rules: &[Rule], Planned { plan, .. }: &Planned, session: &Session) -> Result<Vec<Finding>> {
-    let mut anywhere = Anywhere::new(&session.bundle, plan)?;
+fn unused(rules: &[Rule], bundle: &Bundle, plan: &Plan) -> Result<Vec<Finding>> {
     let globs: Vec<(&Rule, &String)> =
         rules.iter().flat_map(|rule| rule.tests.iter().map(move |glob| (rule, glob))).collect();
-    let (set, mut hit, mut sources) =
-        (GlobSet::new(globs.iter().map(|(_, glob)| *glob)), vec![false; globs.len()], BTreeSet::new());
+    let glob_set = GlobSet::new(globs.iter().map(|(_, glob)| *glob));
+    let mut anywhere = Anywhere::new(bundle, plan)?;
+    let mut is_matched = vec![false; globs.len()];
+    let mut used_sources = BTreeSet::new();
     for id in plan.ids() {
-        sources.extend(anywhere.rulings(id).into_iter().map(|ruling| ruling.source));
-        set.matches(plan.name(id)).into_iter().for_each(|at| hit[at] = true);
+        used_sources.extend(anywhere.rulings(id).into_iter().map(|ruling| ruling.source));
+        for at in glob_set.matches(plan.name(id)) {
+            is_matched[at] = true;
+        }
     }
     let mut findings = Vec::new();
-    for ((rule, glob), hit) in globs.into_iter().zip(hit) {
+    for ((rule, glob), is_matched) in globs.into_iter().zip(is_matched) {
         let source = source(rule);
-        if !sources.contains(&source) {
+        if !used_sources.contains(&source) {
             findings.push(Finding::MatchesNothing { source });
-        } else if !hit {
+        } else if !is_matched {
             findings.push(Finding::StaleGlob { source, glob: glob.clone() });
         }
     }

@@ -4,146 +4,282 @@ use std::{borrow::Cow, time::Duration};
 
 use foldhash::HashMap;
 use indexmap::IndexSet;
-use rockrun_bundler::{Entry, Kind, Suite};
+use rockrun_bundler::{Bundle, Entry, Suite, SuiteId};
+use rockrun_record::{CaseFlags, DecisionId, Plan, PlannedSuite, Secrets, TagSetId};
 
-use super::{Plan, PlanOptions, entries::Coverage, select::Selector};
-use crate::{Result, framework::Listing, record::CaseFlags, secrets::Secrets};
+use super::{
+    PlanOptions,
+    select::{Selector, entries_of},
+};
+use crate::{
+    Error, Result,
+    discover::Discovered,
+    framework::{self, Listing},
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// What cases have in common before the policy has spoken.
+/// The most cases in a plan, rounds counted.
+const MAX_CASES: u64 = 50_000_000;
+
+/// A suite that could not be listed, or whose filters leave it nothing to run.
+pub struct Unlisted {
+    pub suite: SuiteId,
+    pub message: String,
+    pub printed: Vec<u8>,
+}
+
+/// What cases have in common before the policy has been asked.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Traits {
-    pub suite: u32,
+    pub suite: SuiteId,
     pub labels: Vec<String>,
     pub timeout: Duration,
+    /// Why they are disabled, if they are.
     pub disabled: Option<&'static str>,
 }
 
-/// Gathers the selected cases. Until the policy has been asked, a case's `decision` is its position in `traits`.
-pub(super) struct Builder<'a> {
-    pub options: &'a PlanOptions<'a>,
-    pub selector: Selector<'a>,
+/// A plan that has no decisions yet.
+#[derive(Default)]
+pub(super) struct Undecided {
     pub plan: Plan,
     pub traits: IndexSet<Traits>,
-    pub notes: Vec<String>,
-    pub secrets: &'a Secrets,
+    /// For each case, its position in `traits`.
+    pub traits_of_cases: Vec<u32>,
 }
 
-impl Builder<'_> {
-    /// The suites that run this one's selected entries whole, if each has one.
-    pub fn standbys(&self, suite: &Suite) -> Option<Vec<u32>> {
-        let selected = suite.entries.iter().filter(|entry| self.selector.admits_entry(suite, entry, &[]));
-        selected
-            .map(|entry| Some(entry.standby?.0))
-            .collect::<Option<Vec<u32>>>()
-            .filter(|standbys| !standbys.is_empty())
+pub(super) struct Gathered {
+    pub cases: Undecided,
+    pub unlisted: Vec<Unlisted>,
+    pub notes: Vec<String>,
+}
+
+pub(super) struct Gatherer<'a> {
+    pub options: &'a PlanOptions<'a>,
+    pub unlisted: Vec<Unlisted>,
+    pub notes: Vec<String>,
+    bundle: &'a Bundle,
+    selector: Selector<'a>,
+    secrets: &'a Secrets,
+    cases: Undecided,
+    /// By suite.
+    has_cases: Vec<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Which {
+    Selected,
+    All,
+}
+
+/// Cases of a suite that agree in all of this are selected and treated alike, but for their names.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Class {
+    /// The positions of the entries that cover them.
+    entries: Vec<usize>,
+    tags: u32,
+    is_disabled: bool,
+}
+
+/// What holds for a class that has a selected entry.
+struct Treatment {
+    traits: u32,
+    /// What `-k` searches besides a case's name: the suite's name, the labels and the entries' names, in lower case.
+    keyword_text: String,
+    /// No entry has a name, so `-R` and `-E` judge each case's own.
+    is_unnamed: bool,
+}
+
+impl Undecided {
+    fn push(&mut self, name: &str, suite: SuiteId, traits: u32, tags: TagSetId, flags: CaseFlags) -> Result<()> {
+        self.plan.push(name, suite, DecisionId::default(), tags, flags)?;
+        self.traits_of_cases.push(traits);
+        Ok(())
+    }
+}
+
+impl<'a> Gatherer<'a> {
+    pub fn new(bundle: &'a Bundle, options: &'a PlanOptions<'a>, selector: Selector<'a>, secrets: &'a Secrets) -> Self {
+        let mut cases = Undecided::default();
+        for suite in &bundle.suites {
+            let is_fixture = !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
+            let rounds = if is_fixture { 1 } else { options.repeat };
+            cases.plan.suites.push(PlannedSuite { name: suite.name.clone(), rounds });
+        }
+        let has_cases = vec![false; bundle.suites.len()];
+        Self { options, unlisted: Vec::new(), notes: Vec::new(), bundle, selector, secrets, cases, has_cases }
     }
 
-    /// Adds the suite's selected cases, or all of them if it is `brought` in as a fixture.
-    /// Returns a complaint if its filters leave it nothing to run.
-    pub fn add(&mut self, at: u32, suite: &Suite, listing: &Listing, brought: bool) -> Result<Option<String>> {
-        let whole = [Entry::default()];
-        let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
-        let coverage = Coverage::new(entries);
-        let first_tags = self.plan.tag_sets.len() as u32;
-        for tags in &listing.tag_sets {
-            self.plan.tag_sets.push(tags.iter().map(|tag| self.secrets.conceal(tag).into_owned()).collect());
+    pub fn finish(mut self) -> Result<Gathered> {
+        let count = self.cases.plan.cases.len() as u64;
+        if count * u64::from(self.options.repeat) > MAX_CASES {
+            return Err(Error::input(format!("a run can hold {MAX_CASES} cases, repeats counted")));
         }
-        let (mut used, mut covering) = (vec![false; entries.len()], Vec::new());
-        // Cases with the same entries, tags and flags fare alike: their traits, the text for `-k`, and whether `-R` is theirs to pass.
-        let mut alike = HashMap::<Vec<usize>, Option<(u32, String, bool)>>::default();
+        if count == 0 && self.unlisted.is_empty() {
+            self.notes.push(self.selector.advice(self.bundle));
+        }
+        Ok(Gathered { cases: self.cases, unlisted: self.unlisted, notes: self.notes })
+    }
 
-        for case in listing.iter() {
-            let tags = &listing.tag_sets[case.tags as usize];
-            coverage.find(case.name, tags, case.flags, &mut covering);
-            covering.iter().for_each(|&entry| used[entry] = true);
-            covering.extend([case.tags as usize, case.flags.contains(CaseFlags::DISABLED).into()]);
-            if !alike.contains_key(&covering) {
-                let all = covering[..covering.len() - 2].iter().map(|&entry| &entries[entry]);
-                let selected: Vec<&Entry> =
-                    all.filter(|entry| brought || self.selector.admits_entry(suite, entry, tags)).collect();
-                let fate = (!selected.is_empty()).then(|| {
-                    let traits = self.traits_of(at, suite, &selected, tags, case.flags);
-                    let names = selected.iter().map(|entry| &entry.name);
-                    let around = [&suite.name]
-                        .into_iter()
-                        .chain(&traits.labels)
-                        .chain(names)
-                        .map(|text| text.to_lowercase() + "\n")
-                        .collect();
-                    let number = self.traits.insert_full(traits).0 as u32;
-                    (number, around, selected.iter().all(|entry| entry.name.is_empty()))
-                });
-                alike.insert(covering.clone(), fate);
-            }
-            let Some((traits, around, unnamed)) = &alike[&covering] else { continue };
-            let name = self.secrets.conceal(case.name);
-            if brought
-                || ((!unnamed || self.selector.admits_name(&name)) && self.selector.admits_keyword(around, &name))
-            {
-                let flags = case.flags.with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
-                self.plan.push(&name, at, *traits, first_tags + case.tags, flags)?;
-            }
+    pub fn has_cases_of(&self, suite: SuiteId) -> bool {
+        self.has_cases[suite]
+    }
+
+    /// The suites that run this one's selected entries whole, if each has one.
+    pub fn standbys_of(&self, id: SuiteId) -> Option<Vec<SuiteId>> {
+        let suite = &self.bundle.suites[id];
+        let selected = suite.entries.iter().filter(|entry| self.selector.admits_entry(suite, entry, &[]));
+        let standbys: Vec<SuiteId> = selected.map(|entry| entry.standby).collect::<Option<_>>()?;
+        if standbys.is_empty() { None } else { Some(standbys) }
+    }
+
+    /// Adds the suite's selected cases, or says what keeps it from running.
+    pub fn add_discovered(&mut self, suite: SuiteId, found: &Discovered) -> Result<Option<Unlisted>> {
+        match &found.failure {
+            Some(failure) => Ok(Some(Unlisted { suite, message: failure.message(), printed: failure.printed.clone() })),
+            None => self.add_selected(suite, &found.listing),
         }
+    }
+
+    pub fn add_selected(&mut self, suite: SuiteId, listing: &Listing) -> Result<Option<Unlisted>> {
+        let is_used = self.add(suite, listing, Which::Selected)?;
+        // An earlier run has only the cases that it selected, so says nothing of an entry that has none.
         if self.options.cases_from.is_some() {
             return Ok(None);
         }
-        let selected = || {
-            entries.iter().zip(&used).filter(|(entry, _)| {
-                !entry.disabled && !entry.optional && self.selector.admits_entry(suite, entry, &[])
-            })
-        };
-        let empty: Vec<&str> = selected().filter(|(_, used)| !**used).map(|(entry, _)| entry.name.as_str()).collect();
-        if !empty.is_empty() && empty.len() == selected().count() {
-            return Ok(Some(format!(
-                "its filter matches none of its cases{}{}",
-                if empty[0].is_empty() { "" } else { ", in " },
-                empty[0]
-            )));
-        }
-        self.notes.extend(
-            empty
-                .first()
-                .map(|name| format!("{} entries of {} match no case, such as {name}", empty.len(), suite.name)),
-        );
-        Ok(None)
+        let complaint = self.check_entries(&self.bundle.suites[suite], &is_used);
+        Ok(complaint.map(|message| Unlisted { suite, message, printed: Vec::new() }))
+    }
+
+    pub fn add_all(&mut self, suite: SuiteId, listing: &Listing) -> Result<()> {
+        self.add(suite, listing, Which::All)?;
+        Ok(())
     }
 
     /// Adds one case that stands for those that the suite will have once the tests that it waits for have run.
     /// False if the selection rules that out.
-    pub fn add_stand_in(&mut self, at: u32, suite: &Suite) -> Result<bool> {
+    pub fn add_stand_in(&mut self, id: SuiteId) -> Result<bool> {
+        let suite = &self.bundle.suites[id];
         if !self.selector.admits_keyword("", &suite.name) {
             return Ok(false);
         }
-        let traits = Traits { suite: at, labels: suite.labels.clone(), timeout: DEFAULT_TIMEOUT, disabled: None };
-        let traits = self.traits.insert_full(traits).0 as u32;
-        self.plan.tag_sets.push(Vec::new());
-        self.plan.push(&suite.name, at, traits, self.plan.tag_sets.len() as u32 - 1, CaseFlags::default())?;
+        let traits = Traits { suite: id, labels: suite.labels.clone(), timeout: DEFAULT_TIMEOUT, disabled: None };
+        let traits = self.cases.traits.insert_full(traits).0 as u32;
+        let tags = TagSetId::at(self.cases.plan.tag_sets.len());
+        self.cases.plan.tag_sets.push(Vec::new());
+        self.cases.push(&suite.name, id, traits, tags, CaseFlags::default())?;
+        self.has_cases[id] = true;
         self.notes.push(format!("{} shows its cases only after the tests that it waits for", suite.name));
         Ok(true)
     }
 
-    fn traits_of(&self, at: u32, suite: &Suite, entries: &[&Entry], tags: &[String], flags: CaseFlags) -> Traits {
-        let mut labels: Vec<String> =
-            suite.labels.iter().chain(entries.iter().flat_map(|entry| &entry.labels)).chain(tags).cloned().collect();
+    /// Returns, for each of the suite's entries, whether it covers any case.
+    fn add(&mut self, id: SuiteId, listing: &Listing, which: Which) -> Result<Vec<bool>> {
+        let suite = &self.bundle.suites[id];
+        let entries = entries_of(suite);
+        let coverage = framework::of(suite).coverage(entries);
+        let first_tags = self.cases.plan.tag_sets.len() as u32;
+        for tags in &listing.tag_sets {
+            self.cases.plan.tag_sets.push(tags.iter().map(|tag| self.secrets.conceal(tag).into_owned()).collect());
+        }
+
+        let mut is_used = vec![false; entries.len()];
+        let mut treatments = HashMap::<Class, Option<Treatment>>::default();
+        let mut class = Class::default();
+        for case in listing.iter() {
+            let tags = &listing.tag_sets[case.tags as usize];
+            class.entries.clear();
+            coverage.find(case.flags.own_name(case.name), tags, case.flags, &mut class.entries);
+            class.tags = case.tags;
+            class.is_disabled = case.flags.contains(CaseFlags::DISABLED);
+            if !treatments.contains_key(&class) {
+                for &entry in &class.entries {
+                    is_used[entry] = true;
+                }
+                treatments.insert(class.clone(), self.treatment_of(id, &class, tags, which));
+            }
+            let Some(treatment) = &treatments[&class] else { continue };
+            let name = self.secrets.conceal(case.name);
+            if which == Which::All || self.admits(treatment, &name) {
+                let flags = case.flags.with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
+                self.cases.push(&name, id, treatment.traits, TagSetId(first_tags + case.tags), flags)?;
+                self.has_cases[id] = true;
+            }
+        }
+        Ok(is_used)
+    }
+
+    fn admits(&self, treatment: &Treatment, name: &str) -> bool {
+        (!treatment.is_unnamed || self.selector.admits_name(name))
+            && self.selector.admits_keyword(&treatment.keyword_text, name)
+    }
+
+    fn treatment_of(&mut self, id: SuiteId, class: &Class, tags: &[String], which: Which) -> Option<Treatment> {
+        let suite = &self.bundle.suites[id];
+        let entries = entries_of(suite);
+        let mut selected: Vec<&Entry> = class.entries.iter().map(|&at| &entries[at]).collect();
+        if which == Which::Selected {
+            selected.retain(|entry| self.selector.admits_entry(suite, entry, tags));
+        }
+        if selected.is_empty() {
+            return None;
+        }
+
+        let of_entries = selected.iter().flat_map(|entry| &entry.labels);
+        let mut labels: Vec<String> = suite.labels.iter().chain(of_entries).chain(tags).cloned().collect();
         labels.sort();
         labels.dedup();
-        let own = entries.iter().filter_map(|entry| entry.timeout).max();
-        // An entry's limit is for a whole binary, so the user's limit on one case may be tighter.
-        let tighter =
-            own.filter(|_| suite.kind != Kind::Command).zip(self.options.timeout).map(|(own, given)| own.min(given));
-        let also_disabled = suite.command.iter().any(|word| word.starts_with("--gtest_also_run_disabled_tests"))
-            || suite.variable("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
-        let disabled = match entries.iter().all(|entry| entry.disabled) {
-            true => Some("its entry is DISABLED"),
-            false => (flags.contains(CaseFlags::DISABLED) && !also_disabled).then_some("its name says DISABLED_"),
+        let mut keyword_text = String::new();
+        for text in [&suite.name].into_iter().chain(&labels).chain(selected.iter().map(|entry| &entry.name)) {
+            keyword_text += &text.to_lowercase();
+            keyword_text.push('\n');
+        }
+        let disabled = if selected.iter().all(|entry| entry.disabled) {
+            Some("its entry is DISABLED")
+        } else if class.is_disabled {
+            framework::of(suite).why_disabled(suite)
+        } else {
+            None
         };
-        Traits {
-            suite: at,
-            labels,
-            timeout: tighter.or(own).or(suite.timeout).or(self.options.timeout).unwrap_or(DEFAULT_TIMEOUT),
-            disabled,
+        let traits = Traits { suite: id, labels, timeout: self.timeout_of(suite, &selected), disabled };
+        Some(Treatment {
+            traits: self.cases.traits.insert_full(traits).0 as u32,
+            keyword_text,
+            is_unnamed: selected.iter().all(|entry| entry.name.is_empty()),
+        })
+    }
+
+    fn timeout_of(&self, suite: &Suite, entries: &[&Entry]) -> Duration {
+        match (entries.iter().filter_map(|entry| entry.timeout).max(), self.options.timeout) {
+            // An entry's limit is for a whole binary, so the user's limit on one case may be tighter.
+            (Some(of_entry), Some(given)) if !suite.is_command() => of_entry.min(given),
+            (Some(of_entry), _) => of_entry,
+            (None, given) => suite.timeout.or(given).unwrap_or(DEFAULT_TIMEOUT),
+        }
+    }
+
+    /// Notes the selected entries that cover no case. If that is all of them, it returns a complaint instead.
+    fn check_entries(&mut self, suite: &Suite, is_used: &[bool]) -> Option<String> {
+        let mut empty = Vec::new();
+        let mut any_used = false;
+        for (entry, &is_used) in entries_of(suite).iter().zip(is_used) {
+            if entry.disabled || entry.optional || !self.selector.admits_entry(suite, entry, &[]) {
+                continue;
+            }
+            if is_used {
+                any_used = true;
+            } else {
+                empty.push(&entry.name);
+            }
+        }
+        let first = empty.first()?;
+        if any_used {
+            self.notes.push(format!("{} entries of {} match no case, such as {first}", empty.len(), suite.name));
+            None
+        } else if first.is_empty() {
+            Some("its filter matches none of its cases".into())
+        } else {
+            Some(format!("its filter matches none of its cases, in {first}"))
         }
     }
 }

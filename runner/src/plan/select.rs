@@ -1,14 +1,14 @@
 //! The options that choose cases.
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, sync::LazyLock};
 
 use foldhash::{HashMap, HashSet};
 use regex::bytes::Regex;
-use rockrun_bundler::{Bundle, Entry, Kind, Suite, TIERS, cmake_regex};
+use rockrun_bundler::{Bundle, Entry, Suite, SuiteId, TIERS, arch::ever_wider_families, cmake_regex};
 use rockrun_policy::sdk::glob_matches;
+use rockrun_record::{Expression, shell_word, some_of};
 
-use super::Expression;
-use crate::{Error, Result, error::some_of};
+use crate::{Error, Result, framework};
 
 /// Labels of this form mark the entry that stands in for another on some GPUs.
 const GPU_LABEL: &str = "ex_gpu_";
@@ -42,6 +42,12 @@ pub(crate) struct Selector<'a> {
     gpu_labels: HashMap<&'a str, String>,
 }
 
+/// A suite with no entries is treated as having one that covers it all.
+pub(super) fn entries_of(suite: &Suite) -> &[Entry] {
+    static WHOLE: LazyLock<[Entry; 1]> = LazyLock::new(Default::default);
+    if suite.entries.is_empty() { &*WHOLE } else { &suite.entries }
+}
+
 pub(super) fn labels_of(suite: &Suite) -> impl Iterator<Item = &String> {
     suite.labels.iter().chain(suite.entries.iter().flat_map(|entry| &entry.labels))
 }
@@ -57,24 +63,22 @@ pub(super) fn labelled_architectures(bundle: &Bundle) -> impl Iterator<Item = &s
     bundle.suites.iter().flat_map(labels_of).filter_map(|label| label.strip_prefix(GPU_LABEL))
 }
 
-/// The exact name, and then ever wider families: `gfx1151`, `gfx115X`, `gfx11X`.
-fn widening(arch: &str) -> Vec<String> {
-    let arch = arch.split([':', '-']).next().unwrap_or_default();
-    let families = (5..arch.len()).rev().filter_map(|len| Some(format!("{}X", arch.get(..len)?)));
-    [arch.to_owned()].into_iter().chain(families).collect()
-}
-
 impl<'a> Selector<'a> {
     pub fn new(selection: &'a Selection, bundle: &'a Bundle, arch: Option<&str>) -> Result<Self> {
         let compile = |expression: &String| cmake_regex(expression).map_err(Error::input);
         let is_label = |tier: &str| bundle.suites.iter().flat_map(labels_of).any(|label| label == tier);
         let tier = selection.tier.as_deref().filter(|tier| is_label(tier) || !tiers(bundle).is_empty());
         let mut gpu_labels = HashMap::default();
-        // The narrowest comes last, and wins.
-        for name in arch.map(widening).unwrap_or_default().into_iter().rev().filter(|_| tier.is_some()) {
-            let label = format!("{GPU_LABEL}{name}");
-            let having = bundle.suites.iter().filter(|suite| labels_of(suite).any(|own| *own == label));
-            gpu_labels.extend(having.map(|suite| (suite.component.as_str(), label.clone())));
+        if let (Some(arch), Some(_)) = (arch, tier) {
+            // The narrowest comes last, and wins.
+            for name in ever_wider_families(arch).into_iter().rev() {
+                let label = format!("{GPU_LABEL}{name}");
+                for suite in &bundle.suites {
+                    if labels_of(suite).any(|own| *own == label) {
+                        gpu_labels.insert(suite.component.as_str(), label.clone());
+                    }
+                }
+            }
         }
         Ok(Self {
             selection,
@@ -87,24 +91,28 @@ impl<'a> Selector<'a> {
         })
     }
 
-    /// False if it is certain, without listing its cases, that none of the suite's is selected.
-    pub fn may_select(&self, suite: &Suite) -> bool {
+    /// The suites of which a case may be selected, as far as can be told without listing them.
+    pub fn candidates(&self, bundle: &Bundle) -> Vec<SuiteId> {
+        SuiteId::all(bundle.suites.len()).filter(|&id| self.may_select(&bundle.suites[id])).collect()
+    }
+
+    fn may_select(&self, suite: &Suite) -> bool {
         let globs = &self.selection.suites;
-        let has_tags = matches!(suite.kind, Kind::Catch2 | Kind::Pytest);
-        let known = [&suite.name].into_iter().chain(&suite.labels).map(|text| text.to_lowercase()).collect::<Vec<_>>();
-        let by_keyword = self
-            .selection
-            .keyword
-            .as_ref()
-            .is_none_or(|keyword| keyword.may_match(&known.iter().map(String::as_str).collect::<Vec<_>>()));
-        let whole = [Entry::default()];
-        let entries = if suite.entries.is_empty() { &whole[..] } else { &suite.entries };
-        // An entry of CTest's is judged by its own labels alone.
-        let open = |entry: &Entry| (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[]);
-        !suite.is_standby
-            && (globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
-            && by_keyword
-            && entries.iter().any(open)
+        if suite.is_standby || !(globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name))) {
+            return false;
+        }
+        if let Some(keyword) = &self.selection.keyword {
+            let known: Vec<String> =
+                [&suite.name].into_iter().chain(&suite.labels).map(|text| text.to_lowercase()).collect();
+            if !keyword.may_match(&known.iter().map(String::as_str).collect::<Vec<_>>()) {
+                return false;
+            }
+        }
+        // An entry of CTest's is judged by its own labels alone, and any other also by tags that are not known yet.
+        let has_tags = framework::of(suite).has_tags();
+        entries_of(suite)
+            .iter()
+            .any(|entry| (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[]))
     }
 
     /// Judges an entry by its name and labels. Where it has no name, the case's tags count as labels.
@@ -170,9 +178,9 @@ impl fmt::Display for Selection {
             ("-E", self.exclude_names.as_slice()),
             ("--tier", self.tier.as_slice()),
         ];
-        let words = options.into_iter().flat_map(|(flag, values)| {
-            values.iter().map(move |value| format!("{flag} {}", crate::report::shell_word(value)))
-        });
+        let words = options
+            .into_iter()
+            .flat_map(|(flag, values)| values.iter().map(move |value| format!("{flag} {}", shell_word(value))));
         f.write_str(&words.chain(self.run_excluded.then(|| "--run-excluded".into())).collect::<Vec<_>>().join(" "))
     }
 }

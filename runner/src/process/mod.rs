@@ -1,5 +1,11 @@
 //! Runs one process and follows it to its end. It shares no state with the dispatcher.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rockrun_record::{Channel, End, Event};
+use rockrun_sandbox::{Child, Ending, Invocation, Sandbox, Stdio, signal_number};
+
+use crate::framework::{FIFO, Follower};
 mod sources;
 
 use std::{
@@ -12,13 +18,8 @@ use rockrun_bundler::Suite;
 use rustix::pipe::PipeFlags;
 
 use self::sources::{PIPE_SIZE, Sources, ready};
-use crate::{
-    Session,
-    capture::Log,
-    framework::{self, Member, Tracker},
-    launch::Placement,
-    record::{Channel, End, Event, LAUNCH, Launch},
-    sandbox::{Child, Ending, signal_number},
+use crate::framework::{
+    Tracker, {self},
 };
 
 /// How often limits and the stop flag are looked at.
@@ -34,21 +35,33 @@ const CHANNEL_GRACE: Duration = Duration::from_secs(1);
 const CANCEL_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Job<'a> {
-    pub process: u32,
-    pub members: &'a [Member<'a>],
-    pub launch: &'a Launch,
-    /// The launch as the run stores it.
-    pub stored_launch: &'a Launch,
-    pub placement: Placement<'a>,
-    pub log: &'a Log,
+    pub invocation: Invocation<'a>,
+    pub channel: Channel,
+    pub suite: &'a Suite,
+    pub tracker: Tracker<'a>,
+    pub startup_timeout: Duration,
+    /// Set when rockrun itself is told to end.
+    pub interrupt: &'a AtomicBool,
     /// Asked every tick.
     pub should_stop: &'a dyn Fn() -> bool,
     /// Takes events as they happen.
     pub emit: &'a mut dyn FnMut(Vec<Event>),
 }
 
+pub(crate) struct Executed {
+    pub end: End,
+    /// Some of it outlasted SIGKILL.
+    pub is_stuck: bool,
+}
+
+/// A process that has had the signal that its suite wants at a timeout, and is killed at `deadline`.
+struct Warned {
+    deadline: Instant,
+    why: String,
+}
+
 /// Kills a child if need be, and waits for all of it to be gone. False if some of it will not die.
-fn bury(child: Child) -> bool {
+fn kill_and_wait(child: Child) -> bool {
     child.kill();
     let deadline = Instant::now() + UNKILLABLE;
     while Instant::now() < deadline {
@@ -71,85 +84,129 @@ pub(crate) fn wait(mut child: Child, overdue: &mut dyn FnMut() -> Option<Ending>
             break ending;
         }
     };
-    bury(child);
+    kill_and_wait(child);
     Ok(ending)
 }
 
 /// A scheduler that ends a job signals every process in it, and a test may die before rockrun hears of it.
-fn was_cancelled(session: &Session, ending: &Ending) -> bool {
+fn was_cancelled(interrupt: &AtomicBool, ending: &Ending) -> bool {
     if ![Ending::Signal(libc::SIGTERM), Ending::Exit(128 + libc::SIGTERM)].contains(ending) {
         return false;
     }
     let deadline = Instant::now() + CANCEL_GRACE;
-    while !session.interrupted() && Instant::now() < deadline {
+    while !interrupt.load(Ordering::Relaxed) && Instant::now() < deadline {
         std::thread::sleep(TICK);
     }
-    session.interrupted()
+    interrupt.load(Ordering::Relaxed)
 }
 
-/// Runs the job. The flag is false if the process could not be killed.
-pub(crate) fn execute(session: &Session, job: Job) -> io::Result<(End, bool)> {
-    let suite: &Suite = &session.bundle.suites[job.placement.suite as usize];
-    let (reader, writer): (OwnedFd, OwnedFd) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-    rustix::fs::fcntl_setfl(&reader, rustix::fs::OFlags::NONBLOCK)?;
-    // A smaller pipe only costs speed.
-    let _ = rustix::pipe::fcntl_setpipe_size(&reader, PIPE_SIZE);
-    let fifo = (job.launch.channel == Channel::Fifo).then(|| job.placement.folder.fifo()).transpose()?;
-    let launch = LAUNCH.encode(job.stored_launch);
-    (job.emit)(vec![Event::Launched { process: job.process, launch: job.log.append(&launch)? }]);
-    drop(launch);
+pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
+    let Job { invocation, channel, suite, tracker, startup_timeout, interrupt, should_stop, emit } = job;
+    let folder = invocation.view.folder;
+    let (reader, writer) = output_pipe()?;
+    let fifo = if channel == Channel::Fifo { Some(folder.make_fifo(FIFO)?) } else { None };
+
     let began = Instant::now();
-    let mut child = session.start(job.launch, &job.placement, Some(writer))?;
-    let mut sources = Sources::new(&mut child, Some(reader.into()), fifo);
-
-    let mut tracker = Tracker::new(job.members, (job.placement.suite, job.process), job.log, &session.secrets);
-    let mut follower = framework::of(suite).follower(suite);
-    let (mut buffer, mut rounds, mut signalled) = (vec![0; 256 << 10], 0u32, None);
-    let ending = loop {
-        let ended = ready(&sources.descriptors(&child), TICK);
-        let delivered = sources.deliver(&mut buffer, &mut *follower, &mut tracker)?;
-        if ended {
-            let ending = child.ending()?;
-            break match signalled {
-                Some((_, why)) => Ending::TimedOut(why),
-                None if was_cancelled(session, &ending) => Ending::Stopped,
-                None => ending,
-            };
-        }
-        if sources.closed.take_if(|closed| closed.elapsed() > CHANNEL_GRACE).is_some() {
-            follower.channel_lost(&mut tracker);
-        }
-        if !tracker.events.is_empty() {
-            (job.emit)(std::mem::take(&mut tracker.events));
-        }
-        if (job.should_stop)() || tracker.broken.is_some() {
-            break Ending::Stopped;
-        }
-        match (tracker.overdue(began, session.setup.startup_timeout), &signalled, &suite.judge.timeout_signal) {
-            (_, Some((deadline, why)), _) if Instant::now() > *deadline => break Ending::TimedOut(why.clone()),
-            (Some(why), None, Some((name, grace))) => {
-                child.signal(signal_number(name).unwrap_or(libc::SIGTERM));
-                signalled = Some((Instant::now() + *grace, why));
-            }
-            (Some(why), None, None) => break Ending::TimedOut(why),
-            _ => {}
-        }
-        // Waking for every line would slow a fast test down more than the lines themselves do.
-        rounds += 1;
-        if rounds > 4 && delivered < PIPE_SIZE / 16 {
-            ready(&[child.as_fd()], Duration::from_millis(1));
-        }
+    let mut child = sandbox.start(invocation, Stdio::Captured(writer))?;
+    let mut watched = Watched {
+        sources: Sources::new(&mut child, Some(reader.into()), fifo),
+        buffer: vec![0; 256 << 10],
+        follower: framework::of(suite).follower(suite),
+        tracker,
+        suite,
+        began,
+        startup_timeout,
+        warned: None,
     };
+    let mut ending = watched.until_it_ends(&child, should_stop, emit)?;
+    if was_cancelled(interrupt, &ending) {
+        ending = Ending::Stopped;
+    }
     let duration = began.elapsed();
-    let died = bury(child);
-    while sources.deliver(&mut buffer, &mut *follower, &mut tracker)? > 0 && died {}
+    let is_stuck = !kill_and_wait(child);
+    // What is stuck may go on writing for ever, so it is read only once more.
+    while watched.deliver()? > 0 && !is_stuck {}
 
-    let finish = follower.finish(&ending, job.placement.folder, &mut tracker);
+    let Watched { mut follower, mut tracker, .. } = watched;
+    let finish = follower.finish(&ending, folder, &mut tracker);
     let output = tracker.close(&ending, &finish);
-    (job.emit)(std::mem::take(&mut tracker.events));
+    emit(std::mem::take(&mut tracker.events));
     if let Some(why) = tracker.broken {
         return Err(why);
     }
     let startup = tracker.first_start.map_or(duration, |first| (first - began).min(duration));
-    Ok((End { ending, duration, startup, output, shared: finish.shared }, died))
+    Ok(Executed { end: End { ending, duration, startup, output, shared: finish.shared }, is_stuck })
+}
+
+fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+    let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+    rustix::fs::fcntl_setfl(&reader, rustix::fs::OFlags::NONBLOCK)?;
+    // A smaller pipe only costs speed.
+    let _ = rustix::pipe::fcntl_setpipe_size(&reader, PIPE_SIZE);
+    Ok((reader, writer))
+}
+
+/// A process that is being followed.
+struct Watched<'a> {
+    sources: Sources,
+    buffer: Vec<u8>,
+    follower: Box<dyn Follower<'a> + 'a>,
+    tracker: Tracker<'a>,
+    suite: &'a Suite,
+    began: Instant,
+    startup_timeout: Duration,
+    warned: Option<Warned>,
+}
+
+impl Watched<'_> {
+    fn deliver(&mut self) -> io::Result<usize> {
+        self.sources.deliver(&mut self.buffer, &mut *self.follower, &mut self.tracker)
+    }
+
+    /// Returns when the process has ended, or is to be killed.
+    fn until_it_ends(
+        &mut self,
+        child: &Child,
+        should_stop: &dyn Fn() -> bool,
+        emit: &mut dyn FnMut(Vec<Event>),
+    ) -> io::Result<Ending> {
+        let mut rounds = 0u32;
+        loop {
+            let has_ended = ready(&self.sources.descriptors(child), TICK);
+            let delivered = self.deliver()?;
+            if has_ended {
+                let ending = child.ending()?;
+                return Ok(self.warned.take().map_or(ending, |warned| Ending::TimedOut(warned.why)));
+            }
+            if self.sources.closed.take_if(|closed| closed.elapsed() > CHANNEL_GRACE).is_some() {
+                self.follower.channel_lost(&mut self.tracker);
+            }
+            if !self.tracker.events.is_empty() {
+                emit(std::mem::take(&mut self.tracker.events));
+            }
+            if should_stop() || self.tracker.broken.is_some() {
+                return Ok(Ending::Stopped);
+            }
+            if let Some(why) = self.check_time(child) {
+                return Ok(Ending::TimedOut(why));
+            }
+            // Waking for every line would slow a fast test down more than the lines themselves do.
+            rounds += 1;
+            if rounds > 4 && delivered < PIPE_SIZE / 16 {
+                ready(&[child.as_fd()], Duration::from_millis(1));
+            }
+        }
+    }
+
+    /// Why the process is to be killed now, if its time is up.
+    fn check_time(&mut self, child: &Child) -> Option<String> {
+        if let Some(warned) = &self.warned {
+            return (Instant::now() > warned.deadline).then(|| warned.why.clone());
+        }
+        let why = self.tracker.overdue(self.began, self.startup_timeout)?;
+        let Some((signal, grace)) = &self.suite.judge.timeout_signal else { return Some(why) };
+        child.signal(signal_number(signal).unwrap_or(libc::SIGTERM));
+        self.warned = Some(Warned { deadline: Instant::now() + *grace, why });
+        None
+    }
 }

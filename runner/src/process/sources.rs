@@ -2,18 +2,18 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{
+        Read, {self},
+    },
     net::TcpStream,
     os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
 
+use rockrun_sandbox::Child;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::{
-    framework::{Follower, Tracker},
-    sandbox::Child,
-};
+use crate::framework::{Follower, Tracker};
 
 pub(super) const PIPE_SIZE: usize = 1 << 20;
 

@@ -2,13 +2,10 @@
 
 use std::fmt;
 
+use rockrun_record::{Outcome, Record, Status};
 use rockrun_registry::Digest;
 
-use crate::{
-    Error, ErrorKind, Result, RunOptions, Session, Setup,
-    record::{Outcome, Record, Status},
-    run,
-};
+use crate::{Error, ErrorKind, Result, RunOptions, Setup, run};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Probe {
@@ -58,8 +55,8 @@ pub fn bisect(
     mut seen: impl FnMut(usize, &Probe),
 ) -> Result<Bisection> {
     search(history.len(), |at| {
-        let probe = match Session::open(setup, history[at]).and_then(|mut session| run(&mut session, options)) {
-            _ if setup.interrupt.load(std::sync::atomic::Ordering::Relaxed) => {
+        let probe = match run(setup, history[at], options) {
+            _ if setup.is_interrupted() => {
                 return Err(Error::cannot_run("interrupted"));
             }
             Ok(concluded) => judge(concluded.digest?, &concluded.record),

@@ -1,18 +1,23 @@
 //! A shell or a debugger in a failing process's sandbox.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use rockrun_bundler::userland::{HostLibraries, Linker, Place, TreeView};
+use rockrun_record::{Launch, ProcessId, Target, shell_word};
 use rockrun_registry::{IoResultExt, Tree};
+use rockrun_sandbox::{Ending, HOST_ROOT, IO, Stdio};
 
 use super::{Replay, with_fixtures};
 use crate::{
-    Error, Quiet, Result,
-    launch::Placement,
+    Error, Quiet, Result, framework,
+    framework::{FIFO, Member},
+    launch::{Placement, invocation_of},
     process,
-    record::{Channel, Launch},
-    report::shell_word,
-    sandbox::{Ending, HOST_ROOT, IO, Level},
+    replay::{BTreeSet, Trial},
+    worker::{real_names, with_real_names},
 };
 
 /// The host's tools that a shell offers, where the host has them.
@@ -23,117 +28,133 @@ const GDB_OPTIONS: &str = "-iex 'set startup-with-shell off' -iex 'unset environ
     -iex 'unset environment TERM' -iex 'set libthread-db-search-path $pdir:$sdir'";
 
 impl Replay<'_> {
-    /// A script that runs one of the host's programs on the host's own loader and libraries, which
-    /// may be newer than the bundle's.
-    fn wrapper(&self, name: &str, uses_host: bool) -> Option<String> {
-        let path = self
-            .session
-            .setup
-            .surroundings
-            .env
-            .get("PATH")
-            .map(|list| std::env::split_paths(list).collect::<Vec<_>>())
-            .unwrap_or_default();
-        let folders = path.into_iter().chain(["/usr/bin".into()]);
-        let visible = |path: &PathBuf| ["/usr", "/opt"].iter().any(|folder| path.starts_with(folder));
-        let program = folders.filter_map(|folder| folder.join(name).canonicalize().ok()).find(visible)?;
-        let (empty, host) = (Tree::default(), HostLibraries::new(Vec::new()));
-        let linker = Linker::new(TreeView { tree: &empty, on_disk: Box::new(|_| None), aliases: Vec::new() }, &host);
-        let place = Place::Host(program.clone());
-        let inside = |path: &Path| {
-            format!("{}{}", if uses_host { "" } else { HOST_ROOT }, path.canonicalize().unwrap_or_default().display())
-        };
-        let mut command = shell_word(&inside(&program));
-        if let Some(loader) = linker.elf(&place).and_then(|elf| elf.interpreter.clone()).filter(|_| !uses_host) {
-            let folders: std::collections::BTreeSet<String> =
-                linker.closure(&place, &[]).host.values().filter_map(|path| Some(inside(path.parent()?))).collect();
-            command = format!(
-                "{} --library-path {} {command}",
-                shell_word(&inside(loader.as_ref())),
-                shell_word(&Vec::from_iter(folders).join(":"))
-            );
-        }
-        let options = if name.ends_with("gdb") { GDB_OPTIONS } else { "" };
-        let terminal = self
-            .session
-            .setup
-            .surroundings
-            .env
-            .get("TERM")
-            .filter(|_| name.ends_with("gdb") || name == "less" || name == "vi");
-        let terminal = terminal.map(|name| format!("export TERM={}\n", shell_word(name))).unwrap_or_default();
-        Some(format!("#!/bin/sh\n{terminal}exec {command} {options} \"$@\"\n"))
-    }
-
     /// Runs `prefix` followed by the recorded command; or with no `prefix`, a shell in which `rerun` is that command.
     pub fn interact(&mut self, prefix: &[String]) -> Result<Ending> {
-        let target = match self.targets.iter().all(|target| target.process == self.targets[0].process) {
-            true => self.targets[0],
-            false => self.single("a shell or a debugger")?,
+        let is_one_process = self.targets.iter().all(|target| target.process == self.targets[0].process);
+        let target = if is_one_process { self.targets[0] } else { self.single("a shell or a debugger")? };
+        self.run_fixtures(target)?;
+
+        let testbed = &self.recorded.testbed;
+        let suite = self.recorded.suite_of(target.process);
+        let tools = HostTools {
+            env: &testbed.setup.surroundings.env,
+            is_userland_the_hosts: testbed.uses_host_userland(suite)?,
         };
-        let mut fixtures = with_fixtures(self.original, &self.workspaces, &[target]);
-        fixtures.remove(&target.process);
-        if !fixtures.is_empty() {
-            self.execute_processes(&fixtures, &[target], None, 1, &Quiet)?.discard()?;
+        let mut launch = self.launch_for_terminal(target.process)?;
+        match prefix.split_first() {
+            Some((tool, arguments)) => {
+                let program = tools.offer(tool, &mut launch).unwrap_or_else(|| tool.clone());
+                launch.argv = [&[program], arguments, &launch.argv].concat();
+            }
+            None => {
+                for tool in TOOLS {
+                    tools.offer(tool, &mut launch);
+                }
+                shell(&mut launch);
+            }
         }
-        let (session, suite) = (&self.session, self.original.process(target.process).start.suite);
-        let mut launch = self.launch(target.process)?;
-        if self.has_concealed_cases(target.process) {
-            let cases = &self.original.process(target.process).start.cases;
-            let names: Vec<String> =
-                cases.iter().map(|&id| session.secrets.reveal(self.original.plan.name(id))).collect();
-            let members: Vec<_> = cases
-                .iter()
-                .zip(&names)
-                .map(|(&id, name)| crate::framework::Member { name, ..self.original.plan.member(id) })
-                .collect();
-            let framework = crate::framework::of(&session.bundle.suites[suite as usize]);
-            launch = self.launch_without_cases(target.process)?;
-            framework.select(&mut launch, &members, &self.listings[&target.process]);
-        }
-        // With nobody following it, a framework's report goes to the terminal.
-        if launch.channel == Channel::Fifo {
-            launch
-                .argv
-                .iter_mut()
-                .filter(|word| **word == format!("{IO}/{}", crate::framework::FIFO))
-                .for_each(|word| *word = "/dev/stdout".into());
-        }
-        let uses_host = session.sandbox.level != Level::Namespaces || session.files_of(suite).1.is_none();
-        let tools = if prefix.is_empty() { TOOLS.to_vec() } else { vec![prefix[0].as_str()] };
-        let wrappers = tools.into_iter().filter_map(|tool| {
-            Some((Path::new(tool).file_name()?.to_str()?.to_owned(), self.wrapper(tool, uses_host)?.into()))
-        });
-        let wrappers: Vec<_> = wrappers.collect();
-        let first = wrappers.first().filter(|_| !prefix.is_empty()).map(|(name, _)| format!("{IO}/{name}"));
-        launch.files.extend(wrappers);
-        if prefix.is_empty() {
-            shell(&mut launch);
-        } else {
-            launch.argv = first
-                .or_else(|| prefix.first().cloned())
-                .into_iter()
-                .chain(prefix[1..].iter().cloned())
-                .chain(launch.argv)
-                .collect();
-        }
-        let (folder, devices) =
-            (session.folder()?, Vec::from_iter(0..session.gpus_as_recorded(self.original, target.process) as usize));
+
+        let folder = testbed.sandbox.new_folder().doing(|| "run the sandbox")?;
         let placement = Placement {
             suite,
             workspace: self.workspace(suite, 0),
-            devices: &devices,
+            devices: &self.recorded.first_devices_for(target.process),
             folder: &folder,
-            output: &folder.0.join("output"),
+            output: &folder.path().join("output"),
         };
-        let ending = session.start(&launch, &placement, None).and_then(|child| process::wait(child, &mut || None));
-        match ending.doing(|| "run the sandbox")? {
+        let child = testbed.sandbox.start(invocation_of(testbed, &launch, placement)?, Stdio::Terminal);
+        match child.and_then(|child| process::wait(child, &mut || None)).doing(|| "run the sandbox")? {
             Ending::NotStarted(why) => {
                 Err(Error::cannot_run(why)
                     .hint("the program must be in the bundle, or under /usr or /opt on this host"))
             }
             ending => Ok(ending),
         }
+    }
+
+    fn run_fixtures(&self, target: Target) -> Result<()> {
+        let mut fixtures = with_fixtures(self.recorded.record, &self.recorded.testbed.open.order, &[target]);
+        fixtures.remove(&target.process);
+        if !fixtures.is_empty() {
+            self.execute_processes(&fixtures, &Trial { targets: &[target], only: None, rounds: 1 }, &Quiet)?
+                .discard()?;
+        }
+        Ok(())
+    }
+
+    fn launch_for_terminal(&self, process: ProcessId) -> Result<Launch> {
+        let recorded = &self.recorded;
+        if recorded.has_concealed_cases(process) {
+            let cases = &recorded.record.process(process).start.cases;
+            let planned: Vec<Member> = cases.iter().map(|&id| Member::of(&recorded.record.plan, id)).collect();
+            let names = real_names(&planned, &recorded.testbed.secrets);
+            let mut launch = recorded.launch_without_cases(process)?;
+            let framework = framework::of(recorded.testbed.suite(recorded.suite_of(process)));
+            framework.select(&mut launch, &with_real_names(planned, &names), &self.listings[&process]);
+            return Ok(launch);
+        }
+        let mut launch = recorded.launch(process)?;
+        // With nobody following it, a framework's report goes to the terminal.
+        for word in &mut launch.argv {
+            if *word == format!("{IO}/{FIFO}") {
+                *word = "/dev/stdout".into();
+            }
+        }
+        Ok(launch)
+    }
+}
+
+/// Makes the host's programs usable in a sandbox.
+struct HostTools<'a> {
+    env: &'a BTreeMap<String, String>,
+    is_userland_the_hosts: bool,
+}
+
+impl HostTools<'_> {
+    /// Adds a script that runs the tool, and returns its path. `None` if the host has no such tool.
+    fn offer(&self, tool: &str, launch: &mut Launch) -> Option<String> {
+        let name = Path::new(tool).file_name()?.to_str()?;
+        let command = self.command_for(&self.find(tool)?);
+        let is_gdb = name.ends_with("gdb");
+        let mut script = String::from("#!/bin/sh\n");
+        if let Some(terminal) = self.env.get("TERM")
+            && (is_gdb || name == "less" || name == "vi")
+        {
+            script += &format!("export TERM={}\n", shell_word(terminal));
+        }
+        script += &format!("exec {command} {} \"$@\"\n", if is_gdb { GDB_OPTIONS } else { "" });
+        launch.files.push((name.into(), script.into()));
+        Some(format!("{IO}/{name}"))
+    }
+
+    /// Only what lies under `/usr` and `/opt` can be seen from a sandbox.
+    fn find(&self, tool: &str) -> Option<PathBuf> {
+        let mut folders: Vec<PathBuf> =
+            self.env.get("PATH").map(|list| std::env::split_paths(list).collect()).unwrap_or_default();
+        folders.push("/usr/bin".into());
+        let mut found = folders.iter().filter_map(|folder| folder.join(tool).canonicalize().ok());
+        found.find(|path| path.starts_with("/usr") || path.starts_with("/opt"))
+    }
+
+    /// Runs the program on the host's own loader and libraries, which may be newer than the bundle's.
+    fn command_for(&self, program: &Path) -> String {
+        if self.is_userland_the_hosts {
+            return shell_word(&program.display().to_string());
+        }
+        let inside = |path: &Path| format!("{HOST_ROOT}{}", path.canonicalize().unwrap_or_default().display());
+        let no_tree = Tree::default();
+        let libraries = HostLibraries::new(Vec::new());
+        let linker =
+            Linker::new(TreeView { tree: &no_tree, on_disk: Box::new(|_| None), aliases: Vec::new() }, &libraries);
+        let place = Place::Host(program.to_owned());
+        let Some(loader) = linker.elf(&place).and_then(|elf| elf.interpreter.clone()) else {
+            return shell_word(&inside(program));
+        };
+        let closure = linker.closure(&place, &[]);
+        let folders: BTreeSet<String> = closure.host.values().filter_map(|path| Some(inside(path.parent()?))).collect();
+        let words =
+            [inside(loader.as_ref()), "--library-path".into(), Vec::from_iter(folders).join(":"), inside(program)];
+        words.map(|word| shell_word(&word)).join(" ")
     }
 }
 

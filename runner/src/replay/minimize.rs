@@ -1,16 +1,17 @@
 //! Shrinks the cases that ran before a failure to those that it needs.
 
+use rockrun_record::{CaseId, failure_of};
 use rockrun_registry::Digest;
 
-use super::{Replay, Target, compare::Sighting};
-use crate::{Error, Quiet, Result};
+use super::{Replay, Target};
+use crate::{Error, Quiet, Result, replay::Trial};
 
 pub struct Minimized {
     pub target: Target,
     /// How many cases came before it in its process.
     pub preceding: usize,
     /// Those that it needs, in order. `None` if it no longer fails even with all of them.
-    pub needed: Option<Vec<u32>>,
+    pub needed: Option<Vec<CaseId>>,
     /// How many times its process was run.
     pub trials: u32,
     /// A stored run of the shrunk process.
@@ -19,7 +20,7 @@ pub struct Minimized {
 
 /// Finds a set with which `fails` holds, one member at a time: the shortest prefix that still fails
 /// ends in a case that is needed. That takes about log₂ n trials for each member.
-fn shrink(mut candidates: &[u32], mut fails: impl FnMut(&[u32]) -> Result<bool>) -> Result<Option<Vec<u32>>> {
+fn shrink<T: Copy>(mut candidates: &[T], mut fails: impl FnMut(&[T]) -> Result<bool>) -> Result<Option<Vec<T>>> {
     let mut needed = Vec::new();
     if fails(&needed)? {
         return Ok(Some(needed));
@@ -31,7 +32,11 @@ fn shrink(mut candidates: &[u32], mut fails: impl FnMut(&[u32]) -> Result<bool>)
         let (mut passing, mut failing) = (0, candidates.len());
         while failing - passing > 1 {
             let middle = passing.midpoint(failing);
-            *if fails(&[&candidates[..middle], &needed].concat())? { &mut failing } else { &mut passing } = middle;
+            if fails(&[&candidates[..middle], &needed].concat())? {
+                failing = middle;
+            } else {
+                passing = middle;
+            }
         }
         needed.insert(0, candidates[passing]);
         candidates = &candidates[..passing];
@@ -44,30 +49,37 @@ fn shrink(mut candidates: &[u32], mut fails: impl FnMut(&[u32]) -> Result<bool>)
 impl Replay<'_> {
     /// `tried` hears of each trial: how many cases came first, and whether the failure was there.
     pub fn minimize(&mut self, mut tried: impl FnMut(usize, bool)) -> Result<Minimized> {
-        let (target, original) = (self.single("--minimize")?, self.original);
-        let recorded = Sighting::of(original, target.process, target.case).and_then(|sighting| sighting.failure);
-        let recorded = recorded.ok_or_else(|| Error::input("that case passed, so there is no failure to shrink"))?;
+        let target = self.single("--minimize")?;
+        let original = self.recorded.record;
+        let Some(failure) = failure_of(original, target) else {
+            return Err(Error::input("that case passed, so there is no failure to shrink"));
+        };
         let ran = original.attempts_of(target.process).into_iter().map(|attempt| attempt.case);
-        let preceding: Vec<u32> = ran.take_while(|&case| Some(case) != target.case).collect();
-        let (mut trials, mut run) = (0, None);
+        let preceding: Vec<CaseId> = ran.take_while(|&case| Some(case) != target.case).collect();
+
+        let mut trials = 0;
+        let mut smallest_failing = None;
         let needed = shrink(&preceding, |before| {
             let cases = [before, target.case.as_slice()].concat();
             if cases.is_empty() {
                 return Ok(false);
             }
-            let journal = self.execute(&[target], Some(&cases), 1, &Quiet)?;
-            let record = &journal.record;
-            let last = record.processes.len().checked_sub(1).filter(|_| record.stop().is_none());
-            let last = last.ok_or_else(|| Error::cannot_run("the search was cut short"))?;
-            let fails = Sighting::of(record, last as u32, target.case)
-                .is_some_and(|sighting| sighting.failure.as_ref() == Some(&recorded));
+            let journal = self.execute(&Trial { targets: &[target], only: Some(&cases), rounds: 1 }, &Quiet)?;
+            let (Some(process), None) = (journal.record.process_ids().next_back(), journal.record.stop()) else {
+                return Err(Error::cannot_run("the search was cut short"));
+            };
+            let fails = failure_of(&journal.record, Target { process, ..target }).as_ref() == Some(&failure);
             trials += 1;
             tried(before.len(), fails);
             // The last trial that fails is the smallest.
-            let superseded = if fails { run.replace(journal) } else { Some(journal) };
-            superseded.map_or(Ok(()), |journal| journal.discard()).map(|()| fails)
+            let superseded = if fails { smallest_failing.replace(journal) } else { Some(journal) };
+            if let Some(journal) = superseded {
+                journal.discard()?;
+            }
+            Ok(fails)
         });
-        let run = run.map(|journal| journal.finish(self.session.fetcher.store).digest).transpose()?;
+        let store = self.recorded.testbed.setup.fetcher.store;
+        let run = smallest_failing.map(|journal| journal.finish(store).digest).transpose()?;
         Ok(Minimized { target, preceding: preceding.len(), needed: needed?, trials, run })
     }
 }

@@ -2,61 +2,81 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use bstr::{BString, ByteSlice};
-use rockrun_registry::{Digest, DiskFile, Node, Scanned, Silent, Tree, scan};
+use bstr::BString;
+use rockrun_bundler::Alias;
+use rockrun_record::whole_tree;
+use rockrun_registry::{Digest, DiskFile, Fetcher, Node, Scanned, Silent, Tree, scan, split_path};
+use rockrun_sandbox::TREE;
 
-use crate::{Error, Result, Session, sandbox::TREE};
+use crate::{Error, Result, checkouts::Side, replay::OpenBundle};
 
-/// Stores the session's patch with `swaps` added, and describes each in `altered`.
-///
-/// A relative path is in the tree; an absolute one is where a test would see the file.
-pub(super) fn apply(
-    session: &Session,
-    swaps: &[(String, PathBuf)],
-    altered: &mut Vec<String>,
-) -> Result<Option<Digest>> {
+/// A file of this machine that takes the place of one in the bundle.
+#[derive(Clone)]
+pub struct Swap {
+    /// A relative path is in the tree; an absolute one is where a test would see the file.
+    pub path: String,
+    pub local: PathBuf,
+}
+
+/// Stores the bundle's patch with `swaps` added.
+pub(super) fn with_swaps(fetcher: &Fetcher, open: &OpenBundle, swaps: &[Swap]) -> Result<Option<Digest>> {
     if swaps.is_empty() {
-        return Ok(session.patch);
+        return Ok(open.patch);
     }
-    let (fetcher, bundle) = (&session.fetcher, &session.bundle);
-    let tree = crate::diff::whole_tree(fetcher, bundle)?;
-    let base: Tree = bundle.base.tree().map(|base| fetcher.get(base)).transpose()?.unwrap_or_default();
+    let trees = Trees {
+        aliases: &open.bundle.aliases,
+        artifacts: whole_tree(fetcher, &open.bundle)?,
+        base: open.bundle.base.tree().map(|base| fetcher.get(base)).transpose()?.unwrap_or_default(),
+    };
     let mut items = BTreeMap::<BString, Scanned>::new();
-    if let Some(earlier) = session.patch {
+    if let Some(earlier) = open.patch {
         items.extend(scan(&fetcher.checkout(&fetcher.get(earlier)?, &[earlier])?, &|_| true)?);
     }
-    for (path, local) in swaps {
-        let aliased =
-            rockrun_bundler::Alias::locate(&bundle.aliases, path.as_ref()).map(|(_, inside)| inside.to_string());
-        let (part, within, inside) = match (
-            aliased.as_deref().or(path.strip_prefix(TREE).filter(|rest| rest.starts_with('/'))),
-            path.starts_with('/'),
-        ) {
-            (Some(inside), _) => ("tree", &tree, inside),
-            (None, false) => ("tree", &tree, path.as_str()),
-            (None, true) => ("base", &base, path.as_str()),
-        };
-        // Through a library's symlinks, to the file that the loader maps.
-        let Some(real) =
-            within.resolve(inside.as_bytes()).filter(|real| matches!(within.get(real), Some(Node::File { .. })))
-        else {
-            let name = path.rsplit('/').next().unwrap_or_default();
-            let mut similar = [("", &tree), ("/", &base)]
-                .into_iter()
-                .flat_map(|(lead, tree)| tree.entries().iter().map(move |entry| (lead, &entry.path)));
-            let similar = similar.find(|(_, known)| known.rsplit_str("/").next() == Some(name.as_bytes()));
-            let hint = similar.map_or_else(
-                || "`rockrun show --files` lists the bundle's files".into(),
-                |(lead, known)| format!("did you mean {lead}{known}?"),
-            );
-            return Err(Error::input(format!("the bundle has no file {path}")).hint(hint));
-        };
-        let file = DiskFile::all_at([local.as_path()]).map_err(Error::input)?.remove(0);
-        items.insert(format!("{part}/").into_bytes().into_iter().chain(real.to_vec()).collect(), Scanned::File(file));
-        altered.push(format!("{path} was replaced"));
+    for swap in swaps {
+        let in_patch = trees.locate(&swap.path)?;
+        let file = DiskFile::all_at([swap.local.as_path()]).map_err(Error::input)?.remove(0);
+        items.insert(in_patch, Scanned::File(file));
     }
-    let stored = fetcher.store.write_tree(None, &Silent, |writer| {
+    let (digest, _) = fetcher.store.write_tree(None, &Silent, |writer| {
         items.into_iter().try_for_each(|(path, item)| writer.scanned(path, item))
     })?;
-    Ok(Some(stored.0))
+    Ok(Some(digest))
+}
+
+struct Trees<'a> {
+    aliases: &'a [Alias],
+    artifacts: Tree,
+    base: Tree,
+}
+
+impl Trees<'_> {
+    /// The path in a patch of the file that a swap names.
+    fn locate(&self, path: &str) -> Result<BString> {
+        let (side, tree, inside) = if let Some((_, inside)) = Alias::locate(self.aliases, path.as_ref()) {
+            (Side::Artifacts, &self.artifacts, inside)
+        } else if let Some(inside) = path.strip_prefix(TREE).filter(|rest| rest.starts_with('/')) {
+            (Side::Artifacts, &self.artifacts, inside.into())
+        } else if path.starts_with('/') {
+            (Side::Base, &self.base, path.into())
+        } else {
+            (Side::Artifacts, &self.artifacts, path.into())
+        };
+        // A library's symlinks are followed, to the file that the loader maps.
+        match tree.resolve(&inside) {
+            Some(real) if matches!(tree.get(&real), Some(Node::File { .. })) => {
+                Ok([side.patch_folder().as_bytes(), b"/", &real].concat().into())
+            }
+            _ => Err(Error::input(format!("the bundle has no file {path}")).hint(self.advice(path))),
+        }
+    }
+
+    fn advice(&self, missing: &str) -> String {
+        let name = split_path(missing.as_bytes()).1;
+        for (lead, tree) in [("", &self.artifacts), ("/", &self.base)] {
+            if let Some(entry) = tree.entries().iter().find(|entry| split_path(&entry.path).1 == name) {
+                return format!("did you mean {lead}{}?", entry.path);
+            }
+        }
+        "`rockrun show --files` lists the bundle's files".into()
+    }
 }

@@ -3,14 +3,11 @@
 use std::{mem, time::Duration};
 
 use quick_xml::events::BytesStart;
+use rockrun_record::{Capture, Detail, Verdict};
+use rockrun_sandbox::{Ending, ProcessFolder};
 
 use super::xml::{Token, Tokens, attribute};
-use crate::{
-    capture::Capture,
-    framework::{Finish, Folder, Follower, Report, Ticket, Tracker},
-    record::{Detail, Verdict},
-    sandbox::Ending,
-};
+use crate::framework::{Finish, Follower, Report, Ticket, Tracker};
 
 /// Version 3's exit code when every case skipped itself.
 const ALL_SKIPPED: i32 = 4;
@@ -117,7 +114,7 @@ impl<'a> Follow<'a> {
                 let (verdict, duration) = (*verdict, *duration);
                 let Running { ticket, output, site, .. } = self.running.take().expect("just matched");
                 let site = if verdict.is_bad() { site } else { String::new() };
-                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.is_bad()) };
+                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
                 self.skips += u32::from(verdict == Verdict::Skipped);
                 tracker.end(ticket, Report { verdict, duration, detail });
                 tracker.restart_clock(None);
@@ -144,9 +141,9 @@ impl<'a> Follower<'a> for Follow<'a> {
         self.tokens = tokens;
     }
 
-    fn finish(&mut self, ending: &Ending, _: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+    fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         if let Some(Running { ticket, output, site, .. }) = self.running.take() {
-            tracker.charge(ticket, ending, output, site);
+            tracker.blame_ending(ticket, ending, output, site);
         }
         // With failures, the exit code is a count or a constant, depending on the version.
         let fits = |code: i32| tracker.failures > 0 || code == 0 || (code == ALL_SKIPPED && self.skips > 0);

@@ -1,6 +1,13 @@
 //! Catch2, versions 2 and 3, followed through its XML reporter.
 
+use rockrun_bundler::{Entry, catch2_quote};
+use rockrun_policy::sdk::glob_matches;
+use rockrun_record::{CaseFlags, Channel, Launch};
+use rockrun_sandbox::{Ending, IO};
+
+use crate::framework::Coverage;
 mod follow;
+mod spec;
 mod xml;
 
 use std::io::{BufRead, Read};
@@ -10,10 +17,6 @@ use rockrun_bundler::Suite;
 
 use self::xml::{Token, Tokens};
 use super::{FIFO, Follower, Framework, ListError, Lister, Listing, Member, expect_success};
-use crate::{
-    record::{CaseFlags, Channel, Launch},
-    sandbox::{Ending, IO},
-};
 
 const LIST: &str = "list.xml";
 
@@ -75,16 +78,8 @@ impl Framework for Catch2 {
     fn select(&self, launch: &mut Launch, cases: &[Member], _: &Listing) {
         let mut specs = String::new();
         for case in cases {
-            specs.push('"');
-            for c in case.flags.own_name(case.name).chars() {
-                specs.extend(
-                    ("\\,[]\"~".contains(c) || (c == ':' && specs.ends_with("\"exclude")))
-                        .then_some('\\')
-                        .into_iter()
-                        .chain([c]),
-                );
-            }
-            specs.push_str("\"\n");
+            specs += &catch2_quote(case.flags.own_name(case.name));
+            specs.push('\n');
         }
         launch.files.push(("cases".into(), specs.into()));
         launch.argv.extend(["--input-file".into(), format!("{IO}/cases")]);
@@ -102,6 +97,19 @@ impl Framework for Catch2 {
     /// Catch2 tries every name against every case.
     fn max_batch(&self) -> usize {
         5_000
+    }
+
+    fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
+        Box::new(spec::Specifications::new(entries))
+    }
+
+    fn has_tags(&self) -> bool {
+        true
+    }
+
+    /// Catch2 ignores case, and a star at either end is a wildcard even in quotes.
+    fn also_selects(&self, asked: &str, other: &str) -> bool {
+        glob_matches(&asked.to_lowercase(), &other.to_lowercase())
     }
 }
 

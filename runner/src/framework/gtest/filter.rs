@@ -11,7 +11,10 @@ use rayon::prelude::*;
 use rockrun_policy::sdk::{GlobSet, glob_matches};
 
 use super::names;
-use crate::framework::{Listing, Member};
+use crate::framework::{
+    Listing, Member,
+    prefix::{branches, common_prefix_len},
+};
 
 /// What gtest spends, in seconds: on a byte of the filter for each case that runs, and on a wildcard for each that exists.
 const COPY: f64 = 2e-10;
@@ -50,11 +53,10 @@ impl<'a> Cover<'a> {
             return run;
         }
         let (first, last) = (cases[0].0, cases[cases.len() - 1].0);
-        let depth = first.bytes().zip(last.bytes()).take_while(|(a, b)| a == b).count();
+        let depth = common_prefix_len(first.as_bytes(), last.as_bytes());
         let before = (self.prefixes.len(), self.named.len(), self.holes.len());
         let apart = match left > 0.0 {
-            true => cases
-                .chunk_by(|a, b| a.0.as_bytes().get(depth) == b.0.as_bytes().get(depth))
+            true => branches(cases, depth, |case| case.0.as_bytes())
                 .map(|branch| self.add(branch, if branch.len() == cases.len() { DEPTH + 1 } else { depth + 1 }, costs))
                 .sum(),
             false => f64::INFINITY,
@@ -90,7 +92,7 @@ impl<'a> Cover<'a> {
 }
 
 /// Whether selecting some of these cases can take knowledge of the others.
-pub(crate) fn needs_listing(listed: &Listing) -> bool {
+pub(super) fn needs_listing(listed: &Listing) -> bool {
     let is_loose = |name| matches!(names::pattern(name), Cow::Owned(pattern) if pattern.contains(['*', '?']));
     listed.iter().enumerate().any(|(at, case)| at + 1 >= MANY || is_loose(case.name))
 }
@@ -105,22 +107,23 @@ pub(super) fn selecting<'a>(cases: &[Member<'a>], listed: &'a Listing) -> String
     if !loose.is_empty() {
         let (own, loose): (HashSet<&str>, _) = (own.into_iter().collect(), GlobSet::new(loose));
         let others = listed.iter().map(|case| case.flags.own_name(case.name));
-        let strangers = others.filter(|name| !own.contains(name) && !loose.matches(&names::example(name)).is_empty());
+        let also_matched =
+            others.filter(|name| !own.contains(name) && !loose.matches(&names::example(name)).is_empty());
         let is_harmless = |pattern: &Cow<str>| !own.iter().any(|name| glob_matches(pattern, &names::example(name)));
-        unwanted.extend(strangers.map(names::pattern).filter(is_harmless));
+        unwanted.extend(also_matched.map(names::pattern).filter(is_harmless));
     }
     wanted.extend(prefixes.into_iter().map(|prefix| format!("{prefix}*").into()));
     if unwanted.is_empty() { wanted.join(":") } else { format!("{}-{}", wanted.join(":"), unwanted.join(":")) }
 }
 
 /// The seconds that each of these cases adds to every other in its process.
-pub(super) fn drag(cases: &[Member], listed: &Listing) -> f64 {
+pub(super) fn cost_per_pair(cases: &[Member], listed: &Listing) -> f64 {
     if cases.len() < MANY { 0.0 } else { selecting(cases, listed).len() as f64 / cases.len() as f64 * COPY }
 }
 
 #[test]
 fn a_filter_keeps_exactly_its_cases_and_is_short_where_they_lie_together() {
-    use crate::record::CaseFlags;
+    use rockrun_record::CaseFlags;
 
     let mut listed = Listing::default();
     let name = |at: usize| format!("S{}.case{}{at}", at / 500, if at == 11_999 { "-" } else { "/" });
@@ -129,7 +132,8 @@ fn a_filter_keeps_exactly_its_cases_and_is_short_where_they_lie_together() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (range, holes) = (rng.usize(..2_000)..rng.usize(9_000..15_000), [0.0, 0.002, 0.5][seed as usize % 3]);
         let chosen = listed.iter().enumerate().filter(|(at, _)| range.contains(at) && rng.f64() >= holes);
-        let member = |name| Member { id: 0, name, flags: CaseFlags::default(), timeout: Default::default() };
+        let member =
+            |name| Member { id: Default::default(), name, flags: CaseFlags::default(), timeout: Default::default() };
         let cases: Vec<Member> = chosen.map(|(_, case)| member(case.name)).collect();
         let filter = selecting(&cases, &listed);
         let (wanted, unwanted) = filter.split_once('-').unwrap_or((&filter, ""));

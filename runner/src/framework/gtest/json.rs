@@ -2,10 +2,10 @@
 
 use std::io::Read;
 
+use rockrun_record::Verdict;
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::names;
-use crate::record::Verdict;
 
 #[derive(Deserialize)]
 struct Document {

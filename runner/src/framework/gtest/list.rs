@@ -9,13 +9,11 @@ use std::{
 
 use bstr::ByteSlice;
 use foldhash::HashMap;
+use rockrun_record::{CaseFlags, Launch};
+use rockrun_sandbox::{Ending, IO, ProcessFolder};
 
 use super::{json, names};
-use crate::{
-    framework::{Folder, ListError, Lister, Listing, expect_success, lines::Lines},
-    record::{CaseFlags, Launch},
-    sandbox::{Ending, IO},
-};
+use crate::framework::{ListError, Lister, Listing, expect_success, lines::Lines};
 
 const LIST: &str = "list.json";
 
@@ -26,7 +24,7 @@ const LONG: u64 = 32 << 10;
 pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
     launch.argv.extend(["--gtest_list_tests".into(), format!("--gtest_output=json:{IO}/{LIST}")]);
     let mut text = Text::default();
-    let mut enough = |folder: &Folder| {
+    let mut enough = |folder: &ProcessFolder| {
         let is_printed = folder.written(LIST).is_ok();
         text.catch_up(folder).is_ok() && is_printed && text.is_enough()
     };
@@ -55,7 +53,7 @@ fn add(listing: &mut Listing, name: &str) {
     listing.push(name, Vec::new(), CaseFlags::default().with(CaseFlags::DISABLED, names::is_disabled(name)));
 }
 
-fn printed(folder: &Folder) -> io::Result<Vec<u8>> {
+fn printed(folder: &ProcessFolder) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     folder.printed()?.read_to_end(&mut bytes)?;
     Ok(bytes)
@@ -119,7 +117,7 @@ impl Text {
     }
 
     /// Reads what has been printed by now.
-    fn catch_up(&mut self, folder: &Folder) -> io::Result<()> {
+    fn catch_up(&mut self, folder: &ProcessFolder) -> io::Result<()> {
         let (mut file, mut lines) = (folder.printed()?, mem::take(&mut self.lines));
         let end = file.seek(SeekFrom::End(0))?;
         file.seek(SeekFrom::Start(self.read))?;

@@ -1,9 +1,9 @@
 //! The lines that gtest's default printer puts around each case.
 
 use bstr::ByteSlice;
+use rockrun_record::Verdict;
 
 use super::names;
-use crate::record::Verdict;
 
 const WIDTH: usize = "[ RUN      ] ".len();
 

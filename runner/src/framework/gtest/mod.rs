@@ -4,6 +4,13 @@
 //! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
 //! The printed markers only say which case wrote what.
 
+use rockrun_bundler::Entry;
+use rockrun_policy::sdk::glob_matches;
+use rockrun_record::{CaseFlags, Channel, Launch};
+use rockrun_sandbox::{IO, PORT};
+
+use crate::framework::Coverage;
+mod coverage;
 mod filter;
 mod follow;
 mod json;
@@ -13,12 +20,7 @@ mod names;
 
 use rockrun_bundler::Suite;
 
-pub(crate) use self::filter::needs_listing;
 use super::{Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
-use crate::{
-    record::{CaseFlags, Channel, Launch},
-    sandbox::{IO, PORT},
-};
 
 /// Each of these can drop cases or change how they are reported.
 const UNSAFE_VARIABLES: [&str; 18] = [
@@ -79,11 +81,29 @@ impl Framework for Gtest {
         Box::new(follow::Follow::default())
     }
 
-    fn drag(&self, cases: &[Member], listed: &Listing) -> f64 {
-        filter::drag(cases, listed)
+    fn cost_per_pair(&self, cases: &[Member], listed: &Listing) -> f64 {
+        filter::cost_per_pair(cases, listed)
     }
 
     fn fixture<'n>(&self, name: &'n str) -> &'n str {
         name.split_once('.').map_or(name, |(suite, _)| suite)
+    }
+
+    fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
+        Box::new(coverage::Filters::new(entries))
+    }
+
+    fn why_disabled(&self, suite: &Suite) -> Option<&'static str> {
+        let runs_them_too = suite.command.iter().any(|word| word.starts_with("--gtest_also_run_disabled_tests"))
+            || suite.variable("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
+        if runs_them_too { None } else { Some("its name says DISABLED_") }
+    }
+
+    fn selects_with_listing(&self, listed: &Listing) -> bool {
+        filter::needs_listing(listed)
+    }
+
+    fn also_selects(&self, asked: &str, other: &str) -> bool {
+        glob_matches(&names::pattern(asked), &names::example(other))
     }
 }

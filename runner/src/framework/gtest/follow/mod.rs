@@ -11,15 +11,12 @@ mod verdicts;
 use std::{collections::VecDeque, mem};
 
 use bstr::ByteSlice;
+use rockrun_record::{Capture, Verdict};
+use rockrun_sandbox::{Ending, ProcessFolder};
 
 use self::stream::Messages;
 use super::{REPORT, json};
-use crate::{
-    capture::Capture,
-    framework::{Finish, Folder, Follower, Report, Ticket, Tracker, lines::Lines},
-    record::Verdict,
-    sandbox::Ending,
-};
+use crate::framework::{Finish, Follower, Report, Ticket, Tracker, lines::Lines};
 
 /// A case that has started, whose output is still being looked for.
 struct Open<'a> {
@@ -31,13 +28,13 @@ struct Open<'a> {
     end: Option<(bool, u64)>,
     messages: Messages,
     output: Capture<'a>,
-    stage: Stage,
+    state: OutputState,
     /// The stream has moved on, so its real end marker has been written.
     superseded: bool,
 }
 
 #[derive(PartialEq)]
-enum Stage {
+enum OutputState {
     Unseen,
     Printing,
     /// An end marker has been seen. Should another follow, this one was the case's own output.
@@ -103,7 +100,7 @@ impl<'a> Follow<'a> {
             end: None,
             messages: Messages::default(),
             output,
-            stage: Stage::Unseen,
+            state: OutputState::Unseen,
             superseded: false,
         });
     }
@@ -160,7 +157,7 @@ impl<'a> Follower<'a> for Follow<'a> {
         self.streaming &= self.passed.is_some();
     }
 
-    fn finish(&mut self, ending: &Ending, folder: &Folder, tracker: &mut Tracker<'a>) -> Finish {
+    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         self.caught_up(tracker);
         let needed = !self.held.is_empty() || self.passed.is_none();
         let reported = folder
@@ -175,21 +172,21 @@ impl<'a> Follower<'a> for Follow<'a> {
         while let Some(case) = self.open.front() {
             // Without the stream, the last case's end marker may be its own imitation.
             let announced_end = !self.streaming
-                && matches!(&case.stage, Stage::Ended { since, .. } if since.contains_str("[==========]"));
+                && matches!(&case.state, OutputState::Ended { since, .. } if since.contains_str("[==========]"));
             if case.end.is_some() || complete || announced_end || self.open.len() > 1 {
                 self.close_front(tracker);
                 continue;
             }
-            let Open { ticket, messages, mut output, stage, .. } = self.open.pop_front().expect("just seen");
-            match stage {
-                Stage::Ended { marker, since, .. } => output.write(&[marker, since].concat()),
-                Stage::Unseen => {
+            let Open { ticket, messages, mut output, state, .. } = self.open.pop_front().expect("just seen");
+            match state {
+                OutputState::Ended { marker, since, .. } => output.write(&[marker, since].concat()),
+                OutputState::Unseen => {
                     self.shared = true;
                     output.write(&messages.text);
                 }
-                Stage::Printing => {}
+                OutputState::Printing => {}
             }
-            tracker.charge(ticket, ending, output, messages.site);
+            tracker.blame_ending(ticket, ending, output, messages.site);
         }
         // Dying in SetUpTestSuite would happen to each of its cases.
         if let Some(suite) = self
@@ -200,7 +197,7 @@ impl<'a> Follower<'a> for Follow<'a> {
             self.shared = true;
             for name in tracker.awaited().into_iter().filter(|name| name.split('.').next() == Some(&suite.name)) {
                 let ticket = tracker.claim(name);
-                tracker.charge(ticket, ending, suite.set_up.captured(tracker), "SetUpTestSuite".into());
+                tracker.blame_ending(ticket, ending, suite.set_up.captured(tracker), "SetUpTestSuite".into());
             }
         }
         self.settle(reported, tracker);

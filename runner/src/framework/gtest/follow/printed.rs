@@ -3,12 +3,15 @@
 use std::mem;
 
 use bstr::ByteSlice;
+use rockrun_record::Verdict;
 
 use super::{
-    super::marker::{self, Marker},
-    Follow, Stage,
+    super::marker::{
+        Marker, {self},
+    },
+    Follow, OutputState,
 };
-use crate::{framework::Tracker, record::Verdict};
+use crate::framework::Tracker;
 
 /// How much output may wait for the stream to confirm a marker.
 const MAX_WAITING: usize = 4 << 20;
@@ -17,7 +20,7 @@ impl<'a> Follow<'a> {
     pub(super) fn split_output(&mut self, at_end: bool, tracker: &mut Tracker<'a>) {
         let mut printed = mem::take(&mut self.printed);
         loop {
-            if let Some(case) = self.open.front_mut().filter(|case| case.stage == Stage::Printing) {
+            if let Some(case) = self.open.front_mut().filter(|case| case.state == OutputState::Printing) {
                 let plain = printed.before(b'[');
                 case.output.write(plain);
                 printed.advance(plain.len());
@@ -43,9 +46,9 @@ impl<'a> Follow<'a> {
     }
 
     fn start_marker(&mut self, line: &[u8], marker: Marker, patient: bool, tracker: &mut Tracker<'a>) -> bool {
-        let next = match self.open.front().map(|case| &case.stage) {
-            Some(Stage::Printing) => return self.as_text(line, tracker),
-            Some(Stage::Ended { .. }) => 1,
+        let next = match self.open.front().map(|case| &case.state) {
+            Some(OutputState::Printing) => return self.as_text(line, tracker),
+            Some(OutputState::Ended { .. }) => 1,
             _ => 0,
         };
         if !self.streaming && tracker.awaits(&marker.name) {
@@ -57,7 +60,7 @@ impl<'a> Follow<'a> {
                     self.close_front(tracker);
                 }
                 tracker.outside.write(marker.before);
-                self.open[0].stage = Stage::Printing;
+                self.open[0].state = OutputState::Printing;
             }
             None if self.streaming && patient && self.passed.is_none() => return false,
             _ => self.text(line, tracker),
@@ -67,9 +70,9 @@ impl<'a> Follow<'a> {
 
     fn end_marker(&mut self, line: &[u8], marker: Marker, patient: bool, tracker: &mut Tracker<'a>) -> bool {
         let verdict = marker.verdict.expect("it is an end marker");
-        let own = self.open.front_mut().filter(|case| case.name == marker.name && case.stage != Stage::Unseen);
+        let own = self.open.front_mut().filter(|case| case.name == marker.name && case.state != OutputState::Unseen);
         // The closing summary repeats markers, without their times.
-        let Some(case) = own.filter(|case| case.stage == Stage::Printing || marker.milliseconds.is_some()) else {
+        let Some(case) = own.filter(|case| case.state == OutputState::Printing || marker.milliseconds.is_some()) else {
             return self.as_text(line, tracker);
         };
         let genuine = match case.end {
@@ -84,9 +87,13 @@ impl<'a> Follow<'a> {
         }
         let certain = case.end.is_some_and(|(passed, _)| passed);
         let text = if certain { Vec::new() } else { line[marker.before.len()..].to_vec() };
-        let ended =
-            Stage::Ended { verdict, milliseconds: marker.milliseconds.unwrap_or(0), marker: text, since: Vec::new() };
-        if let Stage::Ended { marker, since, .. } = mem::replace(&mut case.stage, ended) {
+        let ended = OutputState::Ended {
+            verdict,
+            milliseconds: marker.milliseconds.unwrap_or(0),
+            marker: text,
+            since: Vec::new(),
+        };
+        if let OutputState::Ended { marker, since, .. } = mem::replace(&mut case.state, ended) {
             case.output.write(&marker);
             case.output.write(&since);
         }
@@ -106,9 +113,9 @@ impl<'a> Follow<'a> {
     }
 
     fn text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) {
-        match self.open.front_mut().map(|case| (&mut case.stage, &mut case.output)) {
-            Some((Stage::Printing, output)) => output.write(line),
-            Some((Stage::Ended { since, .. }, _)) if since.len() < MAX_WAITING => since.extend(line),
+        match self.open.front_mut().map(|case| (&mut case.state, &mut case.output)) {
+            Some((OutputState::Printing, output)) => output.write(line),
+            Some((OutputState::Ended { since, .. }, _)) if since.len() < MAX_WAITING => since.extend(line),
             _ => self.outside(line, tracker),
         }
     }

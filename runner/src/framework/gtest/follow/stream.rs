@@ -4,13 +4,10 @@ use std::time::Duration;
 
 use bstr::ByteSlice;
 use percent_encoding::percent_decode;
+use rockrun_record::{Capture, Detail, Verdict};
 
 use super::{super::names, Follow, SuiteRun};
-use crate::{
-    capture::Capture,
-    framework::{Report, Tracker},
-    record::{Detail, Verdict},
-};
+use crate::framework::{Report, Tracker};
 
 /// Of the messages that the stream carries for one case or set-up, this much is kept.
 const MAX_MESSAGES: usize = 1 << 20;
@@ -45,7 +42,7 @@ impl Messages {
     }
 
     pub(super) fn report(&self, verdict: Verdict, cause: &str, tracker: &mut Tracker) -> Report {
-        let output = tracker.store(self.captured(tracker), verdict.is_bad());
+        let output = tracker.store(self.captured(tracker), verdict.into());
         Report {
             verdict,
             duration: Duration::ZERO,

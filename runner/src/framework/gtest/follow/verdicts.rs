@@ -4,12 +4,10 @@ use std::{mem, time::Duration};
 
 use bstr::ByteSlice;
 use foldhash::HashMap;
+use rockrun_record::{Detail, Importance, Verdict, WHERE};
 
-use super::{super::marker, Follow, Held, Messages, Open, Stage, SuiteRun};
-use crate::{
-    framework::{Report, Ticket, Tracker},
-    record::{Detail, Verdict, WHERE},
-};
+use super::{super::marker, Follow, Held, Messages, Open, OutputState, SuiteRun};
+use crate::framework::{Report, Ticket, Tracker};
 
 /// Longer parameters are a dump of bytes, and no help.
 const MAX_PARAMETERS: usize = 300;
@@ -17,12 +15,12 @@ const MAX_PARAMETERS: usize = 300;
 impl<'a> Follow<'a> {
     /// Gives the oldest open case its verdict, or holds it until more is known.
     pub(super) fn close_front(&mut self, tracker: &mut Tracker<'a>) {
-        let Some(Open { ticket, name, suite, end, messages, mut output, stage, .. }) = self.open.pop_front() else {
+        let Some(Open { ticket, name, suite, end, messages, mut output, state, .. }) = self.open.pop_front() else {
             return;
         };
         let mut cause = String::new();
-        let marked = match stage {
-            Stage::Ended { verdict, milliseconds, marker, since } => {
+        let marked = match state {
+            OutputState::Ended { verdict, milliseconds, marker, since } => {
                 let parameters = marker::find(&marker)
                     .and_then(|marker| marker.parameters)
                     .filter(|text| text.len() <= MAX_PARAMETERS);
@@ -41,7 +39,7 @@ impl<'a> Follow<'a> {
             Some((false, time)) => (marked.map_or(Verdict::Unclear, |(verdict, _)| verdict), time),
             None => marked.unwrap_or((Verdict::Unclear, 0)),
         };
-        let detail = Detail { cause, site: messages.site, output: tracker.store(output, verdict.is_bad()) };
+        let detail = Detail { cause, site: messages.site, output: tracker.store(output, verdict.into()) };
         let report = Report { verdict, duration: Duration::from_millis(milliseconds), detail };
         if end.is_some() && matches!(verdict, Verdict::Passed | Verdict::Failed) {
             self.give(ticket, suite, report, tracker);
@@ -114,7 +112,7 @@ impl<'a> Follow<'a> {
 
     pub(super) fn report_failures_outside_cases(&self, tracker: &mut Tracker<'a>) {
         let complain = |what: String, messages: &Messages, tracker: &mut Tracker<'a>| {
-            let output = tracker.store(messages.captured(tracker), true).filter(|_| self.shared);
+            let output = tracker.store(messages.captured(tracker), Importance::Failure).filter(|_| self.shared);
             tracker.problem(
                 format!("{what} failed{}{}", if messages.site.is_empty() { "" } else { " at " }, messages.site),
                 output,

@@ -1,0 +1,106 @@
+//! What a run writes as it goes.
+
+use rockrun_registry::Digest;
+
+use crate::{Attempt, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
+
+/// Starts a cause that only gives the case's parameters.
+pub const WHERE: &str = "where ";
+
+impl Header {
+    /// Of a whole run that starts now, with no options.
+    pub fn new(bundle: Digest, bundle_name: String, host: HostFacts) -> Self {
+        Self {
+            bundle,
+            bundle_name,
+            seed: 0,
+            started: rockrun_registry::now(),
+            host,
+            selection: String::new(),
+            shard: Shard::WHOLE,
+            group: None,
+            allow_flaky: false,
+            mounts: Vec::new(),
+            network: false,
+            replay_of: None,
+            patch: None,
+            altered: Vec::new(),
+        }
+    }
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Passed => "passed",
+            Self::Skipped => "skipped",
+            Self::Failed => "failed",
+            Self::Crashed => "crashed",
+            Self::TimedOut => "timed-out",
+            Self::Unclear => "unclear",
+        }
+    }
+
+    pub fn is_bad(self) -> bool {
+        !matches!(self, Self::Passed | Self::Skipped)
+    }
+}
+
+impl Attempt {
+    pub fn output(&self) -> Option<&Output> {
+        self.detail.as_ref()?.output.as_ref()
+    }
+
+    pub fn cause(&self) -> &str {
+        self.detail.as_ref().map_or("", |detail| &detail.cause)
+    }
+
+    pub fn site(&self) -> &str {
+        self.detail.as_ref().map_or("", |detail| &detail.site)
+    }
+
+    /// Equal for failures that look like the same one. Parameters are no part of that, and may hold addresses.
+    pub fn signature(&self) -> (Verdict, &str, &str) {
+        (self.verdict, if self.cause().starts_with(WHERE) { "" } else { self.cause() }, self.site())
+    }
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { index: 0, total: 1 };
+}
+
+impl std::str::FromStr for Shard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let numbers = text.split_once('/').and_then(|(index, total)| index.parse::<u32>().ok().zip(total.parse().ok()));
+        let valid = numbers.filter(|&(index, total)| (1..=total).contains(&index) && total <= 10_000);
+        valid
+            .map(|(index, total)| Self { index: index - 1, total })
+            .ok_or("write I/N, with I from 1 to N, and N up to 10000")
+    }
+}
+
+impl std::fmt::Display for Shard {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}/{}", self.index + 1, self.total)
+    }
+}
+
+impl Launch {
+    /// Removes variables, whether the suite set them or the user passed them through.
+    pub fn drop_variables(&mut self, names: &[&str]) {
+        self.env.retain(|name, _| !names.contains(&name.as_str()));
+        self.passed.retain(|name| !names.contains(&name.as_str()));
+    }
+}
+
+impl Stop {
+    pub fn reason(&self) -> &str {
+        match self {
+            Self::FailFast => "--fail-fast",
+            Self::Interrupted => "interrupted",
+            Self::CannotRun(why) => why,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Reads a record's output, launches and kept files.
+
+use std::os::unix::fs::FileExt;
+
+use bstr::ByteSlice;
+use rockrun_registry::Digest;
+
+use super::{Attempt, Case, Launch, Output, Part, Problem, Record, Span};
+use crate::{LAUNCH, ProcessId, Result};
+
+/// How much of a process's shared output is shown with each of its failures.
+const SHARED_TAIL: usize = 16 << 10;
+
+/// A file that a process left in `ROCKRUN_OUTPUT`.
+pub struct KeptFile<'a> {
+    pub name: &'a [u8],
+    pub digest: Digest,
+    pub size: u64,
+}
+
+impl Record {
+    /// What was kept of some output of `process`, or of the run itself.
+    pub fn text(&self, process: Option<ProcessId>, output: Option<&Output>) -> Vec<u8> {
+        let part = process.map_or(&self.parts[0], |process| self.part_of(process));
+        output.map(|output| part.read(output.span)).unwrap_or_default()
+    }
+
+    /// What an attempt printed. For a failure whose framework mixes its cases' output, the end of that too.
+    pub fn output(&self, attempt: &Attempt) -> String {
+        let mut text = self.text(Some(attempt.process), attempt.output());
+        let end = self.process(attempt.process).end.as_ref().filter(|end| end.shared && attempt.verdict.is_bad());
+        let shared = self.text(Some(attempt.process), end.and_then(|end| end.output.as_ref()));
+        if !shared.trim_ascii().is_empty() {
+            text.extend(b"\n[printed by its process, whichever case was running]\n");
+            text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
+        }
+        text.to_str_lossy().into_owned()
+    }
+
+    /// What the attempt that explains a case's status printed.
+    pub fn output_of(&self, case: &Case) -> String {
+        case.deciding_attempt().map(|attempt| self.output(attempt)).unwrap_or_default()
+    }
+
+    pub fn problem_title(&self, problem: &Problem) -> String {
+        format!("{}: {}", self.plan.suites[problem.suite].name, problem.message)
+    }
+
+    pub fn problem_output(&self, problem: &Problem) -> String {
+        let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
+        [of_process, problem.output.as_ref()]
+            .map(|output| self.text(problem.process, output))
+            .concat()
+            .to_str_lossy()
+            .into_owned()
+    }
+
+    pub fn launch(&self, process: ProcessId) -> Result<Launch> {
+        Ok(LAUNCH.decode(
+            &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
+            "a recorded launch",
+        )?)
+    }
+
+    pub fn kept_files(&self, process: ProcessId) -> Vec<KeptFile<'_>> {
+        let part = self.part_of(process);
+        let Some((_, tree)) = &part.files else { return Vec::new() };
+        let folder = format!("output/{}", process.0 - part.first_process.0);
+        let mut files = Vec::new();
+        for entry in tree.under(folder.as_bytes()) {
+            if let Some((digest, size)) = entry.file() {
+                files.push(KeptFile { name: &entry.path[folder.len() + 1..], digest, size });
+            }
+        }
+        files
+    }
+}
+
+impl Part {
+    /// A span that lies outside the log reads as nothing.
+    fn read(&self, span: Span) -> Vec<u8> {
+        let size = self.log.metadata().map_or(0, |metadata| metadata.len());
+        let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
+        self.log.read_exact_at(&mut bytes, span.offset).map(|()| bytes).unwrap_or_default()
+    }
+}

@@ -1,0 +1,273 @@
+//! A run's record: its plan, and its events folded together. Every report is a view of it.
+
+use std::{fs::File, sync::Arc, time::Duration};
+
+use rockrun_bundler::SuiteId;
+use rockrun_registry::{Digest, Tree, position};
+
+use crate::{
+    Attempt, Case, CaseFlags, CaseId, Counts, End, Event, Expression, Header, Outcome, Plan, Problem, ProcessId, Span,
+    Start, Status, Stop,
+};
+
+position! {
+    /// A position among a record's parts.
+    pub struct PartId
+}
+
+pub struct Record {
+    pub plan: Arc<Plan>,
+    /// One for each host that took part: several if shards were merged.
+    pub parts: Vec<Part>,
+    pub processes: Vec<Process>,
+    /// In order of arrival while the run lasts, and then by case.
+    pub(crate) attempts: Vec<Attempt>,
+    pub problems: Vec<Problem>,
+    pub notes: Vec<String>,
+}
+
+pub struct Part {
+    pub header: Header,
+    pub duration: Duration,
+    pub stop: Option<Stop>,
+    pub(crate) log: File,
+    /// The stored tree with the log and the kept files.
+    pub files: Option<(Digest, Tree)>,
+
+    /// The number that its first process has in the record.
+    pub(crate) first_process: ProcessId,
+}
+
+pub struct Process {
+    pub part: PartId,
+    pub start: Start,
+    pub(crate) launch: Option<Span>,
+    /// Absent if rockrun was killed first.
+    pub end: Option<End>,
+    /// A GPU that it used went bad.
+    lost_gpu: bool,
+}
+
+impl Record {
+    pub fn new(plan: Arc<Plan>, header: Header, log: File) -> Self {
+        // Until it says otherwise, a run was killed.
+        let part = Part {
+            header,
+            duration: Duration::ZERO,
+            stop: Some(Stop::Interrupted),
+            log,
+            files: None,
+            first_process: ProcessId(0),
+        };
+        Self {
+            plan,
+            parts: vec![part],
+            processes: Vec::new(),
+            attempts: Vec::new(),
+            problems: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Folds an event in. `None` if it refers to what does not exist.
+    pub fn apply(&mut self, event: Event) -> Option<()> {
+        let is_case = |case: &CaseId| case.index() < self.plan.cases.len();
+        let is_suite = |suite: SuiteId| suite.index() < self.plan.suites.len();
+        let is_process = |process: ProcessId| process.index() < self.processes.len();
+        match event {
+            Event::Started(start) if is_suite(start.suite) && start.cases.iter().all(is_case) => {
+                self.processes.push(Process { part: PartId(0), start, launch: None, end: None, lost_gpu: false });
+            }
+            Event::Launched { process, launch } => self.processes.get_mut(process.index())?.launch = Some(launch),
+            Event::Attempt(attempt) if is_case(&attempt.case) && is_process(attempt.process) => {
+                self.attempts.push(attempt)
+            }
+            Event::Problem(problem) if is_suite(problem.suite) && problem.process.is_none_or(is_process) => {
+                self.problems.push(problem)
+            }
+            Event::Ended { process, end } => {
+                let process = self.processes.get_mut(process.index())?;
+                self.parts[0].duration = self.parts[0].duration.max(process.start.at.saturating_add(end.duration));
+                process.end = Some(end);
+            }
+            Event::DeviceLost { process, device, why, voided } => {
+                let voided: foldhash::HashSet<CaseId> = voided.into_iter().collect();
+                let own = self.attempts.iter_mut().filter(|attempt| attempt.process == process);
+                own.for_each(|attempt| attempt.void |= voided.contains(&attempt.case));
+                self.processes.get_mut(process.index())?.lost_gpu = true;
+                self.notes.push(format!("the GPU {device} was retired: {why}"));
+            }
+            Event::Note(note) => self.notes.push(note),
+            Event::Finished { duration, stop } => (self.parts[0].duration, self.parts[0].stop) = (duration, stop),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// Sorts the attempts by case, which all that reads a record relies on, and makes notes of the errors that are excused.
+    pub fn settle(&mut self) {
+        self.attempts.sort_by_cached_key(|attempt| (attempt.case, self.processes[attempt.process].start.round));
+        for problem in std::mem::take(&mut self.problems) {
+            if problem.process.is_some_and(|process| self.was_run_again(process)) {
+                let title = self.problem_title(&problem);
+                self.notes.push(format!("this error came with a lost GPU, and all its cases ran again: {title}"));
+            } else {
+                self.problems.push(problem);
+            }
+        }
+    }
+
+    /// Whether a process lost its GPU, counts for no case, and had every case repeated by a later one.
+    fn was_run_again(&self, number: ProcessId) -> bool {
+        let process = self.process(number);
+        let is_repeated = |&case: &CaseId| {
+            let mut is_repeated = false;
+            for attempt in self.attempts_at(case).iter().filter(|attempt| !attempt.void) {
+                if attempt.process == number {
+                    return false;
+                }
+                let other = self.process(attempt.process);
+                is_repeated |=
+                    attempt.process > number && other.part == process.part && other.start.round == process.start.round;
+            }
+            is_repeated
+        };
+        process.lost_gpu && process.start.cases.iter().all(is_repeated)
+    }
+
+    pub fn header(&self) -> &Header {
+        &self.parts[0].header
+    }
+
+    pub fn process(&self, number: ProcessId) -> &Process {
+        &self.processes[number]
+    }
+
+    pub fn process_ids(&self) -> impl DoubleEndedIterator<Item = ProcessId> + use<> {
+        ProcessId::all(self.processes.len())
+    }
+
+    pub fn part_of(&self, process: ProcessId) -> &Part {
+        &self.parts[self.process(process).part]
+    }
+
+    /// Every attempt of one process, in the order in which they ran.
+    pub fn attempts_of(&self, process: ProcessId) -> Vec<&Attempt> {
+        let cases = self.process(process).start.cases.iter().map(|&case| self.attempts_at(case));
+        let mut attempts: Vec<_> = cases.flatten().filter(|attempt| attempt.process == process).collect();
+        attempts.sort_by_key(|attempt| attempt.order);
+        attempts
+    }
+
+    fn attempts_at(&self, case: CaseId) -> &[Attempt] {
+        let rest = &self.attempts[self.attempts.partition_point(|attempt| attempt.case < case)..];
+        &rest[..rest.iter().take_while(|attempt| attempt.case == case).count()]
+    }
+
+    pub fn case(&self, id: CaseId) -> Case<'_> {
+        self.view(id, self.attempts_at(id))
+    }
+
+    /// The cases that this run answers for, in the plan's order.
+    pub fn cases(&self) -> impl Iterator<Item = Case<'_>> {
+        let mut shards: Vec<u32> = self.parts.iter().map(|part| part.header.shard.index).collect();
+        shards.sort_unstable();
+        let mut rest = self.attempts.as_slice();
+        self.plan.ids().filter_map(move |id| {
+            let attempts = rest.split_off(..rest.iter().take_while(|attempt| attempt.case == id).count())?;
+            let case = &self.plan.cases[id];
+            let never_existed = case.flags.contains(CaseFlags::GONE) && attempts.is_empty();
+            (shards.binary_search(&case.shard).is_ok() && !never_existed).then(|| self.view(id, attempts))
+        })
+    }
+
+    /// The cases that `keyword` matches. A whole name means that case, and not also those whose names contain it.
+    pub fn named(&self, keyword: &Expression) -> Vec<Case<'_>> {
+        let matches = |case: &Case| {
+            let texts = [case.suite, case.name].into_iter().chain(self.plan.tags(case.id).iter().map(String::as_str));
+            keyword.matches(&[&texts.collect::<Vec<_>>().join("\n").to_lowercase()])
+        };
+        let (mut named, text): (Vec<Case>, _) = (self.cases().filter(matches).collect(), keyword.to_string());
+        if named.iter().any(|case| Expression::quote(case.name) == text) {
+            named.retain(|case| Expression::quote(case.name) == text);
+        }
+        named
+    }
+
+    fn view<'a>(&'a self, id: CaseId, attempts: &'a [Attempt]) -> Case<'a> {
+        let decision = self.plan.decision(id);
+        let suite = self.plan.suite(id);
+        let round_of = |attempt: &Attempt| self.process(attempt.process).start.round;
+        let part_of = |attempt: &Attempt| self.process(attempt.process).part;
+        let mut worst = Status::Excluded;
+        let mut fails = false;
+        let mut rounds_done = 0;
+        for round in attempts.chunk_by(|a, b| round_of(a) == round_of(b)) {
+            // A shard that ran twice counts once: its worse result stands, unless that is only an attempt cut short.
+            let mut is_done = false;
+            for on_one_host in round.chunk_by(|a, b| part_of(a) == part_of(b)) {
+                let status = Status::of_round(on_one_host, decision);
+                if status == Status::NotRun {
+                    continue;
+                }
+                let allows_flaky =
+                    || self.part_of(on_one_host[0].process).header.allow_flaky || decision.allows_flaky();
+                fails |= status.is_failure() || (status == Status::Flaky && !allows_flaky());
+                worst = worst.min(status);
+                is_done = true;
+            }
+            rounds_done += u32::from(is_done);
+        }
+        let status = if decision.excluded {
+            Status::Excluded
+        } else if rounds_done < suite.rounds {
+            worst.min(Status::NotRun)
+        } else {
+            worst
+        };
+        Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails }
+    }
+
+    pub fn counts(&self) -> Counts {
+        let mut counts = Counts::default();
+        self.cases().for_each(|case| counts.add(case.status));
+        counts
+    }
+
+    /// Why cases were left, if some were.
+    pub fn stop(&self) -> Option<&Stop> {
+        let made_up_for = |part: &Part| {
+            self.parts.iter().any(|other| other.header.shard == part.header.shard && other.stop.is_none())
+        };
+        let stops = self.parts.iter().filter(|part| !made_up_for(part)).filter_map(|part| part.stop.as_ref());
+        stops.min_by_key(|stop| **stop == Stop::FailFast)
+    }
+
+    pub fn outcome(&self) -> Outcome {
+        let (mut counts, mut failed) = (Counts::default(), !self.problems.is_empty());
+        for case in self.cases() {
+            counts.add(case.status);
+            failed |= case.fails;
+        }
+        let ran = counts.total() - counts.of(Status::Excluded) - counts.of(Status::Skipped);
+        match self.stop() {
+            Some(Stop::Interrupted | Stop::CannotRun(_)) => Outcome::CouldNotRun,
+            _ if failed => Outcome::Failed,
+            _ if counts.of(Status::NotRun) > 0 => Outcome::CouldNotRun,
+            // More shards than cases leaves some with nothing to do, and that is no fault of theirs.
+            _ if self.plan.cases.is_empty() => Outcome::NothingRan,
+            _ if ran == 0 && counts.of(Status::Skipped) > 0 && self.is_whole() => Outcome::NothingRan,
+            _ => Outcome::Passed,
+        }
+    }
+
+    /// That of its slowest shard.
+    pub fn duration(&self) -> Duration {
+        self.parts.iter().map(|part| part.duration).max().unwrap_or_default()
+    }
+
+    /// Whether it covers every shard.
+    pub fn is_whole(&self) -> bool {
+        (0..self.header().shard.total).all(|index| self.parts.iter().any(|part| part.header.shard.index == index))
+    }
+}

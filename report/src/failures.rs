@@ -1,0 +1,50 @@
+//! Failures as people read them: those with one cause together, and their output cut to size.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::LazyLock};
+
+use foldhash::HashSet;
+use regex::Regex;
+use rockrun_record::{Attempt, CaseId, Record, Status};
+
+use crate::printable_lines;
+
+pub(super) struct Group {
+    pub status: Status,
+    /// What its first case says of the cause.
+    pub signature: String,
+    /// The new ones first.
+    pub cases: Vec<CaseId>,
+}
+
+/// Groups by status, place and cause, whatever numbers the cause holds. With no place, the suite stands for it.
+/// Groups with a case in `new` come first, and then the worst and the largest.
+pub(super) fn groups(record: &Record, new: &HashSet<CaseId>) -> Vec<Group> {
+    static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]+|[0-9]+").expect("it is valid"));
+    let mut groups = BTreeMap::new();
+    for case in record.cases().filter(|case| case.is_notable()) {
+        let (cause, site) =
+            case.deciding_attempt().map(Attempt::signature).map(|(_, cause, site)| (cause, site)).unwrap_or_default();
+        let place = if site.is_empty() { case.suite } else { site };
+        let group = groups.entry((case.status, place, NUMBER.replace_all(cause, "0"))).or_insert_with(|| Group {
+            status: case.status,
+            signature: if cause.is_empty() { place.into() } else { format!("{place}: {cause}") },
+            cases: Vec::new(),
+        });
+        group.cases.push(case.id);
+    }
+    let mut groups: Vec<Group> = groups.into_values().collect();
+    groups.iter_mut().for_each(|group| group.cases.sort_by_key(|id| !new.contains(id)));
+    groups.sort_by_key(|group| (!new.contains(&group.cases[0]), group.status, Reverse(group.cases.len())));
+    groups
+}
+
+/// About `limit` bytes of some output, from both its ends.
+pub(super) fn excerpt(output: &str, limit: usize) -> String {
+    let output = output.trim_end();
+    if output.len() <= limit {
+        return printable_lines(output).into();
+    }
+    let (head, tail) = (output.floor_char_boundary(limit / 2), output.ceil_char_boundary(output.len() - limit / 2));
+    let gap = format!("\n[{} bytes left out; `rockrun show RUN -k NAME` prints them]\n", tail - head);
+    printable_lines(&[&output[..head], &gap, &output[tail..]].concat()).into()
+}

@@ -1,0 +1,158 @@
+//! `--html`: one run, in one file that needs nothing else.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    io::{
+        Write, {self},
+    },
+};
+
+use foldhash::HashSet;
+use maud::{Markup, html};
+use rockrun_record::{Case, CaseId, Record, RunDiff, Status};
+
+use super::{command, minute, more, page, search, timeline, tone, verdict};
+use crate::{Subject, failures, failures::Group, printable, seconds};
+
+/// Groups shown, cases shown of each, and lines of any other list. The search finds the rest.
+const GROUPS: usize = 200;
+const CASES: usize = 20;
+const LISTED: usize = 100;
+
+/// Bytes of output shown for the first case of a group, and for each further one.
+const OUTPUT: [usize; 2] = [32 << 10, 2 << 10];
+
+fn name(case: &Case) -> Markup {
+    html! { span .dim { (printable(case.suite)) } " " code { (printable(case.name)) } }
+}
+
+fn facts(subject: &Subject) -> Markup {
+    let (record, header) = (subject.record, subject.record.header());
+    let host = &header.host;
+    html! {
+        dl .card {
+            dt { "Started" } dd { (minute(header.started)) " UTC, and took " (seconds(record.duration())) }
+            dt { "Host" } dd {
+                (host.name)
+                ", " (host.gpus_in_words())
+                @if header.shard.total > 1 {
+                    @if record.is_whole() { "; merged from " (header.shard.total) " shards" } @else { "; shard " (header.shard) }
+                }
+            }
+            @if !header.selection.is_empty() { dt { "Selection" } dd { code { (printable(&header.selection)) } } }
+            dt { "Bundle" } dd { code { (header.bundle) } }
+            dt { "Run" } dd { code { (subject.run_name()) } }
+            @if let Some(stop) = record.stop() { dt { "Stopped" } dd { (printable(stop.reason())) } }
+            @for note in header.altered.iter().chain(&record.notes).take(LISTED) { dt { "Note" } dd { (printable(note)) } }
+        }
+    }
+}
+
+fn changes(diff: &RunDiff) -> Markup {
+    let lists = [
+        ("newly failing", "bad", &diff.new_failures),
+        ("fixed", "good", &diff.fixes),
+        ("no longer run", "warn", &diff.dropped),
+    ];
+    html! {
+        @for (title, tone, cases) in lists.into_iter().filter(|(.., cases)| !cases.is_empty()) {
+            details .card open[tone == "bad" && cases.len() <= CASES] {
+                summary { span .chip.(tone) { (cases.len()) " " (title) } }
+                @for case in cases.iter().take(LISTED) { div { (name(case)) } }
+                (more(cases.len(), LISTED))
+            }
+        }
+        @if !diff.slowdowns.is_empty() {
+            details .card {
+                summary { span .chip.warn { (diff.slowdowns.len()) " much slower" } }
+                @for (case, took) in diff.slowdowns.iter().take(LISTED) {
+                    div { (name(case)) span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) } }
+                }
+                (more(diff.slowdowns.len(), LISTED))
+            }
+        }
+        p .dim { "Cases: " (diff.new_failures.len()) " newly failing, " (diff.added) " added, " (diff.removed) " removed" }
+    }
+}
+
+fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, open: bool) -> Markup {
+    let mark = |is_new: bool| html! { @if is_new { " " span .chip.warn { "new" } } };
+    html! {
+        details .card open[open] {
+            summary {
+                span .chip.(tone(group.status)) { (group.cases.len()) " " (group.status) } " "
+                (printable(&group.signature))
+                (mark(group.cases.iter().any(|id| new.contains(id))))
+            }
+            @for (at, &id) in group.cases.iter().take(CASES).enumerate() {
+                @let case = subject.record.case(id);
+                details open[at == 0] {
+                    summary { (name(&case)) (mark(new.contains(&id))) }
+                    @let output = failures::excerpt(&subject.record.output_of(&case), OUTPUT[at.min(1)]);
+                    @if !output.is_empty() { pre { (output) } }
+                    (command(&subject.replay_command(Some(&case))))
+                }
+            }
+            (more(group.cases.len(), CASES))
+        }
+    }
+}
+
+fn errors(subject: &Subject) -> Markup {
+    let record = subject.record;
+    html! {
+        @if !record.problems.is_empty() { h2 { "Errors outside any case" } }
+        @for problem in record.problems.iter().take(LISTED) {
+            details .card open {
+                summary { span .chip.bad { "error" } " " (printable(&record.problem_title(problem))) }
+                pre { (failures::excerpt(&record.problem_output(problem), OUTPUT[0])) }
+                @if problem.process.is_some() { (command(&subject.replay_command(None))) }
+            }
+        }
+        (more(record.problems.len(), LISTED))
+    }
+}
+
+/// Cases that did not count, by reason, the most first.
+fn exclusions(record: &Record) -> Markup {
+    let mut reasons = BTreeMap::<(Status, String), (usize, Vec<Case>)>::new();
+    for case in record.cases().filter(|case| case.status != Status::Passed && !case.is_notable()) {
+        let why = if case.status == Status::KnownFailure { case.decision.reason() } else { case.explanation() };
+        let (count, first) = reasons.entry((case.status, why)).or_default();
+        *count += 1;
+        first.extend((*count <= CASES).then_some(case));
+    }
+    let mut reasons: Vec<_> = reasons.into_iter().collect();
+    reasons.sort_by_key(|(_, (count, _))| Reverse(*count));
+    html! {
+        @if !reasons.is_empty() { h2 { "Excluded, skipped and known to fail" } }
+        @for ((status, why), (count, first)) in reasons.iter().take(LISTED) {
+            details .card {
+                summary { span .chip.(tone(*status)) { (count) " " (status) } " " (printable(why)) }
+                @for case in first { div { (name(case)) } }
+                (more(*count, CASES))
+            }
+        }
+        (more(reasons.len(), LISTED))
+    }
+}
+
+pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+    let (record, name) = (subject.record, printable(&subject.record.header().bundle_name));
+    let new = subject.new_failures();
+    let (groups, outcome) = (failures::groups(record, &new), record.outcome());
+    let body = html! {
+        (verdict(outcome, &name, &record.counts()))
+        (facts(subject))
+        @if let Some((digest, diff)) = &subject.since { h2 { "Since run " (digest.short()) } (changes(diff)) }
+        @if !groups.is_empty() { h2 { "Failures" } }
+        @for (at, each) in groups.iter().take(GROUPS).enumerate() { (group(subject, each, &new, at < 3)) }
+        (more(groups.len(), GROUPS))
+        (errors(subject))
+        (search::section(subject)?)
+        (timeline::section(record))
+        (exclusions(record))
+    };
+    out.write_all(page(&format!("{}: {name}", outcome.title()), body).as_bytes())
+}

@@ -1,0 +1,45 @@
+//! `--step-summary`, for the page of a GitHub Actions job.
+
+use std::io::{self, Write};
+
+use maud::html;
+
+use super::{Subject, failures, printable, seconds};
+
+/// These keep a summary under GitHub's limit of 1 MiB for a step, even if every byte needs escaping.
+const GROUPS: usize = 20;
+const OUTPUT: usize = 2 << 10;
+const LINE: usize = 500;
+
+/// Writes one line of HTML. Markdown reads nothing in it, since only an empty line ends an HTML block.
+pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+    let record = subject.record;
+    let new = subject.new_failures();
+    let groups = failures::groups(record, &new);
+    let line = |text: &str| html! { code { (printable(&text[..text.floor_char_boundary(LINE)])) } };
+    let summary = html! {
+        h2 { (record.outcome().title()) ": " (line(&record.header().bundle_name)) }
+        p { (record.counts()) " in " (seconds(record.duration())) ". Run " code { (subject.run_name()) } }
+        @if let Some(stop) = record.stop() { p { "Stopped: " (line(stop.reason())) } }
+        @if let Some((digest, diff)) = &subject.since {
+            p { "Since " code { (digest.short()) } ": " (diff.new_failures.len()) " newly failing, " (diff.fixes.len()) " fixed" }
+        }
+        @for group in groups.iter().take(GROUPS) {
+            @let case = record.case(group.cases[0]);
+            details {
+                summary { @if new.contains(&case.id) { b { "New: " } } (group.cases.len()) " " (group.status) " " (line(&group.signature)) }
+                p { (line(&format!("{} {}", case.suite, case.name))) }
+                pre { (failures::excerpt(&record.output_of(&case), OUTPUT)) }
+                pre { (subject.replay_command(Some(&case).filter(|case| case.name.len() <= LINE))) }
+            }
+        }
+        @if groups.len() > GROUPS { p { "… and " (groups.len() - GROUPS) " more kinds of failure" } }
+        @for problem in record.problems.iter().take(GROUPS) {
+            details {
+                summary { "error " (line(&record.problem_title(problem))) }
+                pre { (failures::excerpt(&record.problem_output(problem), OUTPUT)) }
+            }
+        }
+    };
+    writeln!(out, "\n{}\n", summary.into_string().replace('\n', "&#10;"))
+}

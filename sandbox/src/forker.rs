@@ -1,0 +1,138 @@
+//! Makes helpers. Only a process with one thread can enter namespaces, so this program is run again, once, and that
+//! copy forks each helper: a fork costs a tenth of what loading the program does.
+
+use std::{
+    collections::HashSet,
+    io,
+    net::Shutdown,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{Command, ExitCode, Stdio},
+    sync::Mutex,
+    time::Duration,
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, wait},
+    stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
+};
+
+use super::{
+    Child, helper,
+    protocol::{Reply, Request, receive, send},
+    sys,
+};
+
+/// The first argument that makes the `rockrun` binary call [`helper_main`].
+pub const HELPER_ARGUMENT: &str = "--sandbox-helper";
+
+/// Helpers that take longer than this to leave are waiting for a process that is stuck in a driver.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Forker {
+    process: std::process::Child,
+    socket: Mutex<UnixStream>,
+}
+
+impl Forker {
+    pub fn start() -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("rockrun").arg(HELPER_ARGUMENT).env_clear();
+        let process = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { process, socket: Mutex::new(socket) })
+    }
+
+    /// Puts `request` to a new helper. With no `output`, it shares this process's.
+    pub fn ask(
+        &self,
+        request: &Request,
+        descriptors: &[BorrowedFd],
+        output: Option<OwnedFd>,
+    ) -> io::Result<(Child, Vec<OwnedFd>)> {
+        let ((socket, theirs), stdout, stderr) = (UnixStream::pair()?, io::stdout(), io::stderr());
+        let [out, err] = output.as_ref().map_or([stdout.as_fd(), stderr.as_fd()], |output| [output.as_fd(); 2]);
+        send(&self.socket.lock().unwrap(), &(), &[theirs.as_fd(), out, err])?;
+        drop((theirs, output));
+        Child::ask(socket, request, descriptors)
+    }
+}
+
+impl Drop for Forker {
+    fn drop(&mut self) {
+        let mut socket = &*self.socket.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let closed = socket.shutdown(Shutdown::Write).and_then(|()| socket.set_read_timeout(Some(LINGER)));
+        if closed.and_then(|()| io::copy(&mut socket, &mut io::sink())).is_ok() {
+            let _ = self.process.wait();
+        }
+    }
+}
+
+/// Call this before any thread is started.
+pub fn helper_main() -> ExitCode {
+    match fork_on_request() {
+        Ok(Some(socket)) => helper::help(&socket),
+        Ok(None) => ExitCode::SUCCESS,
+        Err(_) => ExitCode::FAILURE,
+    }
+}
+
+/// Returns in each helper, with its own socket; and in the forker with none, once the supervisor and all helpers have gone.
+fn fork_on_request() -> io::Result<Option<UnixStream>> {
+    // A signal for rockrun's whole group is for rockrun to act on.
+    sys::block_signals();
+    // If a helper is killed, its test's processes become children of this one.
+    set_child_subreaper(Some(getpid()))?;
+    let children = sys::watch_children()?;
+    let requests = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut helpers = HashSet::new();
+    loop {
+        let mut watched = [PollFd::new(&requests, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
+        let _ = rustix::io::read(&children, &mut [0; 1024]);
+        reap(&mut helpers, WaitOptions::NOHANG);
+        if watched[0].revents().is_empty() {
+            continue;
+        }
+        let Ok(((), descriptors)) = receive(&requests) else { break };
+        let Ok([socket, out, err]) = <[OwnedFd; 3]>::try_from(descriptors) else { continue };
+        match sys::fork() {
+            Ok(Some(helper)) => {
+                helpers.insert(helper);
+            }
+            Ok(None) => {
+                dup2_stdin(&socket)?;
+                dup2_stdout(out)?;
+                dup2_stderr(err)?;
+                return Ok(Some(socket.into()));
+            }
+            Err(why) => {
+                let _ = send(&socket.into(), &Reply::Failed(format!("cannot start a process: {why}")), &[]);
+            }
+        }
+    }
+    while reap(&mut helpers, WaitOptions::empty()) {}
+    Ok(None)
+}
+
+/// Collects the children that have ended, and kills any process that has lost its helper. False if none had ended.
+fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
+    let mut reaped_any = false;
+    let mut may_have_orphans = false;
+    while let Ok(Some((pid, status))) = wait(options) {
+        options = WaitOptions::NOHANG;
+        reaped_any = true;
+        let was_helper = helpers.remove(&pid);
+        may_have_orphans |= !was_helper || status.exit_status() != Some(0);
+    }
+    if may_have_orphans {
+        // Each that dies hands on its own children, and brings this back for them.
+        for orphan in helper::children().into_iter().filter(|pid| !helpers.contains(pid)) {
+            let _ = kill_process(orphan, Signal::KILL);
+        }
+    }
+    reaped_any
+}

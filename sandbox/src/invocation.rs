@@ -1,0 +1,77 @@
+//! All that a sandbox is told of one process.
+
+use std::{
+    collections::BTreeMap,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bstr::BString;
+use rockrun_registry::Tree;
+
+use crate::folder::ProcessFolder;
+
+/// Its texts may hold placeholders, such as [`OUTPUT`](crate::OUTPUT).
+pub struct Invocation<'a> {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub cwd: &'a str,
+    /// These are put in [`IO`](crate::IO), by name.
+    pub files: &'a [(String, BString)],
+    /// Files without which it is not to start.
+    pub required: &'a [String],
+    /// It will connect to [`PORT`](crate::PORT).
+    pub connects: bool,
+    pub view: View<'a>,
+}
+
+pub enum Stdio {
+    /// It reads nothing, and all that it prints goes here.
+    Captured(OwnedFd),
+    /// It takes over the terminal. The host's userland is then visible too, for a debugger's sake.
+    Terminal,
+}
+
+/// What one process sees.
+pub struct View<'a> {
+    pub files: Files,
+    pub workspace: Option<Workspace>,
+    pub devices: Devices,
+    pub folder: &'a ProcessFolder,
+    /// The folder that it sees as [`OUTPUT`](crate::OUTPUT).
+    pub output: &'a Path,
+}
+
+#[derive(Clone)]
+pub struct Files {
+    pub tree: Arc<Checkout>,
+    /// `None` stands for the host's userland.
+    pub base: Option<Arc<Checkout>>,
+}
+
+/// A verified tree on disk.
+pub struct Checkout {
+    pub tree: Arc<Tree>,
+    pub path: PathBuf,
+}
+
+/// Processes with the same workspace share their changes to the tree, and `/tmp`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Workspace(pub u32);
+
+/// Paths are absolute, as the process sees them. On the host they lie under `root`.
+#[derive(Default)]
+pub struct Devices {
+    pub root: PathBuf,
+    pub nodes: Vec<PathBuf>,
+    /// Symlinks, each with its target.
+    pub links: Vec<(PathBuf, PathBuf)>,
+    /// Other nodes that it must be able to open, at a level that cannot hide them.
+    pub probed_nodes: Vec<PathBuf>,
+}
+
+/// An absolute path, under another root.
+pub fn under(root: &Path, path: impl AsRef<Path>) -> PathBuf {
+    root.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))
+}

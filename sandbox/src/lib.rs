@@ -1,0 +1,42 @@
+//! Confines one process. It is handed paths, and knows nothing of tests or GPUs.
+//!
+//! `docs/sandbox.md` says what each level guarantees.
+
+mod child;
+mod copied;
+mod error;
+mod folder;
+mod forker;
+mod guard;
+mod helper;
+mod host_files;
+mod invocation;
+mod landlock;
+mod limits;
+mod mounts;
+mod namespaces;
+mod permissions;
+mod placeholders;
+mod protocol;
+mod sandbox;
+mod skeleton;
+mod stored;
+mod sys;
+
+pub use child::{Child, signal_number};
+pub use error::{Error, NAMESPACE_FIX};
+pub use folder::ProcessFolder;
+pub use forker::{HELPER_ARGUMENT, helper_main};
+pub use invocation::{Checkout, Devices, Files, Invocation, Stdio, View, Workspace, under};
+pub use namespaces::TREE;
+pub use permissions::{Mount, Permissions};
+pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};
+pub use sandbox::{Sandbox, Settings, can_fix_addresses};
+pub use stored::{Ending, Level, Limit};
+
+const USER_ID: u32 = 1000;
+pub const USER_NAME: &str = "rockrun";
+const HOST_NAME: &str = "rockrun";
+
+/// Where a process on the terminal finds the host's own programs and libraries.
+pub const HOST_ROOT: &str = "/rockrun/host";

@@ -1,0 +1,166 @@
+//! The helper's side of the namespace sandbox.
+
+use std::{
+    ffi::CString,
+    fmt::Display,
+    fs::{self, File},
+    io,
+    net::{Ipv4Addr, TcpListener},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
+    path::Path,
+};
+
+use rockrun_registry::fixed_times;
+use rustix::{
+    fs::{AtFlags, CWD},
+    mount::{MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags},
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
+};
+
+use super::{
+    HOST_NAME, USER_ID,
+    protocol::{Mounts, Overlay, Step},
+    sys,
+};
+
+/// Parts of `/proc` that the machine's root could write to even with no capability.
+const PROC_READ_ONLY: [&str; 7] = ["sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "driver"];
+
+fn step<T>(action: impl Display, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
+    result.map_err(|cause| io::Error::other(format!("cannot {action}: {}", cause.into())))
+}
+
+fn mount(kind: &str, target: &Path, flags: MountFlags, options: &str) -> io::Result<()> {
+    let options = CString::new(options)?;
+    step(format_args!("mount {kind}"), rustix::mount::mount(kind, target, kind, flags | MountFlags::NOSUID, &*options))
+}
+
+fn mount_memory(target: &Path, mode: u32) -> io::Result<()> {
+    mount("tmpfs", target, MountFlags::NODEV, &format!("mode={mode:o},nr_inodes=0"))
+}
+
+/// Makes the namespaces that every process of a run starts from. Returns them, and the tmpfs at `path`.
+pub(crate) fn prepare(path: &Path) -> io::Result<[File; 3]> {
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    step("create a user namespace", sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS))?;
+    // The supplementary groups stay in force, and with them access to the GPU's nodes.
+    let maps = [
+        ("setgroups", "deny".into()),
+        ("uid_map", format!("{USER_ID} {user} 1")),
+        ("gid_map", format!("{USER_ID} {group} 1")),
+    ];
+    step("map the user", maps.iter().try_for_each(|(name, line)| fs::write(format!("/proc/self/{name}"), line)))?;
+    step(
+        "change mounts",
+        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC),
+    )?;
+    mount_memory(path, 0o700)?;
+    Ok([File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/mnt")?, File::open(path)?])
+}
+
+pub(crate) fn join(namespaces: &[OwnedFd]) -> io::Result<()> {
+    let mut pairs = namespaces.iter().zip([LinkNameSpaceType::User, LinkNameSpaceType::Mount]);
+    step(
+        "join the run's namespaces",
+        pairs.try_for_each(|(handle, kind)| move_into_link_name_space(handle.as_fd(), Some(kind))),
+    )
+}
+
+pub(crate) fn separate(layout: &Mounts) -> io::Result<()> {
+    let mut flags = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    flags.set(UnshareFlags::NEWNET, layout.own_network);
+    step("create namespaces", sys::unshare(flags))
+}
+
+pub(crate) fn mount_overlay(overlay: &Overlay) -> io::Result<()> {
+    let [upper, work, merged] = ["upper", "work", "merged"].map(|name| overlay.changes.get().join(name));
+    [&upper, &work, &merged].into_iter().try_for_each(fs::create_dir_all)?;
+    rustix::fs::utimensat(CWD, &upper, &fixed_times(), AtFlags::empty())?;
+    // Going by descriptor keeps commas and colons in paths out of the options.
+    let paths = [upper, work].into_iter().chain(overlay.lower.iter().map(|path| path.get()));
+    let folders = paths.map(File::open).collect::<io::Result<Vec<_>>>()?;
+    let names: Vec<String> = folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())).collect();
+    let volatile = if overlay.on_disk { ",volatile" } else { "" };
+    let options =
+        format!("userxattr,upperdir={},workdir={},lowerdir={}{volatile}", names[0], names[1], names[2..].join(":"));
+    mount("overlay", &merged, MountFlags::NODEV | MountFlags::NOATIME, &options)
+}
+
+fn detach(source: &Path, writable: bool) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    let mount = step(format_args!("bind {}", source.display()), rustix::mount::open_tree(CWD, source, flags))?;
+    if !writable {
+        step("make a mount read-only", sys::make_read_only(mount.as_fd()))?;
+    }
+    Ok(mount)
+}
+
+fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
+    if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir() {
+        fs::create_dir_all(target)?;
+    } else if !target.exists() {
+        File::create(target)?;
+    }
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(rustix::mount::move_mount(mount, "", CWD, target, flags)?)
+}
+
+/// Builds the root and moves into it. The host's folders are picked up first and put down only once
+/// the host is out of reach, so no symlink in a bundle can steer a step outside.
+pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
+    let (staging, root) = (layout.staging.get(), layout.root.get());
+    mount_memory(&staging, 0o755)?;
+    layout.overlays.iter().try_for_each(mount_overlay)?;
+    if !root.exists() {
+        fs::create_dir(&root)?;
+        mount_memory(&root, 0o755)?;
+    }
+    let proc = staging.join("proc");
+    fs::create_dir(&proc)?;
+    mount("proc", &proc, MountFlags::NODEV | MountFlags::NOEXEC, "")?;
+    for path in PROC_READ_ONLY.iter().map(|name| proc.join(name)).filter(|path| path.exists()) {
+        attach(&detach(&path, false)?, &path)?;
+    }
+    let proc = detach(&proc, true)?;
+    let source = |(_, step): &(_, Step)| match step {
+        Step::Bind { source, writable } => detach(&source.get(), *writable).map(Some),
+        _ => Ok(None),
+    };
+    let sources = layout.steps.iter().map(source).collect::<io::Result<Vec<_>>>()?;
+
+    std::env::set_current_dir(&root)?;
+    step("change the root", rustix::process::pivot_root(".", "."))?;
+    step("drop the old root", rustix::mount::unmount(".", UnmountFlags::DETACH))?;
+    std::env::set_current_dir("/")?;
+    for ((target, action), source) in layout.steps.iter().zip(sources) {
+        let target = target.get();
+        step(format_args!("set up {}", target.display()), perform(&target, action, source))?;
+    }
+    // Last, since its magic links lead wherever this process has a descriptor.
+    attach(&proc, "/proc".as_ref())?;
+
+    rustix::system::sethostname(HOST_NAME.as_bytes())?;
+    if layout.own_network {
+        step("bring loopback up", sys::raise_loopback())?;
+    }
+    layout.listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port))).transpose()
+}
+
+fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<()> {
+    fs::create_dir_all(target.parent().unwrap_or(target))?;
+    match action {
+        Step::Bind { .. } => attach(&source.expect("every bind has its source"), target),
+        Step::Alias(folder) => attach(&detach(folder.as_ref(), true)?, target),
+        Step::Memory(mode) => fs::create_dir_all(target).and_then(|()| mount_memory(target, *mode)),
+        Step::Terminals => fs::create_dir_all(target)
+            .and_then(|()| mount("devpts", target, MountFlags::NOEXEC, "ptmxmode=0666,mode=620")),
+        Step::Folder => fs::create_dir_all(target),
+        Step::Symlink(to) => std::os::unix::fs::symlink(to.get(), target),
+        Step::File(text) => {
+            // An image may have a dangling link there.
+            let _ = fs::remove_file(target);
+            fs::write(target, text)?;
+            Ok(rustix::fs::utimensat(CWD, target, &fixed_times(), AtFlags::empty())?)
+        }
+    }
+}

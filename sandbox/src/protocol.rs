@@ -1,0 +1,160 @@
+//! What the supervisor and its helper say to each other, over a socket that is the helper's stdin.
+//!
+//! When the socket closes, for whatever reason, it kills all that it started.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut, Read, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::PathBuf,
+};
+
+use bstr::BString;
+use rockrun_registry::positional;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::Limit;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Make the run's user and mount namespaces, with a tmpfs here. The reply carries all three.
+    Prepare(HostPath),
+    /// Mount a tree at `merged` in the run's namespaces, for several processes to share.
+    Share(Overlay),
+    /// `None` only tries the confinement out. Carries the namespaces, if any, and then the terminal, if any.
+    Start(Confinement, Option<Program>),
+    Signal(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    /// Carries the listener on the sandbox's own loopback, if one was asked for.
+    Ready,
+    /// The sandbox could not be made.
+    Failed(String),
+    Ended(super::Ending),
+}
+
+/// A path that need not be UTF-8.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct HostPath(BString);
+
+impl<P: AsRef<std::path::Path>> From<&P> for HostPath {
+    fn from(path: &P) -> Self {
+        Self(path.as_ref().as_os_str().as_encoded_bytes().into())
+    }
+}
+
+impl HostPath {
+    pub fn get(&self) -> PathBuf {
+        <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(&self.0).into()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub argv: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub cwd: String,
+    pub required: Vec<String>,
+    pub limits: Vec<Limit>,
+    /// It talks to the user's terminal.
+    pub interactive: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Confinement {
+    Namespaces(Mounts),
+    Landlock(Allowed),
+    None,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Overlay {
+    /// Topmost first.
+    pub lower: Vec<HostPath>,
+    /// Holds `upper`, `work` and `merged`.
+    pub changes: HostPath,
+    pub on_disk: bool,
+}
+
+/// A root file system, as steps in order.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Mounts {
+    /// Where this process's private tmpfs goes.
+    pub staging: HostPath,
+    pub overlays: Vec<Overlay>,
+    /// A folder that becomes `/`.
+    pub root: HostPath,
+    pub steps: Vec<(HostPath, Step)>,
+    pub own_network: bool,
+    pub listen: Option<u16>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Step {
+    Bind {
+        source: HostPath,
+        writable: bool,
+    },
+    /// Binds a folder of the new root.
+    Alias(String),
+    /// A tmpfs with this mode.
+    Memory(u32),
+    Terminals,
+    Folder,
+    Symlink(HostPath),
+    File(String),
+}
+
+/// All that a process under Landlock may touch.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Allowed {
+    pub read: Vec<HostPath>,
+    pub write: Vec<HostPath>,
+    /// Folders whose names may be listed.
+    pub list: Vec<HostPath>,
+    /// The folder that stands in for `/tmp`.
+    pub tmp: Option<HostPath>,
+    pub network: bool,
+    /// The supervisor's port.
+    pub port: Option<u16>,
+}
+
+pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut body = Vec::new();
+    positional::append(&mut body, message);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() {
+        ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
+    }
+    let len = (body.len() as u32).to_le_bytes();
+    rustix::io::retry_on_intr(|| sendmsg(socket, &[IoSlice::new(&len)], &mut ancillary, SendFlags::NOSIGNAL))?;
+    socket.write_all(&body)
+}
+
+pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (mut len, mut space) = ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))]);
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
+    if rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut len)], &mut ancillary, flags))?.bytes
+        < len.len()
+    {
+        return Err(io::Error::other("the sandbox's helper went away"));
+    }
+    let rights = |message| {
+        if let RecvAncillaryMessage::ScmRights(descriptors) = message { descriptors.collect() } else { Vec::new() }
+    };
+    let descriptors = ancillary.drain().flat_map(rights).collect();
+    let mut body = vec![0; u32::from_le_bytes(len) as usize];
+    socket.read_exact(&mut body)?;
+    Ok((positional::decode(&body, "a message").map_err(io::Error::other)?, descriptors))
+}

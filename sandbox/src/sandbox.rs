@@ -1,0 +1,226 @@
+//! Finds the strongest level that the host allows, and starts processes at it.
+
+use std::{
+    fmt, fs,
+    io::{self, Read},
+    net::{Ipv4Addr, TcpListener},
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use cap_std::{ambient_authority, fs::Dir};
+use rockrun_bundler::{Alias, ROOT};
+use rockrun_registry::{Scratch, Tree};
+
+use crate::{
+    Child, Error, Invocation, Level, Limit, PORT, Permissions, ProcessFolder, Stdio, Workspace,
+    copied::Copies,
+    folder::open_untrusted,
+    forker::Forker,
+    landlock,
+    namespaces::{self, Namespaces},
+    protocol::{Allowed, Confinement, Program, Request},
+    sys,
+};
+
+/// The most that [`Sandbox::read_shared`] reads.
+const MAX_SHARED_FILE: u64 = 16 << 20;
+
+/// What holds for every process of a sandbox.
+#[derive(Default)]
+pub struct Settings {
+    pub permissions: Permissions,
+    /// Limits to come as near to as the host allows, in place of the defaults.
+    pub limits: Vec<Limit>,
+    pub aliases: Vec<Alias>,
+    /// Files of the host that processes may load and run, by name.
+    pub host_files: Vec<(String, PathBuf)>,
+}
+
+pub struct Sandbox {
+    pub(crate) scratch: RemovedOnDrop,
+    level: Level,
+    refusal: Option<String>,
+    limits: Vec<Limit>,
+    pub(crate) aliases: Vec<Alias>,
+    pub(crate) driver: Vec<(String, PathBuf)>,
+    pub(crate) permissions: Permissions,
+    namespaces: Option<Namespaces>,
+    pub(crate) copies: Copies,
+    forker: Arc<Forker>,
+    folders: AtomicU32,
+}
+
+pub(crate) struct RemovedOnDrop(Scratch);
+
+impl RemovedOnDrop {
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl Drop for RemovedOnDrop {
+    fn drop(&mut self) {
+        // What this fails to remove, a later command will.
+        let _ = rockrun_registry::remove_folder(self.path());
+    }
+}
+
+/// Whether address randomisation can be turned off.
+pub fn can_fix_addresses() -> bool {
+    std::thread::spawn(sys::fix_addresses).join().is_ok_and(|result| result.is_ok())
+}
+
+impl Sandbox {
+    /// Finds the level by trying all of it out: on some systems only a late step fails.
+    pub fn new(scratch: Scratch, settings: Settings) -> Result<Self, Error> {
+        let scratch = RemovedOnDrop(scratch);
+        let limits = Limit::granted(&settings.limits);
+        let forker = Arc::new(Forker::start().map_err(Error::NoHelper)?);
+
+        let wanted = settings.permissions.level;
+        let mut namespaces = None;
+        let mut refusal = None;
+        if matches!(wanted, None | Some(Level::Namespaces)) {
+            match Namespaces::new(forker.clone(), scratch.path()) {
+                Ok(made) => namespaces = Some(made),
+                Err(why) if wanted.is_some() => return Err(Error::NamespacesRefused(why)),
+                Err(why) => refusal = Some(why.to_string()),
+            }
+        }
+        let level = if namespaces.is_some() { Level::Namespaces } else { wanted.unwrap_or(Level::Landlock) };
+        if level == Level::Landlock && sys::landlock_version() == 0 {
+            return Err(Error::NoLandlock { refusal });
+        }
+        let moved = settings.permissions.mounts.iter().find(|mount| mount.source != mount.target);
+        if let (Some(mount), None) = (moved, &namespaces) {
+            let what = format!("showing {} at another path", mount.source.display());
+            return Err(Error::NeedsNamespaces { what, refusal });
+        }
+        Ok(Self {
+            scratch,
+            level,
+            refusal,
+            limits,
+            aliases: settings.aliases,
+            driver: settings.host_files,
+            permissions: settings.permissions,
+            namespaces,
+            copies: Copies::default(),
+            forker,
+            folders: AtomicU32::new(0),
+        })
+    }
+
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    /// Why there are no namespaces, if they were tried.
+    pub fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
+    }
+
+    pub fn limits(&self) -> &[Limit] {
+        &self.limits
+    }
+
+    pub fn host_files(&self) -> &[(String, PathBuf)] {
+        &self.driver
+    }
+
+    /// The error for something that this level cannot give.
+    pub fn needs_namespaces(&self, what: impl fmt::Display) -> Error {
+        Error::NeedsNamespaces { what: what.to_string(), refusal: self.refusal.clone() }
+    }
+
+    /// Whether a process can connect back to the supervisor.
+    pub fn allows_connections(&self) -> bool {
+        self.level != Level::Landlock || self.permissions.network || sys::landlock_version() >= landlock::PORTS
+    }
+
+    /// Does what can be done once for all processes that use `tree`, while it is still being verified.
+    pub fn prepare_for(&self, tree: &Arc<Tree>) -> io::Result<()> {
+        if let Some(namespaces) = &self.namespaces {
+            namespaces.skeleton(tree)?;
+        }
+        Ok(())
+    }
+
+    pub fn new_folder(&self) -> io::Result<ProcessFolder> {
+        let number = self.folders.fetch_add(1, Ordering::Relaxed);
+        ProcessFolder::create(self.scratch.path().join(format!("{number:08}")))
+    }
+
+    /// Reads a file that a process of this workspace wrote.
+    pub fn read_shared(&self, workspace: Workspace, path: &str) -> io::Result<Vec<u8>> {
+        let inside = if let Ok(inside) = Path::new(path).strip_prefix(ROOT) {
+            inside.to_owned()
+        } else if let Some((_, inside)) = Alias::locate(&self.aliases, path.as_ref()) {
+            inside.to_string().into()
+        } else {
+            return Err(io::Error::other("it is not in the tree"));
+        };
+        let tree = match &self.namespaces {
+            Some(namespaces) => namespaces.shared_changes(workspace.0)?,
+            None => Dir::open_ambient_dir(self.shared_copy(workspace.0).join("tree"), ambient_authority())?,
+        };
+        let mut bytes = Vec::new();
+        open_untrusted(&tree, &inside)?.take(MAX_SHARED_FILE).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn start(&self, invocation: Invocation, stdio: Stdio) -> io::Result<Child> {
+        invocation.view.folder.write(invocation.files)?;
+        fs::create_dir_all(invocation.view.output)?;
+
+        let has_own_network = self.namespaces.is_some() && !self.permissions.network;
+        let mut listener = None;
+        let mut port = None;
+        if invocation.connects && !has_own_network {
+            port = Some(listener.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?).local_addr()?.port());
+        }
+        let (confinement, mut placeholders) = match &self.namespaces {
+            Some(namespaces) => {
+                let listen = (invocation.connects && has_own_network).then_some(namespaces::PORT);
+                (
+                    Confinement::Namespaces(self.mounts(namespaces, &invocation.view, &stdio, listen)?),
+                    namespaces::places(),
+                )
+            }
+            None => match self.copy(&invocation.view, &invocation)? {
+                (allowed, paths) if self.level == Level::Landlock => {
+                    (Confinement::Landlock(Allowed { port, ..allowed }), paths)
+                }
+                (_, paths) => (Confinement::None, paths),
+            },
+        };
+        placeholders.0.push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
+
+        let program = Program {
+            argv: invocation.argv.iter().map(|word| placeholders.expand(word)).collect(),
+            env: invocation.env.into_iter().map(|(name, value)| (name, placeholders.expand(&value))).collect(),
+            cwd: placeholders.expand(invocation.cwd),
+            required: invocation.required.iter().map(|path| placeholders.expand(path)).collect(),
+            limits: self.limits.clone(),
+            interactive: matches!(stdio, Stdio::Terminal),
+        };
+        let terminal = io::stdin();
+        let mut descriptors = self.namespaces.as_ref().map(Namespaces::handles).unwrap_or_default();
+        let output = match stdio {
+            Stdio::Captured(output) => Some(output),
+            Stdio::Terminal => {
+                descriptors.push(terminal.as_fd());
+                None
+            }
+        };
+        let (mut child, mut returned) =
+            self.forker.ask(&Request::Start(confinement, Some(program)), &descriptors, output)?;
+        child.listener = listener.or(returned.pop().map(TcpListener::from));
+        Ok(child)
+    }
+}
