@@ -19,7 +19,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: tests
-          image: builds.example/rockrun:0.2.0
+          image: builds.example/rockrun:0.3.0
           command: [sh, -c, 'exec rockrun "$BUNDLE" --shard "$((JOB_COMPLETION_INDEX + 1))/8" --group "$GROUP" --publish']
           env:
             # Give a hash here if the tag can move while the job runs.
