@@ -35,11 +35,11 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
 
     for root in pinned(store)? {
         kept.add_objects(root, u64::MAX)?;
-        kept.add_files(inventory.trees_of(root), u64::MAX);
+        kept.add_files(inventory.trees_of(root), u64::MAX)?;
     }
     for root in tagged(store, &inventory)? {
         kept.add_objects(root, u64::MAX)?;
-        kept.add_files(kept.without_packs(root)?, u64::MAX);
+        kept.add_files(kept.without_packs(root)?, u64::MAX)?;
     }
     let only_copies = if even_only_copies { 0 } else { kept.add_only_copies(&mut OtherCopies::new(fetcher))? };
     kept.fill_up_to(max_size)?;
@@ -105,9 +105,14 @@ fn tagged(store: &Store, inventory: &Inventory) -> Result<Vec<Digest>> {
     Ok(roots)
 }
 
-/// Returns `None` if the tree is absent or damaged.
-fn local_tree(store: &Store, digest: Digest) -> Option<Tree> {
-    (store.registry() as &dyn Remote).object(digest).ok()??.decode().ok()
+/// Returns `None` if the tree is absent or damaged. One that only a later release can read stops
+/// the clean-up, since the files that it needs are unknown.
+fn local_tree(store: &Store, digest: Digest) -> Result<Option<Tree>> {
+    let Some(object) = (store.registry() as &dyn Remote).object(digest)? else { return Ok(None) };
+    match object.decode() {
+        Err(Error::Corrupt { .. }) => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 /// Asks the registry, once for each object, whether it has that whole.
@@ -148,7 +153,7 @@ impl<'a> OtherCopies<'a> {
 
     fn has_tree(&self, registry: &dyn Remote, digest: Digest) -> Result<bool> {
         // A tree that is damaged here is not a copy worth keeping.
-        let Some(tree) = local_tree(self.store, digest) else { return Ok(true) };
+        let Some(tree) = local_tree(self.store, digest)? else { return Ok(true) };
         Ok(registry.has(&Area::Objects.key(digest))? && complete_index(registry, digest, &tree)?.is_some())
     }
 
@@ -200,23 +205,23 @@ impl<'a> Kept<'a> {
     }
 
     /// Keeps the cached files of `trees`, unless all that is kept would then exceed `max_size`.
-    fn add_files(&mut self, trees: Vec<Digest>, max_size: u64) -> bool {
+    fn add_files(&mut self, trees: Vec<Digest>, max_size: u64) -> Result<bool> {
         let mut more = HashSet::default();
         for &digest in trees.iter().filter(|digest| !self.trees.contains(*digest)) {
             // A damaged tree is fetched again, and its files with it.
-            let tree = local_tree(self.store, digest).unwrap_or_default();
+            let tree = local_tree(self.store, digest)?.unwrap_or_default();
             let files = tree.entries().iter().filter_map(|entry| Some(entry.file()?.0));
             more.extend(files.filter(|file| !self.files.contains(file)));
         }
         let bytes: u64 =
             more.iter().filter_map(|file| self.cached.get(file)).map(|copies| size_of_copies(copies)).sum();
         if self.size + bytes > max_size {
-            return false;
+            return Ok(false);
         }
         self.size += bytes;
         self.files.extend(more);
         self.trees.extend(trees);
-        true
+        Ok(true)
     }
 
     /// The trees of `root` whose cached files are all that there is of them here, as after a pull.
@@ -224,7 +229,7 @@ impl<'a> Kept<'a> {
         let mut trees = Vec::new();
         for digest in self.inventory.trees_of(root) {
             if !self.trees.contains(&digest)
-                && let Some(tree) = local_tree(self.store, digest)
+                && let Some(tree) = local_tree(self.store, digest)?
                 && complete_index(self.store.registry(), digest, &tree)?.is_none()
             {
                 trees.push(digest);
@@ -247,7 +252,7 @@ impl<'a> Kept<'a> {
             self.add_objects(root, u64::MAX)?;
             for tree in self.inventory.trees_of(root) {
                 if examined.insert(tree) && !others.has(tree, self.inventory)? {
-                    self.add_files(self.without_packs(tree)?, u64::MAX);
+                    self.add_files(self.without_packs(tree)?, u64::MAX)?;
                 }
             }
         }
@@ -262,7 +267,7 @@ impl<'a> Kept<'a> {
             if !self.add_objects(root, max_size)? {
                 break;
             }
-            has_room_for_files = has_room_for_files && self.add_files(self.inventory.trees_of(root), max_size);
+            has_room_for_files = has_room_for_files && self.add_files(self.inventory.trees_of(root), max_size)?;
         }
         Ok(())
     }

@@ -446,3 +446,15 @@ fn a_root_that_stays_is_always_whole() {
         }
     }
 }
+
+#[test]
+fn a_tree_of_a_later_release_stops_the_clean_up() {
+    let world = World::new();
+    let mut bytes = crate::Object::encode(&crate::Tree::default()).unwrap().bytes().to_vec();
+    crate::codec::write_field(&mut bytes, 99, Some("owners"), &true);
+    let tree = Digest::of(&bytes);
+    world.store.registry().put(&Area::Objects.key(tree), bytes.into()).unwrap();
+    world.root("bundle", &[tree]);
+    let error = collect_store(&world.online(), 0, false, false).unwrap_err();
+    assert!(matches!(error, Error::TooNew { uses, .. } if uses == "owners"));
+}

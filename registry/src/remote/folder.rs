@@ -301,7 +301,8 @@ impl Remote for FolderRegistry {
         }
         // A file with content and a freely chosen name may be the user's own, so it stays until
         // that name is written.
-        let is_rockruns = key.digest().is_some() || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
+        let is_named_by_hash = !matches!(key.area(), Area::Tags | Area::Groups);
+        let is_rockruns = is_named_by_hash || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
         if !is_rockruns || self.set_aside(&path, damage).is_err() {
             self.note_damage(format!("{damage}; it is ignored"));
         }
