@@ -1,7 +1,8 @@
 //! The supervisor's side of running without namespaces.
 //!
 //! With no overlay, a process gets a folder that mirrors the tree. What lies nearest its working
-//! folder is copied, up to a budget; the rest are symlinks into the cache, which Landlock keeps read-only.
+//! folder is copied, up to a budget; the rest are symlinks into the cache, which Landlock keeps
+//! read-only.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -16,11 +17,12 @@ use rockrun_bundler::{
     userland::{HostLibraries, is_glibc},
 };
 
-use super::{
-    Checkout, DRIVER, HOME, IO, Invocation, OUTPUT, Sandbox, TMP, View, host_files,
+use crate::{
+    Checkout, DRIVER, HOME, IO, OUTPUT, Settings, TMP, View, Workspace, host_files,
+    placeholders::Placeholders,
     protocol::{Allowed, HostPath},
+    under,
 };
-use crate::{placeholders::Placeholders, under};
 
 const COPY_BYTES: u64 = 64 << 20;
 const COPY_ENTRIES: usize = 2_000;
@@ -29,17 +31,27 @@ const COPY_ENTRIES: usize = 2_000;
 const SYSTEM: [&str; 7] =
     ["/proc", "/sys", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts", "/etc/localtime"];
 
-#[derive(Default)]
 pub(crate) struct Copies {
-    workspaces: Mutex<HashSet<u32>>,
+    scratch: PathBuf,
+    workspaces: Mutex<HashSet<Workspace>>,
     /// The folder of extra programs and libraries for each base.
     extras: Mutex<HashMap<Option<PathBuf>, PathBuf>>,
 }
 
+/// The folders of the host that one process works in.
+pub(crate) struct ProcessPaths {
+    tree: PathBuf,
+    tmp: PathBuf,
+    home: PathBuf,
+    io: PathBuf,
+    extras: PathBuf,
+}
+
 /// Mirrors `source` at `target`, starting with the folders that lead to `near`.
 fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
-    let (mut bytes, mut entries) = (0, 0);
-    let (mut folders, mut files) = (VecDeque::from([PathBuf::new()]), Vec::new());
+    let mut entries = 0;
+    let mut folders = VecDeque::from([PathBuf::new()]);
+    let mut files = Vec::new();
     while let Some(folder) = folders.pop_front() {
         if entries > COPY_ENTRIES && !near.starts_with(&folder) {
             symlink(source.join(&folder), target.join(&folder))?;
@@ -47,7 +59,8 @@ fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
         }
         fs::create_dir_all(target.join(&folder))?;
         for path in host_files::children(source.join(&folder)) {
-            let (inside, metadata) = (folder.join(path.file_name().unwrap_or_default()), path.symlink_metadata()?);
+            let inside = folder.join(path.file_name().unwrap_or_default());
+            let metadata = path.symlink_metadata()?;
             entries += 1;
             match metadata.file_type() {
                 kind if kind.is_symlink() => symlink(path.read_link()?, target.join(inside))?,
@@ -57,7 +70,9 @@ fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
             }
         }
     }
+    // The smallest files go first, so that the budget covers as many as it can.
     files.sort();
+    let mut bytes = 0;
     for (size, inside) in files {
         bytes += size;
         if bytes > COPY_BYTES {
@@ -75,100 +90,175 @@ fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
     Ok(())
 }
 
-impl Sandbox {
-    pub(crate) fn shared_copy(&self, workspace: u32) -> PathBuf {
-        self.scratch.path().join(format!("shared-{workspace}"))
+impl Copies {
+    pub fn new(scratch: &Path) -> Self {
+        Self { scratch: scratch.to_owned(), workspaces: Mutex::default(), extras: Mutex::default() }
     }
 
-    /// A folder of links to the driver's files, and to what the base has that this host lacks.
-    fn extras(&self, base: Option<&Checkout>) -> io::Result<PathBuf> {
-        let mut known = self.copies.extras.lock().unwrap();
+    pub fn workspace_folder(&self, workspace: Workspace) -> PathBuf {
+        self.scratch.join(workspace.folder_name())
+    }
+
+    /// Makes the folders of a process that starts in `cwd`, unless its workspace has them already.
+    pub fn prepare(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<ProcessPaths> {
+        let folder = match view.workspace {
+            Some(workspace) => self.workspace_folder(workspace),
+            None => view.folder.path().to_owned(),
+        };
+        let paths = ProcessPaths {
+            tree: folder.join("tree"),
+            tmp: folder.join("tmp"),
+            home: folder.join("home"),
+            io: view.folder.path().join("io"),
+            extras: self.extras(settings, view.files.base.as_deref())?,
+        };
+        if let Some(workspace) = view.workspace {
+            // The lock is held throughout, so that no other process starts in half a copy.
+            let mut created = self.workspaces.lock().unwrap();
+            if created.insert(workspace) {
+                paths.create(settings, view, cwd)?;
+            }
+        } else {
+            paths.create(settings, view, cwd)?;
+        }
+        Ok(paths)
+    }
+
+    /// A folder of links to the host's files, and to what the base has that this host lacks.
+    fn extras(&self, settings: &Settings, base: Option<&Checkout>) -> io::Result<PathBuf> {
+        let mut known = self.extras.lock().unwrap();
         let key = base.map(|base| base.path.clone());
         if let Some(folder) = known.get(&key) {
             return Ok(folder.clone());
         }
-        let (folder, host) =
-            (self.scratch.path().join(format!("extras-{}", known.len())), HostLibraries::new(Vec::new()));
-        let mut links: HashMap<String, PathBuf> = self.driver.iter().cloned().collect();
-        for (base, entry) in base.iter().flat_map(|base| base.tree.entries().iter().map(move |entry| (base, entry))) {
-            let path = entry.path.to_string();
-            let (parent, name) = path.rsplit_once('/').unwrap_or_default();
-            let library =
-                name.starts_with("lib") && name.contains(".so") && !parent.ends_with("gconv") && !is_glibc(name);
-            let lacking = (library && !host.candidates(name).any(|path| path.exists()))
-                || (parent == "usr/bin" && !Path::new("/").join(&path).exists());
-            if lacking {
-                links.insert(name.to_owned(), base.path.join(&path));
-            }
+        let folder = self.scratch.join(format!("extras-{}", known.len()));
+        let mut links: HashMap<String, PathBuf> = settings.host_files.iter().cloned().collect();
+        if let Some(base) = base {
+            links.extend(missing_from_host(base));
         }
         fs::create_dir(&folder)?;
-        links.iter().try_for_each(|(name, path)| symlink(path, folder.join(name)))?;
-        Ok(known.entry(key).or_insert(folder).clone())
+        for (name, path) in &links {
+            symlink(path, folder.join(name))?;
+        }
+        known.insert(key, folder.clone());
+        Ok(folder)
     }
+}
 
-    /// Adds `path` to `list`; or, if something private lies in it, all else that does.
-    fn allow(&self, list: &mut Vec<HostPath>, path: &Path) {
-        let Ok(real) = path.canonicalize() else { return };
-        if self.permissions.private.iter().all(|private| !private.starts_with(&real)) {
-            list.push((&real).into());
-        } else if !self.permissions.private.contains(&real) {
-            host_files::children(real)
-                .iter()
-                .filter(|child| !child.is_symlink())
-                .for_each(|child| self.allow(list, child));
+/// The libraries and programs of `base` that this host lacks, by name.
+fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
+    let host = HostLibraries::new(Vec::new());
+    let mut missing = HashMap::new();
+    for entry in base.tree.entries() {
+        let path = entry.path.to_string();
+        let (parent, name) = path.rsplit_once('/').unwrap_or_default();
+        let is_library =
+            name.starts_with("lib") && name.contains(".so") && !parent.ends_with("gconv") && !is_glibc(name);
+        let is_missing = (is_library && !host.candidates(name).any(|path| path.exists()))
+            || (parent == "usr/bin" && !Path::new("/").join(&path).exists());
+        if is_missing {
+            missing.insert(name.to_owned(), base.path.join(&path));
         }
     }
+    missing
+}
 
-    pub(crate) fn copy(&self, view: &View, invocation: &Invocation) -> io::Result<(Allowed, Placeholders)> {
-        let folder =
-            view.workspace.map_or_else(|| view.folder.path().to_owned(), |workspace| self.shared_copy(workspace.0));
-        let [tree, tmp, home] = ["tree", "tmp", "home"].map(|name| folder.join(name));
-        let (io, extras) = (view.folder.path().join("io"), self.extras(view.files.base.as_deref())?);
-        let paths = [(ROOT, &*tree), (OUTPUT, view.output), (IO, &io), (DRIVER, &extras), (HOME, &home), (TMP, &tmp)];
+impl ProcessPaths {
+    fn create(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<()> {
+        let cwd = PathBuf::from(self.placeholders(settings, view).expand(cwd));
+        let near = cwd.strip_prefix(&self.tree).unwrap_or("".as_ref());
+        mirror(&view.files.tree.path, &self.tree, near)?;
+        fs::create_dir(&self.tmp)?;
+        fs::create_dir(&self.home)
+    }
+
+    pub fn placeholders(&self, settings: &Settings, view: &View) -> Placeholders {
+        let mut replacements = Vec::new();
         // Aliases go first, and by way of a placeholder, since the store may itself lie under one.
-        let aliases =
-            self.aliases.iter().rev().map(|alias| {
-                (alias.outside.clone(), format!("{ROOT}/{}", alias.inside).trim_end_matches('/').to_owned())
-            });
-        let places = Placeholders(
-            aliases.chain(paths.map(|(from, to)| (from.to_owned(), to.to_string_lossy().into_owned()))).collect(),
-        );
-
-        let mut shared = view.workspace.map(|workspace| (workspace.0, self.copies.workspaces.lock().unwrap()));
-        if shared.as_mut().is_none_or(|(number, made)| made.insert(*number)) {
-            let cwd = PathBuf::from(places.expand(invocation.cwd));
-            mirror(&view.files.tree.path, &tree, cwd.strip_prefix(&tree).unwrap_or("".as_ref()))?;
-            [&tmp, &home].into_iter().try_for_each(fs::create_dir)?;
+        for alias in settings.aliases.iter().rev() {
+            let inside = format!("{ROOT}/{}", alias.inside);
+            replacements.push((alias.outside.clone(), inside.trim_end_matches('/').to_owned()));
         }
-        drop(shared);
+        let paths = [
+            (ROOT, &*self.tree),
+            (OUTPUT, view.output),
+            (IO, &self.io),
+            (DRIVER, &self.extras),
+            (HOME, &self.home),
+            (TMP, &self.tmp),
+        ];
+        for (placeholder, path) in paths {
+            replacements.push((placeholder.to_owned(), path.to_string_lossy().into_owned()));
+        }
+        Placeholders(replacements)
+    }
 
-        let mut allowed = Allowed {
-            network: self.permissions.network,
+    /// What Landlock is to let the process touch. `port` is the supervisor's.
+    pub fn allowed(&self, settings: &Settings, view: &View, port: Option<u16>) -> Allowed {
+        let mut read = self.readable(settings, view);
+        let mut write = self.writable(settings, view);
+        for mount in &settings.permissions.mounts {
+            if mount.writable {
+                write.push((&mount.source).into());
+            } else {
+                read.push((&mount.source).into());
+            }
+        }
+        Allowed {
+            read,
+            write,
             list: vec![(&"/dev").into()],
-            tmp: Some((&tmp).into()),
-            ..Allowed::default()
-        };
-        let network = host_files::NETWORK.into_iter().filter(|_| self.permissions.network);
-        for path in host_files::userland().into_iter().chain(SYSTEM.into_iter().chain(network).map(PathBuf::from)) {
-            self.allow(&mut allowed.read, &path);
+            tmp: Some((&self.tmp).into()),
+            network: settings.permissions.network,
+            port,
         }
-        allowed.read.extend(
-            [&view.files.tree.path, &extras]
-                .into_iter()
-                .chain(view.files.base.as_ref().map(|base| &base.path))
-                .map(HostPath::from),
-        );
-        allowed.read.extend(self.driver.iter().map(|(_, path)| HostPath::from(path)));
-        allowed.write.extend([&*tree, &tmp, &home, &io, view.output].map(|path| HostPath::from(&path)));
+    }
+
+    fn readable(&self, settings: &Settings, view: &View) -> Vec<HostPath> {
+        let mut system = host_files::userland();
+        system.extend(SYSTEM.map(PathBuf::from));
+        if settings.permissions.network {
+            system.extend(host_files::NETWORK.map(PathBuf::from));
+        }
+        let mut list = Vec::new();
+        for path in &system {
+            allow(&mut list, path, &settings.permissions.private);
+        }
+        list.push((&view.files.tree.path).into());
+        list.push((&self.extras).into());
+        if let Some(base) = &view.files.base {
+            list.push((&base.path).into());
+        }
+        for (_, path) in &settings.host_files {
+            list.push(path.into());
+        }
+        list
+    }
+
+    fn writable(&self, settings: &Settings, view: &View) -> Vec<HostPath> {
+        let own = [&*self.tree, &self.tmp, &self.home, &self.io, view.output];
+        let mut list: Vec<HostPath> = own.iter().map(HostPath::from).collect();
         for path in host_files::DEVICES.into_iter().chain(["/dev/ptmx", "/dev/shm"]) {
-            self.allow(&mut allowed.write, path.as_ref());
+            allow(&mut list, path.as_ref(), &settings.permissions.private);
         }
         // Landlock cannot hide a node, and a runtime that is refused one gives up on all.
-        let nodes = view.devices.nodes.iter().chain(&view.devices.probed_nodes);
-        allowed.write.extend(nodes.map(|node| HostPath::from(&under(&view.devices.root, node))));
-        for mount in &self.permissions.mounts {
-            if mount.writable { &mut allowed.write } else { &mut allowed.read }.push((&mount.source).into());
+        for node in view.devices.nodes.iter().chain(&view.devices.probed_nodes) {
+            list.push((&under(&view.devices.root, node)).into());
         }
-        Ok((allowed, places))
+        list
+    }
+}
+
+/// Adds `path` to `list`. If something private lies in it, adds the rest of its content instead.
+fn allow(list: &mut Vec<HostPath>, path: &Path, private: &[PathBuf]) {
+    let Ok(real) = path.canonicalize() else { return };
+    if !private.iter().any(|hidden| hidden.starts_with(&real)) {
+        list.push((&real).into());
+    } else if !private.contains(&real) {
+        for child in host_files::children(real) {
+            if !child.is_symlink() {
+                allow(list, &child, private);
+            }
+        }
     }
 }

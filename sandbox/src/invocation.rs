@@ -60,6 +60,12 @@ pub struct Checkout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Workspace(pub u32);
 
+impl Workspace {
+    pub(crate) fn folder_name(self) -> String {
+        format!("shared-{}", self.0)
+    }
+}
+
 /// Paths are absolute, as the process sees them. On the host they lie under `root`.
 #[derive(Default)]
 pub struct Devices {

@@ -19,6 +19,7 @@ mod permissions;
 mod placeholders;
 mod protocol;
 mod sandbox;
+mod settings;
 mod skeleton;
 mod stored;
 mod sys;
@@ -31,7 +32,8 @@ pub use invocation::{Checkout, Devices, Files, Invocation, Stdio, View, Workspac
 pub use namespaces::TREE;
 pub use permissions::{Mount, Permissions};
 pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};
-pub use sandbox::{Sandbox, Settings, can_fix_addresses};
+pub use sandbox::{Sandbox, can_fix_addresses};
+pub use settings::Settings;
 pub use stored::{Ending, Level, Limit};
 
 const USER_ID: u32 = 1000;

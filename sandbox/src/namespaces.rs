@@ -1,7 +1,7 @@
 //! The supervisor's side of the namespace sandbox: what goes where.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     fs, io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -9,18 +9,24 @@ use std::{
 };
 
 use cap_std::fs::Dir;
-use rockrun_bundler::ROOT;
+use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::Tree;
 
-use super::{
-    Checkout, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Sandbox, TMP, USER_ID, USER_NAME, View, host_files,
+use crate::{
+    Checkout, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Settings, Stdio, TMP, USER_ID, USER_NAME,
+    View, Workspace,
+    forker::Forker,
+    host_files,
+    placeholders::Placeholders,
     protocol::{Confinement, HostPath, Mounts, Overlay, Request, Step},
-    skeleton,
+    skeleton::{self, ListingOrder},
+    under,
 };
-use crate::{Stdio, forker::Forker, placeholders::Placeholders, under};
 
 pub const TREE: &str = "/rockrun/tree";
-const PLACES: [(&str, &str); 6] = [
+
+/// The path that each placeholder stands for inside the namespaces.
+const PATHS: [(&str, &str); 6] = [
     (ROOT, TREE),
     (OUTPUT, "/rockrun/output"),
     (IO, "/rockrun/io"),
@@ -29,15 +35,15 @@ const PLACES: [(&str, &str); 6] = [
     (TMP, "/tmp"),
 ];
 
-/// Above the range that the kernel hands out by itself.
+/// This port is above the range that the kernel hands out by itself.
 pub(crate) const PORT: u16 = 61_717;
 
-pub(crate) fn places() -> Placeholders {
-    Placeholders(PLACES.map(|(from, to)| (from.to_owned(), to.to_owned())).into())
+pub(crate) fn placeholders() -> Placeholders {
+    Placeholders(PATHS.map(|(from, to)| (from.to_owned(), to.to_owned())).into())
 }
 
-fn place(placeholder: &str) -> PathBuf {
-    places().expand(placeholder).into()
+fn path_of(placeholder: &str) -> PathBuf {
+    placeholders().expand(placeholder).into()
 }
 
 /// The user and mount namespaces that a run's processes start from, kept alive by these handles.
@@ -50,9 +56,9 @@ pub(crate) struct Namespaces {
     /// Where changes to trees go if a tmpfs will not do: an overlay needs extended attributes,
     /// which tmpfs has had since Linux 6.6.
     disk: Option<PathBuf>,
-    newest_first: bool,
+    listing_order: ListingOrder,
     skeletons: Mutex<Vec<Arc<Tree>>>,
-    workspaces: Mutex<HashSet<u32>>,
+    workspaces: Mutex<HashSet<Workspace>>,
 }
 
 impl Namespaces {
@@ -62,33 +68,39 @@ impl Namespaces {
         let (_, mut handles) = forker.ask(&Request::Prepare((&memory_path).into()), &[], None)?;
 
         let memory = Dir::from(handles.pop().ok_or_else(|| io::Error::other("the helper returned no namespaces"))?);
-        ["staging", "empty"].iter().try_for_each(|name| memory.create_dir(name))?;
+        memory.create_dir("staging")?;
+        memory.create_dir("empty")?;
         let has_attributes =
             rustix::fs::fsetxattr(&memory, "user.rockrun", b"", rustix::fs::XattrFlags::empty()).is_ok();
         let namespaces = Self {
             handles,
             forker,
-            newest_first: skeleton::lists_newest_first(&memory)?,
+            listing_order: skeleton::listing_order(&memory)?,
             memory,
             memory_path,
-            disk: (!has_attributes).then(|| scratch.to_owned()),
+            disk: if has_attributes { None } else { Some(scratch.to_owned()) },
             skeletons: Mutex::default(),
             workspaces: Mutex::default(),
         };
-        let lower = [scratch.join("trial/lower"), namespaces.memory_path.join("empty")];
+        namespaces.try_mounts(scratch)?;
+        Ok(namespaces)
+    }
+
+    /// Tries each kind of mount, since some hosts grant namespaces and refuse only these.
+    fn try_mounts(&self, scratch: &Path) -> io::Result<()> {
+        let lower = [scratch.join("trial/lower"), self.memory_path.join("empty")];
         fs::create_dir_all(&lower[0])?;
-        let overlay = namespaces.overlay(&lower, &scratch.join("trial"), "root");
+        let overlay = self.overlay(&lower, &scratch.join("trial"), "root");
         let trial = Mounts {
-            staging: (&namespaces.staging()).into(),
+            staging: (&self.staging()).into(),
             root: (&overlay.changes.get().join("merged")).into(),
             overlays: vec![overlay],
-            steps: vec![((&"/dev/pts").into(), Step::Terminals), bind("/sys", "/sys", false)],
+            steps: vec![((&"/dev/pts").into(), Step::Terminals), bind_read_only("/sys", "/sys")],
             own_network: true,
             listen: None,
         };
-        namespaces.forker.ask(&Request::Start(Confinement::Namespaces(trial), None), &namespaces.handles(), None)?;
-
-        Ok(namespaces)
+        self.forker.ask(&Request::Start(Confinement::Namespaces(trial), None), &self.handles(), None)?;
+        Ok(())
     }
 
     pub fn handles(&self) -> Vec<BorrowedFd<'_>> {
@@ -106,7 +118,7 @@ impl Namespaces {
         if known.is_none() {
             self.memory.create_dir(&name)?;
             built.push(tree.clone());
-            skeleton::build(&self.memory.open_dir(&name)?, tree, self.newest_first)?;
+            skeleton::build(&self.memory.open_dir(&name)?, tree, self.listing_order)?;
         }
         Ok(self.memory_path.join(name))
     }
@@ -126,28 +138,83 @@ impl Namespaces {
     }
 
     /// The folder of a workspace, which holds the mounted tree as `merged`, and `tmp`.
-    fn workspace(&self, number: u32, tree: &Checkout) -> io::Result<PathBuf> {
-        let name = format!("shared-{number}");
+    fn workspace(&self, workspace: Workspace, tree: &Checkout) -> io::Result<PathBuf> {
+        let name = workspace.folder_name();
         let changes = self.disk.as_ref().unwrap_or(&self.memory_path).join(&name);
         let mut mounted = self.workspaces.lock().unwrap();
-        if !mounted.contains(&number) {
+        if !mounted.contains(&workspace) {
             let overlay = Overlay { changes: (&changes).into(), ..self.overlay(&self.layers(tree)?, &changes, "") };
             self.forker.ask(&Request::Share(overlay), &self.handles(), None)?;
             self.changes()?.create_dir(format!("{name}/tmp"))?;
-            mounted.insert(number);
+            mounted.insert(workspace);
         }
         Ok(changes)
     }
 
     fn changes(&self) -> io::Result<Dir> {
-        self.disk
-            .as_ref()
-            .map_or_else(|| self.memory.try_clone(), |path| Dir::open_ambient_dir(path, cap_std::ambient_authority()))
+        match &self.disk {
+            Some(path) => Dir::open_ambient_dir(path, cap_std::ambient_authority()),
+            None => self.memory.try_clone(),
+        }
     }
 
     /// The files that a workspace's processes have written.
-    pub fn shared_changes(&self, number: u32) -> io::Result<Dir> {
-        self.changes()?.open_dir(format!("shared-{number}/upper"))
+    pub fn shared_changes(&self, workspace: Workspace) -> io::Result<Dir> {
+        self.changes()?.open_dir(format!("{}/upper", workspace.folder_name()))
+    }
+
+    /// Lays out the root file system of one process.
+    pub fn mounts(&self, settings: &Settings, view: &View, stdio: &Stdio) -> io::Result<Mounts> {
+        let mut overlays = Vec::new();
+        let mut add_overlay = |checkout, name| -> io::Result<PathBuf> {
+            let overlay = self.overlay(&self.layers(checkout)?, view.folder.path(), name);
+            let merged = overlay.changes.get().join("merged");
+            overlays.push(overlay);
+            Ok(merged)
+        };
+        let root = match &view.files.base {
+            Some(base) => add_overlay(base, "root")?,
+            None => self.staging().join("root"),
+        };
+        let (tree, tmp) = match view.workspace {
+            Some(workspace) => {
+                let folder = self.workspace(workspace, &view.files.tree)?;
+                (folder.join("merged"), bind_writable(folder.join("tmp"), "/tmp"))
+            }
+            None => (add_overlay(&view.files.tree, "tree")?, at("/tmp", Step::Memory(0o1777))),
+        };
+
+        let mut steps = Vec::from(identity());
+        steps.push(at(path_of(HOME), Step::Folder));
+        steps.push(at("/var/tmp", Step::Folder));
+        steps.push(at(path_of(DRIVER), Step::Folder));
+        steps.push(tmp);
+        if view.files.base.is_none() {
+            steps.extend(host_userland(settings, "/".as_ref()));
+        }
+        if matches!(stdio, Stdio::Terminal) {
+            steps.extend(host_userland(settings, HOST_ROOT.as_ref()));
+        }
+        steps.push(bind_writable(tree, TREE));
+        steps.push(bind_writable(view.output, path_of(OUTPUT)));
+        steps.push(bind_writable(view.folder.path().join("io"), path_of(IO)));
+        for (name, path) in &settings.host_files {
+            steps.push(bind_read_only(path, path_of(DRIVER).join(name)));
+        }
+        steps.extend(dev(view));
+        for alias in &settings.aliases {
+            steps.push(at(&alias.outside, Step::Alias(format!("{TREE}/{}", alias.inside))));
+        }
+        steps.push(bind_read_only("/sys", "/sys"));
+        steps.extend(granted(&settings.permissions));
+        Ok(Mounts {
+            staging: (&self.staging()).into(),
+            overlays,
+            root: (&root).into(),
+            steps,
+            own_network: !settings.permissions.network,
+            listen: None,
+        })
     }
 }
 
@@ -155,17 +222,22 @@ fn at(target: impl AsRef<Path>, step: Step) -> (HostPath, Step) {
     ((&target).into(), step)
 }
 
-fn bind(source: impl AsRef<Path>, target: impl AsRef<Path>, writable: bool) -> (HostPath, Step) {
-    at(target, Step::Bind { source: (&source).into(), writable })
+fn bind_read_only(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+    at(target, Step::Bind { source: (&source).into(), writable: false })
+}
+
+fn bind_writable(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+    at(target, Step::Bind { source: (&source).into(), writable: true })
 }
 
 fn symlink(path: impl AsRef<Path>, to: impl AsRef<Path>) -> (HostPath, Step) {
     at(path, Step::Symlink((&to).into()))
 }
 
-/// Written afresh, since the host's would tell who its users are.
+/// The files that name users and hosts. They are written afresh, since the host's would tell who
+/// its users are.
 fn identity() -> [(HostPath, Step); 5] {
-    let home = place(HOME);
+    let home = path_of(HOME);
     let passwd = format!(
         "root:x:0:0::/root:/bin/sh\n{USER_NAME}:x:{USER_ID}:{USER_ID}::{}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         home.display()
@@ -180,110 +252,78 @@ fn identity() -> [(HostPath, Step); 5] {
     .map(|(path, text)| at(path, Step::File(text)))
 }
 
-impl Sandbox {
-    /// Shows the host's userland under `root`, with the private folders in it covered.
-    fn host_userland(&self, root: &Path) -> Vec<(HostPath, Step)> {
-        let mut steps = Vec::new();
-        let mut paths = host_files::userland();
-        while let Some(path) = paths.pop() {
-            // A read-only folder cannot be given a place for an alias, so is shown by its parts.
-            let blocks = |alias: &rockrun_bundler::Alias| {
-                Path::new(&alias.outside).starts_with(&path) && !Path::new(&alias.outside).exists()
-            };
-            match path.read_link() {
-                Err(_)
-                    if path.is_dir()
-                        && self.aliases.iter().any(blocks)
-                        && !self.permissions.private.contains(&path) =>
-                {
-                    paths.extend(host_files::children(&path))
-                }
-                Ok(_) if !path.exists() => {}
-                Ok(to) if path.parent() == Some("/".as_ref()) => steps.push(symlink(under(root, &path), to)),
-                _ => {
-                    steps.push(bind(&path, under(root, &path), false));
-                    let real = path.canonicalize().unwrap_or_default();
-                    let inside = self.permissions.private.iter().filter_map(|private| private.strip_prefix(&real).ok());
-                    steps.extend(inside.map(|rest| at(under(root, path.join(rest)), Step::Memory(0o755))));
+/// Shows the host's userland under `root`, with the private folders in it covered.
+fn host_userland(settings: &Settings, root: &Path) -> Vec<(HostPath, Step)> {
+    let private = &settings.permissions.private;
+    let mut steps = Vec::new();
+    let mut paths = host_files::userland();
+    while let Some(path) = paths.pop() {
+        match path.read_link() {
+            // A mount point cannot be made in a read-only folder, so its children are shown one by
+            // one.
+            Err(_) if path.is_dir() && lacks_mount_point(&path, &settings.aliases) && !private.contains(&path) => {
+                paths.extend(host_files::children(&path));
+            }
+            Ok(_) if !path.exists() => {}
+            Ok(to) if path.parent() == Some("/".as_ref()) => steps.push(symlink(under(root, &path), to)),
+            _ => {
+                steps.push(bind_read_only(&path, under(root, &path)));
+                let real = path.canonicalize().unwrap_or_default();
+                for hidden in private {
+                    if let Ok(rest) = hidden.strip_prefix(&real) {
+                        steps.push(at(under(root, path.join(rest)), Step::Memory(0o755)));
+                    }
                 }
             }
         }
-        steps
     }
+    steps
+}
 
-    /// A fresh `/dev`. A GPU is hidden by leaving its node out: ROCm gives up on all GPUs if one is merely forbidden.
-    fn dev(&self, view: &View) -> Vec<(HostPath, Step)> {
-        let mut steps = vec![
-            at("/dev", Step::Memory(0o755)),
-            at("/dev/shm", Step::Memory(0o1777)),
-            at("/dev/pts", Step::Terminals),
-        ];
-        steps.extend(
-            host_files::DEVICES.iter().filter(|node| Path::new(node).exists()).map(|node| bind(node, node, false)),
-        );
-        let links =
-            [("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
-        steps.extend(links.map(|(name, to)| symlink(Path::new("/dev").join(name), to)));
-        let nodes: std::collections::BTreeSet<_> = view.devices.nodes.iter().collect();
-        steps.extend(nodes.into_iter().map(|node| bind(under(&view.devices.root, node), node, true)));
-        steps.extend(view.devices.links.iter().map(|(path, to)| symlink(path, to)));
-        steps
-    }
+/// Whether an alias belongs in `folder`, at a path that the host does not have.
+fn lacks_mount_point(folder: &Path, aliases: &[Alias]) -> bool {
+    aliases.iter().any(|alias| {
+        let mount_point = Path::new(&alias.outside);
+        mount_point.starts_with(folder) && !mount_point.exists()
+    })
+}
 
-    pub(crate) fn mounts(
-        &self,
-        namespaces: &Namespaces,
-        view: &View,
-        stdio: &Stdio,
-        listen: Option<u16>,
-    ) -> io::Result<Mounts> {
-        let (mut overlays, mut steps) = (Vec::new(), Vec::new());
-        let mut overlay = |checkout, name| {
-            overlays.push(namespaces.overlay(&namespaces.layers(checkout)?, view.folder.path(), name));
-            io::Result::Ok(overlays[overlays.len() - 1].changes.get().join("merged"))
-        };
-        let root =
-            view.files.base.as_deref().map_or(Ok(namespaces.staging().join("root")), |base| overlay(base, "root"))?;
-        let (tree, tmp) = match view.workspace {
-            Some(number) => namespaces
-                .workspace(number.0, &view.files.tree)
-                .map(|folder| (folder.join("merged"), bind(folder.join("tmp"), "/tmp", true)))?,
-            None => (overlay(&view.files.tree, "tree")?, at("/tmp", Step::Memory(0o1777))),
-        };
-        steps.extend(identity());
-        steps.extend([
-            at(place(HOME), Step::Folder),
-            at("/var/tmp", Step::Folder),
-            at(place(DRIVER), Step::Folder),
-            tmp,
-        ]);
-        if view.files.base.is_none() {
-            steps.extend(self.host_userland("/".as_ref()));
+/// A fresh `/dev`. A device is hidden by leaving its node out, since some runtimes, such as ROCm,
+/// give up on all devices if one is merely forbidden.
+fn dev(view: &View) -> Vec<(HostPath, Step)> {
+    let mut steps =
+        vec![at("/dev", Step::Memory(0o755)), at("/dev/shm", Step::Memory(0o1777)), at("/dev/pts", Step::Terminals)];
+    for node in host_files::DEVICES {
+        if Path::new(node).exists() {
+            steps.push(bind_read_only(node, node));
         }
-        if matches!(stdio, Stdio::Terminal) {
-            steps.extend(self.host_userland(HOST_ROOT.as_ref()));
-        }
-        steps.extend([
-            bind(tree, TREE, true),
-            bind(view.output, place(OUTPUT), true),
-            bind(view.folder.path().join("io"), place(IO), true),
-        ]);
-        steps.extend(self.driver.iter().map(|(name, path)| bind(path, place(DRIVER).join(name), false)));
-        steps.extend(self.dev(view));
-        steps.extend(
-            self.aliases.iter().map(|alias| at(&alias.outside, Step::Alias(format!("{TREE}/{}", alias.inside)))),
-        );
-        steps.push(bind("/sys", "/sys", false));
-        let network = host_files::NETWORK.iter().filter(|path| self.permissions.network && Path::new(path).exists());
-        steps.extend(network.map(|path| bind(path, path, false)));
-        steps.extend(self.permissions.mounts.iter().map(|mount| bind(&mount.source, &mount.target, mount.writable)));
-        Ok(Mounts {
-            staging: (&namespaces.staging()).into(),
-            overlays,
-            root: (&root).into(),
-            steps,
-            own_network: !self.permissions.network,
-            listen,
-        })
     }
+    let links =
+        [("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
+    for (name, to) in links {
+        steps.push(symlink(Path::new("/dev").join(name), to));
+    }
+    for node in BTreeSet::from_iter(&view.devices.nodes) {
+        steps.push(bind_writable(under(&view.devices.root, node), node));
+    }
+    for (path, to) in &view.devices.links {
+        steps.push(symlink(path, to));
+    }
+    steps
+}
+
+/// Shows what the user has granted: the files that the network takes, and their own mounts.
+fn granted(permissions: &Permissions) -> Vec<(HostPath, Step)> {
+    let mut steps = Vec::new();
+    if permissions.network {
+        for path in host_files::NETWORK {
+            if Path::new(path).exists() {
+                steps.push(bind_read_only(path, path));
+            }
+        }
+    }
+    for mount in &permissions.mounts {
+        steps.push(at(&mount.target, Step::Bind { source: (&mount.source).into(), writable: mount.writable }));
+    }
+    steps
 }

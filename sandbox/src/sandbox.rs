@@ -17,48 +17,35 @@ use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::{Scratch, Tree};
 
 use crate::{
-    Child, Error, Invocation, Level, Limit, PORT, Permissions, ProcessFolder, Stdio, Workspace,
+    Child, Error, Invocation, Level, Limit, PORT, ProcessFolder, Settings, Stdio, Workspace,
     copied::Copies,
     folder::open_untrusted,
     forker::Forker,
     landlock,
     namespaces::{self, Namespaces},
-    protocol::{Allowed, Confinement, Program, Request},
+    protocol::{Confinement, Program, Request},
     sys,
 };
 
 /// The most that [`Sandbox::read_shared`] reads.
 const MAX_SHARED_FILE: u64 = 16 << 20;
 
-/// What holds for every process of a sandbox.
-#[derive(Default)]
-pub struct Settings {
-    pub permissions: Permissions,
-    /// Limits to come as near to as the host allows, in place of the defaults.
-    pub limits: Vec<Limit>,
-    pub aliases: Vec<Alias>,
-    /// Files of the host that processes may load and run, by name.
-    pub host_files: Vec<(String, PathBuf)>,
-}
-
 pub struct Sandbox {
-    pub(crate) scratch: RemovedOnDrop,
+    scratch: RemovedOnDrop,
     level: Level,
     refusal: Option<String>,
     limits: Vec<Limit>,
-    pub(crate) aliases: Vec<Alias>,
-    pub(crate) driver: Vec<(String, PathBuf)>,
-    pub(crate) permissions: Permissions,
+    settings: Settings,
     namespaces: Option<Namespaces>,
-    pub(crate) copies: Copies,
+    copies: Copies,
     forker: Arc<Forker>,
     folders: AtomicU32,
 }
 
-pub(crate) struct RemovedOnDrop(Scratch);
+struct RemovedOnDrop(Scratch);
 
 impl RemovedOnDrop {
-    pub fn path(&self) -> &Path {
+    fn path(&self) -> &Path {
         self.0.path()
     }
 }
@@ -97,23 +84,14 @@ impl Sandbox {
             return Err(Error::NoLandlock { refusal });
         }
         let moved = settings.permissions.mounts.iter().find(|mount| mount.source != mount.target);
-        if let (Some(mount), None) = (moved, &namespaces) {
+        if let Some(mount) = moved
+            && namespaces.is_none()
+        {
             let what = format!("showing {} at another path", mount.source.display());
             return Err(Error::NeedsNamespaces { what, refusal });
         }
-        Ok(Self {
-            scratch,
-            level,
-            refusal,
-            limits,
-            aliases: settings.aliases,
-            driver: settings.host_files,
-            permissions: settings.permissions,
-            namespaces,
-            copies: Copies::default(),
-            forker,
-            folders: AtomicU32::new(0),
-        })
+        let copies = Copies::new(scratch.path());
+        Ok(Self { scratch, level, refusal, limits, settings, namespaces, copies, forker, folders: AtomicU32::new(0) })
     }
 
     pub fn level(&self) -> Level {
@@ -130,7 +108,7 @@ impl Sandbox {
     }
 
     pub fn host_files(&self) -> &[(String, PathBuf)] {
-        &self.driver
+        &self.settings.host_files
     }
 
     /// The error for something that this level cannot give.
@@ -140,10 +118,11 @@ impl Sandbox {
 
     /// Whether a process can connect back to the supervisor.
     pub fn allows_connections(&self) -> bool {
-        self.level != Level::Landlock || self.permissions.network || sys::landlock_version() >= landlock::PORTS
+        self.level != Level::Landlock || self.settings.permissions.network || sys::landlock_version() >= landlock::PORTS
     }
 
-    /// Does what can be done once for all processes that use `tree`, while it is still being verified.
+    /// Does what can be done once for all processes that use `tree`, while it is still being
+    /// verified.
     pub fn prepare_for(&self, tree: &Arc<Tree>) -> io::Result<()> {
         if let Some(namespaces) = &self.namespaces {
             namespaces.skeleton(tree)?;
@@ -160,14 +139,14 @@ impl Sandbox {
     pub fn read_shared(&self, workspace: Workspace, path: &str) -> io::Result<Vec<u8>> {
         let inside = if let Ok(inside) = Path::new(path).strip_prefix(ROOT) {
             inside.to_owned()
-        } else if let Some((_, inside)) = Alias::locate(&self.aliases, path.as_ref()) {
+        } else if let Some((_, inside)) = Alias::locate(&self.settings.aliases, path.as_ref()) {
             inside.to_string().into()
         } else {
             return Err(io::Error::other("it is not in the tree"));
         };
         let tree = match &self.namespaces {
-            Some(namespaces) => namespaces.shared_changes(workspace.0)?,
-            None => Dir::open_ambient_dir(self.shared_copy(workspace.0).join("tree"), ambient_authority())?,
+            Some(namespaces) => namespaces.shared_changes(workspace)?,
+            None => Dir::open_ambient_dir(self.copies.workspace_folder(workspace).join("tree"), ambient_authority())?,
         };
         let mut bytes = Vec::new();
         open_untrusted(&tree, &inside)?.take(MAX_SHARED_FILE).read_to_end(&mut bytes)?;
@@ -178,26 +157,28 @@ impl Sandbox {
         invocation.view.folder.write(invocation.files)?;
         fs::create_dir_all(invocation.view.output)?;
 
-        let has_own_network = self.namespaces.is_some() && !self.permissions.network;
+        let has_own_network = self.namespaces.is_some() && !self.settings.permissions.network;
         let mut listener = None;
         let mut port = None;
         if invocation.connects && !has_own_network {
-            port = Some(listener.insert(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?).local_addr()?.port());
+            let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+            port = Some(bound.local_addr()?.port());
+            listener = Some(bound);
         }
-        let (confinement, mut placeholders) = match &self.namespaces {
-            Some(namespaces) => {
-                let listen = (invocation.connects && has_own_network).then_some(namespaces::PORT);
-                (
-                    Confinement::Namespaces(self.mounts(namespaces, &invocation.view, &stdio, listen)?),
-                    namespaces::places(),
-                )
+        let view = &invocation.view;
+        let (confinement, mut placeholders) = if let Some(namespaces) = &self.namespaces {
+            let mut mounts = namespaces.mounts(&self.settings, view, &stdio)?;
+            if invocation.connects && has_own_network {
+                mounts.listen = Some(namespaces::PORT);
             }
-            None => match self.copy(&invocation.view, &invocation)? {
-                (allowed, paths) if self.level == Level::Landlock => {
-                    (Confinement::Landlock(Allowed { port, ..allowed }), paths)
-                }
-                (_, paths) => (Confinement::None, paths),
-            },
+            (Confinement::Namespaces(mounts), namespaces::placeholders())
+        } else {
+            let paths = self.copies.prepare(&self.settings, view, invocation.cwd)?;
+            let confinement = match self.level {
+                Level::Landlock => Confinement::Landlock(paths.allowed(&self.settings, view, port)),
+                _ => Confinement::None,
+            };
+            (confinement, paths.placeholders(&self.settings, view))
         };
         placeholders.0.push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
 

@@ -11,46 +11,69 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_registry::{Tree, split_path};
 
-/// Names in a folder, each with whether it is a folder.
-type Listings<'a> = HashMap<&'a [u8], Vec<(&'a [u8], bool)>>;
+/// The files and folders that lie directly in each folder.
+type Listings<'a> = HashMap<&'a [u8], Vec<Listed<'a>>>;
 
-/// Whether this tmpfs lists the newest entry first; kernels differ.
-pub(crate) fn lists_newest_first(memory: &Dir) -> io::Result<bool> {
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Listed<'a> {
+    path: &'a [u8],
+    is_folder: bool,
+}
+
+/// The order in which a tmpfs lists a folder. Kernels differ in this.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ListingOrder {
+    OldestFirst,
+    NewestFirst,
+}
+
+pub(crate) fn listing_order(memory: &Dir) -> io::Result<ListingOrder> {
     memory.create_dir("order")?;
-    ["order/old", "order/new"].iter().try_for_each(|name| memory.write(name, ""))?;
-    Ok(memory.read_dir("order")?.next().transpose()?.is_some_and(|entry| entry.file_name() == "new"))
+    memory.write("order/old", "")?;
+    memory.write("order/new", "")?;
+    match memory.read_dir("order")?.next().transpose()? {
+        Some(first) if first.file_name() == "new" => Ok(ListingOrder::NewestFirst),
+        _ => Ok(ListingOrder::OldestFirst),
+    }
 }
 
 /// Fills the empty folder `root` so that an overlay on it lists every folder of `tree` by name.
-pub(crate) fn build(root: &Dir, tree: &Tree, newest_first: bool) -> io::Result<()> {
+pub(crate) fn build(root: &Dir, tree: &Tree, order: ListingOrder) -> io::Result<()> {
     let mut listings = Listings::default();
     for (folder, entries) in tree.folders() {
-        listings.entry(folder).or_default().extend(entries.iter().map(|entry| (entry.path.as_bytes(), false)));
+        listings
+            .entry(folder)
+            .or_default()
+            .extend(entries.iter().map(|entry| Listed { path: entry.path.as_bytes(), is_folder: false }));
         if !folder.is_empty() {
-            listings.entry(split_path(folder).0).or_default().push((folder, true));
+            listings.entry(split_path(folder).0).or_default().push(Listed { path: folder, is_folder: true });
         }
     }
     for listing in listings.values_mut() {
         listing.sort_unstable();
-        if newest_first {
+        if order == ListingOrder::NewestFirst {
             listing.reverse();
         }
     }
-    fn fill(dir: &Dir, folder: &[u8], listings: &Listings) -> io::Result<()> {
-        let name = |path| OsStr::from_bytes(split_path(path).1);
-        let mut first_file = None;
-        for &(path, is_folder) in &listings[folder] {
-            match first_file {
-                _ if is_folder => dir.create_dir(name(path))?,
-                // A link costs less than an inode.
-                Some(first) => dir.hard_link(first, dir, name(path))?,
-                None => dir.create(first_file.insert(name(path))).map(drop)?,
-            }
-        }
-        listings[folder]
-            .par_iter()
-            .filter(|entry| entry.1)
-            .try_for_each(|(path, _)| fill(&dir.open_dir(name(path))?, path, listings))
-    }
     fill(root, b"", &listings)
+}
+
+fn fill(dir: &Dir, folder: &[u8], listings: &Listings) -> io::Result<()> {
+    let name = |path| OsStr::from_bytes(split_path(path).1);
+    let mut first_file = None;
+    for &Listed { path, is_folder } in &listings[folder] {
+        if is_folder {
+            dir.create_dir(name(path))?;
+        } else if let Some(first) = first_file {
+            // A link costs less than an inode.
+            dir.hard_link(first, dir, name(path))?;
+        } else {
+            dir.create(name(path))?;
+            first_file = Some(name(path));
+        }
+    }
+    listings[folder]
+        .par_iter()
+        .filter(|entry| entry.is_folder)
+        .try_for_each(|entry| fill(&dir.open_dir(name(entry.path))?, entry.path, listings))
 }

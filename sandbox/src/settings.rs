@@ -1,0 +1,18 @@
+//! What a sandbox is told once, for all of its processes.
+
+use std::path::PathBuf;
+
+use rockrun_bundler::Alias;
+
+use crate::{Limit, Permissions};
+
+/// What holds for every process of a sandbox.
+#[derive(Default)]
+pub struct Settings {
+    pub permissions: Permissions,
+    /// Limits to come as near to as the host allows, in place of the defaults.
+    pub limits: Vec<Limit>,
+    pub aliases: Vec<Alias>,
+    /// Files of the host that processes may load and run, by name.
+    pub host_files: Vec<(String, PathBuf)>,
+}
