@@ -11,8 +11,8 @@ use std::{
 
 use signal_hook::low_level::signal_name;
 
-use super::protocol::{Reply, Request, receive, send};
 use crate::Ending;
+use crate::protocol::{Reply, Request, receive, send};
 
 pub struct Child {
     socket: UnixStream,
@@ -20,7 +20,7 @@ pub struct Child {
 }
 
 impl Child {
-    /// Waits until a new helper has done what `request` asks, short of running a test.
+    /// Waits until a new helper has done what `request` asks, short of running a program.
     pub(crate) fn ask(
         socket: UnixStream,
         request: &Request,
@@ -33,7 +33,7 @@ impl Child {
         }
     }
 
-    /// Blocks until the test's first process has ended. The socket becomes readable then.
+    /// Blocks until the program's first process has ended. The socket becomes readable then.
     pub fn ending(&self) -> io::Result<Ending> {
         match receive(&self.socket)?.0 {
             Reply::Ended(ending) => Ok(ending),
@@ -46,7 +46,7 @@ impl Child {
         let _ = send(&self.socket, &Request::Signal(number), &[]);
     }
 
-    /// The helper leaves only once nothing of the test is left. The socket closes then.
+    /// The helper leaves only once nothing of the program is left. The socket closes then.
     pub fn kill(&self) {
         let _ = self.socket.shutdown(Shutdown::Write);
     }

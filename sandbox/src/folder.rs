@@ -73,7 +73,8 @@ impl Drop for ProcessFolder {
     }
 }
 
-/// Opens a file in a folder that a process could write: no link leads out of it, and a FIFO does not block.
+/// Opens a file in a folder that a process could write: no link leads out of it, and a FIFO does
+/// not block.
 pub(crate) fn open_untrusted(folder: &Dir, path: &Path) -> io::Result<File> {
     Ok(folder.open_with(path, OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK))?.into_std())
 }

@@ -1,5 +1,6 @@
-//! Makes helpers. Only a process with one thread can enter namespaces, so this program is run again, once, and that
-//! copy forks each helper: a fork costs a tenth of what loading the program does.
+//! Makes helpers. Only a process with one thread can enter namespaces, so this program is run
+//! again, once, and that copy forks each helper: a fork costs a tenth of what loading the program
+//! does.
 
 use std::{
     collections::HashSet,
@@ -20,7 +21,7 @@ use rustix::{
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
 };
 
-use super::{
+use crate::{
     Child, helper,
     protocol::{Reply, Request, receive, send},
     sys,
@@ -53,8 +54,13 @@ impl Forker {
         descriptors: &[BorrowedFd],
         output: Option<OwnedFd>,
     ) -> io::Result<(Child, Vec<OwnedFd>)> {
-        let ((socket, theirs), stdout, stderr) = (UnixStream::pair()?, io::stdout(), io::stderr());
-        let [out, err] = output.as_ref().map_or([stdout.as_fd(), stderr.as_fd()], |output| [output.as_fd(); 2]);
+        let (socket, theirs) = UnixStream::pair()?;
+        let stdout = io::stdout();
+        let stderr = io::stderr();
+        let [out, err] = match &output {
+            Some(output) => [output.as_fd(); 2],
+            None => [stdout.as_fd(), stderr.as_fd()],
+        };
         send(&self.socket.lock().unwrap(), &(), &[theirs.as_fd(), out, err])?;
         drop((theirs, output));
         Child::ask(socket, request, descriptors)
@@ -80,11 +86,12 @@ pub fn helper_main() -> ExitCode {
     }
 }
 
-/// Returns in each helper, with its own socket; and in the forker with none, once the supervisor and all helpers have gone.
+/// Returns in each helper, with its own socket; and in the forker with none, once the supervisor
+/// and all helpers have gone.
 fn fork_on_request() -> io::Result<Option<UnixStream>> {
     // A signal for rockrun's whole group is for rockrun to act on.
     sys::block_signals();
-    // If a helper is killed, its test's processes become children of this one.
+    // If a helper is killed, the processes that it started become children of this one.
     set_child_subreaper(Some(getpid()))?;
     let children = sys::watch_children()?;
     let requests = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -118,7 +125,8 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
     Ok(None)
 }
 
-/// Collects the children that have ended, and kills any process that has lost its helper. False if none had ended.
+/// Collects the children that have ended, and kills any process that has lost its helper. Returns
+/// false if none had ended.
 fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
     let mut reaped_any = false;
     let mut may_have_orphans = false;
@@ -129,7 +137,7 @@ fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
         may_have_orphans |= !was_helper || status.exit_status() != Some(0);
     }
     if may_have_orphans {
-        // Each that dies hands on its own children, and brings this back for them.
+        // An orphan that dies leaves its children to this process, so the next call kills those.
         for orphan in helper::children().into_iter().filter(|pid| !helpers.contains(pid)) {
             let _ = kill_process(orphan, Signal::KILL);
         }

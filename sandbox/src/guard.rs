@@ -1,10 +1,10 @@
 //! Answers, for a process under Landlock, the system calls that Landlock alone gets wrong.
 //!
 //! Landlock does not judge changes of mode, owner, time or attributes, so those are allowed here
-//! only on files that the test may write. Nor can it open `/tmp` without opening all that is in it,
-//! while gtest's death tests insist on that path; so files directly in `/tmp` are served from the
-//! process's own folder. And NVIDIA's driver gives up if it cannot name its threads, while no rule
-//! can open just that file of every process to come; so such names are written to nowhere.
+//! only on files that the process may write. Nor can it open `/tmp` without opening all that is in
+//! it, while gtest's death tests insist on that path; so files directly in `/tmp` are served from
+//! the process's own folder. And NVIDIA's driver gives up if it cannot name its threads, while no
+//! rule can open just that file of every process to come; so such names are written to nowhere.
 
 use std::{
     ffi::OsStr,
@@ -20,7 +20,7 @@ use std::{
 use libc::{AT_FDCWD, c_long};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
-use super::{
+use crate::{
     protocol::Allowed,
     sys::{self, Answer},
 };
@@ -29,18 +29,19 @@ use super::{
 #[derive(Clone, Copy)]
 enum Names {
     Descriptor,
-    /// A path, and whether a last symlink is followed.
-    Path(bool),
+    Path,
+    /// A path whose last symlink is not followed.
+    PathNoFollow,
     /// A folder and a path, and any flags.
     At(Option<usize>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
-    /// With the position of the mode.
+    /// It holds the position of the mode.
     Chmod(usize),
     OtherMetadata,
-    /// With the position of the flags, which the mode follows.
+    /// It holds the position of the flags, which the mode follows.
     Open(usize),
     Unlink,
 }
@@ -59,26 +60,26 @@ const CALLS: &[(c_long, Names, Effect)] = &[
     (libc::SYS_fchown, Names::Descriptor, Effect::OtherMetadata),
     (libc::SYS_fchownat, Names::At(Some(4)), Effect::OtherMetadata),
     (libc::SYS_utimensat, Names::At(Some(3)), Effect::OtherMetadata),
-    (libc::SYS_setxattr, Names::Path(true), Effect::OtherMetadata),
-    (libc::SYS_lsetxattr, Names::Path(false), Effect::OtherMetadata),
+    (libc::SYS_setxattr, Names::Path, Effect::OtherMetadata),
+    (libc::SYS_lsetxattr, Names::PathNoFollow, Effect::OtherMetadata),
     (libc::SYS_fsetxattr, Names::Descriptor, Effect::OtherMetadata),
     (SETXATTRAT, Names::At(Some(2)), Effect::OtherMetadata),
-    (libc::SYS_removexattr, Names::Path(true), Effect::OtherMetadata),
-    (libc::SYS_lremovexattr, Names::Path(false), Effect::OtherMetadata),
+    (libc::SYS_removexattr, Names::Path, Effect::OtherMetadata),
+    (libc::SYS_lremovexattr, Names::PathNoFollow, Effect::OtherMetadata),
     (libc::SYS_fremovexattr, Names::Descriptor, Effect::OtherMetadata),
     (REMOVEXATTRAT, Names::At(Some(2)), Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_unlink, Names::Path(false), Effect::Unlink),
+    (libc::SYS_unlink, Names::PathNoFollow, Effect::Unlink),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_chmod, Names::Path(true), Effect::Chmod(1)),
+    (libc::SYS_chmod, Names::Path, Effect::Chmod(1)),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_chown, Names::Path(true), Effect::OtherMetadata),
+    (libc::SYS_chown, Names::Path, Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_lchown, Names::Path(false), Effect::OtherMetadata),
+    (libc::SYS_lchown, Names::PathNoFollow, Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_utime, Names::Path(true), Effect::OtherMetadata),
+    (libc::SYS_utime, Names::Path, Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
-    (libc::SYS_utimes, Names::Path(true), Effect::OtherMetadata),
+    (libc::SYS_utimes, Names::Path, Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_futimesat, Names::At(None), Effect::OtherMetadata),
 ];
@@ -89,7 +90,7 @@ pub(crate) fn guarded_calls() -> impl Iterator<Item = i64> {
 
 pub(crate) struct Guard {
     pub listener: OwnedFd,
-    /// Folders, not devices.
+    /// The folders that the process may write in. Device nodes are left out.
     writable: Vec<PathBuf>,
     /// `None` if the user has granted the real `/tmp`.
     tmp: Option<File>,
@@ -108,6 +109,46 @@ fn names_a_thread(path: &Path) -> bool {
     path.starts_with("/proc") && path.ends_with("comm")
 }
 
+/// The file of one call, in the terms of `openat`.
+struct NamedFile {
+    folder: i32,
+    /// This is null if the call takes only a descriptor.
+    path_address: u64,
+    follows_symlink: bool,
+}
+
+impl NamedFile {
+    fn new(names: Names, arguments: [u64; 6]) -> Self {
+        match names {
+            Names::Descriptor => Self { folder: arguments[0] as i32, path_address: 0, follows_symlink: true },
+            Names::Path => Self { folder: AT_FDCWD, path_address: arguments[0], follows_symlink: true },
+            Names::PathNoFollow => Self { folder: AT_FDCWD, path_address: arguments[0], follows_symlink: false },
+            Names::At(flags) => Self {
+                folder: arguments[0] as i32,
+                path_address: arguments[1],
+                follows_symlink: flags.is_none_or(|at| arguments[at] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0),
+            },
+        }
+    }
+
+    /// Finds the file as `process` would, and opens it with `O_PATH`.
+    fn open(&self, process: u32) -> io::Result<OwnedFd> {
+        let path = read_path(process, self.path_address)?;
+        let own = PathBuf::from(format!("/proc/{process}"));
+        let start = if self.folder == AT_FDCWD { own.join("cwd") } else { own.join(format!("fd/{}", self.folder)) };
+        let mut flags = OFlags::PATH | OFlags::CLOEXEC;
+        if path.as_os_str().is_empty() {
+            return Ok(rustix::fs::open(start, flags, Mode::empty())?);
+        }
+        flags.set(OFlags::NOFOLLOW, !self.follows_symlink);
+        let path = match path.strip_prefix("/proc/self") {
+            Ok(rest) => own.join(rest),
+            Err(_) => start.join(path),
+        };
+        Ok(rustix::fs::open(path, flags, Mode::empty())?)
+    }
+}
+
 impl Guard {
     pub fn new(listener: OwnedFd, allowed: &Allowed) -> io::Result<Self> {
         let writable: Vec<PathBuf> = allowed
@@ -116,80 +157,64 @@ impl Guard {
             .filter_map(|path| path.get().canonicalize().ok())
             .filter(|path| path.is_dir())
             .collect();
-        let tmp = allowed.tmp.as_ref().filter(|_| !writable.iter().any(|folder| Path::new("/tmp").starts_with(folder)));
-        Ok(Self { listener, writable, tmp: tmp.map(|folder| File::open(folder.get())).transpose()? })
+        let has_real_tmp = writable.iter().any(|folder| Path::new("/tmp").starts_with(folder));
+        let tmp = match &allowed.tmp {
+            Some(folder) if !has_real_tmp => Some(File::open(folder.get())?),
+            _ => None,
+        };
+        Ok(Self { listener, writable, tmp })
     }
 
     /// Answers one call. If its process has died meanwhile, there is nothing to do.
     pub fn serve(&self) {
         let Ok(call) = sys::next_call(self.listener.as_fd()) else { return };
         let known = CALLS.iter().find(|(number, ..)| *number == c_long::from(call.data.nr));
-        let answer = known
-            .map_or(Ok(Answer::Proceed), |&(_, names, effect)| self.judge(call.pid, call.data.args, names, effect));
-        let _ = sys::answer_call(
-            self.listener.as_fd(),
-            call.id,
-            answer.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES))),
-        );
+        let judged = match known {
+            Some(&(_, names, effect)) => self.judge(call.pid, call.data.args, names, effect),
+            None => Ok(Answer::Proceed),
+        };
+        let answer = judged.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES)));
+        let _ = sys::answer_call(self.listener.as_fd(), call.id, answer);
     }
 
     fn judge(&self, process: u32, arguments: [u64; 6], names: Names, effect: Effect) -> io::Result<Answer> {
-        let (folder, address, follows) = match names {
-            Names::Descriptor => (arguments[0] as i32, 0, true),
-            Names::Path(follows) => (AT_FDCWD, arguments[0], follows),
-            Names::At(flags) => (
-                arguments[0] as i32,
-                arguments[1],
-                flags.is_none_or(|at| arguments[at] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0),
-            ),
-        };
-        let path = read_path(process, address);
-        if matches!(effect, Effect::Open(_) | Effect::Unlink) {
-            // Whatever is let through here, Landlock still judges.
-            return match (path, effect) {
-                (Ok(path), Effect::Open(at))
-                    if names_a_thread(&path) && arguments[at] as i32 & libc::O_ACCMODE != libc::O_RDONLY =>
-                {
-                    let nowhere = File::options().read(true).write(true).open("/dev/null")?;
-                    Ok(Answer::Give(nowhere.into(), arguments[at] as i32 & libc::O_CLOEXEC != 0))
-                }
-                (Ok(path), _) => self.in_tmp(&path, arguments, effect),
-                (Err(_), _) => Ok(Answer::Proceed),
-            };
+        let named = NamedFile::new(names, arguments);
+        if !matches!(effect, Effect::Open(_) | Effect::Unlink) {
+            return self.judge_metadata_change(&named.open(process)?, arguments, effect);
         }
-        let (path, own) = (path?, PathBuf::from(format!("/proc/{process}")));
-        let start = if folder == AT_FDCWD { own.join("cwd") } else { own.join(format!("fd/{folder}")) };
-        let (path, follows) = match path.strip_prefix("/proc/self") {
-            _ if path.as_os_str().is_empty() => (start, true),
-            Ok(rest) => (own.join(rest), follows),
-            Err(_) => (start.join(path), follows),
-        };
-        let file = rustix::fs::open(
-            path,
-            OFlags::PATH | OFlags::CLOEXEC | if follows { OFlags::empty() } else { OFlags::NOFOLLOW },
-            Mode::empty(),
-        )?;
+        // Whatever is let through here, Landlock still judges.
+        let Ok(path) = read_path(process, named.path_address) else { return Ok(Answer::Proceed) };
+        if let Effect::Open(at) = effect {
+            let flags = arguments[at] as i32;
+            if names_a_thread(&path) && flags & libc::O_ACCMODE != libc::O_RDONLY {
+                let nowhere = File::options().read(true).write(true).open("/dev/null")?;
+                return Ok(Answer::Give { file: nowhere.into(), close_on_exec: flags & libc::O_CLOEXEC != 0 });
+            }
+        }
+        self.in_tmp(&path, arguments, effect)
+    }
+
+    fn judge_metadata_change(&self, file: &OwnedFd, arguments: [u64; 6], effect: Effect) -> io::Result<Answer> {
         let handle = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let real = handle.read_link()?;
         let is_nameless = !real.is_absolute() || real.as_os_str().as_bytes().starts_with(b"/memfd:");
-        match effect {
-            _ if !is_nameless && !self.writable.iter().any(|folder| real.starts_with(folder)) => {
-                Ok(Answer::Fail(libc::EPERM))
-            }
-            // Done here, on the file that was checked, so that no race can make a private file readable.
-            Effect::Chmod(at) => {
-                Ok(rustix::fs::chmod(&handle, Mode::from(arguments[at] as u32 & 0o1777)).map(|()| Answer::Done)?)
-            }
-            _ => Ok(Answer::Proceed),
+        if !is_nameless && !self.writable.iter().any(|folder| real.starts_with(folder)) {
+            return Ok(Answer::Fail(libc::EPERM));
         }
+        if let Effect::Chmod(at) = effect {
+            // The guard changes the very file that it checked, so that no race can make a private
+            // file readable.
+            rustix::fs::chmod(&handle, Mode::from(arguments[at] as u32 & 0o1777))?;
+            return Ok(Answer::Done);
+        }
+        Ok(Answer::Proceed)
     }
 
     fn in_tmp(&self, path: &Path, arguments: [u64; 6], effect: Effect) -> io::Result<Answer> {
-        let Some((tmp, name)) =
-            self.tmp.as_ref().zip(path.file_name().filter(|_| path.parent() == Some("/tmp".as_ref())))
-        else {
+        if path.parent() != Some("/tmp".as_ref()) {
             return Ok(Answer::Proceed);
-        };
+        }
+        let (Some(tmp), Some(name)) = (&self.tmp, path.file_name()) else { return Ok(Answer::Proceed) };
         let exists = rustix::fs::statat(tmp, name, AtFlags::SYMLINK_NOFOLLOW)
             .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file());
         match effect {
@@ -203,9 +228,12 @@ impl Guard {
                     flags | OFlags::NOFOLLOW | OFlags::NONBLOCK,
                     Mode::from(arguments[at + 1] as u32 & 0o755),
                 )?;
-                Ok(Answer::Give(file, flags.contains(OFlags::CLOEXEC)))
+                Ok(Answer::Give { file, close_on_exec: flags.contains(OFlags::CLOEXEC) })
             }
-            Effect::Unlink if exists => Ok(rustix::fs::unlinkat(tmp, name, AtFlags::empty()).map(|()| Answer::Done)?),
+            Effect::Unlink if exists => {
+                rustix::fs::unlinkat(tmp, name, AtFlags::empty())?;
+                Ok(Answer::Done)
+            }
             _ => Ok(Answer::Proceed),
         }
     }

@@ -1,4 +1,5 @@
-//! The helper: it confines one test process, outlives all that the test starts, and says how it ended.
+//! The helper: it confines one program, outlives all that the program starts, and says how it
+//! ended.
 
 use std::{
     fs, io,
@@ -16,7 +17,7 @@ use rustix::{
     process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid, kill_process, wait},
 };
 
-use super::{
+use crate::{
     Ending,
     guard::Guard,
     landlock, mounts,
@@ -49,7 +50,8 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         Request::Start(confinement, program) => (confinement, program),
         Request::Signal(_) => return Ok(()),
     };
-    let terminal = descriptors.pop_if(|_| program.as_ref().is_some_and(|program| program.interactive));
+    let is_interactive = program.as_ref().is_some_and(|program| program.interactive);
+    let terminal = if is_interactive { descriptors.pop() } else { None };
     if terminal.is_none() {
         rustix::process::setsid()?;
     }
@@ -59,7 +61,8 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         mounts::separate(layout)?;
         // The child is process 1, whose end takes every other process with it.
         if let Some(init) = sys::fork()? {
-            return rustix::process::waitpid(Some(init), WaitOptions::empty()).map(drop).map_err(Into::into);
+            rustix::process::waitpid(Some(init), WaitOptions::empty())?;
+            return Ok(());
         }
         listener = mounts::enter(layout)?;
         if terminal.is_none() {
@@ -75,18 +78,28 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let Some(program) = program else { return Ok(()) };
     let (from_child, to_helper) = UnixStream::pair()?;
     let ending = match start(&program, terminal, restriction.map(|restriction| (restriction, to_helper))) {
-        Ok(test) => {
-            let guard = |allowed| Guard::new(receive::<()>(&from_child)?.1.remove(0), allowed);
-            supervise(test, socket, &children, allowed.map(guard).transpose()?)?
+        Ok(pid) => {
+            let mut guard = None;
+            if let Some(allowed) = allowed {
+                let ((), mut listeners) = receive(&from_child)?;
+                guard = Some(Guard::new(listeners.remove(0), allowed)?);
+            }
+            supervise(pid, socket, &children, guard)?
         }
         Err(NotStarted::Program(why)) => Ending::NotStarted(why),
         Err(NotStarted::Host(why)) => return Err(io::Error::other(why)),
     };
+    report_ending(socket, ending)
+}
+
+/// Kills what the program has left behind, and tells the supervisor how it ended.
+fn report_ending(socket: &UnixStream, ending: Ending) -> io::Result<()> {
     if getpid() != Pid::INIT {
         kill_descendants();
     }
     send(socket, &Reply::Ended(ending), &[])?;
-    // Leaving closes the socket too, but only once the kernel has taken the namespaces down, which takes milliseconds.
+    // Leaving closes the socket too, but only once the kernel has taken the namespaces down, which
+    // takes milliseconds.
     let is_alone = matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD));
     if is_alone { socket.shutdown(Shutdown::Both) } else { Ok(()) }
 }
@@ -121,7 +134,8 @@ fn start(
     let mut command = Command::new(&program.argv[0]);
     command.args(&program.argv[1..]).env_clear().envs(program.env.iter().cloned());
     command.stdin(terminal.map_or_else(Stdio::null, Stdio::from));
-    let (limits, interactive) = (program.limits.clone(), program.interactive);
+    let limits = program.limits.clone();
+    let interactive = program.interactive;
     sys::before_exec(&mut command, move || {
         sys::forget_inheritance();
         // Where this is refused, the run's record says so.
@@ -129,7 +143,9 @@ fn start(
         if !interactive {
             rustix::process::setpgid(None, None)?;
         }
-        limits.iter().try_for_each(super::Limit::apply)?;
+        for limit in &limits {
+            limit.apply()?;
+        }
         rustix::thread::set_no_new_privs(true)?;
         if let Some((restriction, helper)) = restriction.take() {
             send(&helper, &(), &[restriction.apply()?.as_fd()])?;
@@ -142,31 +158,37 @@ fn start(
         .map_err(|why| NotStarted::new(format!("start {}", program.argv[0]), why))
 }
 
-/// Reaps orphans and passes signals on, until the test's first process ends.
-fn supervise(test: Pid, socket: &UnixStream, children: &OwnedFd, guard: Option<Guard>) -> io::Result<Ending> {
-    let mut heard = true;
+/// Reaps orphans and passes signals on, until the program's first process ends.
+fn supervise(program: Pid, socket: &UnixStream, children: &OwnedFd, guard: Option<Guard>) -> io::Result<Ending> {
+    let mut is_listening = true;
     loop {
-        // What is absent is stood in for by `children`, and its answer ignored.
-        let sources =
-            [Some(children.as_fd()), heard.then(|| socket.as_fd()), guard.as_ref().map(|guard| guard.listener.as_fd())];
+        // `children` fills the slot of a source that is absent, and that slot's events are ignored.
+        let requests = if is_listening { socket.as_fd() } else { children.as_fd() };
+        let calls = guard.as_ref().map_or(children.as_fd(), |guard| guard.listener.as_fd());
         let mut watched =
-            sources.map(|source| PollFd::from_borrowed_fd(source.unwrap_or(children.as_fd()), PollFlags::IN));
+            [children.as_fd(), requests, calls].map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        guard.iter().filter(|_| watched[2].revents().contains(PollFlags::IN)).for_each(Guard::serve);
-        if heard && !watched[1].revents().is_empty() {
+        let [_, requests, calls] = &watched;
+        if let Some(guard) = &guard
+            && calls.revents().contains(PollFlags::IN)
+        {
+            guard.serve();
+        }
+        if is_listening && !requests.revents().is_empty() {
             let signal = match receive(socket) {
                 Ok((Request::Signal(number), _)) => Signal::from_named_raw(number),
                 _ => None,
             };
-            heard = signal.is_some();
-            let _ = kill_process(test, signal.unwrap_or(Signal::KILL));
+            is_listening = signal.is_some();
+            let _ = kill_process(program, signal.unwrap_or(Signal::KILL));
         }
         let _ = rustix::io::read(children, &mut [0; 1024]);
         while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
-            if pid == test {
-                return Ok(status
-                    .exit_status()
-                    .map_or_else(|| Ending::Signal(status.terminating_signal().unwrap_or(0)), Ending::Exit));
+            if pid == program {
+                return Ok(match status.exit_status() {
+                    Some(code) => Ending::Exit(code),
+                    None => Ending::Signal(status.terminating_signal().unwrap_or(0)),
+                });
             }
         }
     }
@@ -179,7 +201,7 @@ pub(crate) fn children() -> Vec<Pid> {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = fs::read(entry.path().join("stat")).ok()?;
         let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.to_owned();
-        (parent == own).then_some(pid)
+        if parent == own { Some(pid) } else { None }
     };
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
 }

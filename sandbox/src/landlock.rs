@@ -11,13 +11,14 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen::Dword, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-use super::{
+use crate::{
     guard,
     protocol::{Allowed, HostPath},
     sys,
 };
 
-/// The newest version whose rights have been thought through here. Older kernels enforce what they can.
+/// The newest version whose rights have been thought through here. Older kernels enforce what they
+/// can.
 const KNOWN: ABI = ABI::V9;
 
 /// From this version Landlock covers truncation, and from the next, TCP ports.
@@ -36,22 +37,24 @@ fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
     if !allowed.network {
         ruleset = ruleset.handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?;
     }
-    let port = allowed
-        .port
-        .filter(|_| !allowed.network)
-        .map(|port| Ok::<_, RulesetError>(NetPort::new(port, AccessNet::ConnectTcp)));
-    ruleset
+    let mut rules = ruleset
         .create()?
         .add_rules(path_beneath_rules(paths(&allowed.read), AccessFs::from_read(KNOWN)))?
         .add_rules(path_beneath_rules(paths(&allowed.list), AccessFs::ReadDir))?
-        .add_rules(path_beneath_rules(paths(&allowed.write), AccessFs::from_all(KNOWN)))?
-        .add_rules(port)
+        .add_rules(path_beneath_rules(paths(&allowed.write), AccessFs::from_all(KNOWN)))?;
+    if let Some(port) = allowed.port
+        && !allowed.network
+    {
+        rules = rules.add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
+    }
+    Ok(rules)
 }
 
 fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
     let version = sys::landlock_version();
     let argument = |at, op, value: i32| SeccompCondition::new(at, Dword, op, value as u64);
-    // io_uring would go around this filter, and key rings are shared with the user's other processes.
+    // io_uring would go around this filter, and key rings are shared with the user's other
+    // processes.
     let mut denied: BTreeMap<i64, Vec<SeccompRule>> =
         [libc::SYS_io_uring_setup, libc::SYS_keyctl, libc::SYS_add_key, libc::SYS_request_key]
             .map(|call| (call, Vec::new()))
@@ -93,15 +96,18 @@ fn guarded() -> Result<BpfProgram, seccompiler::BackendError> {
         SeccompFilter::new(calls, SeccompAction::Allow, SeccompAction::Trace(0), std::env::consts::ARCH.try_into()?)?;
     let mut program: BpfProgram = filter.try_into()?;
     // seccompiler has no name for this action.
-    let returns =
-        program.iter_mut().filter(|step| u32::from(step.code) == libc::BPF_RET && step.k == libc::SECCOMP_RET_TRACE);
-    returns.for_each(|step| step.k = libc::SECCOMP_RET_USER_NOTIF);
+    for instruction in &mut program {
+        if u32::from(instruction.code) == libc::BPF_RET && instruction.k == libc::SECCOMP_RET_TRACE {
+            instruction.k = libc::SECCOMP_RET_USER_NOTIF;
+        }
+    }
     Ok(program)
 }
 
 impl Restriction {
     pub fn new(allowed: &Allowed) -> io::Result<Self> {
-        let (filter, guarded) = (filter(allowed).map_err(io::Error::other)?, guarded().map_err(io::Error::other)?);
+        let filter = filter(allowed).map_err(io::Error::other)?;
+        let guarded = guarded().map_err(io::Error::other)?;
         Ok(Self { rules: rules(allowed).map_err(io::Error::other)?, filter, guarded })
     }
 

@@ -6,17 +6,26 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Limit;
 
-/// Soft and hard limits to ask for; `None` is no limit. A stack of 256 MB or more would move libraries.
-const WANTED: [(&str, Resource, Option<u64>, Option<u64>); 9] = [
-    ("stack", Resource::Stack, Some(8 << 20), None),
-    ("core files", Resource::Core, Some(0), Some(0)),
-    ("open files", Resource::Nofile, Some(1 << 16), Some(1 << 16)),
-    ("locked memory", Resource::Memlock, None, None),
-    ("address space", Resource::As, None, None),
-    ("data", Resource::Data, None, None),
-    ("file size", Resource::Fsize, None, None),
-    ("CPU time", Resource::Cpu, None, None),
-    ("processes", Resource::Nproc, None, None),
+/// A limit to ask for. `None` is no limit.
+struct Wanted {
+    /// Runs record the limit under this name, so it cannot change.
+    name: &'static str,
+    resource: Resource,
+    soft: Option<u64>,
+    hard: Option<u64>,
+}
+
+/// The defaults. The stack is kept small, since one of 256 MB or more would move libraries.
+const WANTED: [Wanted; 9] = [
+    Wanted { name: "stack", resource: Resource::Stack, soft: Some(8 << 20), hard: None },
+    Wanted { name: "core files", resource: Resource::Core, soft: Some(0), hard: Some(0) },
+    Wanted { name: "open files", resource: Resource::Nofile, soft: Some(1 << 16), hard: Some(1 << 16) },
+    Wanted { name: "locked memory", resource: Resource::Memlock, soft: None, hard: None },
+    Wanted { name: "address space", resource: Resource::As, soft: None, hard: None },
+    Wanted { name: "data", resource: Resource::Data, soft: None, hard: None },
+    Wanted { name: "file size", resource: Resource::Fsize, soft: None, hard: None },
+    Wanted { name: "CPU time", resource: Resource::Cpu, soft: None, hard: None },
+    Wanted { name: "processes", resource: Resource::Nproc, soft: None, hard: None },
 ];
 
 fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
@@ -26,11 +35,13 @@ fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
 impl Limit {
     /// As near to `recorded`, or else to the defaults, as this process is allowed.
     pub fn granted(recorded: &[Self]) -> Vec<Self> {
-        // GPU runtimes pin much memory. Only root can lift the limit.
+        // Device runtimes pin much memory. Only root can lift the limit.
         let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
-        let grant = |(name, resource, soft, hard): (&str, _, _, _)| {
-            let (soft, hard) =
-                recorded.iter().find(|limit| limit.name == name).map_or((soft, hard), |limit| (limit.soft, limit.hard));
+        let grant = |Wanted { name, resource, soft, hard }| {
+            let (soft, hard) = match recorded.iter().find(|limit| limit.name == name) {
+                Some(limit) => (limit.soft, limit.hard),
+                None => (soft, hard),
+            };
             let hard = lower(hard, getrlimit(resource).maximum);
             Self { name: name.into(), soft: lower(soft, hard), hard }
         };
@@ -38,8 +49,8 @@ impl Limit {
     }
 
     pub(crate) fn apply(&self) -> io::Result<()> {
-        let Some((_, resource, ..)) = WANTED.iter().find(|(name, ..)| *name == self.name) else { return Ok(()) };
-        Ok(setrlimit(*resource, Rlimit { current: self.soft, maximum: self.hard })?)
+        let Some(wanted) = WANTED.iter().find(|wanted| wanted.name == self.name) else { return Ok(()) };
+        Ok(setrlimit(wanted.resource, Rlimit { current: self.soft, maximum: self.hard })?)
     }
 }
 

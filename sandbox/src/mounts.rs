@@ -17,7 +17,7 @@ use rustix::{
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space},
 };
 
-use super::{
+use crate::{
     HOST_NAME, USER_ID,
     protocol::{Mounts, Overlay, Step},
     sys,
@@ -39,17 +39,21 @@ fn mount_memory(target: &Path, mode: u32) -> io::Result<()> {
     mount("tmpfs", target, MountFlags::NODEV, &format!("mode={mode:o},nr_inodes=0"))
 }
 
-/// Makes the namespaces that every process of a run starts from. Returns them, and the tmpfs at `path`.
+/// Makes the namespaces that every process of a run starts from. Returns them, and the tmpfs at
+/// `path`.
 pub(crate) fn prepare(path: &Path) -> io::Result<[File; 3]> {
-    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let user = rustix::process::geteuid().as_raw();
+    let group = rustix::process::getegid().as_raw();
     step("create a user namespace", sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS))?;
-    // The supplementary groups stay in force, and with them access to the GPU's nodes.
+    // The supplementary groups stay in force, and with them access to device nodes.
     let maps = [
         ("setgroups", "deny".into()),
         ("uid_map", format!("{USER_ID} {user} 1")),
         ("gid_map", format!("{USER_ID} {group} 1")),
     ];
-    step("map the user", maps.iter().try_for_each(|(name, line)| fs::write(format!("/proc/self/{name}"), line)))?;
+    for (name, line) in maps {
+        step("map the user", fs::write(format!("/proc/self/{name}"), line))?;
+    }
     step(
         "change mounts",
         rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC),
@@ -59,11 +63,10 @@ pub(crate) fn prepare(path: &Path) -> io::Result<[File; 3]> {
 }
 
 pub(crate) fn join(namespaces: &[OwnedFd]) -> io::Result<()> {
-    let mut pairs = namespaces.iter().zip([LinkNameSpaceType::User, LinkNameSpaceType::Mount]);
-    step(
-        "join the run's namespaces",
-        pairs.try_for_each(|(handle, kind)| move_into_link_name_space(handle.as_fd(), Some(kind))),
-    )
+    for (handle, kind) in namespaces.iter().zip([LinkNameSpaceType::User, LinkNameSpaceType::Mount]) {
+        step("join the run's namespaces", move_into_link_name_space(handle.as_fd(), Some(kind)))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn separate(layout: &Mounts) -> io::Result<()> {
@@ -74,7 +77,9 @@ pub(crate) fn separate(layout: &Mounts) -> io::Result<()> {
 
 pub(crate) fn mount_overlay(overlay: &Overlay) -> io::Result<()> {
     let [upper, work, merged] = ["upper", "work", "merged"].map(|name| overlay.changes.get().join(name));
-    [&upper, &work, &merged].into_iter().try_for_each(fs::create_dir_all)?;
+    for folder in [&upper, &work, &merged] {
+        fs::create_dir_all(folder)?;
+    }
     rustix::fs::utimensat(CWD, &upper, &fixed_times(), AtFlags::empty())?;
     // Going by descriptor keeps commas and colons in paths out of the options.
     let paths = [upper, work].into_iter().chain(overlay.lower.iter().map(|path| path.get()));
@@ -86,12 +91,15 @@ pub(crate) fn mount_overlay(overlay: &Overlay) -> io::Result<()> {
     mount("overlay", &merged, MountFlags::NODEV | MountFlags::NOATIME, &options)
 }
 
-fn detach(source: &Path, writable: bool) -> io::Result<OwnedFd> {
+/// Clones the mounts at `source`, to be attached elsewhere.
+fn detach(source: &Path) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    let mount = step(format_args!("bind {}", source.display()), rustix::mount::open_tree(CWD, source, flags))?;
-    if !writable {
-        step("make a mount read-only", sys::make_read_only(mount.as_fd()))?;
-    }
+    step(format_args!("bind {}", source.display()), rustix::mount::open_tree(CWD, source, flags))
+}
+
+fn detach_read_only(source: &Path) -> io::Result<OwnedFd> {
+    let mount = detach(source)?;
+    step("make a mount read-only", sys::make_read_only(mount.as_fd()))?;
     Ok(mount)
 }
 
@@ -108,25 +116,25 @@ fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
 /// Builds the root and moves into it. The host's folders are picked up first and put down only once
 /// the host is out of reach, so no symlink in a bundle can steer a step outside.
 pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
-    let (staging, root) = (layout.staging.get(), layout.root.get());
+    let staging = layout.staging.get();
+    let root = layout.root.get();
     mount_memory(&staging, 0o755)?;
-    layout.overlays.iter().try_for_each(mount_overlay)?;
+    for overlay in &layout.overlays {
+        mount_overlay(overlay)?;
+    }
     if !root.exists() {
         fs::create_dir(&root)?;
         mount_memory(&root, 0o755)?;
     }
-    let proc = staging.join("proc");
-    fs::create_dir(&proc)?;
-    mount("proc", &proc, MountFlags::NODEV | MountFlags::NOEXEC, "")?;
-    for path in PROC_READ_ONLY.iter().map(|name| proc.join(name)).filter(|path| path.exists()) {
-        attach(&detach(&path, false)?, &path)?;
+    let proc = detached_proc(&staging)?;
+    let mut sources = Vec::new();
+    for (_, action) in &layout.steps {
+        sources.push(match action {
+            Step::Bind { source, writable: true } => Some(detach(&source.get())?),
+            Step::Bind { source, writable: false } => Some(detach_read_only(&source.get())?),
+            _ => None,
+        });
     }
-    let proc = detach(&proc, true)?;
-    let source = |(_, step): &(_, Step)| match step {
-        Step::Bind { source, writable } => detach(&source.get(), *writable).map(Some),
-        _ => Ok(None),
-    };
-    let sources = layout.steps.iter().map(source).collect::<io::Result<Vec<_>>>()?;
 
     std::env::set_current_dir(&root)?;
     step("change the root", rustix::process::pivot_root(".", "."))?;
@@ -136,7 +144,7 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
         let target = target.get();
         step(format_args!("set up {}", target.display()), perform(&target, action, source))?;
     }
-    // Last, since its magic links lead wherever this process has a descriptor.
+    // `/proc` comes last, since its magic links lead wherever this process has a descriptor.
     attach(&proc, "/proc".as_ref())?;
 
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
@@ -146,14 +154,33 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
     layout.listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port))).transpose()
 }
 
+/// A fresh `/proc`, with its dangerous parts read-only.
+fn detached_proc(staging: &Path) -> io::Result<OwnedFd> {
+    let proc = staging.join("proc");
+    fs::create_dir(&proc)?;
+    mount("proc", &proc, MountFlags::NODEV | MountFlags::NOEXEC, "")?;
+    for name in PROC_READ_ONLY {
+        let path = proc.join(name);
+        if path.exists() {
+            attach(&detach_read_only(&path)?, &path)?;
+        }
+    }
+    detach(&proc)
+}
+
 fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     match action {
         Step::Bind { .. } => attach(&source.expect("every bind has its source"), target),
-        Step::Alias(folder) => attach(&detach(folder.as_ref(), true)?, target),
-        Step::Memory(mode) => fs::create_dir_all(target).and_then(|()| mount_memory(target, *mode)),
-        Step::Terminals => fs::create_dir_all(target)
-            .and_then(|()| mount("devpts", target, MountFlags::NOEXEC, "ptmxmode=0666,mode=620")),
+        Step::Alias(folder) => attach(&detach(folder.as_ref())?, target),
+        Step::Memory(mode) => {
+            fs::create_dir_all(target)?;
+            mount_memory(target, *mode)
+        }
+        Step::Terminals => {
+            fs::create_dir_all(target)?;
+            mount("devpts", target, MountFlags::NOEXEC, "ptmxmode=0666,mode=620")
+        }
         Step::Folder => fs::create_dir_all(target),
         Step::Symlink(to) => std::os::unix::fs::symlink(to.get(), target),
         Step::File(text) => {

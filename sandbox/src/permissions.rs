@@ -19,11 +19,12 @@ pub struct Mount {
 /// What the person running the tests decides. A bundle has no say in any of it.
 #[derive(Clone, Debug, Default)]
 pub struct Permissions {
-    /// `None`: the strongest that works.
+    /// `None` asks for the strongest level that works.
     pub level: Option<Level>,
     pub mounts: Vec<Mount>,
     pub network: bool,
-    /// Never shown to tests, even where they lie in a folder that is: the home and the store.
+    /// These are never shown to a process, even where they lie in a folder that is: the home and
+    /// the store.
     pub private: Vec<PathBuf>,
 }
 
@@ -53,11 +54,12 @@ impl FromStr for Mount {
 
     /// `SOURCE[:TARGET][:ro|:rw]`
     fn from_str(text: &str) -> Result<Self, String> {
-        let (paths, writable) =
-            text.strip_suffix(":rw").map_or((text.strip_suffix(":ro").unwrap_or(text), false), |paths| (paths, true));
-        let (source, target) = paths
-            .split_once(":/")
-            .map_or((paths, None), |(source, target)| (source, Some(Path::new("/").join(target))));
+        let writable = text.ends_with(":rw");
+        let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
+        let (source, target) = match paths.split_once(":/") {
+            Some((source, target)) => (source, Some(Path::new("/").join(target))),
+            None => (paths, None),
+        };
         let source = std::path::absolute(source)
             .and_then(|path| path.metadata().map(|_| path))
             .map_err(|why| format!("{source}: {why}"))?;

@@ -1,6 +1,6 @@
 //! What the supervisor and its helper say to each other, over a socket that is the helper's stdin.
 //!
-//! When the socket closes, for whatever reason, it kills all that it started.
+//! When the socket closes, for whatever reason, the helper kills all that it started.
 
 use std::{
     io::{self, IoSlice, IoSliceMut, Read, Write},
@@ -20,7 +20,7 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::Limit;
+use crate::Limit;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -28,7 +28,8 @@ pub(crate) enum Request {
     Prepare(HostPath),
     /// Mount a tree at `merged` in the run's namespaces, for several processes to share.
     Share(Overlay),
-    /// `None` only tries the confinement out. Carries the namespaces, if any, and then the terminal, if any.
+    /// `None` only tries the confinement out. Carries the namespaces, if any, and then the
+    /// terminal, if any.
     Start(Confinement, Option<Program>),
     Signal(i32),
 }
@@ -39,7 +40,7 @@ pub(crate) enum Reply {
     Ready,
     /// The sandbox could not be made.
     Failed(String),
-    Ended(super::Ending),
+    Ended(crate::Ending),
 }
 
 /// A path that need not be UTF-8.
@@ -115,7 +116,7 @@ pub(crate) enum Step {
 }
 
 /// All that a process under Landlock may touch.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Allowed {
     pub read: Vec<HostPath>,
     pub write: Vec<HostPath>,
@@ -142,18 +143,21 @@ pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize, descriptor
 }
 
 pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
-    let (mut len, mut space) = ([0; 4], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))]);
+    let mut len = [0; 4];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-    if rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut len)], &mut ancillary, flags))?.bytes
-        < len.len()
-    {
+    let received =
+        rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut len)], &mut ancillary, flags))?;
+    if received.bytes < len.len() {
         return Err(io::Error::other("the sandbox's helper went away"));
     }
-    let rights = |message| {
-        if let RecvAncillaryMessage::ScmRights(descriptors) = message { descriptors.collect() } else { Vec::new() }
-    };
-    let descriptors = ancillary.drain().flat_map(rights).collect();
+    let mut descriptors = Vec::new();
+    for message in ancillary.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
     let mut body = vec![0; u32::from_le_bytes(len) as usize];
     socket.read_exact(&mut body)?;
     Ok((positional::decode(&body, "a message").map_err(io::Error::other)?, descriptors))

@@ -61,7 +61,8 @@ pub(crate) fn watch_children() -> io::Result<OwnedFd> {
     }
 }
 
-/// Undoes what a process inherits without being told: ignored and blocked signals, and open descriptors.
+/// Undoes what a process inherits without being told: ignored and blocked signals, and open
+/// descriptors.
 pub(crate) fn forget_inheritance() {
     // SAFETY: restoring default dispositions installs no handler, and the descriptors are only
     // marked, to be closed by `exec`.
@@ -76,7 +77,8 @@ pub(crate) fn forget_inheritance() {
     }
 }
 
-/// Turns address randomisation off for this thread and what it executes, and clears any other personality.
+/// Turns address randomisation off for this thread and what it executes, and clears any other
+/// personality.
 pub(crate) fn fix_addresses() -> io::Result<()> {
     // SAFETY: takes no pointer, and changes only later calls of `exec`.
     checked(unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as libc::c_ulong) }).map(drop)
@@ -147,8 +149,11 @@ pub(crate) enum Answer {
     /// It returns zero.
     Done,
     Fail(i32),
-    /// It returns this file, which may be closed on `exec`.
-    Give(OwnedFd, bool),
+    /// It returns this file, as a new descriptor.
+    Give {
+        file: OwnedFd,
+        close_on_exec: bool,
+    },
 }
 
 pub(crate) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::Result<()> {
@@ -157,8 +162,8 @@ pub(crate) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::
         Answer::Proceed => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
         Answer::Done => {}
         Answer::Fail(number) => response.error = -number,
-        Answer::Give(file, closes) => {
-            let newfd_flags = if closes { libc::O_CLOEXEC as u32 } else { 0 };
+        Answer::Give { file, close_on_exec } => {
+            let newfd_flags = if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
             let request =
                 libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags };
             // SAFETY: the kernel only reads the request.
