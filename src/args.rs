@@ -8,7 +8,7 @@ use rockrun_registry::Tag;
 use rockrun_runner::plan::Selection;
 use rockrun_sandbox::{Level, Mount};
 
-use crate::cli::is_command;
+use crate::command_names::is_command;
 
 pub const STEP_SUMMARY: &str = "GITHUB_STEP_SUMMARY";
 
@@ -85,7 +85,8 @@ pub struct HostArgs {
     /// Leave a GPU out, by its number or id in `rockrun host`
     #[arg(long, value_name = "GPU", value_delimiter = ',')]
     pub exclude_gpu: Vec<String>,
-    /// NAME passes this shell's variable through, unstored and masked; NAME=VALUE sets one, and stores it unless the shell has that value
+    /// NAME passes this shell's variable through, unstored and masked; NAME=VALUE sets one, and
+    /// stores it unless the shell has that value
     #[arg(long, value_name = "NAME[=VALUE]")]
     pub env: Vec<String>,
     /// Pass the NAME=VALUE lines of a file, unstored and masked

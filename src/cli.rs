@@ -1,4 +1,4 @@
-//! The commands, and how a command line is read.
+//! The commands, and how a command line is read and dispatched.
 
 use std::ffi::OsString;
 
@@ -6,8 +6,15 @@ use clap::{
     CommandFactory, Parser, Subcommand,
     error::{ContextKind, ContextValue, ErrorKind},
 };
+use rockrun_runner::{Error, Result};
 
-use crate::commands::*;
+use crate::{
+    app::App,
+    command_names::{command_like, is_command},
+    commands::*,
+    exit::Exit,
+    terminal,
+};
 
 const EXAMPLES: &str = "Examples:
   rockrun pack build --tag nightly     pack a CMake build tree, and print its hash
@@ -16,7 +23,8 @@ const EXAMPLES: &str = "Examples:
   rockrun replay RUN                   bring that run's failures back
 ";
 
-/// Pack a build and its tests into one hash, run it on any GPU host, and replay failures bit for bit.
+/// Pack a build and its tests into one hash, run it on any GPU host, and replay failures bit for
+/// bit.
 #[derive(Parser)]
 #[command(name = "rockrun", version, arg_required_else_help = true, max_term_width = 110)]
 #[command(override_usage = "rockrun REF [OPTIONS]\n       rockrun COMMAND [OPTIONS]", after_help = format!("{EXAMPLES}\n{}", crate::exit::HELP))]
@@ -83,15 +91,6 @@ pub enum Command {
     Policy(policy::Policy),
 }
 
-pub fn is_command(name: &str) -> bool {
-    name == "help" || Command::has_subcommand(name)
-}
-
-/// Whether `word` may be a misspelling of `known`.
-pub fn is_close(known: &str, word: &str) -> bool {
-    strsim::damerau_levenshtein(known, word) <= 1 + known.len() / 6
-}
-
 /// What to say of a word that `command` has no place for.
 fn advice(command: &str, stray: &str) -> Option<String> {
     match command {
@@ -104,36 +103,109 @@ fn advice(command: &str, stray: &str) -> Option<String> {
     }
 }
 
+/// Where the command belongs in `words`: after the program's name and any `--registry`.
+fn command_position(words: &[OsString]) -> usize {
+    let mut at = 1;
+    while let Some(word) = words.get(at).and_then(|word| word.to_str())
+        && word.starts_with("--registry")
+    {
+        at += if word.contains('=') { 1 } else { 2 };
+    }
+    at
+}
+
+/// Reads `run` and its options, as a Slurm task will.
+fn parse_run(words: &[&str]) -> Result<run::Run> {
+    let cli = Cli::try_parse_from(["rockrun"].iter().chain(words))
+        .map_err(|why| Error::input(why.to_string().trim_start_matches("error: ").trim_end()))?;
+    match cli.command {
+        Command::Run(run) => Ok(run),
+        _ => Err(Error::input("the command is not `run`")),
+    }
+}
+
 impl Cli {
     /// Parses a command line, in which `run` may be left out.
     pub fn from_words(mut words: Vec<OsString>) -> Result<Self, clap::Error> {
-        let mut at = 1;
-        while let Some(word) =
-            words.get(at).and_then(|word| word.to_str()).filter(|word| word.starts_with("--registry"))
-        {
-            at += if word.contains('=') { 1 } else { 2 };
-        }
+        let at = command_position(&words);
         let is_explicit = |word: &str| is_command(word) || ["-h", "--help", "-V", "--version"].contains(&word);
-        let meant = words.get(at).and_then(|word| Self::command_like(word.to_str().filter(|word| !is_explicit(word))?));
-        if words.get(at).is_some_and(|word| !word.to_str().is_some_and(is_explicit)) {
+        let mut meant = None;
+        if let Some(word) = words.get(at)
+            && !word.to_str().is_some_and(is_explicit)
+        {
+            meant = word.to_str().and_then(command_like);
             words.insert(at, "run".into());
         }
         Self::try_parse_from(&words).map_err(|mut error| {
-            let stray = error.get(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
-            let advice = stray.and_then(|stray| advice(words.get(at)?.to_str()?, &stray.to_string()));
-            if let Some(tip) = meant.map(|command| format!("did you mean `rockrun {command}`?")).or(advice) {
+            let tip = if let Some(command) = meant {
+                Some(format!("did you mean `rockrun {command}`?"))
+            } else if error.kind() == ErrorKind::UnknownArgument
+                && let Some(stray) = error.get(ContextKind::InvalidArg)
+                && let Some(command) = words.get(at).and_then(|word| word.to_str())
+            {
+                advice(command, &stray.to_string())
+            } else {
+                None
+            };
+            if let Some(tip) = tip {
                 error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
             }
             error
         })
     }
 
-    /// The command of which `word` may be a misspelling.
-    pub fn command_like(word: &str) -> Option<String> {
-        Self::command()
-            .get_subcommands()
-            .map(clap::Command::get_name)
-            .find(|command| is_close(command, word))
-            .map(str::to_owned)
+    pub fn run(self) -> Result<Exit> {
+        // These need no local store.
+        match self.command {
+            Command::Serve(serve) => return serve.run(),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "rockrun", &mut script);
+                terminal::styled(String::from_utf8_lossy(&script));
+                return Ok(Exit::Success);
+            }
+            _ => {}
+        }
+        let app = &App::new(self.registry.as_deref())?;
+        let result = match self.command {
+            Command::Pack(command) => command.run(app),
+            Command::Init(command) => command.run(app),
+            Command::Gc(command) => command.run(app),
+            Command::Push(command) => command.run(app),
+            Command::Pull(command) => command.run(app),
+            Command::Run(command) => command.run(app),
+            Command::List(command) => command.run(app),
+            Command::Explain(command) => command.run(app),
+            Command::Replay(command) => command.run(app),
+            Command::Bisect(command) => command.run(app),
+            Command::Diff(command) => command.run(app),
+            Command::Merge(command) => command.run(app),
+            Command::Slurm(command) => command.run(app, self.registry.as_deref().unwrap_or_default(), parse_run),
+            Command::Report(command) => command.run(app),
+            Command::Export(command) => command.run(app),
+            Command::Show(command) => command.run(app),
+            Command::Verify(command) => command.run(app),
+            Command::Host(command) => command.run(app),
+            Command::Policy(command) => command.run(app),
+            Command::Serve(_) | Command::Completions { .. } => unreachable!("handled above"),
+        };
+        app.display.clear();
+        for damage in app.store.registry().take_damage() {
+            terminal::note(damage);
+        }
+        result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::command_names::COMMANDS;
+
+    #[test]
+    fn the_list_of_names_has_every_command() {
+        let cli = Cli::command();
+        let names: Vec<&str> = cli.get_subcommands().map(clap::Command::get_name).collect();
+        assert_eq!(names, COMMANDS);
     }
 }

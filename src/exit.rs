@@ -10,7 +10,8 @@ pub enum Exit {
     Failed = 1,
     /// Bad usage or input. clap uses the same code.
     Input = 2,
-    /// Fetching, integrity, the host, the policy or a missing shard stood in the way. It outranks `Failed`.
+    /// Fetching, integrity, the host, the policy or a missing shard stood in the way. It outranks
+    /// `Failed`.
     CouldNotRun = 3,
     /// Nothing matched, or every case skipped itself.
     NothingRan = 4,
@@ -22,13 +23,17 @@ pub const HELP: &str =
 impl Exit {
     /// What several results come to together.
     pub fn or_worse(self, other: Self) -> Self {
-        let rank = |exit| {
-            [Self::Success, Self::NothingRan, Self::Failed, Self::Input]
-                .iter()
-                .position(|each| *each == exit)
-                .unwrap_or(usize::MAX)
-        };
-        if rank(other) > rank(self) { other } else { self }
+        if other.severity() > self.severity() { other } else { self }
+    }
+
+    fn severity(self) -> u8 {
+        match self {
+            Self::Success => 0,
+            Self::NothingRan => 1,
+            Self::Failed => 2,
+            Self::Input => 3,
+            Self::CouldNotRun => 4,
+        }
     }
 }
 

@@ -1,11 +1,14 @@
 //! The command line: arguments, terminal output and exit codes. The logic is in the libraries.
 
+mod app;
 mod args;
 mod cli;
+mod command_names;
 mod commands;
-mod context;
+mod environment;
 mod exit;
 mod progress;
+mod references;
 mod reports;
 mod summary;
 mod terminal;
@@ -21,7 +24,7 @@ fn main() -> ExitCode {
         return helper_main();
     }
     let result = rockrun_runner::catch_panic(|| match cli::Cli::from_words(words) {
-        Ok(cli) => commands::run(cli),
+        Ok(cli) => cli.run(),
         Err(usage) if usage.use_stderr() => usage.exit(),
         Err(help) => {
             terminal::note_write(help.print());

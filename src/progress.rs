@@ -16,9 +16,7 @@ use rockrun_report::printable;
 use rockrun_runner::Observer;
 use rockrun_sandbox::Level;
 
-use crate::terminal::{
-    bytes, coloured, count, {self},
-};
+use crate::terminal::{self, bytes, coloured, count};
 
 /// Work that is over sooner than this shows no bar.
 const BAR_AFTER: Duration = Duration::from_millis(200);
@@ -35,8 +33,15 @@ pub struct Display {
     pub brief: AtomicBool,
 }
 
+/// What a task counts.
+#[derive(Clone, Copy, PartialEq)]
+enum Unit {
+    Bytes,
+    Cases,
+}
+
 struct Task {
-    in_cases: bool,
+    unit: Unit,
     done: u64,
     total: u64,
     failed: u64,
@@ -51,14 +56,14 @@ impl Default for Display {
 }
 
 impl Task {
-    fn new(in_cases: bool, total: u64) -> Self {
-        Self { in_cases, done: 0, total, failed: 0, reported: Instant::now(), bar: None }
+    fn new(unit: Unit, total: u64) -> Self {
+        Self { unit, done: 0, total, failed: 0, reported: Instant::now(), bar: None }
     }
 
     fn show(&mut self) {
         let is_terminal = || std::io::stderr().is_terminal();
-        if self.bar.is_none() && (self.in_cases || self.reported.elapsed() > BAR_AFTER) && is_terminal() {
-            let amounts = if self.in_cases {
+        if self.bar.is_none() && (self.unit == Unit::Cases || self.reported.elapsed() > BAR_AFTER) && is_terminal() {
+            let amounts = if self.unit == Unit::Cases {
                 "{human_pos}/{human_len} cases {msg:.red}"
             } else {
                 "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
@@ -75,22 +80,27 @@ impl Task {
             bar.set_message(if self.failed > 0 { format!("{} failed", self.failed) } else { String::new() });
         } else if self.reported.elapsed() > LINE_EVERY {
             self.reported = Instant::now();
-            terminal::status(match self.in_cases {
-                true => format!("{} of {} cases, {} failed", self.done, self.total.max(self.done), self.failed),
-                false => format!("{} of {}", bytes(self.done), bytes(self.total)),
+            terminal::status(match self.unit {
+                Unit::Cases => format!("{} of {} cases, {} failed", self.done, self.total.max(self.done), self.failed),
+                Unit::Bytes => format!("{} of {}", bytes(self.done), bytes(self.total)),
             });
         }
     }
 
     fn say(&self, line: String) {
         let print = || drop(writeln!(std::io::stderr(), "{line}"));
-        self.bar.as_ref().map_or_else(print, |bar| bar.suspend(print));
+        match &self.bar {
+            Some(bar) => bar.suspend(print),
+            None => print(),
+        }
     }
 }
 
 impl Drop for Task {
     fn drop(&mut self) {
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
     }
 }
 
@@ -110,7 +120,7 @@ impl Display {
 
 impl Progress for Display {
     fn expect(&self, bytes: u64) {
-        self.task.lock().unwrap().get_or_insert_with(|| Task::new(false, 0)).total += bytes;
+        self.task.lock().unwrap().get_or_insert_with(|| Task::new(Unit::Bytes, 0)).total += bytes;
     }
 
     fn advance(&self, bytes: u64) {
@@ -141,8 +151,10 @@ impl Observer for Display {
         } else if !self.brief.load(Ordering::Relaxed) {
             let gpus = header.host.gpus_in_words();
             let shard = if header.shard.total > 1 { format!(", shard {}", header.shard) } else { String::new() };
-            let (name, bundle, seed, level) =
-                (&header.bundle_name, header.bundle.short(), header.seed, header.host.level);
+            let name = &header.bundle_name;
+            let bundle = header.bundle.short();
+            let seed = header.seed;
+            let level = header.host.level;
             terminal::status(format_args!(
                 "{name} {bundle}: {} to run{shard}, seed {seed}, {gpus}, sandbox {level}",
                 count(cases, "case")
@@ -153,12 +165,12 @@ impl Observer for Display {
                 );
             }
         }
-        self.task.lock().unwrap().insert(Task::new(true, cases)).show();
+        self.task.lock().unwrap().insert(Task::new(Unit::Cases, cases)).show();
     }
 
     fn events(&self, record: &Record, events: &[Event]) {
         let Some(task) = &mut *self.task.lock().unwrap() else { return };
-        let talkative = !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
+        let shows_failures = !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
         for event in events {
             let (status, label, text) = match event {
                 Event::Attempt(attempt) => {
@@ -178,7 +190,7 @@ impl Observer for Display {
                 Event::DeviceLost { device, why, .. } => (Status::Failed, "retired", format!("{device}: {why}")),
                 _ => continue,
             };
-            if talkative && task.failed <= LIVE_FAILURES {
+            if shows_failures && task.failed <= LIVE_FAILURES {
                 task.say(format!("{:>9} {}", coloured(status, label).for_stderr(), printable(&text)));
             }
         }

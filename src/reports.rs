@@ -2,9 +2,7 @@
 
 use std::{
     fs::File,
-    io::{
-        BufWriter, Write, {self},
-    },
+    io::{self, BufWriter, Write},
     path::Path,
 };
 
@@ -13,7 +11,7 @@ use rockrun_registry::Digest;
 use rockrun_report::Subject;
 use rockrun_runner::{Error, Result};
 
-use crate::{args::ReportArgs, context::Context, summary, terminal};
+use crate::{app::App, args::ReportArgs, summary, terminal};
 
 type Writer = fn(&Subject, &mut dyn Write) -> io::Result<()>;
 
@@ -25,13 +23,17 @@ pub struct Reports<'a> {
     baseline: Option<(Digest, Record)>,
 }
 
-fn unwritable(path: &Path, why: io::Error) -> Error {
-    Error::input(format!("cannot write {}: {why}", path.display()))
+fn create_empty(path: &Path) -> io::Result<()> {
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder)?;
+    }
+    File::create(path)?;
+    Ok(())
 }
 
 impl<'a> Reports<'a> {
     /// Empties each file, so that a run that cannot start leaves no earlier run's results there.
-    pub fn prepare(context: &Context, args: &'a ReportArgs) -> Result<Self> {
+    pub fn prepare(app: &App, args: &'a ReportArgs) -> Result<Self> {
         let wanted: [(_, Writer); 3] = [
             (&args.json, rockrun_report::write_json),
             (&args.junit, rockrun_report::write_junit),
@@ -39,15 +41,18 @@ impl<'a> Reports<'a> {
         ];
         let files: Vec<(&Path, Writer)> =
             wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
-        if let Some(at) = (1..files.len()).find(|&at| files[..at].iter().any(|(path, _)| *path == files[at].0)) {
-            return Err(Error::input(format!("two reports cannot both go to {}", files[at].0.display())));
+        for (at, (path, _)) in files.iter().enumerate() {
+            if files[..at].iter().any(|(earlier, _)| earlier == path) {
+                return Err(Error::input(format!("two reports cannot both go to {}", path.display())));
+            }
         }
-        for (path, _) in files.iter().filter(|(path, _)| *path != "-") {
-            let create = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
-            create().map_err(|why| unwritable(path, why))?;
+        for &(path, _) in &files {
+            if path != "-" {
+                create_empty(path).map_err(|why| Error::input(format!("cannot write {}: {why}", path.display())))?;
+            }
         }
         let step_summary = args.step_summary.as_deref().filter(|path| !path.is_empty()).map(Path::new);
-        Ok(Self { files, step_summary, baseline: context.earlier_record(args.baseline.as_ref())? })
+        Ok(Self { files, step_summary, baseline: app.earlier_record(args.baseline.as_ref())? })
     }
 
     /// Whether stdout is free for people to read.
@@ -62,7 +67,7 @@ impl<'a> Reports<'a> {
         }
     }
 
-    /// One that cannot be written does not keep the others from it.
+    /// Tries every report, so that one that cannot be written does not cost the others.
     pub fn write(&self, subject: &Subject) -> Result<()> {
         let mut outcomes = Vec::new();
         for &(path, writer) in &self.files {

@@ -1,12 +1,10 @@
-//! A run's results on a terminal .
+//! A run's results on a terminal.
 
 use console::style;
 use rockrun_record::{Case, Outcome, Status, Stop, Verdict};
 use rockrun_report::{Subject, printable};
 
-use crate::terminal::{
-    coloured, count, out, seconds, styled, {self},
-};
+use crate::terminal::{self, coloured, count, out, seconds, styled};
 
 /// This many failures are shown with their output, and of that, this many lines from each end.
 const DETAILED: usize = 30;
@@ -36,9 +34,11 @@ pub fn excerpt(text: &str) {
 }
 
 pub fn heading(case: &Case) {
-    let why = Some(case.explanation()).filter(|why| !why.is_empty()).map(|why| format!(" ({why})")).unwrap_or_default();
+    let explanation = case.explanation();
+    let why = if explanation.is_empty() { String::new() } else { format!(" ({explanation})") };
     let rounds = case.attempts.iter().filter(|attempt| !attempt.void && attempt.verdict != Verdict::Unclear);
-    let (bad, all) = (rounds.clone().filter(|attempt| attempt.verdict.is_bad()).count(), rounds.count());
+    let bad = rounds.clone().filter(|attempt| attempt.verdict.is_bad()).count();
+    let all = rounds.count();
     let rate = if all > 1 { format!(" [{bad} of {all} attempts failed]") } else { String::new() };
     styled(format_args!(
         "{} {}{rate}",
@@ -55,7 +55,11 @@ pub fn print(subject: &Subject) {
             out("");
         }
         heading(&case);
-        case.deciding_attempt().iter().filter(|_| at < DETAILED).for_each(|attempt| excerpt(&record.output(attempt)));
+        if at < DETAILED
+            && let Some(attempt) = case.deciding_attempt()
+        {
+            excerpt(&record.output(attempt));
+        }
         if case.status == Status::UnexpectedPass {
             out("  it passes, so remove the rule that says it fails, or give the rule `flaky = true`");
         } else {
@@ -70,7 +74,9 @@ pub fn print(subject: &Subject) {
         let text = record.problem_title(problem);
         styled(format_args!("\n{} {}", coloured(Status::Failed, "error"), printable(&text)));
         excerpt(&record.problem_output(problem));
-        problem.process.iter().for_each(|_| out(format_args!("  {}", subject.replay_command(None))));
+        if problem.process.is_some() {
+            out(format_args!("  {}", subject.replay_command(None)));
+        }
     }
     out("");
     if let Some((digest, diff)) = &subject.since {
@@ -86,9 +92,14 @@ pub fn print(subject: &Subject) {
 
 /// The last lines: what the run comes to, and its hash.
 pub fn conclude(subject: &Subject) {
-    let (record, counts) = (subject.record, subject.record.counts());
-    record.notes.iter().take(DETAILED).for_each(|note| out(format_args!("note: {note}")));
-    record.header().altered.iter().for_each(|change| out(format_args!("altered: {change}")));
+    let record = subject.record;
+    let counts = record.counts();
+    for note in record.notes.iter().take(DETAILED) {
+        out(format_args!("note: {note}"));
+    }
+    for change in &record.header().altered {
+        out(format_args!("altered: {change}"));
+    }
     match record.stop() {
         Some(Stop::FailFast) => out("stopped at the first failure"),
         Some(Stop::Interrupted) => out("interrupted"),
@@ -104,12 +115,12 @@ pub fn conclude(subject: &Subject) {
     }
     let outcome = record.outcome();
     let word = if outcome == Outcome::NothingRan && counts.total() == 0 { "Nothing matched" } else { outcome.title() };
-    let like = match outcome {
+    let colour_of = match outcome {
         Outcome::Passed => Status::Passed,
         Outcome::Failed | Outcome::CouldNotRun => Status::Failed,
         Outcome::NothingRan => Status::NotRun,
     };
-    let verdict = coloured(like, word.to_uppercase()).bold();
+    let verdict = coloured(colour_of, word.to_uppercase()).bold();
     let errors = if record.problems.is_empty() {
         String::new()
     } else {

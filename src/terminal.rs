@@ -1,10 +1,9 @@
-//! Data goes to stdout, and all else to stderr. A closed pipe is no error, and changes no exit code.
+//! Data goes to stdout, and all else to stderr. A closed pipe is no error, and changes no exit
+//! code.
 
 use std::{
     fmt::Display,
-    io::{
-        BufWriter, Write, {self},
-    },
+    io::{self, BufWriter, Write},
     sync::OnceLock,
 };
 
@@ -17,7 +16,8 @@ use rockrun_runner::Error;
 /// Why stdout lacks something that was written to it.
 static STDOUT_FAILURE: OnceLock<io::Error> = OnceLock::new();
 
-/// Takes the outcome of a write to stdout. The command goes on after a failure, so that its other reports are not lost too.
+/// Takes the outcome of a write to stdout. The command goes on after a failure, so that its other
+/// reports are not lost too.
 pub fn note_write(result: io::Result<()>) {
     if let Err(why) = result
         && why.kind() != io::ErrorKind::BrokenPipe
@@ -45,9 +45,16 @@ pub fn styled(line: impl Display) {
 }
 
 /// Prints many lines that the caller has made safe.
-pub fn lines(mut lines: impl Iterator<Item = impl Display>) {
+pub fn lines(lines: impl Iterator<Item = impl Display>) {
+    note_write(write_lines(lines));
+}
+
+fn write_lines(lines: impl Iterator<Item = impl Display>) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    note_write(lines.try_for_each(|line| writeln!(out, "{line}")).and_then(|()| out.flush()));
+    for line in lines {
+        writeln!(out, "{line}")?;
+    }
+    out.flush()
 }
 
 /// Prints text that a test wrote, behind a bar that keeps a CI service from reading commands in it.
@@ -69,7 +76,9 @@ pub fn note(text: impl Display) {
 
 pub fn error(error: &Error) {
     labelled(style("error:").red(), &error.message);
-    error.hint.iter().for_each(|hint| labelled(style("hint:").cyan(), hint));
+    if let Some(hint) = &error.hint {
+        labelled(style("hint:").cyan(), hint);
+    }
 }
 
 pub fn coloured<D>(status: Status, text: D) -> StyledObject<D> {

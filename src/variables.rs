@@ -6,10 +6,7 @@ use dotenv::{EnvLoader, EnvSequence};
 use rockrun_record::is_maskable;
 use rockrun_runner::{Error, Result, Variables};
 
-use crate::{args::HostArgs, terminal};
-
-/// These never reach a test, whatever is asked.
-pub const TOKENS: [&str; 2] = ["ROCKRUN_TOKEN", "ROCKRUN_READ_TOKEN"];
+use crate::{args::HostArgs, environment::TOKENS, terminal};
 
 /// A value this long that another of the shell's variables has was surely copied from there.
 const MIN_COPIED: usize = 16;

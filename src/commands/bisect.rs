@@ -12,12 +12,10 @@ use rockrun_runner::{
 
 use super::run::AttemptArgs;
 use crate::{
+    app::App,
     args::{HostArgs, SelectionArgs},
-    context::Context,
     exit::Exit,
-    terminal::{
-        count, date, out, {self},
-    },
+    terminal::{self, count, date, out},
 };
 
 #[derive(Args)]
@@ -36,9 +34,10 @@ pub struct Bisect {
 }
 
 impl Bisect {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (setup, selection, history) =
-            (context.setup(&self.host)?, self.selection.selection(), context.fetcher().history(&self.tag)?);
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let setup = app.setup(&self.host)?;
+        let selection = self.selection.selection();
+        let history = app.fetcher().history(&self.tag)?;
         let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), None);
         let bundles: Vec<Digest> = history.iter().map(|entry| entry.digest).collect();
         let shown = |at: usize| format!("{} ({})", history[at].digest, date(history[at].time));
@@ -48,15 +47,17 @@ impl Bisect {
             self.tag,
             plan.seed
         ));
-        context.display.brief.store(true, Ordering::Relaxed);
+        app.display.brief.store(true, Ordering::Relaxed);
         let seen = |at: usize, probe: &_| {
             terminal::status(format_args!("{} {} {probe}", bundles[at].short(), date(history[at].time)))
         };
         match bisect(&setup, &bundles, &RunOptions { plan, group: None, fail_fast: false, allow_flaky: false }, seen)? {
             Bisection::Found { good, bad, run } => {
                 out(format_args!("first bad bundle: {}\nlast good bundle: {}", shown(bad), shown(good)));
-                (good + 1..bad).for_each(|at| out(format_args!("could not run, so may be the first: {}", shown(at))));
-                let fetcher = context.fetcher();
+                for at in good + 1..bad {
+                    out(format_args!("could not run, so may be the first: {}", shown(at)));
+                }
+                let fetcher = app.fetcher();
                 super::diff::print_bundles(&BundleDiff::new(
                     &fetcher,
                     &fetcher.get(bundles[good])?,

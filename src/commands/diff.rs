@@ -7,11 +7,9 @@ use rockrun_report::printable;
 use rockrun_runner::{Error, Result};
 
 use crate::{
-    context::Context,
+    app::App,
     exit::Exit,
-    terminal::{
-        count, out, seconds, {self},
-    },
+    terminal::{self, count, out, seconds},
 };
 
 #[derive(Args)]
@@ -34,9 +32,9 @@ fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
 
 pub fn print_bundles(diff: &BundleDiff) {
     let parts = [("files", &diff.files), ("suites", &diff.suites), ("policy", &diff.policy)];
-    parts
-        .iter()
-        .for_each(|(title, changes)| section(title, changes.iter().map(|(sign, name)| format!("{sign:7} {name}"))));
+    for (title, changes) in parts {
+        section(title, changes.iter().map(|(sign, name)| format!("{sign:7} {name}")));
+    }
     if parts.iter().all(|(_, changes)| changes.is_empty()) {
         out("files, suites and policy are the same");
     }
@@ -63,7 +61,8 @@ fn print_runs(before: &Record, after: &Record) {
     if errors[0] != errors[1] {
         out(format_args!("errors outside cases: {} -> {}", errors[0], errors[1]));
     }
-    let (failures, added) = (count(diff.new_failures.len(), "new failure"), count(diff.added, "case"));
+    let failures = count(diff.new_failures.len(), "new failure");
+    let added = count(diff.added, "case");
     out(format_args!(
         "{failures}, {} fixed, {} slower; {added} added, {} removed",
         diff.fixes.len(),
@@ -73,13 +72,16 @@ fn print_runs(before: &Record, after: &Record) {
 }
 
 impl Diff {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let fetcher = context.fetcher();
-        let (a, b) = (fetcher.object(context.resolve(&self.a)?)?, fetcher.object(context.resolve(&self.b)?)?);
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let fetcher = app.fetcher();
+        let a = fetcher.object(app.resolve(&self.a)?)?;
+        let b = fetcher.object(app.resolve(&self.b)?)?;
         if a.is::<Bundle>() && b.is::<Bundle>() {
             print_bundles(&BundleDiff::new(&fetcher, &a.decode()?, &b.decode()?)?);
         } else if a.is::<Run>() && b.is::<Run>() {
-            print_runs(&context.record(&self.a)?.1, &context.record(&self.b)?.1);
+            let (_, before) = app.record(&self.a)?;
+            let (_, after) = app.record(&self.b)?;
+            print_runs(&before, &after);
         } else {
             return Err(Error::input("give two bundles, or two runs"));
         }

@@ -8,8 +8,8 @@ use rockrun_registry::gc::{Retention, collect_registry, collect_store};
 use rockrun_runner::Result;
 
 use crate::{
+    app::App,
     args,
-    context::Context,
     exit::Exit,
     terminal::{self, bytes, out},
 };
@@ -44,18 +44,16 @@ struct RegistryRule {
 }
 
 impl Gc {
-    pub fn run(self, context: &Context) -> Result<Exit> {
+    pub fn run(self, app: &App) -> Result<Exit> {
         let (freed, place) = match self.rule {
-            RegistryRule { keep: None, older_than: None } => (
-                collect_store(&context.fetcher(), self.max_size.as_u64(), self.only_copies, self.dry_run)?,
-                "the local store".into(),
-            ),
+            RegistryRule { keep: None, older_than: None } => {
+                let freed = collect_store(&app.fetcher(), self.max_size.as_u64(), self.only_copies, self.dry_run)?;
+                (freed, "the local store".into())
+            }
             RegistryRule { keep, older_than } => {
-                let registry = context.registry()?;
-                (
-                    collect_registry(registry, Retention { count: keep, age: older_than }, self.dry_run)?,
-                    registry.to_string(),
-                )
+                let registry = app.registry()?;
+                let retention = Retention { count: keep, age: older_than };
+                (collect_registry(registry, retention, self.dry_run)?, registry.to_string())
             }
         };
         let [removed, free] = if self.dry_run { ["would remove", "would free"] } else { ["removed", "freed"] };

@@ -15,8 +15,8 @@ use rockrun_registry::{
 use rockrun_runner::{Error, Result};
 
 use crate::{
-    args,
-    context::{self, Context},
+    app::App,
+    args, environment,
     exit::Exit,
     terminal::{self, bytes, count, seconds},
 };
@@ -30,7 +30,8 @@ const CONFIG: &str = "rockrun.toml";
   rockrun pack therock-dist-tests.tar.gz           an install tree, from an archive or a URL
   rockrun pack --from nightly --rules rules.toml   the same artifacts under new rules")]
 pub struct Pack {
-    /// A rockrun.toml; or folders and archives, whose tests are then found [default: ./rockrun.toml]
+    /// A rockrun.toml; or folders and archives, whose tests are then found [default:
+    /// ./rockrun.toml]
     #[arg(value_name = "INPUT")]
     inputs: Vec<String>,
     /// Name the bundle in the local store
@@ -74,26 +75,29 @@ struct CtestArgs {
 }
 
 impl CtestArgs {
-    fn packer<'a>(&self, context: &'a Context, access: &'a Credentials) -> Packer<'a> {
+    fn packer<'a>(&self, app: &'a App, access: &'a Credentials) -> Packer<'a> {
         Packer {
-            store: &context.store,
-            progress: &context.display,
+            store: &app.store,
+            progress: &app.display,
             access,
-            search_path: context::paths("PATH"),
-            library_path: context::paths("LD_LIBRARY_PATH"),
+            search_path: environment::paths("PATH"),
+            library_path: environment::paths("LD_LIBRARY_PATH"),
             configuration: self.config.clone(),
             run_discovery: self.run_discovery,
         }
     }
 
-    fn pack(&self, context: &Context, project: Project) -> Result<Packed> {
+    fn pack(&self, app: &App, project: Project) -> Result<Packed> {
         let began = Instant::now();
-        let packed = self.packer(context, &context::access()).pack(project)?;
-        context.display.clear();
-        packed.notes.iter().for_each(terminal::status);
+        let packed = self.packer(app, &environment::credentials()).pack(project)?;
+        app.display.clear();
+        for note in &packed.notes {
+            terminal::status(note);
+        }
         let names: std::collections::BTreeSet<_> =
             packed.bundle.suites.iter().filter(|suite| !suite.is_standby).map(|suite| &suite.name).collect();
-        let (suites, files) = (count(names.len(), "suite"), count(packed.files, "file"));
+        let suites = count(names.len(), "suite");
+        let files = count(packed.files, "file");
         terminal::status(format_args!(
             "packed {}: {suites}, {files}, {}, in {}",
             packed.bundle.name,
@@ -119,7 +123,8 @@ impl Pack {
         }?)
     }
 
-    /// The policy that `--from` applies. An input can only say what that is, since no artifact is read.
+    /// The policy that `--from` applies. An input can only say what that is, since no artifact is
+    /// read.
     fn policy_for_repacking(&self, from_options: Option<PolicySource>) -> Result<PolicySource> {
         let is_project =
             |input: &str| input.to_ascii_lowercase().ends_with(".toml") || Path::new(input).join(CONFIG).is_file();
@@ -141,26 +146,29 @@ impl Pack {
         Ok(policy)
     }
 
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let local: &dyn Remote = context.store.registry();
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let local: &dyn Remote = app.store.registry();
         let _not_collected = local.hold()?;
-        let module = self.module.clone().map(|module| PolicySource::Module { module, settings: self.settings.clone() });
-        let policy = module.or(self.rules.clone().map(|rules| PolicySource::Rules(Some(rules))));
+        let policy = match (&self.module, &self.rules) {
+            (Some(module), _) => Some(PolicySource::Module { module: module.clone(), settings: self.settings.clone() }),
+            (None, Some(rules)) => Some(PolicySource::Rules(Some(rules.clone()))),
+            (None, None) => None,
+        };
         let digest = if let Some(reference) = &self.from {
             let policy = self.policy_for_repacking(policy)?;
-            let bundle = context.fetcher().object(context.resolve(reference)?)?;
-            let bundle = bundle
-                .is::<rockrun_bundler::Bundle>()
-                .then(|| bundle.decode())
-                .ok_or_else(|| Error::input(format!("{reference} is not a bundle")))??;
-            self.ctest.packer(context, &context::access()).with_policy(bundle, &policy)?
+            let object = app.fetcher().object(app.resolve(reference)?)?;
+            if !object.is::<rockrun_bundler::Bundle>() {
+                return Err(Error::input(format!("{reference} is not a bundle")));
+            }
+            let bundle = object.decode()?;
+            self.ctest.packer(app, &environment::credentials()).with_policy(bundle, &policy)?
         } else {
             let mut project = self.project()?;
             project.policy = policy.unwrap_or(project.policy);
-            self.ctest.pack(context, project)?.digest
+            self.ctest.pack(app, project)?.digest
         };
         if let Some(tag) = &self.tag {
-            context.store.tag_packed(tag, digest)?;
+            app.store.tag_packed(tag, digest)?;
         }
         terminal::out(digest);
         Ok(Exit::Success)
@@ -168,12 +176,12 @@ impl Pack {
 }
 
 impl Init {
-    pub fn run(self, context: &Context) -> Result<Exit> {
+    pub fn run(self, app: &App) -> Result<Exit> {
         if Path::new(CONFIG).exists() {
             return Err(Error::input("there is already a rockrun.toml here"));
         }
-        let _not_collected = context.store.registry().hold()?;
-        let text = self.ctest.pack(context, Project::infer(&self.inputs)?)?.inferred.unwrap_or_default();
+        let _not_collected = app.store.registry().hold()?;
+        let text = self.ctest.pack(app, Project::infer(&self.inputs)?)?.inferred.unwrap_or_default();
         let written = std::fs::File::create_new(CONFIG).and_then(|mut file| file.write_all(text.as_bytes()));
         written.map_err(|why| Error::input(format!("cannot write {CONFIG}: {why}")))?;
         terminal::status(format_args!("wrote {CONFIG}"));

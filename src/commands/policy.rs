@@ -7,12 +7,10 @@ use rockrun_runner::{
 };
 
 use crate::{
+    app::App,
     args::HostArgs,
-    context::Context,
     exit::Exit,
-    terminal::{
-        count, out, {self},
-    },
+    terminal::{self, count, out},
 };
 
 #[derive(Subcommand)]
@@ -41,19 +39,20 @@ pub struct Check {
 }
 
 impl Policy {
-    pub fn run(self, context: &Context) -> Result<Exit> {
+    pub fn run(self, app: &App) -> Result<Exit> {
         let Self::Check(check) = self;
-        let (setup, earlier) = (context.setup(&check.host)?, context.optional_record(check.cases_from.as_ref())?);
+        let setup = app.setup(&check.host)?;
+        let earlier = app.optional_record(check.cases_from.as_ref())?;
 
         let today = terminal::date(rockrun_registry::now());
         let findings = check_policy(
             &setup,
-            context.resolve(&check.reference)?,
+            app.resolve(&check.reference)?,
             earlier.as_ref().map(|(_, record)| record),
             check.arch.as_deref(),
             &today[..10],
         )?;
-        context.display.clear();
+        app.display.clear();
         for finding in &findings {
             out(match finding {
                 Finding::MatchesNothing { source } => format!("{source}: the rule matches no case"),

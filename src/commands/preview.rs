@@ -14,12 +14,10 @@ use rockrun_runner::{
 
 use super::run::ShardArgs;
 use crate::{
+    app::App,
     args::{HostArgs, SelectionArgs},
-    context::Context,
     exit::Exit,
-    terminal::{
-        count, out, {self},
-    },
+    terminal::{self, count, out},
 };
 
 #[derive(Args)]
@@ -70,15 +68,21 @@ fn read_profile(path: &std::path::Path) -> Result<Vec<Gpu>> {
     serde_json::from_value(profile["gpus"].clone()).map_err(|why| invalid(&why))
 }
 
+struct Planned {
+    bundle: Bundle,
+    plan: Plan,
+    /// Whether every suite could be listed.
+    complete: bool,
+}
+
 impl Preview {
-    /// The bundle, its plan, and whether every suite could be listed.
-    fn plan(&self, context: &Context, shard: Shard, timings: Option<&Record>) -> Result<(Bundle, Plan, bool)> {
-        let (setup, selection) = (context.setup(&self.host)?, self.selection.selection());
-        let (profile, earlier) = (
-            self.profile.as_deref().map(read_profile).transpose()?,
-            context.optional_record(self.cases_from.as_ref())?,
-        );
-        let (arch, cases_from) = (self.selection.arch.as_deref(), earlier.as_ref().map(|(_, record)| record));
+    fn plan(&self, app: &App, shard: Shard, timings: Option<&Record>) -> Result<Planned> {
+        let setup = app.setup(&self.host)?;
+        let selection = self.selection.selection();
+        let profile = self.profile.as_deref().map(read_profile).transpose()?;
+        let earlier = app.optional_record(self.cases_from.as_ref())?;
+        let arch = self.selection.arch.as_deref();
+        let cases_from = earlier.as_ref().map(|(_, record)| record);
         let options = PlanOptions {
             arch,
             profile: profile.as_deref(),
@@ -88,26 +92,29 @@ impl Preview {
             ..PlanOptions::new(&selection)
         };
         let plan::Preview { bundle, plan, unlisted: problems, notes } =
-            plan::preview(&setup, context.resolve(&self.reference)?, &options)?;
-        context.display.clear();
-        notes.iter().for_each(terminal::note);
+            plan::preview(&setup, app.resolve(&self.reference)?, &options)?;
+        app.display.clear();
+        for note in &notes {
+            terminal::note(note);
+        }
         for Unlisted { suite, message, printed } in &problems {
             let printed = String::from_utf8_lossy(printed);
             terminal::error(&Error::cannot_run(
                 format!("{}: {message}\n{printed}", plan.suites[*suite].name).trim_end(),
             ));
         }
-        Ok((bundle, plan, problems.is_empty()))
+        Ok(Planned { bundle, plan, complete: problems.is_empty() })
     }
 }
 
 impl List {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let timings = context.earlier_record(self.shards.timings.as_ref())?;
-        let (_, plan, complete) =
-            self.preview.plan(context, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let timings = app.earlier_record(self.shards.timings.as_ref())?;
+        let Planned { plan, complete, .. } =
+            self.preview.plan(app, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
         let line = |id| {
-            let (suite, name) = (printable(&plan.suite(id).name), printable(plan.name(id)));
+            let suite = printable(&plan.suite(id).name);
+            let name = printable(plan.name(id));
             std::fmt::from_fn(move |f| write!(f, "{suite}\t{name}"))
         };
         terminal::lines(plan.runnable(self.shards.shard.index).map(line));
@@ -131,11 +138,17 @@ pub fn describe(action: &Action) -> String {
     match action {
         Action::Skip => "skip".into(),
         Action::KnownFailure { crash, timeout, flaky } => {
-            let allowed = [(crash, ", may crash"), (timeout, ", may time out"), (flaky, ", may pass")];
-            allowed
-                .into_iter()
-                .filter(|(allowed, _)| **allowed)
-                .fold("known-failure".to_owned(), |text, (_, more)| text + more)
+            let mut text = "known-failure".to_owned();
+            if *crash {
+                text += ", may crash";
+            }
+            if *timeout {
+                text += ", may time out";
+            }
+            if *flaky {
+                text += ", may pass";
+            }
+            text
         }
         Action::AllowFlaky => "flaky".into(),
         Action::Serial => "serial".into(),
@@ -150,39 +163,43 @@ pub fn describe(action: &Action) -> String {
     }
 }
 
+fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId) {
+    let decision = plan.decision(id);
+    let fate = if decision.excluded {
+        "is excluded"
+    } else if decision.known_failure().is_some() {
+        "runs, as a known failure"
+    } else {
+        "runs"
+    };
+    out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id))));
+    for ruling in &decision.rulings {
+        let [source, link] = [&ruling.source, &ruling.link]
+            .map(|text| if text.is_empty() { String::new() } else { format!(" ({text})") });
+        out(format_args!("  {}{source}: {}{link}", describe(&ruling.action), ruling.reason));
+    }
+    if decision.rulings.is_empty() {
+        out("  no rule applies to it here");
+    }
+    for ruling in anywhere.rulings(id).iter().filter(|ruling| !decision.rulings.contains(ruling)) {
+        out(format_args!(
+            "  not here, since its conditions do not hold: {} ({})",
+            describe(&ruling.action),
+            ruling.source
+        ));
+    }
+}
+
 impl Explain {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (bundle, plan, complete) = self.preview.plan(context, Shard::WHOLE, None)?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let Planned { bundle, plan, complete } = self.preview.plan(app, Shard::WHOLE, None)?;
         let mut anywhere = Anywhere::new(&bundle, &plan)?;
         let named =
             |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<CaseId>>();
         let exact = named(&|name| name == self.case);
         let cases = if exact.is_empty() { named(&|name| glob_matches(&self.case, name)) } else { exact };
         for &id in &cases {
-            let decision = plan.decision(id);
-            let fate = if decision.excluded {
-                "is excluded"
-            } else if decision.known_failure().is_some() {
-                "runs, as a known failure"
-            } else {
-                "runs"
-            };
-            out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id))));
-            for ruling in &decision.rulings {
-                let [source, link] = [&ruling.source, &ruling.link]
-                    .map(|text| if text.is_empty() { String::new() } else { format!(" ({text})") });
-                out(format_args!("  {}{source}: {}{link}", describe(&ruling.action), ruling.reason));
-            }
-            if decision.rulings.is_empty() {
-                out("  no rule applies to it here");
-            }
-            for ruling in anywhere.rulings(id).iter().filter(|ruling| !decision.rulings.contains(ruling)) {
-                out(format_args!(
-                    "  not here, since its conditions do not hold: {} ({})",
-                    describe(&ruling.action),
-                    ruling.source
-                ));
-            }
+            explain_case(&plan, &mut anywhere, id);
         }
         if cases.is_empty() {
             let similar =

@@ -8,22 +8,21 @@ use rockrun_record::{Comparison, Expression, Likeness, Outcome, Record, Target};
 use rockrun_report::{Subject, printable};
 use rockrun_runner::{
     Error, Result,
-    replay::{
-        Replayed, Swap, {self},
-    },
+    replay::{self, Replayed, Swap},
 };
 use rockrun_sandbox::Ending;
 
 use crate::{
+    app::App,
     args::{HostArgs, ReportArgs},
-    context::Context,
     exit::Exit,
     reports::Reports,
     summary,
-    terminal::{
-        count, out, styled, {self},
-    },
+    terminal::{self, count, out, styled},
 };
+
+/// This many comparisons are shown with their output.
+const DETAILED: usize = 10;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -86,9 +85,10 @@ fn name(record: &Record, target: Target) -> String {
 }
 
 impl Replay {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (reports, setup) = (Reports::prepare(context, &self.reports)?, context.setup(&self.host)?);
-        let (digest, original) = context.record(&self.reference)?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let reports = Reports::prepare(app, &self.reports)?;
+        let setup = app.setup(&self.host)?;
+        let (digest, original) = app.record(&self.reference)?;
         let Some(mut replay) = replay::Replay::prepare(&setup, digest, &original, self.keyword.as_ref(), &self.with)?
         else {
             terminal::status(if self.keyword.is_some() {
@@ -98,75 +98,101 @@ impl Replay {
             });
             return Ok(Exit::NothingRan);
         };
-        context.display.clear();
-        replay.lacking.iter().for_each(terminal::note);
+        app.display.clear();
+        for lack in &replay.lacking {
+            terminal::note(lack);
+        }
         if self.minimize {
-            return minimize(context, &mut replay, &original);
-        } else if self.shell || self.exec.is_some() {
-            let words = self.exec.as_deref().map(|text| shlex::split(text).filter(|words| !words.is_empty()));
-            let words =
-                words.map(|words| words.ok_or_else(|| Error::input("--exec is not a command line"))).transpose()?;
-            // Ctrl-C now belongs to the debugger.
-            context.display.idle.store(false, Ordering::Relaxed);
-            return Ok(if replay.interact(&words.unwrap_or_default())? == Ending::Exit(0) {
-                Exit::Success
-            } else {
-                Exit::Failed
-            });
+            return minimize(app, &mut replay, &original);
+        }
+        if self.shell || self.exec.is_some() {
+            return interact(app, &mut replay, self.exec.as_deref());
         }
         let Replayed { digest, record, comparisons } = replay.run(self.repeat)?;
         let subject =
             Subject { replay: Some((&comparisons, &replay.differences)), ..reports.subject(Some(digest), &record) };
         if reports.leaves_stdout() {
-            comparisons.iter().enumerate().for_each(|(at, comparison)| print(&original, &record, comparison, at < 10));
+            for (at, comparison) in comparisons.iter().enumerate() {
+                print_verdict(&original, comparison);
+                if at < DETAILED {
+                    print_failure(&record, comparison.target);
+                }
+                for line in &comparison.details {
+                    out(format_args!("  {line}"));
+                }
+            }
             out(if replay.differences.is_empty() { "\nthe hosts do not differ" } else { "\nthe hosts differ:" });
-            replay.differences.iter().for_each(|difference| out(format_args!("  {difference}")));
+            for difference in &replay.differences {
+                out(format_args!("  {difference}"));
+            }
             summary::conclude(&subject);
         }
         reports.write(&subject)?;
         if self.publish {
-            super::transfer::publish(context, digest, None)?;
+            super::transfer::publish(app, digest, None)?;
         }
-        let Some(expected) = self.expect.filter(|_| record.outcome() != Outcome::CouldNotRun) else {
-            return Ok(record.outcome().into());
-        };
-        let (met, all) =
-            (comparisons.iter().filter(|comparison| comparison.meets(expected)).count(), comparisons.len());
-        terminal::status(format_args!(
-            "{}: {met} of {all} came out {expected}",
-            if met == all { "as expected" } else { "NOT as expected" }
-        ));
-        Ok(if met == all { Exit::Success } else { Exit::Failed })
+        match self.expect {
+            Some(expected) if record.outcome() != Outcome::CouldNotRun => Ok(check_expectation(&comparisons, expected)),
+            _ => Ok(record.outcome().into()),
+        }
     }
 }
 
-fn print(original: &Record, record: &Record, comparison: &Comparison, with_output: bool) {
+fn check_expectation(comparisons: &[Comparison], expected: Likeness) -> Exit {
+    let met = comparisons.iter().filter(|comparison| comparison.meets(expected)).count();
+    let all = comparisons.len();
+    let verdict = if met == all { "as expected" } else { "NOT as expected" };
+    terminal::status(format_args!("{verdict}: {met} of {all} came out {expected}"));
+    if met == all { Exit::Success } else { Exit::Failed }
+}
+
+/// Hands the terminal to the failing process under `exec`, or else to a shell in its sandbox.
+fn interact(app: &App, replay: &mut replay::Replay, exec: Option<&str>) -> Result<Exit> {
+    let words = match exec.map(shlex::split) {
+        None => Vec::new(),
+        Some(Some(words)) if !words.is_empty() => words,
+        Some(_) => return Err(Error::input("--exec is not a command line")),
+    };
+    // Ctrl-C now belongs to the debugger.
+    app.display.idle.store(false, Ordering::Relaxed);
+    match replay.interact(&words)? {
+        Ending::Exit(0) => Ok(Exit::Success),
+        _ => Ok(Exit::Failed),
+    }
+}
+
+fn print_verdict(original: &Record, comparison: &Comparison) {
     let total: u32 = comparison.rounds.values().sum();
-    let rates = comparison
-        .rounds
-        .iter()
-        .filter(|_| total > 1)
-        .map(|(likeness, rounds)| format!(" [{likeness} {rounds} of {total}]"));
+    let mut rates = String::new();
+    if total > 1 {
+        for (likeness, rounds) in &comparison.rounds {
+            rates += &format!(" [{likeness} {rounds} of {total}]");
+        }
+    }
     let verdict = style(comparison.likeness).bold();
     let verdict = if matches!(comparison.likeness, Likeness::Identical | Likeness::Passed) {
         verdict.green()
     } else {
         verdict.yellow()
     };
-    styled(format_args!("\n{verdict} {}{}", name(original, comparison.target), rates.collect::<String>()));
-    if let Some(attempt) = comparison
-        .target
-        .case
-        .and_then(|case| record.case(case).deciding_attempt())
-        .filter(|attempt| with_output && attempt.verdict.is_bad())
-    {
-        summary::excerpt(&record.output(attempt));
-        [attempt.cause()].iter().filter(|cause| !cause.is_empty()).for_each(|cause| out(format_args!("  {cause}")));
-    }
-    comparison.details.iter().for_each(|line| out(format_args!("  {line}")));
+    styled(format_args!("\n{verdict} {}{rates}", name(original, comparison.target)));
 }
 
-fn minimize(context: &Context, replay: &mut replay::Replay, original: &Record) -> Result<Exit> {
+/// Prints the output and the cause of the replayed case, if it failed.
+fn print_failure(record: &Record, target: Target) {
+    if let Some(case) = target.case
+        && let Some(attempt) = record.case(case).deciding_attempt()
+        && attempt.verdict.is_bad()
+    {
+        summary::excerpt(&record.output(attempt));
+        let cause = attempt.cause();
+        if !cause.is_empty() {
+            out(format_args!("  {cause}"));
+        }
+    }
+}
+
+fn minimize(app: &App, replay: &mut replay::Replay, original: &Record) -> Result<Exit> {
     let tried = |cases, fails| {
         terminal::status(format_args!(
             "after {}: {}",
@@ -174,9 +200,10 @@ fn minimize(context: &Context, replay: &mut replay::Replay, original: &Record) -
             if fails { "fails" } else { "does not fail" }
         ))
     };
-    context.display.idle.store(false, Ordering::Relaxed);
+    app.display.idle.store(false, Ordering::Relaxed);
     let found = replay.minimize(tried)?;
-    let (name, trials) = (name(original, found.target), count(found.trials, "process"));
+    let name = name(original, found.target);
+    let trials = count(found.trials, "process");
     match &found.needed {
         None => out(format_args!("{name} does not fail that way here, even after all that came before it ({trials})")),
         Some(needed) if needed.is_empty() => out(format_args!("{name} fails alone ({trials})")),
@@ -186,9 +213,13 @@ fn minimize(context: &Context, replay: &mut replay::Replay, original: &Record) -
                 needed.len(),
                 count(found.preceding, "case")
             ));
-            needed.iter().for_each(|&case| out(format_args!("  {}", printable(original.plan.name(case)))));
+            for &case in needed {
+                out(format_args!("  {}", printable(original.plan.name(case))));
+            }
         }
     }
-    found.run.iter().for_each(|run| out(format_args!("run {run}")));
+    if let Some(run) = &found.run {
+        out(format_args!("run {run}"));
+    }
     Ok(if found.needed.is_some() { Exit::Failed } else { Exit::Success })
 }

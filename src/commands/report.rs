@@ -7,15 +7,11 @@ use rockrun_registry::Tag;
 use rockrun_runner::Result;
 
 use crate::{
-    args::{
-        ReportArgs, {self},
-    },
-    context::Context,
+    app::App,
+    args::{self, ReportArgs},
     exit::Exit,
     reports::Reports,
-    terminal::{
-        count, {self},
-    },
+    terminal::{self, count},
 };
 
 #[derive(Args)]
@@ -61,32 +57,35 @@ pub struct Export {
 }
 
 impl Report {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (digest, record) = context.record(&self.reference)?;
-        Reports::prepare(context, &self.reports)?.deliver(Some(digest), &record).map(|()| Exit::Success)
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let (digest, record) = app.record(&self.reference)?;
+        Reports::prepare(app, &self.reports)?.deliver(Some(digest), &record)?;
+        Ok(Exit::Success)
     }
 }
 
 impl Merge {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (reports, fetcher) = (Reports::prepare(context, &self.reports)?, context.fetcher());
-        let mut runs = self.runs.iter().map(|reference| context.resolve(reference)).collect::<Result<Vec<_>>>()?;
-        runs.extend(
-            self.group.map(|group| rockrun_record::group_members(&fetcher, &group)).transpose()?.unwrap_or_default(),
-        );
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let reports = Reports::prepare(app, &self.reports)?;
+        let fetcher = app.fetcher();
+        let mut runs = self.runs.iter().map(|reference| app.resolve(reference)).collect::<Result<Vec<_>>>()?;
+        if let Some(group) = &self.group {
+            runs.extend(rockrun_record::group_members(&fetcher, group)?);
+        }
         let (digest, record) = rockrun_record::merge(&fetcher, &runs)?;
-        context.display.clear();
+        app.display.clear();
         reports.deliver(Some(digest), &record)?;
         if self.publish {
-            super::transfer::publish(context, digest, self.tag.as_ref())?;
+            super::transfer::publish(app, digest, self.tag.as_ref())?;
         }
         Ok(record.outcome().into())
     }
 }
 
 impl Export {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let files = rockrun_report::export(&context.fetcher(), &context.record(&self.reference)?.1, &self.folder)?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let (_, record) = app.record(&self.reference)?;
+        let files = rockrun_report::export(&app.fetcher(), &record, &self.folder)?;
         terminal::status(format_args!("wrote {} in {}", count(files, "file"), self.folder.display()));
         Ok(Exit::Success)
     }

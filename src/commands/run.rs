@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use clap::{Args, Parser, value_parser};
-use rockrun_record::{Concluded, Record, Shard};
+use clap::{Args, value_parser};
+use rockrun_record::{Concluded, Shard};
 use rockrun_registry::Digest;
 use rockrun_runner::{
     Error, Result, RunOptions,
@@ -11,11 +11,9 @@ use rockrun_runner::{
 };
 
 use crate::{
-    args::{
-        HostArgs, ReportArgs, SelectionArgs, {self},
-    },
-    cli::Cli,
-    context::Context,
+    app::App,
+    args::{self, HostArgs, ReportArgs, SelectionArgs},
+    command_names::command_like,
     exit::Exit,
     reports::Reports,
 };
@@ -81,11 +79,19 @@ pub struct ShardArgs {
     pub timings: Option<String>,
 }
 
+/// The shards of a group derive their seed from its name, so that they agree without talking.
+fn seed_of_group(group: &str) -> u32 {
+    let digest = Digest::of(group.as_bytes());
+    u32::from_le_bytes(*digest.0.first_chunk().expect("a hash is longer"))
+}
+
 impl AttemptArgs {
     pub fn options<'a>(&self, selection: &'a Selection, arch: Option<&'a str>, group: Option<&str>) -> PlanOptions<'a> {
-        let of_group = group
-            .map(|group| u32::from_le_bytes(*Digest::of(group.as_bytes()).0.first_chunk().expect("a hash is longer")));
-        let seed = self.seed.unwrap_or_else(|| of_group.unwrap_or_else(|| fastrand::u32(1..)).into());
+        let seed = match (self.seed, group) {
+            (Some(seed), _) => seed,
+            (None, Some(group)) => seed_of_group(group).into(),
+            (None, None) => fastrand::u32(1..).into(),
+        };
         PlanOptions {
             arch,
             seed,
@@ -98,48 +104,39 @@ impl AttemptArgs {
 }
 
 impl Run {
-    /// Reads `run` and its options.
-    pub fn parse_words<'w>(words: impl Iterator<Item = &'w str>) -> Result<Self> {
-        let line = Cli::try_parse_from(["rockrun"].into_iter().chain(words));
-        match line.map_err(|why| Error::input(why.to_string().trim_start_matches("error: ").trim_end()))?.command {
-            crate::cli::Command::Run(run) => Ok(run),
-            _ => Err(Error::input("the command is not `run`")),
-        }
-    }
-
-    fn resolve(&self, context: &Context) -> Result<Digest> {
-        context.resolve(&self.reference).map_err(|error| match Cli::command_like(&self.reference) {
+    fn resolve(&self, app: &App) -> Result<Digest> {
+        app.resolve(&self.reference).map_err(|error| match command_like(&self.reference) {
             Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
             None => error,
         })
     }
 
-    pub fn run(self, context: &Context) -> Result<Exit> {
+    pub fn run(self, app: &App) -> Result<Exit> {
         if self.publish {
-            context.registry()?;
+            app.registry()?;
         }
-        let (reports, setup) = (Reports::prepare(context, &self.reports)?, context.setup(&self.host)?);
-        let (selection, timings) = (self.selection.selection(), context.earlier_record(self.shards.timings.as_ref())?);
+        let reports = Reports::prepare(app, &self.reports)?;
+        let setup = app.setup(&self.host)?;
+        let selection = self.selection.selection();
+        let timings = app.earlier_record(self.shards.timings.as_ref())?;
         let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), self.shards.group.as_deref());
-        let plan = PlanOptions {
-            shard: self.shards.shard,
-            timings: timings.as_ref().map(|(_, record): &(_, Record)| record),
-            ..plan
-        };
+        let plan =
+            PlanOptions { shard: self.shards.shard, timings: timings.as_ref().map(|(_, record)| record), ..plan };
         let options = RunOptions {
             plan,
             group: self.shards.group.clone(),
             fail_fast: self.fail_fast,
             allow_flaky: self.allow_flaky,
         };
-        let Concluded { digest, record } = rockrun_runner::run(&setup, self.resolve(context)?, &options)?;
+        let Concluded { digest, record } = rockrun_runner::run(&setup, self.resolve(app)?, &options)?;
         let delivered = reports.deliver(digest.as_ref().ok().copied(), &record);
-        context.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
+        app.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
         let digest = digest
             .map_err(|error| Error::from(error).hint("the run is not stored yet; the next command tries again"))?;
         if self.publish {
-            super::transfer::publish(context, digest, None)?;
+            super::transfer::publish(app, digest, None)?;
         }
-        delivered.map(|()| record.outcome().into())
+        delivered?;
+        Ok(record.outcome().into())
     }
 }

@@ -9,7 +9,7 @@ use rockrun_registry::{
 };
 use rockrun_runner::{Error, Result};
 
-use crate::{context, exit::Exit, terminal};
+use crate::{environment, exit::Exit, terminal};
 
 #[derive(Args)]
 #[command(
@@ -39,10 +39,12 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<Exit> {
-        let access = context::access();
+        let access = environment::credentials();
         let registry = remote::open(&self.folder, &access)?;
-        let tls =
-            self.tls_cert.as_ref().zip(self.tls_key.as_ref()).map(|(chain, key)| Tls::read(chain, key)).transpose()?;
+        let tls = match (&self.tls_cert, &self.tls_key) {
+            (Some(chain), Some(key)) => Some(Tls::read(chain, key)?),
+            _ => None,
+        };
         let cannot_listen = |why| {
             Error::input(format!("cannot listen on {}: {why}", self.listen))
                 .hint("give an address and a port, as in 127.0.0.1:7625")

@@ -6,17 +6,13 @@ use clap::{Args, value_parser};
 use rockrun_registry::{Area, Digest, Tag};
 use rockrun_runner::{Error, Result, slurm, slurm::JobArray};
 
-use super::report::Merge;
+use super::{report::Merge, run::Run};
 use crate::{
-    args::{
-        ReportArgs, {self},
-    },
-    context::Context,
+    app::App,
+    args::{self, ReportArgs},
     exit::Exit,
     reports::Reports,
-    terminal::{
-        count, {self},
-    },
+    terminal::{self, count},
 };
 
 #[derive(Args)]
@@ -30,7 +26,8 @@ pub struct Slurm {
     /// Tasks for each family
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=10_000))]
     shards: u32,
-    /// A GPU family, with the sbatch options that reach it [default options: --constraint NAME --gres gpu:1]
+    /// A GPU family, with the sbatch options that reach it [default options: --constraint NAME
+    /// --gres gpu:1]
     #[arg(long = "family", value_name = "NAME[=OPTIONS]", value_parser = family)]
     families: Vec<Family>,
     /// sbatch options for every family
@@ -39,7 +36,8 @@ pub struct Slurm {
     /// How often a shard is submitted before it counts as missing
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=20))]
     attempts: u32,
-    /// Names the jobs and the shards; given again, it submits only what is missing [default: a fresh one]
+    /// Names the jobs and the shards; given again, it submits only what is missing [default: a
+    /// fresh one]
     #[arg(long, value_name = "ID", value_parser = args::group)]
     group: Option<String>,
     /// Move TAG-FAMILY to the merged run; the run that it named gives the timings and the baseline
@@ -54,6 +52,9 @@ pub struct Slurm {
     #[arg(last = true, value_name = "RUN OPTIONS")]
     options: Vec<String>,
 }
+
+/// Reads `run` and its options. Only the whole command line can, so it hands this in.
+type ParseRun = fn(&[&str]) -> Result<Run>;
 
 #[derive(Clone, Default)]
 struct Words(Vec<String>);
@@ -83,7 +84,10 @@ impl Family {
     /// `report.html` becomes `report-NAME.html`.
     fn file(&self, path: &Option<PathBuf>) -> Option<PathBuf> {
         let path = path.as_ref()?;
-        let Some(stem) = path.file_stem().filter(|_| path != "-") else { return Some(path.clone()) };
+        if path == "-" {
+            return Some(path.clone());
+        }
+        let Some(stem) = path.file_stem() else { return Some(path.clone()) };
         let named = path.with_file_name(self.qualify(stem.display()));
         Some(named.with_added_extension(path.extension().unwrap_or_default()))
     }
@@ -91,13 +95,18 @@ impl Family {
 
 impl Slurm {
     /// One family's jobs, and the merge that follows them.
-    fn prepare(&self, context: &Context, bundle: Digest, group: &str, family: &Family) -> Result<(JobArray, Merge)> {
+    fn prepare(
+        &self,
+        app: &App,
+        bundle: Digest,
+        group: &str,
+        family: &Family,
+        parse_run: ParseRun,
+    ) -> Result<(JobArray, Merge)> {
         let group = Tag::any(&family.qualify(group))?;
         let tag: Option<Tag> = self.tag.as_ref().map(|tag| family.qualify(tag).parse()).transpose()?;
         let earlier = match &tag {
-            Some(tag) => {
-                context.registry()?.history(&Area::Tags.named(tag))?.pop().map(|entry| entry.digest.to_string())
-            }
+            Some(tag) => app.registry()?.history(&Area::Tags.named(tag))?.pop().map(|entry| entry.digest.to_string()),
             None => None,
         };
         let array = JobArray {
@@ -107,9 +116,10 @@ impl Slurm {
             group,
         };
         // A mistake is found here, and not after a wait in the queue.
-        let run =
-            super::run::Run::parse_words(array.command[1..].iter().map(String::as_str).chain(["--shard", "1/1"]))?;
-        array.check_group(&context.fetcher(), bundle, &run.selection.selection().to_string())?;
+        let mut words: Vec<&str> = array.command[1..].iter().map(String::as_str).collect();
+        words.extend(["--shard", "1/1"]);
+        let run = parse_run(&words)?;
+        array.check_group(&app.fetcher(), bundle, &run.selection.selection().to_string())?;
         let reports = ReportArgs {
             json: family.file(&self.reports.json),
             junit: family.file(&self.reports.junit),
@@ -117,7 +127,7 @@ impl Slurm {
             step_summary: self.reports.step_summary.clone(),
             baseline: None,
         };
-        Reports::prepare(context, &reports)?;
+        Reports::prepare(app, &reports)?;
 
         let reports = ReportArgs { baseline: self.reports.baseline.clone().or(earlier), ..reports };
         let merge = Merge { runs: Vec::new(), group: Some(array.group.to_string()), publish: true, tag, reports };
@@ -138,9 +148,9 @@ impl Slurm {
         Ok(command)
     }
 
-    pub fn run(self, context: &Context, address: &str) -> Result<Exit> {
-        let registry = context.registry()?;
-        let bundle = context.resolve(&self.reference)?;
+    pub fn run(self, app: &App, address: &str, parse_run: ParseRun) -> Result<Exit> {
+        let registry = app.registry()?;
+        let bundle = app.resolve(&self.reference)?;
         if !registry.has(&Area::Objects.key(bundle))? {
             return Err(Error::cannot_run(format!("{} is not in {registry}", bundle.short())).hint("push it first"));
         }
@@ -150,11 +160,11 @@ impl Slurm {
         if families.iter().map(|family| &family.name).collect::<BTreeSet<_>>().len() < families.len() {
             return Err(Error::input("two families have the same name"));
         }
-        let prepared = families.iter().map(|family| self.prepare(context, bundle, &group, family));
+        let prepared = families.iter().map(|family| self.prepare(app, bundle, &group, family, parse_run));
         let (arrays, merges): (Vec<JobArray>, Vec<Merge>) = prepared.collect::<Result<_>>()?;
 
         let slurm = slurm::Slurm {
-            fetcher: context.fetcher(),
+            fetcher: app.fetcher(),
             registry,
             attempts: self.attempts,
             logs: &self.logs,
@@ -168,7 +178,7 @@ impl Slurm {
         let mut worst = Exit::Success;
         for ((array, merge), outcome) in arrays.iter().zip(merges).zip(outcomes) {
             terminal::status(format_args!("\n{}, with the tasks' output in {}:", array.group, self.logs.display()));
-            let exit = outcome.and_then(|()| merge.run(context)).unwrap_or_else(|error| {
+            let exit = outcome.and_then(|()| merge.run(app)).unwrap_or_else(|error| {
                 terminal::error(&error);
                 Exit::CouldNotRun
             });

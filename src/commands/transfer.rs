@@ -9,14 +9,10 @@ use rockrun_registry::{
 use rockrun_runner::{Error, Result};
 
 use crate::{
-    args,
-    context::{
-        Context, {self},
-    },
+    app::App,
+    args, environment,
     exit::Exit,
-    terminal::{
-        bytes, count, seconds, {self},
-    },
+    terminal::{self, bytes, count, seconds},
 };
 
 #[derive(Args)]
@@ -65,24 +61,27 @@ pub struct Verify {
 const SIGNING_KEY: &str = "ROCKRUN_SIGNING_KEY";
 
 /// What `--publish` does.
-pub fn publish(context: &Context, digest: Digest, tag: Option<&Tag>) -> Result<()> {
+pub fn publish(app: &App, digest: Digest, tag: Option<&Tag>) -> Result<()> {
     send(
-        context,
+        app,
         digest,
         PushOptions { tag, deltas: false, check: Check::NewTrees },
-        context::variable(SIGNING_KEY).map(Into::into),
+        environment::variable(SIGNING_KEY).map(Into::into),
     )
 }
 
-fn send(context: &Context, digest: Digest, options: PushOptions, key: Option<PathBuf>) -> Result<()> {
-    let (began, registry) = (Instant::now(), context.registry()?);
-    let _pin = context.store.pin([digest])?;
-    key.map_or(Ok(()), |key| SigningKey::read(&key)?.sign(context.store.registry(), digest))?;
-    let pushed = rockrun_record::publish(&context.fetcher(), registry, digest, options)?;
-    context.display.clear();
-    pushed.delta_failure.iter().for_each(|why| {
-        terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"))
-    });
+fn send(app: &App, digest: Digest, options: PushOptions, key: Option<PathBuf>) -> Result<()> {
+    let began = Instant::now();
+    let registry = app.registry()?;
+    let _pin = app.store.pin([digest])?;
+    if let Some(key) = key {
+        SigningKey::read(&key)?.sign(app.store.registry(), digest)?;
+    }
+    let pushed = rockrun_record::publish(&app.fetcher(), registry, digest, options)?;
+    app.display.clear();
+    if let Some(why) = &pushed.delta_failure {
+        terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"));
+    }
     if pushed.found_damage {
         terminal::note("the registry had damaged content, which was sent again; `rockrun verify` checks older bundles");
     }
@@ -99,32 +98,33 @@ fn send(context: &Context, digest: Digest, options: PushOptions, key: Option<Pat
 }
 
 impl Push {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        context.registry()?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        app.registry()?;
         // What is pushed is the local tag's bundle, wherever the registry's tag points.
-        let digest = Fetcher { remote: None, ..context.fetcher() }
+        let digest = Fetcher { remote: None, ..app.fetcher() }
             .resolve(&self.reference)
-            .or_else(|_| context.resolve(&self.reference))?;
+            .or_else(|_| app.resolve(&self.reference))?;
         let tag = self.tag.or(self.reference.parse().ok());
         let check = if self.repair { Check::Everything } else { Check::WithoutDownload };
-        send(context, digest, PushOptions { tag: tag.as_ref(), deltas: !self.no_deltas, check }, self.sign)?;
+        send(app, digest, PushOptions { tag: tag.as_ref(), deltas: !self.no_deltas, check }, self.sign)?;
         terminal::out(digest);
         Ok(Exit::Success)
     }
 }
 
 impl Pull {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let (began, digest) = (Instant::now(), context.resolve(&self.reference)?);
-        let _pin = context.store.pin([digest])?;
-        context.fetcher().pull(digest)?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let began = Instant::now();
+        let digest = app.resolve(&self.reference)?;
+        let _pin = app.store.pin([digest])?;
+        app.fetcher().pull(digest)?;
         if let Ok(tag) = self.reference.parse() {
-            (context.store.registry() as &dyn Remote).record(&Area::Tags.named(&tag), digest)?;
+            (app.store.registry() as &dyn Remote).record(&Area::Tags.named(&tag), digest)?;
         }
         terminal::status(format_args!(
             "pulled {}: {} read in {}",
             digest.short(),
-            bytes(context.display.clear()),
+            bytes(app.display.clear()),
             seconds(began.elapsed())
         ));
         terminal::out(digest);
@@ -133,23 +133,25 @@ impl Pull {
 }
 
 impl Verify {
-    pub fn run(self, context: &Context) -> Result<Exit> {
-        let digest = context.resolve(&self.reference)?;
+    pub fn run(self, app: &App) -> Result<Exit> {
+        let digest = app.resolve(&self.reference)?;
         let report = |place: &dyn std::fmt::Display, verified: &Verified| {
-            context.display.clear();
+            app.display.clear();
             let partly = if verified.absent > 0 { "; the rest is not there" } else { "" };
-            let (objects, files) = (count(verified.objects, "object"), count(verified.files, "file"));
+            let objects = count(verified.objects, "object");
+            let files = count(verified.files, "file");
             terminal::out(format_args!("{place}: {objects} and {files} ({}) are sound{partly}", bytes(verified.bytes)));
         };
-        let here = verify_local(&context.store, digest, &context.display)?;
+        let here = verify_local(&app.store, digest, &app.display)?;
         if here.objects > 0 {
             report(&"the local store", &here);
         }
-        match context.remote.as_deref().filter(|_| !self.local) {
+        let remote = if self.local { None } else { app.remote.as_deref() };
+        match remote {
             Some(remote) if here.absent == 0 && !remote.has(&Area::Objects.key(digest))? => {
                 terminal::out(format_args!("{remote}: it is not there"))
             }
-            Some(remote) => report(&remote, &verify_remote(remote, digest, &context.display)?),
+            Some(remote) => report(&remote, &verify_remote(remote, digest, &app.display)?),
             None if here.absent > 0 => {
                 return Err(
                     Error::cannot_run(format!("the local store does not hold all of {digest}")).hint("pull it first")
