@@ -22,12 +22,30 @@ const NO_ID: &str = "GPU-0000000000000000";
 /// The bit of `capability` that says that SRAM has ECC on.
 const SRAM_ECC: u64 = 0x0400_0000;
 
+/// The values of `heap_type` for video memory that the CPU can and cannot reach.
+const PUBLIC_VIDEO_MEMORY: u64 = 1;
+const PRIVATE_VIDEO_MEMORY: u64 = 2;
+
 pub(super) struct Amd;
 
+/// A GPU whose render node opens.
+struct Card {
+    gpu: Gpu,
+    render_node: PathBuf,
+    /// Partitions of one card share this id.
+    unique_id: String,
+}
+
 fn properties(folder: &Path) -> HashMap<String, u64> {
-    let pair =
-        |line: &str| line.split_once(' ').and_then(|(key, value)| Some((key.to_owned(), value.trim().parse().ok()?)));
-    attribute(folder.join("properties")).lines().filter_map(pair).collect()
+    let mut properties = HashMap::new();
+    for line in attribute(folder.join("properties")).lines() {
+        if let Some((key, value)) = line.split_once(' ')
+            && let Ok(value) = value.trim().parse()
+        {
+            properties.insert(key.to_owned(), value);
+        }
+    }
+    properties
 }
 
 fn target(version: u64, device_id: u64) -> String {
@@ -41,6 +59,18 @@ fn target(version: u64, device_id: u64) -> String {
     }
 }
 
+fn video_memory(folder: &Path) -> u64 {
+    let banks = folder.join("mem_banks");
+    let mut total = 0;
+    for number in numbered(&banks, "") {
+        let bank = properties(&banks.join(number.to_string()));
+        if matches!(bank.get("heap_type"), Some(&(PUBLIC_VIDEO_MEMORY | PRIVATE_VIDEO_MEMORY))) {
+            total += bank.get("size_in_bytes").copied().unwrap_or(0);
+        }
+    }
+    total
+}
+
 fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
     let id = format!("renderD{}", value("drm_render_minor"));
     let mut arch = target(value("gfx_target_version"), value("device_id"));
@@ -52,11 +82,6 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
         let retries = attribute(root.join("sys/module/amdgpu/parameters/noretry")) == "0";
         arch += if retries { ":xnack+" } else { ":xnack-" };
     }
-    let banks = folder.join("mem_banks");
-    let banks = numbered(&banks, "").into_iter().map(|bank| properties(&banks.join(bank.to_string())));
-    let video = banks
-        .filter(|bank| matches!(bank.get("heap_type"), Some(1 | 2)))
-        .filter_map(|bank| bank.get("size_in_bytes").copied());
     let names =
         [attribute(root.join("sys/class/drm").join(&id).join("device/product_name")), attribute(folder.join("name"))];
     let name = names.into_iter().find(|name| !name.is_empty() && name != "ip discovery");
@@ -65,10 +90,77 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
         id,
         arch,
         name: name.unwrap_or_else(|| format!("AMD device {:04x}", value("device_id"))),
-        memory: video.sum::<u64>().max(value("local_mem_size")),
+        memory: video_memory(folder).max(value("local_mem_size")),
         driver: driver_version(root, "amdgpu"),
         firmware: value("fw_version").to_string(),
     }
+}
+
+/// The GPUs that this process can open, in the order in which the runtime counts them.
+fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
+    let mut cards = Vec::new();
+    for node in numbered(&root.join(NODES), "") {
+        let folder = root.join(NODES).join(node.to_string());
+        // A device cgroup makes another job's properties unreadable, so they come out empty.
+        let properties = properties(&folder);
+        let value = |key: &str| properties.get(key).copied().unwrap_or(0);
+        if value("simd_count") == 0 {
+            continue;
+        }
+        let gpu = describe(root, &folder, value);
+        let render_node = Path::new("/dev/dri").join(&gpu.id);
+        if host.can_open(&render_node) {
+            host.probed_nodes.push(render_node.clone());
+            cards.push(Card { gpu, render_node, unique_id: format!("GPU-{:016x}", value("unique_id")) });
+        }
+    }
+    cards
+}
+
+fn device(cards: &[Card], number: usize) -> Device {
+    let card = &cards[number];
+    let with_this_id = cards.iter().filter(|other| other.unique_id == card.unique_id).count();
+    let is_unique = card.unique_id != NO_ID && with_this_id == 1;
+    Device {
+        gpu: card.gpu.clone(),
+        nodes: vec![PathBuf::from(KFD), card.render_node.clone()],
+        links: Vec::new(),
+        selector: number.to_string(),
+        number,
+        runtime_count: cards.len(),
+        uuid: is_unique.then(|| card.unique_id.clone()),
+        vendor: &Amd,
+    }
+}
+
+/// The card whose id starts with `word`. The runtime refuses a word that fits several.
+fn position_by_id(cards: &[Card], word: &str) -> Option<usize> {
+    if word.len() <= "GPU-".len() {
+        return None;
+    }
+    let word = word.to_uppercase();
+    let mut matching = (0..cards.len()).filter(|&at| cards[at].unique_id.to_uppercase().starts_with(&word));
+    let first = matching.next();
+    if matching.next().is_some() { None } else { first }
+}
+
+/// The devices that the allocation variables leave to this process.
+fn allocated(cards: &[Card], surroundings: &Surroundings, host: &mut Host) -> Vec<Device> {
+    let mut devices = (0..cards.len()).map(|number| device(cards, number)).collect();
+    let rocr_list = surroundings.env.get("ROCR_VISIBLE_DEVICES");
+    if let Some(list) = rocr_list {
+        devices = host.allocate(devices, "ROCR_VISIBLE_DEVICES", list, |word| position_by_id(cards, word));
+    }
+    // HIP reads the first of these that is set, and counts within what ROCr has left.
+    for variable in ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] {
+        let Some(list) = surroundings.env.get(variable) else { continue };
+        // Slurm sets both to the same list, which means those devices once and not twice over.
+        if rocr_list != Some(list) {
+            devices = host.allocate(devices, variable, list, |_| None);
+        }
+        break;
+    }
+    devices
 }
 
 impl Vendor for Amd {
@@ -80,61 +172,12 @@ impl Vendor for Amd {
         "hip"
     }
 
-    fn find(&self, around: &Surroundings, host: &mut Host) {
-        let (mut devices, mut unique_ids) = (Vec::new(), Vec::new());
-        for node in numbered(&around.root.join(NODES), "") {
-            let folder = around.root.join(NODES).join(node.to_string());
-            // A device cgroup makes another job's properties unreadable, so they come out empty.
-            let properties = properties(&folder);
-            let value = |key: &str| properties.get(key).copied().unwrap_or(0);
-            if value("simd_count") == 0 {
-                continue;
-            }
-            let gpu = describe(&around.root, &folder, value);
-            let render = Path::new("/dev/dri").join(&gpu.id);
-            if host.can_open(&render) {
-                host.probed_nodes.push(render.clone());
-                unique_ids.push(format!("GPU-{:016x}", value("unique_id")));
-                let (nodes, selector) = (vec![PathBuf::from(KFD), render], devices.len().to_string());
-                devices.push(Device {
-                    gpu,
-                    nodes,
-                    links: Vec::new(),
-                    selector,
-                    number: devices.len(),
-                    counted: 0,
-                    uuid: None,
-                    vendor: &Self,
-                });
-            }
-        }
-        if devices.is_empty() || !host.can_open(KFD.as_ref()) {
+    fn find(&self, surroundings: &Surroundings, host: &mut Host) {
+        let cards = open_cards(&surroundings.root, host);
+        if cards.is_empty() || !host.can_open(KFD.as_ref()) {
             return;
         }
-        for (device, id) in devices.iter_mut().zip(&unique_ids) {
-            let is_unique = id != NO_ID && unique_ids.iter().filter(|other| *other == id).count() == 1;
-            device.counted = unique_ids.len();
-            device.uuid = is_unique.then(|| id.clone());
-        }
-        if let Some(list) = around.env.get("ROCR_VISIBLE_DEVICES") {
-            // Partitions of one card share an id, and the runtime refuses an ambiguous one.
-            let named = |word: &str| {
-                let mut matching = (0..unique_ids.len())
-                    .filter(|&at| word.len() > 4 && unique_ids[at].to_uppercase().starts_with(&word.to_uppercase()));
-                matching.next().filter(|_| matching.next().is_none())
-            };
-            devices = host.allocate(devices, "ROCR_VISIBLE_DEVICES", list, named);
-        }
-        // HIP counts within what is left.
-        let second = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"]
-            .into_iter()
-            .find_map(|name| Some((name, around.env.get(name)?)));
-        if let Some((name, list)) = second {
-            // Slurm sets both to the same list, which means those devices once and not twice over.
-            if around.env.get("ROCR_VISIBLE_DEVICES") != Some(list) {
-                devices = host.allocate(devices, name, list, |_| None);
-            }
-        }
+        let devices = allocated(&cards, surroundings, host);
         host.devices.extend(devices);
     }
 
@@ -142,11 +185,12 @@ impl Vendor for Amd {
     fn fault(&self, root: &Path, device: &Device) -> Option<String> {
         let load = root.join("sys/class/drm").join(&device.gpu.id).join("device/gpu_busy_percent");
         for _ in 0..40 {
-            match fs::read(&load).map_err(|cause| (cause.raw_os_error(), cause)) {
-                Err((Some(libc::EPERM | libc::EBUSY), _)) => thread::sleep(Duration::from_millis(500)),
+            let Err(cause) = fs::read(&load) else { return None };
+            match cause.raw_os_error() {
+                Some(libc::EPERM | libc::EBUSY) => thread::sleep(Duration::from_millis(500)),
                 // Partitions and some APUs have no such file.
-                Ok(_) | Err((Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL), _)) => return None,
-                Err((_, cause)) => return Some(format!("its driver reports an error: {cause}")),
+                Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL) => return None,
+                _ => return Some(format!("its driver reports an error: {cause}")),
             }
         }
         Some("it has not come back from a reset".into())

@@ -1,6 +1,10 @@
 //! Finds out what a run records of its host.
 
-use std::{collections::BTreeMap, fs};
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{BufRead, BufReader},
+};
 
 use rockrun_record::HostFacts;
 use rockrun_registry::Digest;
@@ -18,11 +22,11 @@ fn vdso_size() -> u64 {
 }
 
 fn cpu_model() -> Option<String> {
-    use std::io::BufRead;
     // Reading no further than needed matters: the kernel samples each core's clock for this file.
-    let mut lines =
-        std::io::BufReader::with_capacity(512, fs::File::open("/proc/cpuinfo").ok()?).lines().map_while(Result::ok);
-    Some(lines.find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().to_owned())
+    let reader = BufReader::with_capacity(512, fs::File::open("/proc/cpuinfo").ok()?);
+    let line = reader.lines().map_while(Result::ok).find(|line| line.starts_with("model name"))?;
+    let (_, model) = line.split_once(':')?;
+    Some(model.trim().to_owned())
 }
 
 pub(crate) fn cores() -> u32 {

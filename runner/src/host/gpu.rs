@@ -17,7 +17,8 @@ fn vendor_of(gpu: &Gpu) -> Option<&'static dyn Vendor> {
     VENDORS.into_iter().find(|vendor| vendor.name() == gpu.vendor)
 }
 
-/// The runtime through which a suite would use the GPU: its vendor's own, unless the suite has only OpenCL.
+/// The runtime through which a suite would use the GPU: its vendor's own, unless the suite has only
+/// OpenCL.
 pub(crate) fn backend_for(gpu: &Gpu, suite: &Suite) -> &'static str {
     let native = vendor_of(gpu).map_or("", Vendor::backend);
     let uses = |backend: &str| suite.backends.iter().any(|used| used == backend);

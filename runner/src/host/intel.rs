@@ -1,6 +1,6 @@
 //! Intel GPUs, from their render nodes in sysfs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rockrun_bundler::arch::intel_platform;
 
@@ -11,12 +11,83 @@ use super::{
 
 pub(super) struct Intel;
 
+/// A GPU whose render node opens.
+struct Card {
+    gpu: Gpu,
+    render_node: PathBuf,
+    pci_slot: String,
+    tiles: usize,
+}
+
 /// How many devices Level Zero makes of the card in its flat mode.
 fn tiles(pci: &Path, arch: &str) -> usize {
     let card = numbered(&pci.join("drm"), "card").first().map(|card| pci.join(format!("drm/card{card}/gt")));
     let units = numbered(pci, "tile").len().max(card.map_or(0, |folder| numbered(&folder, "gt").len()));
     // On other platforms a second unit is the media engine.
     if arch == "pvc" { units.max(1) } else { 1 }
+}
+
+/// The GPUs that this process can open, in the order of their render nodes.
+fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
+    let class = root.join("sys/class/drm");
+    let mut cards = Vec::new();
+    for minor in numbered(&class, "renderD") {
+        let id = format!("renderD{minor}");
+        let pci = class.join(&id).join("device");
+        let render_node = Path::new("/dev/dri").join(&id);
+        let uevent = attribute(pci.join("uevent"));
+        let field = |key: &str| uevent.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+        let driver = field("DRIVER=");
+        let is_intel = attribute(pci.join("vendor")) == "0x8086" && ["i915", "xe"].contains(&driver);
+        if !is_intel || !host.can_open(&render_node) {
+            continue;
+        }
+        let device_id = u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16).unwrap_or(0);
+        let gpu = Gpu {
+            vendor: Intel.name().into(),
+            id,
+            arch: intel_platform(device_id),
+            name: format!("Intel device {device_id:04x}"),
+            driver: driver_version(root, driver),
+            ..Gpu::default()
+        };
+        let tiles = tiles(&pci, &gpu.arch);
+        host.probed_nodes.push(render_node.clone());
+        cards.push(Card { gpu, render_node, pci_slot: field("PCI_SLOT_NAME=").into(), tiles });
+    }
+    cards
+}
+
+/// Whether `ZE_AFFINITY_MASK` leaves every tile of a card to this process.
+fn is_allocated(cards: &[Card], number: usize, surroundings: &Surroundings) -> bool {
+    let mask = match surroundings.env.get("ZE_AFFINITY_MASK") {
+        Some(mask) if !mask.is_empty() => mask,
+        _ => return true,
+    };
+    let lists = |word: String| mask.split(',').any(|listed| listed.trim() == word);
+    let mut tiles = 0..cards[number].tiles;
+    if surroundings.env.get("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode == "COMPOSITE") {
+        lists(number.to_string()) || tiles.all(|tile| lists(format!("{number}.{tile}")))
+    } else {
+        // The flat mode numbers the tiles of all cards in one sequence.
+        let first_tile: usize = cards[..number].iter().map(|card| card.tiles).sum();
+        tiles.all(|tile| lists((first_tile + tile).to_string()))
+    }
+}
+
+fn device(cards: &[Card], number: usize) -> Device {
+    let card = &cards[number];
+    let link = PathBuf::from(format!("/dev/dri/by-path/pci-{}-render", card.pci_slot));
+    Device {
+        gpu: card.gpu.clone(),
+        nodes: vec![card.render_node.clone()],
+        links: vec![(link, Path::new("..").join(&card.gpu.id))],
+        selector: number.to_string(),
+        number,
+        runtime_count: cards.len(),
+        uuid: None,
+        vendor: &Intel,
+    }
 }
 
 impl Vendor for Intel {
@@ -28,71 +99,17 @@ impl Vendor for Intel {
         "level-zero"
     }
 
-    fn find(&self, around: &Surroundings, host: &mut Host) {
-        let class = around.root.join("sys/class/drm");
-        let mut cards: Vec<(Device, usize)> = Vec::new();
-        for minor in numbered(&class, "renderD") {
-            let id = format!("renderD{minor}");
-            let (pci, node) = (class.join(&id).join("device"), Path::new("/dev/dri").join(&id));
-            let uevent = attribute(pci.join("uevent"));
-            let field = |key: &str| uevent.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
-            if attribute(pci.join("vendor")) != "0x8086"
-                || !["i915", "xe"].contains(&field("DRIVER="))
-                || !host.can_open(&node)
-            {
-                continue;
-            }
-            let device_id =
-                u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16).unwrap_or(0);
-            let (arch, name) = (intel_platform(device_id), format!("Intel device {device_id:04x}"));
-            let tiles = tiles(&pci, &arch);
-            let link =
-                (format!("/dev/dri/by-path/pci-{}-render", field("PCI_SLOT_NAME=")).into(), Path::new("..").join(&id));
-            let gpu = Gpu {
-                vendor: self.name().into(),
-                id,
-                arch,
-                name,
-                driver: driver_version(&around.root, field("DRIVER=")),
-                ..Gpu::default()
-            };
-            host.probed_nodes.push(node.clone());
-            cards.push((
-                Device {
-                    gpu,
-                    nodes: vec![node],
-                    links: vec![link],
-                    selector: cards.len().to_string(),
-                    number: cards.len(),
-                    counted: 0,
-                    uuid: None,
-                    vendor: &Self,
-                },
-                tiles,
-            ));
-        }
-        let mask = around.env.get("ZE_AFFINITY_MASK").filter(|mask| !mask.is_empty());
-        let composite = around.env.get("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode == "COMPOSITE");
-        let mut first_tile = 0;
-        let counted = cards.len();
-        for (card, (device, tiles)) in cards.into_iter().enumerate() {
-            let lists = |word: String| mask.is_none_or(|mask| mask.split(',').any(|listed| listed.trim() == word));
-            let allowed = |tile: usize| {
-                if composite {
-                    lists(card.to_string()) || lists(format!("{card}.{tile}"))
-                } else {
-                    lists((first_tile + tile).to_string())
-                }
-            };
-            if (0..tiles).all(allowed) {
-                host.devices.push(Device { counted, ..device });
+    fn find(&self, surroundings: &Surroundings, host: &mut Host) {
+        let cards = open_cards(&surroundings.root, host);
+        for (number, card) in cards.iter().enumerate() {
+            if is_allocated(&cards, number, surroundings) {
+                host.devices.push(device(&cards, number));
             } else {
                 host.obstruct(
-                    format!("ZE_AFFINITY_MASK leaves out all or part of {}", device.gpu.id),
+                    format!("ZE_AFFINITY_MASK leaves out all or part of {}", card.gpu.id),
                     "rockrun uses whole cards only",
                 );
             }
-            first_tile += tiles;
         }
     }
 
@@ -113,7 +130,8 @@ impl Vendor for Intel {
         &[("DEVICE_LOST", "GPU reset")]
     }
 
-    /// One device for each card; and SYCL fails, rather than taking the CPU, if the GPU is gone.
+    /// These give one device for each card, and make SYCL fail rather than take the CPU if the GPU
+    /// is gone.
     fn defaults(&self) -> &'static [(&'static str, &'static str)] {
         &[("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE"), ("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")]
     }

@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, from NVML, which is loaded only where there is a driver.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::OnceLock,
@@ -8,8 +9,9 @@ use std::{
 
 use nvml_wrapper::{Nvml, error::NvmlError};
 use rockrun_bundler::userland::{HostLibraries, is_driver_library};
+use rockrun_sandbox::under;
 
-use super::{Device, Gpu, Host, Surroundings, Vendor, under};
+use super::{Device, Gpu, Host, Obstacle, Surroundings, Vendor, detect::open_node};
 
 const CONTROL: &str = "/dev/nvidiactl";
 const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
@@ -22,11 +24,23 @@ static NVML: OnceLock<Nvml> = OnceLock::new();
 
 pub(super) struct Nvidia;
 
-/// The GPU and its UUID. `None` if it is split by MIG.
-fn describe(nvml: &Nvml, index: u32) -> Result<Option<(Gpu, String)>, NvmlError> {
+/// A GPU that CUDA counts.
+enum Card {
+    Usable {
+        gpu: Gpu,
+        uuid: String,
+    },
+    /// It keeps its place, so that an allocation's numbers still mean the same GPUs.
+    Unusable(Obstacle),
+}
+
+fn describe(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
     let device = nvml.device_by_index(index)?;
     if device.mig_mode().is_ok_and(|mode| mode.current == 1) {
-        return Ok(None);
+        return Ok(Card::Unusable(Obstacle {
+            problem: format!("NVIDIA GPU {index} is split by MIG, which rockrun does not use"),
+            fix: "run on a whole GPU".into(),
+        }));
     }
     let capability = device.cuda_compute_capability()?;
     let gpu = Gpu {
@@ -38,7 +52,90 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Option<(Gpu, String)>, NvmlError>
         driver: nvml.sys_driver_version()?,
         firmware: device.vbios_version().unwrap_or_default(),
     };
-    Ok(Some((gpu, device.uuid()?)))
+    Ok(Card::Usable { gpu, uuid: device.uuid()? })
+}
+
+/// Loads NVML, if there is a driver that tests can use.
+fn load_nvml(root: &Path, host: &mut Host) -> Option<&'static Nvml> {
+    if !under(root, CONTROL).exists() || !host.can_open(CONTROL.as_ref()) {
+        return None;
+    }
+    if !under(root, UNIFIED_MEMORY).exists() {
+        host.obstruct(
+            format!("{UNIFIED_MEMORY} is missing, and a sandbox cannot create it"),
+            "run `nvidia-modprobe -u -c 0`",
+        );
+        return None;
+    }
+    match Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() {
+        Ok(nvml) => Some(NVML.get_or_init(|| nvml)),
+        Err(why) => {
+            host.obstruct(format!("cannot use NVML: {why}"), "install the libraries that match the NVIDIA driver");
+            None
+        }
+    }
+}
+
+fn node_of(gpu: &Gpu) -> PathBuf {
+    Path::new("/dev").join(&gpu.id)
+}
+
+/// The nodes that a process needs whichever GPU it uses.
+fn shared_nodes(root: &Path) -> Vec<PathBuf> {
+    let optional = OPTIONAL.into_iter().filter(|node| open_node(root, node.as_ref()).is_ok());
+    [CONTROL, UNIFIED_MEMORY].into_iter().chain(optional).map(PathBuf::from).collect()
+}
+
+/// The GPUs that this process is not kept from, in the order of their buses.
+fn open_cards(nvml: &Nvml, host: &mut Host) -> Vec<Card> {
+    let mut cards = Vec::new();
+    for index in 0..nvml.device_count().unwrap_or(0) {
+        let card = match describe(nvml, index) {
+            Ok(card) => card,
+            Err(NvmlError::NoPermission) => continue,
+            Err(why) => Card::Unusable(Obstacle {
+                problem: format!("NVIDIA GPU {index} does not answer: {why}"),
+                fix: "look at `nvidia-smi` and the kernel's log".into(),
+            }),
+        };
+        if let Card::Usable { gpu, .. } = &card {
+            let node = node_of(gpu);
+            if !host.can_open(&node) {
+                continue;
+            }
+            host.probed_nodes.push(node);
+        }
+        cards.push(card);
+    }
+    cards
+}
+
+/// The cards' positions as CUDA counts them: from the fastest, and among equals by bus.
+fn cuda_order(cards: &[Card]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..cards.len()).collect();
+    let mut capabilities = Vec::new();
+    for card in cards {
+        // The speed of an unusable card is not known, so the order of the buses has to do.
+        let Card::Usable { gpu, .. } = card else { return order };
+        capabilities.push(gpu.arch["sm_".len()..].parse::<u32>().unwrap_or(0));
+    }
+    order.sort_by_key(|&at| Reverse(capabilities[at]));
+    order
+}
+
+/// The positions of the cards that `CUDA_VISIBLE_DEVICES` leaves to this process.
+fn allocated(cards: &[Card], cuda_order: &[usize], surroundings: &Surroundings, host: &mut Host) -> Vec<usize> {
+    let bus_order: Vec<usize> = (0..cards.len()).collect();
+    let Some(list) = surroundings.env.get("CUDA_VISIBLE_DEVICES") else { return bus_order };
+    let counts_by_bus = surroundings.env.get("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID");
+    let order = if counts_by_bus { &bus_order } else { cuda_order };
+    let position_by_uuid = |word: &str| {
+        if word.len() <= "GPU-".len() {
+            return None;
+        }
+        order.iter().position(|&at| matches!(&cards[at], Card::Usable { uuid, .. } if uuid.starts_with(word)))
+    };
+    host.allocate(order.to_vec(), "CUDA_VISIBLE_DEVICES", list, position_by_uuid)
 }
 
 impl Vendor for Nvidia {
@@ -50,80 +147,31 @@ impl Vendor for Nvidia {
         "cuda"
     }
 
-    fn find(&self, around: &Surroundings, host: &mut Host) {
-        if !under(&around.root, CONTROL).exists() || !host.can_open(CONTROL.as_ref()) {
-            return;
+    fn find(&self, surroundings: &Surroundings, host: &mut Host) {
+        let Some(nvml) = load_nvml(&surroundings.root, host) else { return };
+        let cards = open_cards(nvml, host);
+        let cuda_order = cuda_order(&cards);
+        let shared_nodes = shared_nodes(&surroundings.root);
+        for at in allocated(&cards, &cuda_order, surroundings, host) {
+            let Card::Usable { gpu, uuid } = &cards[at] else { continue };
+            let mut nodes = shared_nodes.clone();
+            nodes.push(node_of(gpu));
+            host.devices.push(Device {
+                gpu: gpu.clone(),
+                nodes,
+                links: Vec::new(),
+                selector: uuid.clone(),
+                number: cuda_order.iter().position(|&other| other == at).expect("the order has every card"),
+                runtime_count: cards.len(),
+                uuid: Some(uuid.clone()),
+                vendor: &Self,
+            });
         }
-        if !under(&around.root, UNIFIED_MEMORY).exists() {
-            return host.obstruct(
-                format!("{UNIFIED_MEMORY} is missing, and a sandbox cannot create it"),
-                "run `nvidia-modprobe -u -c 0`",
-            );
-        }
-        let nvml = match Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() {
-            Ok(nvml) => NVML.get_or_init(|| nvml),
-            Err(why) => {
-                return host
-                    .obstruct(format!("cannot use NVML: {why}"), "install the libraries that match the NVIDIA driver");
-            }
-        };
-        let optional = OPTIONAL.into_iter().filter(|node| super::open_node(&around.root, node.as_ref()).is_ok());
-        let shared: Vec<PathBuf> = [CONTROL, UNIFIED_MEMORY].into_iter().chain(optional).map(PathBuf::from).collect();
-        let (mut devices, mut broken) = (Vec::new(), Vec::new());
-        for index in 0..nvml.device_count().unwrap_or(0) {
-            let (gpu, selector) = match describe(nvml, index) {
-                Ok(Some(found)) => found,
-                Err(NvmlError::NoPermission) => continue,
-                other => {
-                    broken.push(match other {
-                        Err(why) => (
-                            format!("NVIDIA GPU {index} does not answer: {why}"),
-                            "look at `nvidia-smi` and the kernel's log",
-                        ),
-                        Ok(_) => (
-                            format!("NVIDIA GPU {index} is split by MIG, which rockrun does not use"),
-                            "run on a whole GPU",
-                        ),
-                    });
-                    // It keeps its place, so that an allocation's numbers still mean the same GPUs.
-                    Default::default()
-                }
-            };
-            let node = Path::new("/dev").join(&gpu.id);
-            if selector.is_empty() || host.can_open(&node) {
-                host.probed_nodes.extend((!selector.is_empty()).then(|| node.clone()));
-                let nodes = shared.iter().cloned().chain([node]).collect();
-                devices.push(Device {
-                    gpu,
-                    nodes,
-                    links: Vec::new(),
-                    uuid: Some(selector.clone()),
-                    selector,
-                    number: 0,
-                    counted: 0,
-                    vendor: &Self,
-                });
+        for card in cards {
+            if let Card::Unusable(obstacle) = card {
+                host.obstacles.push(obstacle);
             }
         }
-        // CUDA counts from the fastest, and among equals by bus.
-        let mut fastest_first: Vec<usize> = (0..devices.len()).collect();
-        if broken.is_empty() {
-            fastest_first.sort_by_key(|&at| std::cmp::Reverse(devices[at].gpu.arch[3..].parse::<u32>().unwrap_or(0)));
-        }
-        for (number, &at) in fastest_first.iter().enumerate() {
-            devices[at].number = number;
-            devices[at].counted = fastest_first.len();
-        }
-        if let Some(list) = around.env.get("CUDA_VISIBLE_DEVICES") {
-            if around.env.get("CUDA_DEVICE_ORDER").is_none_or(|order| order != "PCI_BUS_ID") {
-                devices.sort_by_key(|device| device.number);
-            }
-            let uuids: Vec<String> = devices.iter().map(|device| device.selector.clone()).collect();
-            let named = |word: &str| uuids.iter().position(|uuid| word.len() > 4 && uuid.starts_with(word));
-            devices = host.allocate(devices, "CUDA_VISIBLE_DEVICES", list, named);
-        }
-        broken.into_iter().for_each(|(problem, fix)| host.obstruct(problem, fix));
-        host.devices.extend(devices.into_iter().filter(|device| !device.selector.is_empty()));
     }
 
     fn fault(&self, _: &Path, device: &Device) -> Option<String> {
@@ -153,20 +201,20 @@ fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
     else {
         return Vec::new();
     };
-    let named = |entry: std::fs::DirEntry| {
-        Some((entry.file_name().into_string().ok().filter(|name| is_driver_library(name))?, entry.path()))
-    };
+    let mut files = BTreeMap::new();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if let Ok(name) = entry.file_name().into_string()
+            && is_driver_library(&name)
+            && let Ok(path) = entry.path().canonicalize()
+        {
+            files.insert(name, path);
+        }
+    }
     let tool = [folder.join("../bin/nvidia-smi"), "/usr/bin/nvidia-smi".into()].into_iter().find(|path| path.is_file());
-    let files = folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(named)
-        .chain(tool.map(|path| ("nvidia-smi".into(), path)));
-    files
-        .filter_map(|(name, path)| Some((name, path.canonicalize().ok()?)))
-        .collect::<BTreeMap<_, _>>()
-        .into_iter()
-        .collect()
+    if let Some(tool) = tool
+        && let Ok(path) = tool.canonicalize()
+    {
+        files.insert("nvidia-smi".into(), path);
+    }
+    files.into_iter().collect()
 }
