@@ -1,5 +1,7 @@
 //! Which entries cover a case, by the rules of Catch2's test specifications.
 
+use std::mem;
+
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Filter};
 use rockrun_record::CaseFlags;
@@ -9,7 +11,8 @@ use crate::framework::Coverage;
 pub(super) struct Specifications {
     /// Entries that ask for one case by name, by that name in lower case.
     named: HashMap<String, Vec<usize>>,
-    /// Entries that must be tried one by one, each with its alternatives. An entry with no filter has none.
+    /// Entries that must be tried one by one, each with its alternatives. An entry with no filter
+    /// has none.
     others: Vec<(usize, Vec<Vec<Pattern>>)>,
 }
 
@@ -21,47 +24,104 @@ struct Pattern {
     negated: bool,
 }
 
-/// Commas separate alternatives, and all terms of one alternative must hold.
-fn parse(spec: &str) -> Vec<Vec<Pattern>> {
-    let mut alternatives = vec![Vec::new()];
-    let (mut text, mut negated, mut closer) = (String::new(), false, None);
-    let mut chars = spec.chars().chain(['\n']);
-    while let Some(c) = chars.next() {
-        match (c, closer) {
-            ('\\', _) => text.extend(chars.next()),
-            ('~', None) if text.trim().is_empty() => negated = true,
-            (':', None) if text.trim() == "exclude" => (text, negated) = (String::new(), true),
-            ('[' | ',' | '\n', None) | ('\n', _) | (']', Some(']')) | ('"', Some('"')) => {
-                let (word, is_tag) = (std::mem::take(&mut text).trim().to_lowercase(), c == ']');
-                let terms = alternatives.last_mut().expect("there is always one");
-                // `[.slow]` is short for `[.][slow]`.
-                let short = word
-                    .strip_prefix('.')
-                    .filter(|rest| is_tag && !rest.is_empty())
-                    .map(|rest| vec![".".into(), rest.into()]);
-                if !word.is_empty() {
-                    terms.extend(short.unwrap_or(vec![word]).into_iter().map(|text| Pattern { text, is_tag, negated }));
-                    negated = false;
-                }
-                closer = (c == '[').then_some(']');
-                if c == ',' {
-                    alternatives.push(Vec::new());
-                }
+#[derive(Default)]
+struct Parser {
+    alternatives: Vec<Vec<Pattern>>,
+    /// The finished terms of the alternative that is being read.
+    terms: Vec<Pattern>,
+    /// The text of the term that is being read.
+    text: String,
+    negated: bool,
+    within: Within,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Within {
+    #[default]
+    Nothing,
+    Brackets,
+    Quotes,
+}
+
+impl Parser {
+    /// Takes a character that is not escaped.
+    fn read(&mut self, c: char) {
+        match (c, self.within) {
+            ('~', Within::Nothing) if self.text.trim().is_empty() => self.negated = true,
+            (':', Within::Nothing) if self.text.trim() == "exclude" => {
+                self.text.clear();
+                self.negated = true;
             }
-            ('"', None) if text.trim().is_empty() => closer = Some('"'),
-            _ => text.push(c),
+            ('"', Within::Nothing) if self.text.trim().is_empty() => self.within = Within::Quotes,
+            ('[', Within::Nothing) => {
+                self.end_name();
+                self.within = Within::Brackets;
+            }
+            (',', Within::Nothing) => {
+                self.end_name();
+                self.end_alternative();
+            }
+            (']', Within::Brackets) => self.end_tag(),
+            ('"', Within::Quotes) | ('\n', _) => self.end_name(),
+            _ => self.text.push(c),
         }
     }
-    alternatives.retain(|terms| !terms.is_empty());
-    alternatives
+
+    /// Ends the term that is being read, and returns its text unless that is blank.
+    fn take_text(&mut self) -> Option<String> {
+        self.within = Within::Nothing;
+        let text = mem::take(&mut self.text).trim().to_lowercase();
+        if text.is_empty() { None } else { Some(text) }
+    }
+
+    fn end_name(&mut self) {
+        let Some(text) = self.take_text() else { return };
+        let negated = mem::take(&mut self.negated);
+        self.terms.push(Pattern { text, is_tag: false, negated });
+    }
+
+    fn end_tag(&mut self) {
+        let Some(mut text) = self.take_text() else { return };
+        let negated = mem::take(&mut self.negated);
+        // `[.slow]` is short for `[.][slow]`.
+        if text.starts_with('.') && text != "." {
+            self.terms.push(Pattern { text: ".".into(), is_tag: true, negated });
+            text.remove(0);
+        }
+        self.terms.push(Pattern { text, is_tag: true, negated });
+    }
+
+    fn end_alternative(&mut self) {
+        if !self.terms.is_empty() {
+            self.alternatives.push(mem::take(&mut self.terms));
+        }
+    }
+}
+
+/// Commas separate alternatives, and all terms of one alternative must hold.
+fn parse(spec: &str) -> Vec<Vec<Pattern>> {
+    let mut parser = Parser::default();
+    // The newline ends the last term.
+    let mut chars = spec.chars().chain(['\n']);
+    while let Some(c) = chars.next() {
+        if c == '\\' {
+            parser.text.extend(chars.next());
+        } else {
+            parser.read(c);
+        }
+    }
+    parser.end_alternative();
+    parser.alternatives
 }
 
 impl Pattern {
     /// A star is a wildcard only at either end.
     fn found(&self, name: &str, tags: &[String]) -> bool {
         let text = self.text.as_str();
+        if self.is_tag {
+            return tags.iter().any(|tag| tag.to_lowercase() == text);
+        }
         match (text.strip_prefix('*'), text.strip_suffix('*')) {
-            _ if self.is_tag => tags.iter().any(|tag| tag.to_lowercase() == text),
             (Some(rest), Some(_)) => name.contains(rest.strip_suffix('*').unwrap_or(rest)),
             (Some(end), None) => name.ends_with(end),
             (None, Some(start)) => name.starts_with(start),

@@ -1,4 +1,5 @@
-//! Cuts XML into tokens as it arrives. A case's output may be gigabytes of text, and a crash may end the document anywhere.
+//! Cuts XML into tokens as it arrives. A case's output may be gigabytes of text, and a crash may
+//! end the document anywhere.
 
 use quick_xml::{
     escape::unescape,
@@ -41,9 +42,13 @@ impl Tokens {
                 b'&' => memchr::memchr(b';', rest).map(|end| end + 1),
                 _ => Some(memchr::memchr2(b'<', b'&', rest).unwrap_or(rest.len())),
             };
-            let Some(token) = rest.split_off(..len.unwrap_or(if rest.len() > MAX_TAG { 1 } else { usize::MAX })) else {
-                break;
+            let len = match len {
+                Some(len) => len,
+                // Whatever is this long is not markup, so its first byte is passed on as text.
+                None if rest.len() > MAX_TAG => 1,
+                None => break,
             };
+            let Some(token) = rest.split_off(..len) else { break };
             match token {
                 [b'<', b'?' | b'!', ..] => {}
                 [b'<', b'/', name @ .., b'>'] => each(Token::Close(name)),
