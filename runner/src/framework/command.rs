@@ -27,62 +27,116 @@ impl Framework for Command {
     fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
         let judge = &suite.judge;
         let restart = judge.timeout_after_match.as_ref().map_or(&[][..], |(_, expressions)| expressions);
-        let searches =
-            [&judge.pass[..], &judge.fail, &judge.skip, restart].map(|expressions| Search { expressions, found: None });
-        Box::new(Follow { suite, running: None, searches, window: Vec::new(), slid: false })
+        Box::new(Follow {
+            suite,
+            running: None,
+            pass: Search::new(&judge.pass),
+            fail: Search::new(&judge.fail),
+            skip: Search::new(&judge.skip),
+            restart: Search::new(restart),
+            window: Window::default(),
+        })
     }
 }
 
+/// The latest part of the output.
+#[derive(Default)]
+struct Window {
+    bytes: Vec<u8>,
+    /// Earlier output has been dropped.
+    has_slid: bool,
+    /// No more output will come.
+    is_last: bool,
+}
+
+impl Window {
+    /// `^` and `$` match only at the true ends of the output.
+    fn matches(&self, expression: &str) -> bool {
+        let Ok(regex) = cmake_regex(expression) else { return false };
+        let start = if self.has_slid { 1 } else { 0 };
+        let Some(found) = regex.find_at(&self.bytes, start) else { return false };
+        self.is_last || found.end() < self.bytes.len() || !expression.contains('$')
+    }
+}
+
+/// Looks for the first of some expressions that the output matches.
 struct Search<'a> {
     expressions: &'a [String],
     found: Option<&'a str>,
 }
 
-struct Follow<'a> {
-    suite: &'a Suite,
-    running: Option<(Ticket, Capture<'a>, Instant)>,
-    /// For passing, failing, skipping, and restarting the clock.
-    searches: [Search<'a>; 4],
-    window: Vec<u8>,
-    slid: bool,
+impl<'a> Search<'a> {
+    fn new(expressions: &'a [String]) -> Self {
+        Self { expressions, found: None }
+    }
+
+    fn look(&mut self, window: &Window) {
+        if self.found.is_none() {
+            self.found = self.expressions.iter().map(String::as_str).find(|expression| window.matches(expression));
+        }
+    }
 }
 
-impl Search<'_> {
-    /// `^` and `$` match only at the true ends of the output.
-    fn look(&mut self, window: &[u8], slid: bool, at_end: bool) {
-        let matches = |expression: &&String| {
-            let regex = cmake_regex(expression).ok();
-            regex
-                .and_then(|regex| {
-                    regex
-                        .find_at(window, usize::from(slid))
-                        .filter(|found| at_end || found.end() < window.len() || !expression.contains('$'))
-                })
-                .is_some()
-        };
-        self.found = self.found.or_else(|| self.expressions.iter().find(matches).map(String::as_str));
-    }
+struct Running<'a> {
+    ticket: Ticket,
+    output: Capture<'a>,
+    began: Instant,
+}
+
+struct Follow<'a> {
+    suite: &'a Suite,
+    running: Option<Running<'a>>,
+    pass: Search<'a>,
+    fail: Search<'a>,
+    skip: Search<'a>,
+    /// A match restarts the clock, with the limit of `TIMEOUT_AFTER_MATCH`.
+    restart: Search<'a>,
+    window: Window,
 }
 
 impl<'a> Follow<'a> {
-    fn running(&mut self, tracker: &mut Tracker<'a>) -> &mut (Ticket, Capture<'a>, Instant) {
-        self.running.get_or_insert_with(|| (tracker.claim(tracker.members[0].name), tracker.capture(), Instant::now()))
+    /// The one case, which starts when it is first asked for.
+    fn running(&mut self, tracker: &mut Tracker<'a>) -> &mut Running<'a> {
+        self.running.get_or_insert_with(|| Running {
+            ticket: tracker.claim(tracker.members[0].name),
+            output: tracker.capture(),
+            began: Instant::now(),
+        })
+    }
+
+    fn has_expressions(&self) -> bool {
+        [&self.pass, &self.fail, &self.skip, &self.restart].iter().any(|search| !search.expressions.is_empty())
+    }
+
+    fn search_window(&mut self) {
+        for search in [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.restart] {
+            search.look(&self.window);
+        }
+    }
+
+    /// Why the command failed, if it did, before `WILL_FAIL` is applied.
+    fn failure(&self, code: i32) -> Option<String> {
+        if let Some(expression) = self.fail.found {
+            Some(format!("its output matches {expression:?}"))
+        } else if self.pass.found.is_some() {
+            None
+        } else if !self.pass.expressions.is_empty() {
+            Some(format!("its output does not match {:?}", self.pass.expressions.join("|")))
+        } else if code != 0 {
+            Some(Ending::Exit(code).to_string())
+        } else {
+            None
+        }
     }
 
     fn judge(&self, code: i32) -> (Verdict, String) {
-        let (judge, [pass, fail, skip, _]) = (&self.suite.judge, &self.searches);
-        let failure = match (fail.found, pass.found) {
-            _ if judge.skip_code == Some(code) || skip.found.is_some() => return (Verdict::Skipped, String::new()),
-            (Some(expression), _) => Some(format!("its output matches {expression:?}")),
-            (_, None) if !judge.pass.is_empty() => {
-                Some(format!("its output does not match {:?}", judge.pass.join("|")))
-            }
-            (_, None) if code != 0 => Some(Ending::Exit(code).to_string()),
-            _ => None,
-        };
-        match (failure, judge.will_fail) {
-            (Some(cause), false) => (Verdict::Failed, cause),
-            (None, true) => (Verdict::Failed, "it should have failed".into()),
+        let judge = &self.suite.judge;
+        if judge.skip_code == Some(code) || self.skip.found.is_some() {
+            return (Verdict::Skipped, String::new());
+        }
+        match self.failure(code) {
+            Some(cause) if !judge.will_fail => (Verdict::Failed, cause),
+            None if judge.will_fail => (Verdict::Failed, "it should have failed".into()),
             _ => (Verdict::Passed, String::new()),
         }
     }
@@ -90,21 +144,23 @@ impl<'a> Follow<'a> {
 
 impl<'a> Follower<'a> for Follow<'a> {
     fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
-        self.running(tracker).1.write(bytes);
-        if self.searches.iter().all(|search| search.expressions.is_empty()) {
+        self.running(tracker).output.write(bytes);
+        if !self.has_expressions() {
             return;
         }
-        self.window.extend(bytes);
-        if let (Some((limit, _)), None) = (&self.suite.judge.timeout_after_match, self.searches[3].found) {
-            self.searches[3].look(&self.window, self.slid, false);
-            if self.searches[3].found.is_some() {
+        self.window.bytes.extend(bytes);
+        if let Some((limit, _)) = &self.suite.judge.timeout_after_match
+            && self.restart.found.is_none()
+        {
+            self.restart.look(&self.window);
+            if self.restart.found.is_some() {
                 tracker.restart_clock(Some(*limit));
             }
         }
-        if self.window.len() > WINDOW {
-            self.searches.iter_mut().for_each(|search| search.look(&self.window, self.slid, false));
-            self.window.drain(..WINDOW / 2);
-            self.slid = true;
+        if self.window.bytes.len() > WINDOW {
+            self.search_window();
+            self.window.bytes.drain(..WINDOW / 2);
+            self.window.has_slid = true;
         }
     }
 
@@ -114,9 +170,10 @@ impl<'a> Follower<'a> for Follow<'a> {
 
     fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         self.running(tracker);
-        let (ticket, output, began) = self.running.take().expect("just made");
+        let Running { ticket, output, began } = self.running.take().expect("just made");
         if let Ending::Exit(code) = *ending {
-            self.searches.iter_mut().for_each(|search| search.look(&self.window, self.slid, true));
+            self.window.is_last = true;
+            self.search_window();
             let (verdict, cause) = self.judge(code);
             let detail = Detail { cause, site: String::new(), output: tracker.store(output, verdict.into()) };
             tracker.end(ticket, Report { verdict, duration: began.elapsed(), detail });

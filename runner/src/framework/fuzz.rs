@@ -41,8 +41,8 @@ const SEEDS: [(Kind, &str); 3] = [
 fn followers_take_any_bytes_in_any_pieces() {
     let scratch = tempfile::tempdir().unwrap();
     let folder = ProcessFolder::create(scratch.path().join("process")).unwrap();
-    let (log, secrets) =
-        (Log::new(tempfile::tempfile().unwrap()), Secrets::new(&[("KEY".to_owned(), "said".to_owned())].into()));
+    let log = Log::new(tempfile::tempfile().unwrap());
+    let secrets = Secrets::new(&[("KEY".to_owned(), "said".to_owned())].into());
     let members = [(0, "A.a"), (1, "A.b")].map(|(id, name)| Member {
         id: CaseId(id),
         name,
@@ -52,14 +52,17 @@ fn followers_take_any_bytes_in_any_pieces() {
     for (kind, seed) in SEEDS {
         let suite = Suite { kind, ..Suite::default() };
         rockrun_fuzz::fuzz(5_000, &[seed], |bytes| {
-            let (mut tracker, mut follower) = (
-                Tracker::new(&members, super::of(&suite), SuiteId(0), ProcessId(0), &log, &secrets),
-                super::of(&suite).follower(&suite),
-            );
+            let framework = super::of(&suite);
+            let mut tracker = Tracker::new(&members, framework, SuiteId(0), ProcessId(0), &log, &secrets);
+            let mut follower = framework.follower(&suite);
             let (sent, printed) = bytes.split_at(bytes.iter().position(|&byte| byte == b'|').unwrap_or(bytes.len()));
             let size = 1 + bytes.len() % 97;
-            printed.get(1..).unwrap_or_default().chunks(size).for_each(|piece| follower.output(piece, &mut tracker));
-            sent.chunks(size).for_each(|piece| follower.channel(piece, &mut tracker));
+            for piece in printed.get(1..).unwrap_or_default().chunks(size) {
+                follower.output(piece, &mut tracker);
+            }
+            for piece in sent.chunks(size) {
+                follower.channel(piece, &mut tracker);
+            }
             follower.caught_up(&mut tracker);
             follower.finish(&Ending::Exit(1), &folder, &mut tracker);
             let verdicts = |case| -> Vec<Verdict> {

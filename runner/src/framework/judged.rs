@@ -1,4 +1,5 @@
-//! A framework's cases under CTest's conditions for passing and skipping, as `PRE_TEST` discovery sets them.
+//! A framework's cases under CTest's conditions for passing and skipping, as `PRE_TEST` discovery
+//! sets them.
 //!
 //! The conditions are about the output and the exit code of one case's process. So each case gets a
 //! process, with the framework's ordinary output, which is judged as a plain command is.
@@ -6,8 +7,7 @@
 use rockrun_bundler::{Entry, Suite};
 use rockrun_record::Launch;
 
-use super::{Follower, Framework, ListError, Lister, Listing, Member, command::Command};
-use crate::framework::Coverage;
+use super::{Coverage, Follower, Framework, ListError, Lister, Listing, Member, command::Command};
 
 pub(super) struct Judged<F>(pub F);
 

@@ -3,6 +3,13 @@
 /// Of a longer line, only this much of the end is sure to come in one piece.
 const KEPT: usize = 128 << 10;
 
+/// Whether more bytes may follow those that have been pushed.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Input {
+    Open,
+    Ended,
+}
+
 #[derive(Default)]
 pub(super) struct Lines {
     bytes: Vec<u8>,
@@ -19,17 +26,19 @@ impl Lines {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// The next line with its newline, or the front of a very long one. With `at_end`, also what is left.
-    pub fn peek(&mut self, at_end: bool) -> Option<&[u8]> {
+    /// The next line with its newline, or the front of a very long one. Once the input has ended,
+    /// what is left counts as a line.
+    pub fn peek(&mut self, input: Input) -> Option<&[u8]> {
         let newline = memchr::memchr(b'\n', &self.bytes[self.searched..]).map(|at| self.searched + at);
         self.searched = newline.unwrap_or(self.bytes.len());
         let end = match newline {
             Some(at) => at + 1,
-            None if at_end => self.bytes.len(),
+            None if input == Input::Ended => self.bytes.len(),
             None if self.len() > 2 * KEPT => self.bytes.len() - KEPT,
             None => return None,
         };
-        Some(&self.bytes[self.start..end]).filter(|line| !line.is_empty())
+        let line = &self.bytes[self.start..end];
+        if line.is_empty() { None } else { Some(line) }
     }
 
     /// All the whole lines that come before the first occurrence of `byte`.

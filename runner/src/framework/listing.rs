@@ -11,9 +11,17 @@ use rockrun_record::{CaseFlags, Secrets};
 #[derive(Default, PartialEq)]
 pub(crate) struct Listing {
     names: String,
-    /// Where each name ends, its tags' position in `tag_sets`, and its flags.
-    items: Vec<(usize, u32, CaseFlags)>,
+    items: Vec<Item>,
     pub tag_sets: IndexSet<Vec<String>>,
+}
+
+#[derive(PartialEq)]
+struct Item {
+    /// Where its name ends in `names`.
+    name_end: usize,
+    /// The position of its tags in `tag_sets`.
+    tags: u32,
+    flags: CaseFlags,
 }
 
 #[derive(Clone, Copy)]
@@ -25,10 +33,13 @@ pub(crate) struct Listed<'a> {
 
 impl Listing {
     pub fn push(&mut self, name: &str, tags: Vec<String>, flags: CaseFlags) {
-        let same_as_last = self.items.last().map(|item| item.1).filter(|&last| self.tag_sets[last as usize] == tags);
-        let tags = same_as_last.unwrap_or_else(|| self.tag_sets.insert_full(tags).0 as u32);
+        // Neighbours usually have the same tags, which saves hashing them.
+        let tags = match self.items.last() {
+            Some(last) if self.tag_sets[last.tags as usize] == tags => last.tags,
+            _ => self.tag_sets.insert_full(tags).0 as u32,
+        };
         self.names.push_str(name);
-        self.items.push((self.names.len(), tags, flags));
+        self.items.push(Item { name_end: self.names.len(), tags, flags });
     }
 
     pub fn is_empty(&self) -> bool {
@@ -41,37 +52,52 @@ impl Listing {
 
     pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
         let mut start = 0;
-        self.items.iter().map(move |&(end, tags, flags)| Listed {
-            name: &self.names[std::mem::replace(&mut start, end)..end],
-            tags,
-            flags,
+        self.items.iter().map(move |item| {
+            let name = &self.names[start..item.name_end];
+            start = item.name_end;
+            Listed { name, tags: item.tags, flags: item.flags }
         })
     }
 
-    /// Gives cases that share a name each one of their own, numbered in the order in which they run.
-    pub fn number_twins(self) -> Self {
+    /// The names that several cases have.
+    fn repeated_names(&self) -> HashSet<&str> {
         // Sorting hashes finds the few suspects faster than a set of millions of names would.
         let hasher = foldhash::quality::RandomState::default();
         let mut hashes: Vec<u64> = self.iter().map(|case| hasher.hash_one(case.name)).collect();
         hashes.par_sort_unstable();
         let repeated: HashSet<u64> = hashes.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
+        let mut names = HashSet::default();
         if repeated.is_empty() {
+            return names;
+        }
+        let mut seen = HashSet::default();
+        for case in self.iter() {
+            if repeated.contains(&hasher.hash_one(case.name)) && !seen.insert(case.name) {
+                names.insert(case.name);
+            }
+        }
+        names
+    }
+
+    /// Gives cases that share a name each one of their own, numbered in the order in which they
+    /// run.
+    pub fn number_twins(self) -> Self {
+        let mut counts: HashMap<&str, u32> = self.repeated_names().into_iter().map(|name| (name, 0)).collect();
+        if counts.is_empty() {
             return self;
         }
-        let (suspects, mut seen) =
-            (self.iter().filter(|case| repeated.contains(&hasher.hash_one(case.name))), HashSet::default());
-        let mut twins: HashMap<&str, u32> =
-            suspects.filter(|case| !seen.insert(case.name)).map(|case| (case.name, 0)).collect();
-
         let mut numbered = Self::default();
         for case in self.iter() {
-            let number = twins.get_mut(case.name).map_or(0, |count| {
-                *count += 1;
-                *count
-            });
+            let tags = self.tag_sets[case.tags as usize].clone();
+            let Some(count) = counts.get_mut(case.name) else {
+                numbered.push(case.name, tags, case.flags);
+                continue;
+            };
+            *count += 1;
+            let number = *count;
             let name = if number > 1 { format!("{} #{number}", case.name) } else { case.name.to_owned() };
-            let flags = case.flags.with(CaseFlags::SHARES_NAME, number > 0).with(CaseFlags::NUMBERED, number > 1);
-            numbered.push(&name, self.tag_sets[case.tags as usize].clone(), flags);
+            let flags = case.flags.with(CaseFlags::SHARES_NAME, true).with(CaseFlags::NUMBERED, number > 1);
+            numbered.push(&name, tags, flags);
         }
         numbered
     }

@@ -1,4 +1,5 @@
-//! Test frameworks. Each can list a suite's cases, ask for some of them, and follow a process that runs those.
+//! Test frameworks. Each can list a suite's cases, ask for some of them, and follow a process that
+//! runs those.
 
 mod catch2;
 mod command;
@@ -12,7 +13,7 @@ pub mod prefix;
 mod pytest;
 mod tracker;
 
-use std::io::{self};
+use std::io;
 
 use rockrun_bundler::{Entry, Judge, Kind, Suite};
 use rockrun_record::{CaseFlags, Launch};
@@ -40,7 +41,8 @@ pub(crate) trait Framework: Sync {
     /// Makes `launch` run these cases and no others. There is at least one.
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing);
 
-    /// The same, where the cases are just those that the binary runs unasked.
+    /// Selects as [`select`](Self::select) does, where the cases are just those that the binary
+    /// runs unasked.
     fn select_all(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
         self.select(launch, cases, listed);
     }
@@ -74,17 +76,20 @@ pub(crate) trait Framework: Sync {
         false
     }
 
-    /// The reason for leaving out the cases that are listed as disabled. `None` if this suite runs them.
+    /// The reason for leaving out the cases that are listed as disabled. `None` if this suite runs
+    /// them.
     fn why_disabled(&self, _suite: &Suite) -> Option<&'static str> {
         None
     }
 
-    /// Whether [`select`](Self::select) looks at these cases. If not, they need not be kept in memory.
+    /// Whether [`select`](Self::select) looks at these cases. If not, they need not be kept in
+    /// memory.
     fn selects_with_listing(&self, _listed: &Listing) -> bool {
         false
     }
 
-    /// Whether asking for one case also runs the other, for lack of a way to tell their names apart.
+    /// Whether asking for one case also runs the other, for lack of a way to tell their names
+    /// apart.
     fn also_selects(&self, asked: &str, other: &str) -> bool {
         asked == other
     }
@@ -146,7 +151,8 @@ pub(crate) struct Finish {
 
 /// Runs the processes that list cases.
 pub(crate) trait Lister {
-    /// Runs `launch` until it ends, or until `enough`, which is asked now and then, says to stop it.
+    /// Runs `launch` until it ends, or until `enough`, which is asked now and then, says to stop
+    /// it.
     fn run(
         &mut self,
         launch: &Launch,

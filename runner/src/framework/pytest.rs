@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::{
     Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker, expect_success,
-    lines::Lines,
+    lines::{Input, Lines},
 };
 
 const PLUGIN: &str = include_str!("rockrun_pytest.py");
@@ -86,33 +86,56 @@ impl Framework for Pytest {
 #[derive(Default)]
 struct Follow<'a> {
     lines: Lines,
-    running: Option<(Ticket, Capture<'a>)>,
+    running: Option<Running<'a>>,
     done: bool,
 }
 
+struct Running<'a> {
+    ticket: Ticket,
+    output: Capture<'a>,
+}
+
+/// Splits a line into what the tests printed and the plugin's message, if it has one.
+fn split_line(line: &[u8]) -> (&[u8], Option<Message>) {
+    if let Some((text, json)) = line.split_once_str(MARK)
+        && let Ok(message) = serde_json::from_slice(json)
+    {
+        (text, Some(message))
+    } else {
+        (line, None)
+    }
+}
+
 impl<'a> Follow<'a> {
-    fn read(&mut self, at_end: bool, tracker: &mut Tracker<'a>) {
-        while let Some(line) = self.lines.peek(at_end) {
-            let marked = line
-                .split_once_str(MARK)
-                .and_then(|(text, message)| Some((text, Some(serde_json::from_slice(message).ok()?))));
-            let (text, message) = marked.unwrap_or((line, None));
-            self.running.as_mut().map_or(&mut tracker.outside, |(_, output)| output).write(text);
-            match (message, self.running.take()) {
-                (Some(Message::Start(name)), None) => self.running = Some((tracker.claim(&name), tracker.capture())),
-                (Some(Message::End { verdict, seconds, site }), Some((ticket, output))) => {
-                    let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
-                    tracker.end(
-                        ticket,
-                        Report { verdict, duration: Duration::try_from_secs_f64(seconds).unwrap_or_default(), detail },
-                    );
-                    tracker.restart_clock(None);
-                }
-                (Some(Message::Done), None) => self.done = true,
-                (_, running) => self.running = running,
+    fn read(&mut self, input: Input, tracker: &mut Tracker<'a>) {
+        while let Some(line) = self.lines.peek(input) {
+            let (text, message) = split_line(line);
+            match &mut self.running {
+                Some(case) => case.output.write(text),
+                None => tracker.outside.write(text),
             }
             let len = line.len();
             self.lines.advance(len);
+            if let Some(message) = message {
+                self.handle(message, tracker);
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message, tracker: &mut Tracker<'a>) {
+        match message {
+            Message::Start(name) if self.running.is_none() => {
+                self.running = Some(Running { ticket: tracker.claim(&name), output: tracker.capture() });
+            }
+            Message::End { verdict, seconds, site } => {
+                let Some(Running { ticket, output }) = self.running.take() else { return };
+                let duration = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
+                tracker.end(ticket, Report { verdict, duration, detail });
+                tracker.restart_clock(None);
+            }
+            Message::Done if self.running.is_none() => self.done = true,
+            Message::Start(_) | Message::Done => {}
         }
     }
 }
@@ -120,12 +143,12 @@ impl<'a> Follow<'a> {
 impl<'a> Follower<'a> for Follow<'a> {
     fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
         self.lines.push(bytes);
-        self.read(false, tracker);
+        self.read(Input::Open, tracker);
     }
 
     fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
-        self.read(true, tracker);
-        if let Some((ticket, output)) = self.running.take() {
+        self.read(Input::Ended, tracker);
+        if let Some(Running { ticket, output }) = self.running.take() {
             tracker.blame_ending(ticket, ending, output, String::new());
         }
         // A process whose cases were all skipped while they were collected has found no tests.

@@ -22,7 +22,8 @@ WANTED: set[str] | None = set(json.loads(SELECTION.read_text())) if SELECTION.ex
 FILES = {name.partition("::")[0] for name in WANTED or ()}
 REPORTS: list[pytest.TestReport] = []
 
-# The folders, modules and classes that skipped themselves while they were collected, each with its reason.
+# The folders, modules and classes that skipped themselves while they were collected, each with
+# its reason.
 SKIPPED: dict[str, str] = {}
 
 

@@ -17,8 +17,8 @@ use rockrun_record::{
 };
 use rockrun_sandbox::Ending;
 
-use super::Finish;
-use crate::{framework::Framework, host::fault_messages};
+use super::{Finish, Framework};
+use crate::host::fault_messages;
 
 /// Work between cases, such as a suite's set-up, gets the limit of a case, but no less than this.
 const MIN_BETWEEN: Duration = Duration::from_secs(10);
@@ -56,6 +56,15 @@ pub(crate) struct Report {
     pub detail: Detail,
 }
 
+/// Times what is running now.
+#[derive(Default)]
+struct Clock {
+    /// The running case's limit. There is none between cases.
+    limit: Option<Duration>,
+    /// When [`Tracker::overdue`] first looked at this clock.
+    since: Option<Instant>,
+}
+
 pub(crate) struct Tracker<'a> {
     pub members: &'a [Member<'a>],
     /// What belongs to no case.
@@ -79,8 +88,8 @@ pub(crate) struct Tracker<'a> {
     /// Cases usually run in the order in which they were listed.
     expected: usize,
     repeats: HashMap<String, u32>,
-    /// The limit on what is running now, and since when. No limit stands for between cases.
-    clock: (Option<Duration>, Option<Instant>),
+    clock: Clock,
+    /// The limit on work between cases.
     between: Duration,
     has_blamed_a_case: bool,
 }
@@ -112,7 +121,7 @@ impl<'a> Tracker<'a> {
             claims: 0,
             expected: 0,
             repeats: HashMap::default(),
-            clock: (None, None),
+            clock: Clock::default(),
             between: members.iter().map(|member| member.timeout).max().unwrap_or_default().max(MIN_BETWEEN),
             has_blamed_a_case: false,
         }
@@ -140,35 +149,55 @@ impl<'a> Tracker<'a> {
             .collect()
     }
 
+    /// The position of the case that a start under this name stands for. A repeated name stands for
+    /// the next of its numbered twins.
+    fn position_to_claim(&mut self, name: &str) -> Option<usize> {
+        let first = self.position(name);
+        if let Some(at) = first
+            && !self.claimed[at]
+        {
+            return Some(at);
+        }
+        let earlier_starts = if first.is_some() { 1 } else { 0 };
+        let starts = self.repeats.entry(name.to_owned()).or_insert(earlier_starts);
+        *starts += 1;
+        let twin = format!("{name} #{starts}");
+        self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
+    }
+
     /// Notes that the framework has started a case, and starts its clock.
     pub fn claim(&mut self, name: &str) -> Ticket {
-        let first = self.position(name);
-        let at = first.filter(|&at| !self.claimed[at]).or_else(|| {
-            let times = self.repeats.entry(name.to_owned()).or_insert(u32::from(first.is_some()));
-            *times += 1;
-            let twin = format!("{name} #{times}");
-            self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
-        });
+        let at = self.position_to_claim(name);
         self.first_start.get_or_insert_with(Instant::now);
-        self.clock = (at.map(|at| self.members[at].timeout), None);
+        self.restart_clock(at.map(|at| self.members[at].timeout));
         let Some(at) = at else { return Ticket::Unrequested(name.into()) };
-        (self.claimed[at], self.expected, self.claims) = (true, at + 1, self.claims + 1);
-        Ticket::Member { at: at as u32, order: self.claims - 1 }
+        let order = self.claims;
+        self.claims += 1;
+        self.claimed[at] = true;
+        self.expected = at + 1;
+        Ticket::Member { at: at as u32, order }
     }
 
     /// Restarts the clock: for a case with this limit, or for what lies between cases.
     pub fn restart_clock(&mut self, limit: Option<Duration>) {
-        self.clock = (limit, None);
+        self.clock = Clock { limit, since: None };
     }
 
-    /// Why the process has taken too long, if it has. Reading the time here, and not for each case, keeps cases cheap.
+    /// Why the process has taken too long, if it has. Reading the time here, and not for each case,
+    /// keeps cases cheap.
     pub fn overdue(&mut self, began: Instant, startup: Duration) -> Option<String> {
         let shown = humantime::format_duration;
-        let elapsed = self.clock.1.get_or_insert_with(Instant::now).elapsed();
-        match (self.first_start, self.clock.0) {
-            (None, _) => (began.elapsed() > startup).then(|| format!("started no case within {}", shown(startup))),
-            (_, Some(limit)) => (elapsed > limit).then(|| format!("timed out after {}", shown(limit))),
-            (_, None) => (elapsed > self.between).then(|| format!("hung for {} outside any case", shown(self.between))),
+        let elapsed = self.clock.since.get_or_insert_with(Instant::now).elapsed();
+        if self.first_start.is_none() {
+            if began.elapsed() > startup {
+                return Some(format!("started no case within {}", shown(startup)));
+            }
+            return None;
+        }
+        match self.clock.limit {
+            Some(limit) if elapsed > limit => Some(format!("timed out after {}", shown(limit))),
+            None if elapsed > self.between => Some(format!("hung for {} outside any case", shown(self.between))),
+            _ => None,
         }
     }
 
@@ -193,11 +222,15 @@ impl<'a> Tracker<'a> {
         match ticket {
             Ticket::Member { at, order } => {
                 let has_detail = detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
-                let detail = has_detail.then(|| {
-                    (detail.cause, detail.site) = (self.secrets.masked(detail.cause), self.secrets.masked(detail.site));
-                    Box::new(detail)
-                });
-                let (case, microseconds) = (self.members[at as usize].id, duration.as_micros() as u64);
+                let detail = if has_detail {
+                    detail.cause = self.secrets.masked(detail.cause);
+                    detail.site = self.secrets.masked(detail.site);
+                    Some(Box::new(detail))
+                } else {
+                    None
+                };
+                let case = self.members[at as usize].id;
+                let microseconds = duration.as_micros() as u64;
                 self.events.push(Event::Attempt(Attempt {
                     case,
                     process: self.process,
@@ -245,8 +278,8 @@ impl<'a> Tracker<'a> {
             _ => Verdict::Crashed,
         };
         self.has_blamed_a_case |= matches!(ticket, Ticket::Member { .. });
-        let (duration, output) =
-            (self.clock.1.map(|since| since.elapsed()).unwrap_or_default(), self.store(output, Importance::Failure));
+        let duration = self.clock.since.map(|since| since.elapsed()).unwrap_or_default();
+        let output = self.store(output, Importance::Failure);
         self.end(ticket, Report { verdict, duration, detail: Detail { cause, site, output } });
     }
 
@@ -257,9 +290,11 @@ impl<'a> Tracker<'a> {
         self.events.push(Event::Problem(Problem { suite: self.suite, process: Some(self.process), message, output }));
     }
 
-    /// Judges the process itself, and returns what it printed outside its cases.
-    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Option<Output> {
-        let (unreported, stopped) = (self.awaited(), *ending == Ending::Stopped);
+    /// What went wrong with the process that no case or earlier problem accounts for.
+    fn unexplained_failure(&self, ending: &Ending, finish: &Finish) -> Option<String> {
+        if *ending == Ending::Stopped || self.has_blamed_a_case {
+            return None;
+        }
         // A failed case would otherwise explain the exit code that a sanitizer's report also gives.
         let leaked = *ending != Ending::Exit(0) && self.outside.mentions("ERROR: LeakSanitizer");
         let how = match ending {
@@ -267,16 +302,22 @@ impl<'a> Tracker<'a> {
             Ending::TimedOut(why) => format!("the process {why}"),
             _ => ending.to_string(),
         };
-        if stopped || self.has_blamed_a_case {
-        } else if self.claims == 0 && !self.has_problem {
-            self.problem(
-                format!("{how}, and reported none of its {} cases, such as {}", unreported.len(), unreported[0]),
-                None,
-            );
+        if self.claims == 0 && !self.has_problem {
+            let unreported = self.awaited();
+            Some(format!("{how}, and reported none of its {} cases, such as {}", unreported.len(), unreported[0]))
         } else if leaked {
-            self.problem(format!("a leak was reported at exit, and {how}"), None);
+            Some(format!("a leak was reported at exit, and {how}"))
         } else if !finish.clean && !self.has_problem {
-            self.problem(format!("{how}, and no case accounts for that"), None);
+            Some(format!("{how}, and no case accounts for that"))
+        } else {
+            None
+        }
+    }
+
+    /// Judges the process itself, and returns what it printed outside its cases.
+    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Option<Output> {
+        if let Some(message) = self.unexplained_failure(ending, finish) {
+            self.problem(message, None);
         }
         let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
         let went_wrong = self.failures > 0 || self.has_problem;

@@ -36,7 +36,8 @@ enum Word {
     Other,
 }
 
-/// Where `char` is signed, gtest writes each byte of a non-ASCII character as a character of its own.
+/// Where `char` is signed, gtest writes each byte of a non-ASCII character as a character of its
+/// own.
 fn repair(text: String) -> String {
     if text.is_ascii() {
         return text;

@@ -1,9 +1,7 @@
 //! Lists a gtest binary's cases.
 
 use std::{
-    io::{
-        BufRead, Read, Seek, SeekFrom, {self},
-    },
+    io::{self, BufRead, Read, Seek, SeekFrom},
     mem,
 };
 
@@ -13,7 +11,10 @@ use rockrun_record::{CaseFlags, Launch};
 use rockrun_sandbox::{Ending, IO, ProcessFolder};
 
 use super::{json, names};
-use crate::framework::{ListError, Lister, Listing, expect_success, lines::Lines};
+use crate::framework::{
+    ListError, Lister, Listing, expect_success,
+    lines::{Input, Lines},
+};
 
 const LIST: &str = "list.json";
 
@@ -45,7 +46,9 @@ pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listin
         return Ok(from_mixed_text(&mixed, &printed(folder)?));
     };
     let mut listing = Listing::default();
-    cases.for_each(|(name, _)| add(&mut listing, &name));
+    for (name, _) in cases {
+        add(&mut listing, &name);
+    }
     Ok(listing)
 }
 
@@ -59,8 +62,8 @@ fn printed(folder: &ProcessFolder) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads a list that has unusual names or other output in it. A name may hold any character, so it is
-/// told from other output by `chatter`: what the program prints when asked to list no case.
+/// Reads a list that has unusual names or other output in it. A name may hold any character, so it
+/// is told from other output by `chatter`: what the program prints when asked to list no case.
 fn from_mixed_text(text: &[u8], chatter: &[u8]) -> Listing {
     // A program that ignores the filter prints the same both times.
     let chatter = if chatter == text { &[][..] } else { chatter };
@@ -118,7 +121,8 @@ impl Text {
 
     /// Reads what has been printed by now.
     fn catch_up(&mut self, folder: &ProcessFolder) -> io::Result<()> {
-        let (mut file, mut lines) = (folder.printed()?, mem::take(&mut self.lines));
+        let mut file = folder.printed()?;
+        let mut lines = mem::take(&mut self.lines);
         let end = file.seek(SeekFrom::End(0))?;
         file.seek(SeekFrom::Start(self.read))?;
         while self.read < end && !file.fill_buf()?.is_empty() {
@@ -126,7 +130,7 @@ impl Text {
             lines.push(file.buffer());
             file.consume(len);
             self.read += len as u64;
-            while let Some(line) = lines.peek(false) {
+            while let Some(line) = lines.peek(Input::Open) {
                 let len = line.len();
                 self.line(line.strip_suffix(b"\n").unwrap_or(line));
                 lines.advance(len);
@@ -147,7 +151,10 @@ impl Text {
                 self.name.replace_range(self.suite_len.., case);
                 add(&mut self.listing, &names::normalise(&self.name));
             }
-            (None, Some(suite)) if is_word(suite) => (self.name, self.suite_len) = (line.to_owned(), line.len()),
+            (None, Some(suite)) if is_word(suite) => {
+                self.name = line.to_owned();
+                self.suite_len = line.len();
+            }
             _ => self.is_mixed |= !self.listing.is_empty() || !line.starts_with("Running main() from "),
         }
     }

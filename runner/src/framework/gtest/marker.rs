@@ -25,7 +25,7 @@ pub(super) struct Marker<'a> {
     /// `None` for the start of a case.
     pub verdict: Option<Verdict>,
     pub name: std::borrow::Cow<'a, str>,
-    /// Of a failure, such as `GetParam() = 4096`.
+    /// A failed case's parameters, such as `GetParam() = 4096`.
     pub parameters: Option<&'a [u8]>,
     pub milliseconds: Option<u64>,
 }
@@ -50,8 +50,13 @@ pub(super) fn find(line: &[u8]) -> Option<Marker<'_>> {
         Some((rest[..open].strip_suffix(b" ")?, rest[open + 1..].to_str().ok()?.parse().ok()?))
     });
     let (name, milliseconds) = timed.map_or((rest, None), |(name, time)| (name, Some(time)));
-    let split = name.split_once_str(", where ").filter(|_| verdict == Some(Verdict::Failed));
-    let (name, parameters) = split.map_or((name, None), |(name, parameters)| (name, Some(parameters)));
+    let (name, parameters) = if verdict == Some(Verdict::Failed)
+        && let Some((name, parameters)) = name.split_once_str(", where ")
+    {
+        (name, Some(parameters))
+    } else {
+        (name, None)
+    };
     let name = match name.to_str() {
         Ok(name) => names::normalise(name),
         Err(_) => name.to_str_lossy(),

@@ -4,12 +4,6 @@
 //! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
 //! The printed markers only say which case wrote what.
 
-use rockrun_bundler::Entry;
-use rockrun_policy::sdk::glob_matches;
-use rockrun_record::{CaseFlags, Channel, Launch};
-use rockrun_sandbox::{IO, PORT};
-
-use crate::framework::Coverage;
 mod coverage;
 mod filter;
 mod follow;
@@ -18,9 +12,12 @@ mod list;
 mod marker;
 mod names;
 
-use rockrun_bundler::Suite;
+use rockrun_bundler::{Entry, Suite};
+use rockrun_policy::sdk::glob_matches;
+use rockrun_record::{CaseFlags, Channel, Launch};
+use rockrun_sandbox::{IO, PORT};
 
-use super::{Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
+use super::{Coverage, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
 
 /// Each of these can drop cases or change how they are reported.
 const UNSAFE_VARIABLES: [&str; 18] = [

@@ -1,4 +1,4 @@
-//! Between the names that gtest uses and those that rockrun does.
+//! Converts between the names that gtest uses and those that rockrun does.
 
 use std::borrow::Cow;
 
@@ -16,13 +16,10 @@ pub(super) fn normalise(name: &str) -> Cow<'_, str> {
     }
     for (at, _) in name.match_indices("_ID") {
         let after = &name[at + 3..];
-        let Some(rest) = after
-            .trim_start_matches(|c: char| c.is_ascii_digit())
-            .strip_prefix("ID_")
-            .filter(|_| !after.starts_with('I'))
-        else {
+        if after.starts_with('I') {
             continue;
-        };
+        }
+        let Some(rest) = after.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("ID_") else { continue };
         let padded = [15, 16].into_iter().find_map(|len| rest.get(len..)?.strip_prefix("____"));
         let parameter = padded
             .or_else(|| rest.split_once("__").map(|(_, parameter)| parameter))

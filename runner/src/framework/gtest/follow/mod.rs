@@ -16,21 +16,30 @@ use rockrun_sandbox::{Ending, ProcessFolder};
 
 use self::stream::Messages;
 use super::{REPORT, json};
-use crate::framework::{Finish, Follower, Report, Ticket, Tracker, lines::Lines};
+use crate::framework::{
+    Finish, Follower, Report, Ticket, Tracker,
+    lines::{Input, Lines},
+};
 
 /// A case that has started, whose output is still being looked for.
 struct Open<'a> {
     ticket: Ticket,
     name: String,
-    /// Its position among `Follow::suites`.
-    suite: usize,
-    /// Whether it passed, and its time, by the stream.
-    end: Option<(bool, u64)>,
+    /// Its position among `Follow::suites`, if the stream has announced a suite.
+    suite: Option<usize>,
+    end: Option<StreamedEnd>,
     messages: Messages,
     output: Capture<'a>,
     state: OutputState,
     /// The stream has moved on, so its real end marker has been written.
     superseded: bool,
+}
+
+/// What the stream says of a case that has ended.
+#[derive(Clone, Copy)]
+struct StreamedEnd {
+    passed: bool,
+    milliseconds: u64,
 }
 
 #[derive(PartialEq)]
@@ -50,7 +59,7 @@ enum OutputState {
 struct Held {
     ticket: Ticket,
     name: String,
-    suite: usize,
+    suite: Option<usize>,
     report: Report,
 }
 
@@ -72,27 +81,29 @@ pub(super) struct Follow<'a> {
     /// Whether the program passed, once the stream has said.
     passed: Option<bool>,
     suites: Vec<SuiteRun>,
-    /// From global set-up and tear-down.
+    /// The messages from global set-up and tear-down.
     environment: Messages,
     /// Global set-up failed, or skipped everything.
     bad_start: bool,
     open: VecDeque<Open<'a>>,
     held: Vec<Held>,
-    /// Since held cases were last looked at.
+    /// A suite has ended since the held cases were last looked at.
     suite_ended: bool,
-    /// Those that the printed summary says failed outside their cases.
+    /// The suites that the printed summary says failed outside their cases.
     failed_suites: Vec<String>,
     /// Some case had no markers.
     shared: bool,
-    /// Within a banner that is too long to come in one piece.
+    /// The output is within a banner that is too long to come in one piece.
     in_banner: bool,
-    /// Within a stream line that is too long to come in one piece.
+    /// The stream is within a line that is too long to come in one piece.
     in_long_event: bool,
 }
 
 impl<'a> Follow<'a> {
     fn begin(&mut self, name: String, tracker: &mut Tracker<'a>) {
-        let (ticket, suite, output) = (tracker.claim(&name), self.suites.len().wrapping_sub(1), tracker.capture());
+        let ticket = tracker.claim(&name);
+        let suite = self.suites.len().checked_sub(1);
+        let output = tracker.capture();
         self.open.push_back(Open {
             ticket,
             name,
@@ -104,76 +115,23 @@ impl<'a> Follow<'a> {
             superseded: false,
         });
     }
-}
 
-impl<'a> Follower<'a> for Follow<'a> {
-    fn channel(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
-        self.streaming = true;
-        let mut stream = mem::take(&mut self.stream);
-        stream.push(bytes);
-        while let Some(line) = stream.peek(false) {
-            if !mem::replace(&mut self.in_long_event, !line.ends_with(b"\n")) {
-                self.event(line, tracker);
-            }
-            let len = line.len();
-            stream.advance(len);
+    /// Reads gtest's report, if there is one and the stream has left something open.
+    fn read_report(&self, folder: &ProcessFolder) -> Option<Vec<(String, Option<Verdict>)>> {
+        if self.held.is_empty() && self.passed.is_some() {
+            return None;
         }
-        self.stream = stream;
+        let file = folder.written(REPORT).ok()?;
+        Some(json::read(file).ok()?.collect())
     }
 
-    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
-        self.printed.push(bytes);
-        // Until the channel has been read once more, it is not known whether there is a stream.
-        if self.streaming {
-            self.split_output(false, tracker);
-        }
-    }
-
-    fn caught_up(&mut self, tracker: &mut Tracker<'a>) {
-        loop {
-            self.split_output(false, tracker);
-            if !self.open.front().is_some_and(|case| case.superseded) {
-                break;
-            }
-            self.close_front(tracker);
-        }
-        if !mem::take(&mut self.suite_ended) {
-            return;
-        }
-        // In a suite that passed, whatever did not pass was skipped.
-        let suites = &self.suites;
-        let skipped: Vec<Held> = self
-            .held
-            .extract_if(.., |held| {
-                suites.get(held.suite).is_some_and(|suite| suite.passed == Some(true) && !self.bad_start)
-            })
-            .collect();
-        for Held { ticket, suite, report, .. } in skipped {
-            self.give(ticket, suite, Report { verdict: Verdict::Skipped, ..report }, tracker);
-        }
-    }
-
-    fn channel_lost(&mut self, _: &mut Tracker<'a>) {
-        self.streaming &= self.passed.is_some();
-    }
-
-    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
-        self.caught_up(tracker);
-        let needed = !self.held.is_empty() || self.passed.is_none();
-        let reported = folder
-            .written(REPORT)
-            .ok()
-            .filter(|_| needed)
-            .and_then(|file| Some(json::read(file).ok()?.collect::<Vec<_>>()));
-        // A report with no end to the stream means that a test closed the socket.
-        self.streaming &= self.passed.is_some() || reported.is_none();
-        let complete = self.passed.is_some() || reported.is_some();
-        self.split_output(true, tracker);
+    /// Closes the open cases of a process that ended early, and blames the one that was running.
+    fn close_after_early_end(&mut self, ending: &Ending, tracker: &mut Tracker<'a>) {
         while let Some(case) = self.open.front() {
             // Without the stream, the last case's end marker may be its own imitation.
             let announced_end = !self.streaming
                 && matches!(&case.state, OutputState::Ended { since, .. } if since.contains_str("[==========]"));
-            if case.end.is_some() || complete || announced_end || self.open.len() > 1 {
+            if case.end.is_some() || announced_end || self.open.len() > 1 {
                 self.close_front(tracker);
                 continue;
             }
@@ -188,18 +146,84 @@ impl<'a> Follower<'a> for Follow<'a> {
             }
             tracker.blame_ending(ticket, ending, output, messages.site);
         }
-        // Dying in SetUpTestSuite would happen to each of its cases.
-        if let Some(suite) = self
-            .suites
-            .last()
-            .filter(|suite| !suite.started_any && suite.passed.is_none() && *ending != Ending::Stopped)
-        {
-            self.shared = true;
-            for name in tracker.awaited().into_iter().filter(|name| name.split('.').next() == Some(&suite.name)) {
+    }
+
+    /// Blames a death in `SetUpTestSuite` on each of the suite's cases, since each would meet it.
+    fn blame_suite_set_up(&mut self, ending: &Ending, tracker: &mut Tracker<'a>) {
+        let Some(suite) = self.suites.last() else { return };
+        if suite.started_any || suite.passed.is_some() || *ending == Ending::Stopped {
+            return;
+        }
+        self.shared = true;
+        for name in tracker.awaited() {
+            if name.split('.').next() == Some(&suite.name) {
                 let ticket = tracker.claim(name);
                 tracker.blame_ending(ticket, ending, suite.set_up.captured(tracker), "SetUpTestSuite".into());
             }
         }
+    }
+}
+
+impl<'a> Follower<'a> for Follow<'a> {
+    fn channel(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        self.streaming = true;
+        let mut stream = mem::take(&mut self.stream);
+        stream.push(bytes);
+        while let Some(line) = stream.peek(Input::Open) {
+            if !self.in_long_event {
+                self.event(line, tracker);
+            }
+            self.in_long_event = !line.ends_with(b"\n");
+            let len = line.len();
+            stream.advance(len);
+        }
+        self.stream = stream;
+    }
+
+    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        self.printed.push(bytes);
+        // Until the channel has been read once more, it is not known whether there is a stream.
+        if self.streaming {
+            self.split_output(Input::Open, tracker);
+        }
+    }
+
+    fn caught_up(&mut self, tracker: &mut Tracker<'a>) {
+        loop {
+            self.split_output(Input::Open, tracker);
+            if !self.open.front().is_some_and(|case| case.superseded) {
+                break;
+            }
+            self.close_front(tracker);
+        }
+        if mem::take(&mut self.suite_ended) {
+            self.release_skipped(tracker);
+        }
+    }
+
+    fn channel_lost(&mut self, _: &mut Tracker<'a>) {
+        if self.passed.is_none() {
+            self.streaming = false;
+        }
+    }
+
+    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
+        self.caught_up(tracker);
+        let reported = self.read_report(folder);
+        // A report with no end to the stream means that a test closed the socket.
+        if self.passed.is_none() && reported.is_some() {
+            self.streaming = false;
+        }
+        let complete = self.passed.is_some() || reported.is_some();
+        self.split_output(Input::Ended, tracker);
+        if complete {
+            while !self.open.is_empty() {
+                self.close_front(tracker);
+            }
+        } else {
+            self.close_after_early_end(ending, tracker);
+        }
+        self.blame_suite_set_up(ending, tracker);
         self.settle(reported, tracker);
         self.report_failures_outside_cases(tracker);
         let expected = if tracker.failures > 0 { 0..=1 } else { 0..=0 };

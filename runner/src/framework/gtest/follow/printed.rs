@@ -6,28 +6,45 @@ use bstr::ByteSlice;
 use rockrun_record::Verdict;
 
 use super::{
-    super::marker::{
-        Marker, {self},
-    },
+    super::marker::{self, Marker},
     Follow, OutputState,
 };
-use crate::framework::Tracker;
+use crate::framework::{Tracker, lines::Input};
 
 /// How much output may wait for the stream to confirm a marker.
 const MAX_WAITING: usize = 4 << 20;
 
+/// What to do with a marker that the stream has not confirmed yet.
+#[derive(Clone, Copy, PartialEq)]
+enum Unconfirmed {
+    Wait,
+    /// The output has ended, or too much of it is waiting.
+    DecideNow,
+}
+
+/// What became of a line of output.
+#[derive(PartialEq)]
+enum Progress {
+    Consumed,
+    /// It must be looked at again when the stream has said more.
+    Blocked,
+}
+
 impl<'a> Follow<'a> {
-    pub(super) fn split_output(&mut self, at_end: bool, tracker: &mut Tracker<'a>) {
+    pub(super) fn split_output(&mut self, input: Input, tracker: &mut Tracker<'a>) {
         let mut printed = mem::take(&mut self.printed);
         loop {
-            if let Some(case) = self.open.front_mut().filter(|case| case.state == OutputState::Printing) {
+            if let Some(case) = self.open.front_mut()
+                && case.state == OutputState::Printing
+            {
                 let plain = printed.before(b'[');
                 case.output.write(plain);
                 printed.advance(plain.len());
             }
-            let patient = !at_end && printed.len() < MAX_WAITING;
-            let Some(line) = printed.peek(at_end) else { break };
-            if !self.line(line, patient, tracker) {
+            let can_wait = input == Input::Open && printed.len() < MAX_WAITING;
+            let unconfirmed = if can_wait { Unconfirmed::Wait } else { Unconfirmed::DecideNow };
+            let Some(line) = printed.peek(input) else { break };
+            if self.line(line, unconfirmed, tracker) == Progress::Blocked {
                 break;
             }
             let len = line.len();
@@ -36,56 +53,77 @@ impl<'a> Follow<'a> {
         self.printed = printed;
     }
 
-    /// Files one line of output. False if it must wait for the stream.
-    fn line(&mut self, line: &[u8], patient: bool, tracker: &mut Tracker<'a>) -> bool {
+    /// Gives one line of output to the case that printed it.
+    fn line(&mut self, line: &[u8], unconfirmed: Unconfirmed, tracker: &mut Tracker<'a>) -> Progress {
         match marker::find(line) {
-            Some(marker @ Marker { verdict: None, .. }) => self.start_marker(line, marker, patient, tracker),
-            Some(marker) => self.end_marker(line, marker, patient, tracker),
+            Some(marker @ Marker { verdict: None, .. }) => self.start_marker(line, marker, unconfirmed, tracker),
+            Some(marker) => self.end_marker(line, marker, unconfirmed, tracker),
             None => self.as_text(line, tracker),
         }
     }
 
-    fn start_marker(&mut self, line: &[u8], marker: Marker, patient: bool, tracker: &mut Tracker<'a>) -> bool {
-        let next = match self.open.front().map(|case| &case.state) {
+    fn start_marker(
+        &mut self,
+        line: &[u8],
+        marker: Marker,
+        unconfirmed: Unconfirmed,
+        tracker: &mut Tracker<'a>,
+    ) -> Progress {
+        let front_has_ended = match self.open.front().map(|case| &case.state) {
             Some(OutputState::Printing) => return self.as_text(line, tracker),
-            Some(OutputState::Ended { .. }) => 1,
-            _ => 0,
+            Some(OutputState::Ended { .. }) => true,
+            _ => false,
         };
         if !self.streaming && tracker.awaits(&marker.name) {
             self.begin(marker.name.to_string(), tracker);
         }
-        match self.open.get(next) {
+        let next = if front_has_ended { self.open.get(1) } else { self.open.front() };
+        match next {
             Some(case) if case.name == marker.name => {
-                if next == 1 {
+                if front_has_ended {
                     self.close_front(tracker);
                 }
                 tracker.outside.write(marker.before);
                 self.open[0].state = OutputState::Printing;
             }
-            None if self.streaming && patient && self.passed.is_none() => return false,
+            None if self.streaming && unconfirmed == Unconfirmed::Wait && self.passed.is_none() => {
+                return Progress::Blocked;
+            }
             _ => self.text(line, tracker),
         }
-        true
+        Progress::Consumed
     }
 
-    fn end_marker(&mut self, line: &[u8], marker: Marker, patient: bool, tracker: &mut Tracker<'a>) -> bool {
+    fn end_marker(
+        &mut self,
+        line: &[u8],
+        marker: Marker,
+        unconfirmed: Unconfirmed,
+        tracker: &mut Tracker<'a>,
+    ) -> Progress {
         let verdict = marker.verdict.expect("it is an end marker");
-        let own = self.open.front_mut().filter(|case| case.name == marker.name && case.state != OutputState::Unseen);
-        // The closing summary repeats markers, without their times.
-        let Some(case) = own.filter(|case| case.state == OutputState::Printing || marker.milliseconds.is_some()) else {
-            return self.as_text(line, tracker);
+        let Some(case) = self.open.front_mut() else { return self.as_text(line, tracker) };
+        let may_end_case = match case.state {
+            OutputState::Unseen => false,
+            OutputState::Printing => true,
+            // The closing summary repeats markers, without their times.
+            OutputState::Ended { .. } => marker.milliseconds.is_some(),
         };
+        if !may_end_case || case.name != marker.name {
+            return self.as_text(line, tracker);
+        }
         let genuine = match case.end {
-            None if self.streaming && patient => return false,
+            None if self.streaming && unconfirmed == Unconfirmed::Wait => return Progress::Blocked,
             None => !self.streaming,
-            Some((passed, time)) => {
-                passed == (verdict == Verdict::Passed) && marker.milliseconds.is_none_or(|shown| shown == time)
+            Some(end) => {
+                end.passed == (verdict == Verdict::Passed)
+                    && marker.milliseconds.is_none_or(|shown| shown == end.milliseconds)
             }
         };
         if !genuine {
             return self.as_text(line, tracker);
         }
-        let certain = case.end.is_some_and(|(passed, _)| passed);
+        let certain = case.end.is_some_and(|end| end.passed);
         let text = if certain { Vec::new() } else { line[marker.before.len()..].to_vec() };
         let ended = OutputState::Ended {
             verdict,
@@ -103,13 +141,13 @@ impl<'a> Follow<'a> {
         } else if !self.streaming {
             tracker.restart_clock(None);
         }
-        true
+        Progress::Consumed
     }
 
-    /// Files a line that is no genuine marker, which never has to wait.
-    fn as_text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) -> bool {
+    /// Consumes a line that is no genuine marker, which never has to wait.
+    fn as_text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) -> Progress {
         self.text(line, tracker);
-        true
+        Progress::Consumed
     }
 
     fn text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) {
@@ -124,7 +162,11 @@ impl<'a> Follow<'a> {
         let failed = line
             .strip_suffix(b": SetUpTestSuite or TearDownTestSuite\n")
             .and_then(|rest| rest.strip_prefix(b"[  FAILED  ] "));
-        self.failed_suites.extend(failed.filter(|_| !self.streaming).map(|suite| suite.to_str_lossy().into_owned()));
+        if !self.streaming
+            && let Some(suite) = failed
+        {
+            self.failed_suites.push(suite.to_str_lossy().into_owned());
+        }
         let banner = self.in_banner || marker::is_banner(line);
         self.in_banner = banner && !line.ends_with(b"\n");
         if !banner {

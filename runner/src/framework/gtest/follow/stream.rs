@@ -1,12 +1,12 @@
 //! Reads gtest's event stream.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use bstr::ByteSlice;
 use percent_encoding::percent_decode;
 use rockrun_record::{Capture, Detail, Verdict};
 
-use super::{super::names, Follow, SuiteRun};
+use super::{super::names, Follow, StreamedEnd, SuiteRun};
 use crate::framework::{Report, Tracker};
 
 /// Of the messages that the stream carries for one case or set-up, this much is kept.
@@ -25,7 +25,8 @@ impl Messages {
             let value = fields.split_str("&").find_map(|field| field.strip_prefix(key.as_bytes())).unwrap_or_default();
             percent_decode(value.trim_end_with(|c| c == '\n')).collect::<Vec<u8>>()
         };
-        let (message, site) = (field("message="), format!("{}:{}", field("file=").as_bstr(), field("line=").as_bstr()));
+        let message = field("message=");
+        let site = format!("{}:{}", field("file=").as_bstr(), field("line=").as_bstr());
         if message.starts_with(b"Succeeded") || self.text.len() > MAX_MESSAGES {
             return;
         }
@@ -57,23 +58,27 @@ impl<'a> Follow<'a> {
         let (event, fields) = line.split_once_str("&").unwrap_or((line, b""));
         let name = || fields.strip_prefix(b"name=").unwrap_or_default().trim_end_with(|c| c == '\n').to_str_lossy();
         let passed = fields.starts_with(b"passed=1");
-        let running = self.open.back_mut().and_then(|case| {
-            case.superseded = case.end.is_some();
-            case.end.is_none().then_some(case)
-        });
+        let mut running = None;
+        if let Some(case) = self.open.back_mut() {
+            if case.end.is_some() {
+                case.superseded = true;
+            } else {
+                running = Some(case);
+            }
+        }
         let suite = self.suites.last_mut().filter(|suite| suite.passed.is_none());
         match (event, running, suite) {
             (b"TestStart", None, Some(suite)) => {
                 suite.started_any = true;
                 let full = [&*suite.name, ".", &name()].concat();
-                let normal = if let std::borrow::Cow::Owned(normal) = names::normalise(&full) { normal } else { full };
+                let normal = if let Cow::Owned(normal) = names::normalise(&full) { normal } else { full };
                 self.begin(normal, tracker);
             }
             (b"TestEnd", Some(case), _) => {
                 let time = fields
                     .rsplit_once_str("=")
                     .and_then(|(_, time)| time.strip_suffix(b"ms\n")?.to_str().ok()?.parse().ok());
-                case.end = Some((passed, time.unwrap_or(0)));
+                case.end = Some(StreamedEnd { passed, milliseconds: time.unwrap_or(0) });
                 tracker.restart_clock(None);
             }
             (b"TestPartResult", Some(case), _) => case.messages.add(fields),
@@ -87,7 +92,10 @@ impl<'a> Follow<'a> {
                 self.suites.push(SuiteRun { name: name().into_owned(), ..SuiteRun::default() });
                 tracker.restart_clock(None);
             }
-            (b"TestCaseEnd", None, Some(suite)) => (suite.passed, self.suite_ended) = (Some(passed), true),
+            (b"TestCaseEnd", None, Some(suite)) => {
+                suite.passed = Some(passed);
+                self.suite_ended = true;
+            }
             (b"TestProgramEnd", None, _) => self.passed = Some(passed),
             _ => {}
         }
