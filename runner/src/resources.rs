@@ -50,18 +50,19 @@ pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, allocation:
     for (number, group) in groups.iter().enumerate() {
         let mut kinds = BTreeMap::<&str, Vec<String>>::new();
         for resource in group {
-            let device =
-                number.checked_rem(allocation.devices.len()).filter(|_| resource.is_gpu()).map(gpu_id_placeholder);
-            let id = device.or(ids.next().cloned()).unwrap_or_default();
+            // A GPU also uses up its id from the resource file, so that later ids stay in step.
+            let from_file = ids.next();
+            let id = if resource.is_gpu() && !allocation.devices.is_empty() {
+                gpu_id_placeholder(number % allocation.devices.len())
+            } else {
+                from_file.cloned().unwrap_or_default()
+            };
             kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
         }
-        launch
-            .env
-            .insert(format!("CTEST_RESOURCE_GROUP_{number}"), kinds.keys().copied().collect::<Vec<_>>().join(","));
-        launch.env.extend(
-            kinds.iter().map(|(kind, given)| {
-                (format!("CTEST_RESOURCE_GROUP_{number}_{}", kind.to_uppercase()), given.join(";"))
-            }),
-        );
+        let variable = format!("CTEST_RESOURCE_GROUP_{number}");
+        for (kind, given) in &kinds {
+            launch.env.insert(format!("{variable}_{}", kind.to_uppercase()), given.join(";"));
+        }
+        launch.env.insert(variable, kinds.into_keys().collect::<Vec<_>>().join(","));
     }
 }

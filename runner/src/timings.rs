@@ -13,11 +13,11 @@ const FORMAT: NoteFormat = NoteFormat { kind: *b"time", version: 1 };
 /// Quicker cases are remembered only as their suite's average.
 const NOTABLE_MICROSECONDS: u64 = 1_000;
 
-/// For all bundles of one name, by suite.
+/// The timings of all bundles of one name, by suite.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Timings(HashMap<u64, SuiteTimings>);
 
-/// In seconds.
+/// One suite's timings, in seconds.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct SuiteTimings {
     pub startup: f32,
@@ -26,7 +26,7 @@ pub(crate) struct SuiteTimings {
     notable: HashMap<u64, f32>,
 }
 
-/// The same on every host.
+/// A hash of a case that is the same on every host.
 pub(crate) fn case_key(suite: &str, name: &str) -> u64 {
     let hash = blake3::Hasher::new().update(suite.as_bytes()).update(b"\0").update(name.as_bytes()).finalize();
     u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
@@ -42,9 +42,58 @@ fn note(bundle: &Bundle) -> String {
 
 impl SuiteTimings {
     pub fn of_case(&self, name: &str) -> f32 {
-        let notable = (!self.notable.is_empty()).then(|| self.notable.get(&case_key("", name)));
-        notable.flatten().copied().unwrap_or(self.usual)
+        // Hashing each name is wasted on a suite whose cases are all quick.
+        if self.notable.is_empty() {
+            return self.usual;
+        }
+        self.notable.get(&case_key("", name)).copied().unwrap_or(self.usual)
     }
+
+    fn learn(&mut self, measured: Measured) {
+        let notable_time: f64 = measured.notable.iter().map(|(_, time)| f64::from(*time)).sum();
+        let usual = if measured.quick == 0 {
+            notable_time / measured.notable.len() as f64
+        } else {
+            ((measured.working - notable_time) / f64::from(measured.quick)).clamp(1e-6, 1e-3)
+        };
+        self.startup = (measured.startup / f64::from(measured.processes)) as f32;
+        self.usual = usual as f32;
+        self.notable.extend(measured.notable);
+    }
+}
+
+/// What one run measured of one suite. Times are in seconds, summed over its processes.
+#[derive(Default)]
+struct Measured {
+    startup: f64,
+    working: f64,
+    processes: u32,
+    /// The key and the time of each attempt that was slow enough to remember.
+    notable: Vec<(u64, f32)>,
+    /// How many other attempts there were.
+    quick: u32,
+}
+
+fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
+    let mut suites = HashMap::<SuiteId, Measured>::default();
+    for process in record.processes.iter() {
+        let Some(end) = &process.end else { continue };
+        let measured = suites.entry(process.start.suite).or_default();
+        measured.startup += end.startup.as_secs_f64();
+        measured.working += end.duration.saturating_sub(end.startup).as_secs_f64();
+        measured.processes += 1;
+    }
+    for case in record.cases() {
+        for attempt in case.attempts {
+            let measured = suites.entry(record.plan.cases[case.id].suite).or_default();
+            if attempt.microseconds < NOTABLE_MICROSECONDS {
+                measured.quick += 1;
+            } else {
+                measured.notable.push((case_key("", case.name), attempt.microseconds as f32 / 1e6));
+            }
+        }
+    }
+    suites
 }
 
 impl Timings {
@@ -53,46 +102,18 @@ impl Timings {
     }
 
     pub fn of(&self, suite: &Suite) -> Option<&SuiteTimings> {
-        (!self.0.is_empty()).then(|| self.0.get(&suite_key(suite)))?
+        if self.0.is_empty() {
+            return None;
+        }
+        self.0.get(&suite_key(suite))
     }
 
     pub fn update(mut self, store: &Store, bundle: &Bundle, record: &Record) -> Result<()> {
-        #[derive(Default)]
-        struct Sums {
-            startup: f64,
-            working: f64,
-            processes: u32,
-            notable: Vec<(u64, f32)>,
-            quick: u32,
-        }
-        let mut sums = HashMap::<SuiteId, Sums>::default();
-        for (process, end) in record.processes.iter().filter_map(|process| Some((process, process.end.as_ref()?))) {
-            let sums = sums.entry(process.start.suite).or_default();
-            sums.startup += end.startup.as_secs_f64();
-            sums.working += end.duration.saturating_sub(end.startup).as_secs_f64();
-            sums.processes += 1;
-        }
-        for (case, attempt) in record.cases().flat_map(|case| case.attempts.iter().map(move |attempt| (case, attempt)))
-        {
-            let sums = sums.entry(record.plan.cases[case.id].suite).or_default();
-            match attempt.microseconds {
-                ..NOTABLE_MICROSECONDS => sums.quick += 1,
-                time => sums.notable.push((case_key("", case.name), time as f32 / 1e6)),
+        for (suite, measured) in measure(record) {
+            let ran_a_case = measured.quick > 0 || !measured.notable.is_empty();
+            if measured.processes > 0 && ran_a_case {
+                self.0.entry(suite_key(&bundle.suites[suite])).or_default().learn(measured);
             }
-        }
-        for (suite, sums) in
-            sums.into_iter().filter(|(_, sums)| sums.processes > 0 && sums.quick as usize + sums.notable.len() > 0)
-        {
-            let (known, notable_time) = (
-                self.0.entry(suite_key(&bundle.suites[suite])).or_default(),
-                sums.notable.iter().map(|(_, time)| f64::from(*time)).sum::<f64>(),
-            );
-            known.startup = (sums.startup / f64::from(sums.processes)) as f32;
-            known.usual = match sums.quick {
-                0 => notable_time / sums.notable.len() as f64,
-                quick => ((sums.working - notable_time) / f64::from(quick)).clamp(1e-6, 1e-3),
-            } as f32;
-            known.notable.extend(sums.notable);
         }
         let current: foldhash::HashSet<u64> = bundle.suites.iter().map(suite_key).collect();
         self.0.retain(|key, _| current.contains(key));

@@ -7,7 +7,7 @@ use crate::host::DeviceId;
 /// What one process takes while it runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Needs {
-    /// Beyond the first.
+    /// How many process slots it takes beyond the first.
     pub slots: u32,
     pub gpus: u32,
     /// It has the host to itself.
@@ -91,9 +91,15 @@ impl Capacity {
 
     /// How many such processes could run at once.
     pub fn lanes(&self, needs: &Needs) -> u32 {
-        let on_gpus =
-            (self.usable_gpus() * (self.per_gpu / self.load_for(needs))).checked_div(needs.gpus).unwrap_or(u32::MAX);
-        if needs.locks.is_empty() { (self.jobs / self.slots_for(needs)).min(on_gpus).max(1) } else { 1 }
+        if !needs.locks.is_empty() {
+            return 1;
+        }
+        let mut lanes = self.jobs / self.slots_for(needs);
+        let gpu_places = self.usable_gpus() * (self.per_gpu / self.load_for(needs));
+        if let Some(on_gpus) = gpu_places.checked_div(needs.gpus) {
+            lanes = lanes.min(on_gpus);
+        }
+        lanes.max(1)
     }
 
     pub fn is_full(&self) -> bool {
@@ -121,7 +127,11 @@ impl Capacity {
         devices.truncate(needs.gpus as usize);
         devices.sort_unstable();
         let load = self.load_for(needs);
-        devices.iter().for_each(|&at| self.loads[at] = self.loads[at].map(|taken| taken + load));
+        for &id in &devices {
+            if let Some(taken) = &mut self.loads[id] {
+                *taken += load;
+            }
+        }
         let slot = (0..).find(|slot| !self.slots.contains(slot)).expect("there are fewer processes than numbers");
         self.slots.insert(slot);
         self.used += self.slots_for(needs);
@@ -135,12 +145,18 @@ impl Capacity {
 
     pub fn release(&mut self, needs: &Needs, allocation: &Allocation, lost: &[DeviceId]) {
         let load = self.load_for(needs);
-        for &at in &allocation.devices {
-            self.loads[at] = self.loads[at].map(|taken| taken - load).filter(|_| !lost.contains(&at));
+        for &id in &allocation.devices {
+            if lost.contains(&id) {
+                self.loads[id] = None;
+            } else if let Some(taken) = &mut self.loads[id] {
+                *taken -= load;
+            }
         }
         self.slots.remove(&allocation.slot);
         self.used -= self.slots_for(needs);
-        needs.locks.iter().for_each(|lock| drop(self.locks.take(lock)));
+        for lock in &needs.locks {
+            self.locks.remove(lock);
+        }
         for ((kind, slots), id) in needs.resources.iter().flatten().zip(&allocation.resources) {
             if let Some(free) = self.pool.as_mut().and_then(|pool| pool.get_mut(kind)?.get_mut(id)) {
                 *free += slots;
