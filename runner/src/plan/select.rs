@@ -18,8 +18,9 @@ pub struct Selection {
     pub keyword: Option<Expression>,
     /// Globs on suites' names.
     pub suites: Vec<String>,
-    /// As in CTest: each expression must match a label; and an entry is left out if each of the others does.
+    /// As in CTest, an entry is selected only if each of these expressions matches a label.
     pub labels: Vec<String>,
+    /// As in CTest, an entry is left out only if each of these expressions matches a label.
     pub exclude_labels: Vec<String>,
     /// Expressions on an entry's name, or on the case's where there is no entry.
     pub names: Option<String>,
@@ -63,23 +64,29 @@ pub(super) fn labelled_architectures(bundle: &Bundle) -> impl Iterator<Item = &s
     bundle.suites.iter().flat_map(labels_of).filter_map(|label| label.strip_prefix(GPU_LABEL))
 }
 
+/// For each component, the narrowest of its GPU labels that covers `arch`.
+fn best_gpu_labels<'a>(bundle: &'a Bundle, arch: &str) -> HashMap<&'a str, String> {
+    let mut best = HashMap::default();
+    for family in ever_wider_families(arch) {
+        let label = format!("{GPU_LABEL}{family}");
+        for suite in &bundle.suites {
+            if labels_of(suite).any(|own| *own == label) {
+                best.entry(suite.component.as_str()).or_insert_with(|| label.clone());
+            }
+        }
+    }
+    best
+}
+
 impl<'a> Selector<'a> {
     pub fn new(selection: &'a Selection, bundle: &'a Bundle, arch: Option<&str>) -> Result<Self> {
         let compile = |expression: &String| cmake_regex(expression).map_err(Error::input);
         let is_label = |tier: &str| bundle.suites.iter().flat_map(labels_of).any(|label| label == tier);
         let tier = selection.tier.as_deref().filter(|tier| is_label(tier) || !tiers(bundle).is_empty());
-        let mut gpu_labels = HashMap::default();
-        if let (Some(arch), Some(_)) = (arch, tier) {
-            // The narrowest comes last, and wins.
-            for name in ever_wider_families(arch).into_iter().rev() {
-                let label = format!("{GPU_LABEL}{name}");
-                for suite in &bundle.suites {
-                    if labels_of(suite).any(|own| *own == label) {
-                        gpu_labels.insert(suite.component.as_str(), label.clone());
-                    }
-                }
-            }
-        }
+        let gpu_labels = match arch {
+            Some(arch) if tier.is_some() => best_gpu_labels(bundle, arch),
+            _ => HashMap::default(),
+        };
         Ok(Self {
             selection,
             labels: selection.labels.iter().map(compile).collect::<Result<_>>()?,
@@ -108,14 +115,16 @@ impl<'a> Selector<'a> {
                 return false;
             }
         }
-        // An entry of CTest's is judged by its own labels alone, and any other also by tags that are not known yet.
+        // An entry of CTest's is judged by its own labels alone, and any other also by tags that
+        // are not known yet.
         let has_tags = framework::of(suite).has_tags();
         entries_of(suite)
             .iter()
             .any(|entry| (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[]))
     }
 
-    /// Judges an entry by its name and labels. Where it has no name, the case's tags count as labels.
+    /// Judges an entry by its name and labels. Where it has no name, the case's tags count as
+    /// labels.
     pub fn admits_entry(&self, suite: &Suite, entry: &Entry, tags: &[String]) -> bool {
         let tags = if entry.name.is_empty() { tags } else { &[] };
         let labels = || suite.labels.iter().chain(&entry.labels).chain(tags);
@@ -142,11 +151,12 @@ impl<'a> Selector<'a> {
         let names: BTreeSet<&String> = suites().map(|suite| &suite.name).collect();
         let labels: BTreeSet<&String> = suites().flat_map(labels_of).collect();
         let is_unmet = |regex: &Regex| labels.iter().all(|label| !regex.is_match(label.as_bytes()));
-        let (globs, unknown_tier) =
-            (&self.selection.suites, self.tier.filter(|tier| labels.iter().all(|label| label != tier)));
+        let globs = &self.selection.suites;
         if !globs.is_empty() && names.iter().all(|name| globs.iter().all(|glob| !glob_matches(glob, name))) {
             format!("no suite matches --suite; there are: {}", some_of(&Vec::from_iter(names)))
-        } else if let Some(tier) = unknown_tier {
+        } else if let Some(tier) = self.tier
+            && labels.iter().all(|label| *label != tier)
+        {
             format!("there is no tier `{tier}`; there are: {}", some_of(&tiers(bundle)))
         } else if !labels.is_empty() && self.labels.iter().any(is_unmet) {
             format!("no label matches -L; there are: {}", some_of(&Vec::from_iter(labels)))
@@ -160,9 +170,9 @@ impl<'a> Selector<'a> {
             && !self.exclude_names.as_ref().is_some_and(|regex| regex.is_match(name.as_bytes()))
     }
 
-    /// `around` is the suite's name and the labels, in lower case, a line each.
-    pub fn admits_keyword(&self, around: &str, name: &str) -> bool {
-        self.selection.keyword.as_ref().is_none_or(|keyword| keyword.matches(&[around, &name.to_lowercase()]))
+    /// `suite_text` is the suite's name and the labels, in lower case, a line each.
+    pub fn admits_keyword(&self, suite_text: &str, name: &str) -> bool {
+        self.selection.keyword.as_ref().is_none_or(|keyword| keyword.matches(&[suite_text, &name.to_lowercase()]))
     }
 }
 
@@ -178,9 +188,15 @@ impl fmt::Display for Selection {
             ("-E", self.exclude_names.as_slice()),
             ("--tier", self.tier.as_slice()),
         ];
-        let words = options
-            .into_iter()
-            .flat_map(|(flag, values)| values.iter().map(move |value| format!("{flag} {}", shell_word(value))));
-        f.write_str(&words.chain(self.run_excluded.then(|| "--run-excluded".into())).collect::<Vec<_>>().join(" "))
+        let mut words = Vec::new();
+        for (flag, values) in options {
+            for value in values {
+                words.push(format!("{flag} {}", shell_word(value)));
+            }
+        }
+        if self.run_excluded {
+            words.push("--run-excluded".into());
+        }
+        f.write_str(&words.join(" "))
     }
 }

@@ -2,10 +2,8 @@
 
 use std::{
     fs::File,
-    io::{
-        Read, {self},
-    },
-    net::TcpStream,
+    io::{self, Read},
+    net::{TcpListener, TcpStream},
     os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
@@ -18,9 +16,9 @@ use crate::framework::{Follower, Tracker};
 pub(super) const PIPE_SIZE: usize = 1 << 20;
 
 /// Waits for any of `sources` to have input, and says whether the first does.
-pub(super) fn ready(sources: &[BorrowedFd], patience: Duration) -> bool {
+pub(super) fn ready(sources: &[BorrowedFd], timeout: Duration) -> bool {
     let mut watched: Vec<PollFd> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
-    let polled = rustix::event::poll(&mut watched, Timespec::try_from(patience).ok().as_ref());
+    let polled = rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
     polled.is_ok() && !watched[0].revents().is_empty()
 }
 
@@ -28,30 +26,37 @@ pub(super) fn ready(sources: &[BorrowedFd], patience: Duration) -> bool {
 pub(super) struct Sources {
     pipe: Option<File>,
     fifo: Option<File>,
-    listener: Option<std::net::TcpListener>,
+    listener: Option<TcpListener>,
     /// The first is the test's own. Others are from children that it started with the same flags.
     streams: Vec<Option<TcpStream>>,
     /// When the first stream closed.
     pub closed: Option<Instant>,
 }
 
-/// Reads what is there now, but not for ever. False at the end of the input.
-fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<bool> {
+/// Whether more may come from a source.
+#[derive(PartialEq)]
+enum SourceState {
+    Open,
+    Closed,
+}
+
+/// Reads what is there now, up to a limit, so that an endless writer cannot hold the reader.
+fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<SourceState> {
     let mut total = 0;
     while total < 8 * PIPE_SIZE {
         match source.read(buffer) {
-            Ok(0) => return Ok(false),
+            Ok(0) => return Ok(SourceState::Closed),
             Ok(len) => {
                 each(&buffer[..len]);
                 total += len;
             }
             Err(why) if why.kind() == io::ErrorKind::WouldBlock => break,
-            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(false),
+            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(SourceState::Closed),
             Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
             Err(why) => return Err(why),
         }
     }
-    Ok(true)
+    Ok(SourceState::Open)
 }
 
 impl Sources {
@@ -66,8 +71,8 @@ impl Sources {
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        while let Some(listener) = self.listener.as_ref().filter(|listener| ready(&[listener.as_fd()], Duration::ZERO))
-        {
+        let Some(listener) = &self.listener else { return Ok(()) };
+        while ready(&[listener.as_fd()], Duration::ZERO) {
             let (stream, _) = listener.accept()?;
             stream.set_nonblocking(true)?;
             self.streams.push(Some(stream));
@@ -84,13 +89,22 @@ impl Sources {
             let Some(stream) = slot else { continue };
             // The sender holds small writes back until the last is acknowledged.
             let _ = rustix::net::sockopt::set_tcp_quickack(&*stream, true);
-            let is_open = if at == 0 { drain(&*stream, buffer, each) } else { drain(&*stream, buffer, &mut |_| {}) };
-            if !is_open? {
+            let is_own = at == 0;
+            let state = if is_own { drain(&*stream, buffer, each)? } else { drain(&*stream, buffer, &mut |_| {})? };
+            if state == SourceState::Closed {
                 *slot = None;
-                self.closed = self.closed.or((at == 0).then(Instant::now));
+                if is_own {
+                    self.closed.get_or_insert_with(Instant::now);
+                }
             }
         }
         Ok(())
+    }
+
+    /// Whether the test's own stream has bytes that have not been read.
+    fn has_unread_events(&self) -> bool {
+        let Some(Some(stream)) = self.streams.first() else { return false };
+        stream.peek(&mut [0]).is_ok_and(|len| len > 0)
     }
 
     /// Delivers all that has been written, the channel first. Returns how many bytes that was.
@@ -111,15 +125,15 @@ impl Sources {
                 follower.output(bytes, tracker);
             };
             if let Some(pipe) = &self.pipe
-                && !drain(pipe, buffer, &mut print)?
+                && drain(pipe, buffer, &mut print)? == SourceState::Closed
             {
                 self.pipe = None;
             }
             // A process connects, and greets, before it prints its first marker. If it did both
             // just now, the greeting must be delivered before that marker is judged.
             self.accept()?;
-            let greeting = self.streams.first().and_then(Option::as_ref).filter(|_| tracker.first_start.is_none());
-            if !greeting.is_some_and(|stream| stream.peek(&mut [0]).is_ok_and(|len| len > 0)) {
+            let has_unread_greeting = tracker.first_start.is_none() && self.has_unread_events();
+            if !has_unread_greeting {
                 follower.caught_up(tracker);
                 return Ok(total);
             }

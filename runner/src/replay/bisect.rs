@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Result, RunOptions, Setup, run};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Probe {
     Good,
-    /// With the run that shows it.
+    /// It holds the run that shows the failure.
     Bad(Digest),
     /// It says nothing either way, for this reason.
     Skipped(String),
@@ -27,7 +27,7 @@ pub enum Bisection {
     },
     /// The newest bundle that can run is good.
     NotFailing(usize),
-    /// So is the oldest that can run.
+    /// The oldest bundle that can run is bad.
     NeverPassed(usize),
     NoneRan,
 }
@@ -38,16 +38,21 @@ fn judge(digest: Digest, record: &Record) -> Probe {
     let failed = [Status::Crashed, Status::TimedOut, Status::Failed, Status::Flaky, Status::KnownFailure]
         .iter()
         .any(|&status| counts.of(status) > 0);
-    match record.problems.first() {
-        _ if record.outcome() == Outcome::CouldNotRun => Probe::Skipped("it could not finish".into()),
-        _ if failed || in_process => Probe::Bad(digest),
-        _ if counts.of(Status::Passed) + counts.of(Status::UnexpectedPass) > 0 => Probe::Good,
-        Some(problem) => Probe::Skipped(problem.message.clone()),
-        None => Probe::Skipped("no such case ran".into()),
+    let passed = counts.of(Status::Passed) + counts.of(Status::UnexpectedPass) > 0;
+    if record.outcome() == Outcome::CouldNotRun {
+        Probe::Skipped("it could not finish".into())
+    } else if failed || in_process {
+        Probe::Bad(digest)
+    } else if passed {
+        Probe::Good
+    } else if let Some(problem) = record.problems.first() {
+        Probe::Skipped(problem.message.clone())
+    } else {
+        Probe::Skipped("no such case ran".into())
     }
 }
 
-/// `seen` hears of each bundle that is tried.
+/// Finds where in `history` the failure began, and calls `seen` for each bundle that is tried.
 pub fn bisect(
     setup: &Setup,
     history: &[Digest],
@@ -55,10 +60,11 @@ pub fn bisect(
     mut seen: impl FnMut(usize, &Probe),
 ) -> Result<Bisection> {
     search(history.len(), |at| {
-        let probe = match run(setup, history[at], options) {
-            _ if setup.is_interrupted() => {
-                return Err(Error::cannot_run("interrupted"));
-            }
+        let result = run(setup, history[at], options);
+        if setup.is_interrupted() {
+            return Err(Error::cannot_run("interrupted"));
+        }
+        let probe = match result {
             Ok(concluded) => judge(concluded.digest?, &concluded.record),
             Err(error) if error.kind == ErrorKind::CannotRun => Probe::Skipped(error.message),
             Err(error) => return Err(error),
@@ -73,16 +79,27 @@ pub fn bisect(
 fn search(len: usize, mut probe: impl FnMut(usize) -> Result<Probe>) -> Result<Bisection> {
     // The positions between the good and the bad one that have not been tried.
     let mut open: Vec<usize> = (0..len).collect();
-    let (mut good, mut bad, mut stride) = (None, None, 1);
+    let mut good = None;
+    let mut bad = None;
+    let mut stride = 1;
     while !open.is_empty() {
         let pick = if good.is_some() { open.len() / 2 } else { open.len().saturating_sub(stride) };
-        match probe(open[pick])? {
-            Probe::Skipped(_) => drop(open.remove(pick)),
-            Probe::Good if bad.is_none() => return Ok(Bisection::NotFailing(open[pick])),
-            Probe::Good => good = open.drain(..=pick).next_back(),
+        let at = open[pick];
+        match probe(at)? {
+            Probe::Skipped(_) => {
+                open.remove(pick);
+            }
+            Probe::Good if bad.is_none() => return Ok(Bisection::NotFailing(at)),
+            Probe::Good => {
+                good = Some(at);
+                open.drain(..=pick);
+            }
             Probe::Bad(run) => {
-                stride *= if bad.is_some() { 2 } else { 1 };
-                bad = open.drain(pick..).next().map(|at| (at, run));
+                if bad.is_some() {
+                    stride *= 2;
+                }
+                bad = Some((at, run));
+                open.truncate(pick);
             }
         }
     }
@@ -112,8 +129,8 @@ mod tests {
         for seed in 0..500 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let len = rng.usize(1..200);
-            let (first_bad, broken) =
-                (rng.usize(..=len), (0..len).map(|_| seed % 2 == 0 && rng.u8(..4) == 0).collect::<Vec<_>>());
+            let first_bad = rng.usize(..=len);
+            let broken: Vec<bool> = (0..len).map(|_| seed % 2 == 0 && rng.u8(..4) == 0).collect();
             let mut probes = 0;
             let found = search(len, |at| {
                 probes += usize::from(!broken[at]);
