@@ -1,12 +1,13 @@
 //! What a run stores, and what follows from it.
 //!
-//! A [`Journal`] takes a run's events as they happen. A [`Record`] is a plan with its events folded together, and
-//! gives each case its [`Status`]. Merges, comparisons and every report are made from records.
+//! A [`Journal`] takes a run's events as they happen. A [`Record`] is a plan with its events folded
+//! together, and gives each case its [`Status`]. Merges, comparisons and every report are made from
+//! records.
 
+mod bundle_diff;
 mod capture;
 mod case;
 mod compare;
-mod diff;
 mod error;
 mod event;
 mod expression;
@@ -21,15 +22,16 @@ mod plan;
 mod record;
 mod ruling;
 mod run;
+mod run_diff;
 mod secrets;
 mod status;
 mod stored;
 mod text;
 
+pub use bundle_diff::{BundleDiff, Sign, rules_of, whole_tree};
 pub use capture::{Capture, Importance, Log};
 pub use case::Case;
 pub use compare::{Comparison, Likeness, Target, compare, failure_of};
-pub use diff::{BundleDiff, RunDiff, Sign, rules_of, whole_tree};
 pub use error::{Error, Result};
 pub use event::WHERE;
 pub use expression::Expression;
@@ -41,6 +43,7 @@ pub use output::KeptFile;
 pub use plan::{KnownFailure, NO_SHARD};
 pub use record::{Part, PartId, Process, Record};
 pub use run::{publish, runs_of};
+pub use run_diff::RunDiff;
 pub use secrets::{Secrets, is_maskable};
 pub use stored::*;
 pub use text::{shell_word, some_of};

@@ -1,0 +1,129 @@
+//! What differs between two bundles.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rockrun_bundler::{Bundle, Suite};
+use rockrun_policy_rules::Rule;
+use rockrun_policy_sdk::wire;
+use rockrun_registry::{Fetcher, Tree};
+
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sign {
+    Added,
+    Removed,
+    Changed,
+}
+
+#[derive(Debug, Default)]
+pub struct BundleDiff {
+    /// Paths in the tree, and absolute paths in the base.
+    pub files: Vec<(Sign, String)>,
+    pub suites: Vec<(Sign, String)>,
+    pub policy: Vec<(Sign, String)>,
+}
+
+/// All of a bundle's artifacts, laid over one another.
+pub fn whole_tree(fetcher: &Fetcher, bundle: &Bundle) -> Result<Tree> {
+    let trees = bundle.artifacts.iter().map(|artifact| fetcher.get(artifact.tree)).collect::<Result<Vec<Tree>, _>>()?;
+    Ok(Tree::merge(&trees)?)
+}
+
+/// A built-in policy's rules; none for another module.
+pub fn rules_of(bundle: &Bundle) -> Vec<Rule> {
+    if !bundle.policy.built_in {
+        return Vec::new();
+    }
+    wire::decode(&bundle.policy.settings).unwrap_or_default()
+}
+
+fn sign<T: PartialEq>(before: Option<T>, after: Option<T>) -> Option<Sign> {
+    match (before, after) {
+        (before, after) if before == after => None,
+        (None, _) => Some(Sign::Added),
+        (_, None) => Some(Sign::Removed),
+        _ => Some(Sign::Changed),
+    }
+}
+
+fn changes<T: PartialEq>(before: &BTreeMap<String, T>, after: &BTreeMap<String, T>) -> Vec<(Sign, String)> {
+    let names: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
+    let mut changes = Vec::new();
+    for name in names {
+        if let Some(sign) = sign(before.get(name), after.get(name)) {
+            changes.push((sign, name.clone()));
+        }
+    }
+    changes
+}
+
+fn changed_files(before: &Tree, after: &Tree, prefix: &str) -> Vec<(Sign, String)> {
+    let mut files = Vec::new();
+    for change in before.diff(after) {
+        if let Some(sign) = sign(change.before, change.after) {
+            files.push((sign, format!("{prefix}{}", change.path)));
+        }
+    }
+    files
+}
+
+fn base_tree(fetcher: &Fetcher, bundle: &Bundle) -> Result<Tree> {
+    match bundle.base.tree() {
+        Some(tree) => Ok(fetcher.get(tree)?),
+        None => Ok(Tree::default()),
+    }
+}
+
+fn suites_by_name(bundle: &Bundle) -> BTreeMap<String, Vec<&Suite>> {
+    let mut by_name = BTreeMap::<String, Vec<&Suite>>::new();
+    for suite in &bundle.suites {
+        by_name.entry(suite.name.clone()).or_default().push(suite);
+    }
+    by_name
+}
+
+/// The encoding of each part of a bundle's policy, under the name that a diff shows for it.
+fn policy_parts(bundle: &Bundle) -> BTreeMap<String, Vec<u8>> {
+    let mut parts = BTreeMap::<String, Vec<u8>>::new();
+    for (name, value) in &bundle.variables {
+        parts.insert(format!("variable {name}"), value.clone().into_bytes());
+    }
+    parts.insert("module".into(), bundle.policy.module.0.into());
+    if !bundle.policy.built_in {
+        parts.insert("settings".into(), bundle.policy.settings.to_vec());
+    }
+    for mut rule in rules_of(bundle) {
+        // A rule that only moved to another line is the same rule.
+        for ruling in &mut rule.rulings {
+            ruling.source.clear();
+        }
+        let reason = rule.rulings.first().map_or("", |ruling| &ruling.reason);
+        parts.entry(format!("rule \"{reason}\"")).or_default().extend(wire::encode(&rule));
+    }
+    parts
+}
+
+impl BundleDiff {
+    pub fn new(fetcher: &Fetcher, before: &Bundle, after: &Bundle) -> Result<Self> {
+        let mut files = changed_files(&whole_tree(fetcher, before)?, &whole_tree(fetcher, after)?, "");
+        files.extend(changed_files(&base_tree(fetcher, before)?, &base_tree(fetcher, after)?, "/"));
+        // CMake's own bookkeeping goes last, since it changes with everything else.
+        files.sort_by_key(|(_, path)| path.contains("CMakeFiles/"));
+        Ok(Self {
+            files,
+            suites: changes(&suites_by_name(before), &suites_by_name(after)),
+            policy: changes(&policy_parts(before), &policy_parts(after)),
+        })
+    }
+}
+
+impl std::fmt::Display for Sign {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Added => "added",
+            Self::Removed => "removed",
+            Self::Changed => "changed",
+        })
+    }
+}
