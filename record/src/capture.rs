@@ -15,11 +15,12 @@ use crate::{Output, Span, Verdict, secrets::Secrets};
 const HEAD: usize = 256 << 10;
 const TAIL: usize = 768 << 10;
 
-/// What is kept of a case that went well; and how large the log may grow before that stops.
-const QUIET: usize = 16 << 10;
-const QUIET_BUDGET: u64 = 256 << 20;
+/// This much is kept of a case that went well.
+const ROUTINE: usize = 16 << 10;
+/// Once the log is this large, nothing is kept of a case that went well.
+const ROUTINE_BUDGET: u64 = 256 << 20;
 
-/// Past this, even a failure keeps only a little.
+/// Once the log is this large, even a failure keeps only `LAST_RESORT` bytes.
 const BUDGET: u64 = 1 << 30;
 const LAST_RESORT: usize = 4 << 10;
 
@@ -56,7 +57,7 @@ impl Log {
         match (importance, self.end.load(Ordering::Relaxed)) {
             (Importance::Failure, ..BUDGET) => HEAD + TAIL,
             (Importance::Failure, _) => LAST_RESORT,
-            (Importance::Routine, ..QUIET_BUDGET) => QUIET,
+            (Importance::Routine, ..ROUTINE_BUDGET) => ROUTINE,
             (Importance::Routine, _) => 0,
         }
     }
@@ -68,7 +69,7 @@ pub struct Capture<'a> {
     /// The start and the latest bytes, with a gap at `HEAD` once any have been dropped.
     bytes: Vec<u8>,
     total: u64,
-    /// Has seen the start, and all that was dropped.
+    /// Exists once bytes have been dropped, and has seen those and the start.
     hasher: Option<Box<blake3::Hasher>>,
 }
 
@@ -111,9 +112,14 @@ impl<'a> Capture<'a> {
         };
         let allowance = log.allowance(importance);
         if self.total > allowance as u64 {
-            let gap = format!("\n[rockrun left out {} bytes here]\n", self.total - allowance as u64);
-            let (head, tail) = (allowance / 4, allowance - allowance / 4);
-            self.bytes.splice(head..self.bytes.len() - tail, gap.bytes().filter(|_| allowance > 0));
+            let gap = if allowance == 0 {
+                String::new()
+            } else {
+                format!("\n[rockrun left out {} bytes here]\n", self.total - allowance as u64)
+            };
+            let head = allowance / 4;
+            let tail = allowance - head;
+            self.bytes.splice(head..self.bytes.len() - tail, gap.bytes());
         }
         Ok(Some(Output { span: log.append(&self.bytes)?, total: self.total, digest }))
     }
@@ -133,7 +139,8 @@ mod tests {
         for lines in [1, 3_000, 400_000] {
             let text: String = (0..lines).map(|line| format!("{line} {secret}\n")).collect();
             let log = Log::new(tempfile::tempfile().unwrap());
-            let (mut capture, mut rest) = (Capture::new(&secrets), text.as_bytes());
+            let mut capture = Capture::new(&secrets);
+            let mut rest = text.as_bytes();
             while !rest.is_empty() {
                 capture.write(rest.split_off(..rng.usize(1..70_000).min(rest.len())).unwrap());
             }

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Status, Verdict};
-use crate::{CaseId, Decision};
+use crate::{Attempt, CaseId, Decision, Status, Verdict};
 
 /// One case of a record.
 #[derive(Clone, Copy)]
@@ -27,15 +26,15 @@ impl<'a> Case<'a> {
     /// The attempt that explains the status: the first that went wrong, or else the last.
     pub fn deciding_attempt(&self) -> Option<&'a Attempt> {
         let mut counted = self.attempts.iter().filter(|attempt| !attempt.void);
-        let bad = counted
-            .clone()
-            .filter(|attempt| attempt.verdict.is_bad())
-            .min_by_key(|attempt| attempt.verdict == Verdict::Unclear);
-        let passed = counted.clone().find(|attempt| attempt.verdict == Verdict::Passed);
         match self.status {
-            Status::UnexpectedPass => passed,
+            Status::UnexpectedPass => counted.find(|attempt| attempt.verdict == Verdict::Passed),
             Status::Skipped => counted.next_back(),
-            _ => bad.or(counted.next_back()),
+            _ => {
+                // An unclear attempt explains least, so any other that went wrong goes before it.
+                let bad = counted.clone().filter(|attempt| attempt.verdict.is_bad());
+                let clearest = bad.min_by_key(|attempt| attempt.verdict == Verdict::Unclear);
+                clearest.or_else(|| counted.next_back())
+            }
         }
     }
 
@@ -50,9 +49,17 @@ impl<'a> Case<'a> {
 
     /// One line on why the case has its status; empty if there is nothing to add.
     pub fn explanation(&self) -> String {
-        let seen = self.deciding_attempt().map(|attempt| [attempt.cause(), attempt.site()]).unwrap_or_default();
-        let ruled = matches!(self.status, Status::Excluded | Status::KnownFailure | Status::UnexpectedPass);
-        let reason = if ruled { self.decision.reason() } else { String::new() };
-        seen.into_iter().chain([reason.as_str()]).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("; ")
+        let mut parts = Vec::new();
+        if let Some(attempt) = self.deciding_attempt() {
+            parts.extend([attempt.cause(), attempt.site()].into_iter().filter(|part| !part.is_empty()));
+        }
+        let reason = match self.status {
+            Status::Excluded | Status::KnownFailure | Status::UnexpectedPass => self.decision.reason(),
+            _ => String::new(),
+        };
+        if !reason.is_empty() {
+            parts.push(&reason);
+        }
+        parts.join("; ")
     }
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::LazyLock};
 
 use bstr::ByteSlice;
 use regex::Regex;
+use rockrun_registry::Digest;
 use serde::Serialize;
 
 use crate::{CaseId, Output, ProcessId, Verdict, record::Record};
@@ -24,7 +25,8 @@ pub enum Likeness {
 #[derive(Debug)]
 pub struct Comparison {
     pub target: Target,
-    /// Of the round that failed least like the record; `Passed` only if every round passed.
+    /// The likeness of the round that failed least like the record. It is `Passed` only if every
+    /// round passed.
     pub likeness: Likeness,
     /// How many rounds came out each way.
     pub rounds: BTreeMap<Likeness, u32>,
@@ -37,59 +39,109 @@ struct ProcessResult<'a> {
     record: &'a Record,
     process: ProcessId,
     /// `None` if all went well. Equal for what looks like the same failure.
-    pub failure: Option<String>,
-    outputs: Vec<(&'static str, Option<&'a Output>)>,
+    failure: Option<String>,
+    outputs: Vec<LabelledOutput<'a>>,
+}
+
+struct LabelledOutput<'a> {
+    /// What a message calls it.
+    label: &'static str,
+    output: Option<&'a Output>,
+}
+
+/// How one round of a replay came out.
+struct Round {
+    likeness: Likeness,
+    details: Vec<String>,
 }
 
 impl<'a> ProcessResult<'a> {
     /// `None` if the process never came to the case.
-    pub fn of(record: &'a Record, process: ProcessId, case: Option<CaseId>) -> Option<Self> {
-        let end = record.process(process).end.as_ref();
-        let outside = ("the process's output", end.and_then(|end| end.output.as_ref()));
-        let (failure, outputs) = match case {
-            Some(case) => {
-                let attempt = record.case(case).attempts.iter().find(|attempt| attempt.process == process)?;
-                let (verdict, cause, site) = attempt.signature();
-                let described = [verdict.name(), cause, site]
-                    .into_iter()
-                    .filter(|part| !part.is_empty())
-                    .collect::<Vec<_>>()
-                    .join(", ");
-                let shared = end.is_some_and(|end| end.shared).then_some(outside);
-                (
-                    (verdict != Verdict::Passed).then_some(described),
-                    [("its output", attempt.output())].into_iter().chain(shared).collect(),
-                )
-            }
-            None => {
-                let problems: Vec<_> =
-                    record.problems.iter().filter(|problem| problem.process == Some(process)).collect();
-                let messages: Vec<&str> = problems.iter().map(|problem| problem.message.as_str()).collect();
-                let outputs = problems.iter().map(|problem| ("its messages", problem.output.as_ref()));
-                ((!messages.is_empty()).then(|| messages.join("; ")), [outside].into_iter().chain(outputs).collect())
-            }
-        };
+    fn of(record: &'a Record, process: ProcessId, case: Option<CaseId>) -> Option<Self> {
+        match case {
+            Some(case) => Self::of_case(record, process, case),
+            None => Some(Self::outside_cases(record, process)),
+        }
+    }
+
+    fn of_case(record: &'a Record, process: ProcessId, case: CaseId) -> Option<Self> {
+        let attempt = record.case(case).attempts.iter().find(|attempt| attempt.process == process)?;
+        let (verdict, cause, site) = attempt.signature();
+        let mut failure = None;
+        if verdict != Verdict::Passed {
+            let mut parts = vec![verdict.name(), cause, site];
+            parts.retain(|part| !part.is_empty());
+            failure = Some(parts.join(", "));
+        }
+        let mut outputs = vec![LabelledOutput { label: "its output", output: attempt.output() }];
+        if record.process(process).end.as_ref().is_some_and(|end| end.shared) {
+            outputs.push(process_output(record, process));
+        }
         Some(Self { record, process, failure, outputs })
     }
 
-    fn differences(&self, after: &Self) -> Vec<String> {
-        let mut details = Vec::new();
-        for at in 0..self.outputs.len().max(after.outputs.len()) {
-            let [old, new] = [self, after].map(|side| side.outputs.get(at).and_then(|(_, output)| *output));
-            if old.map(|output| output.digest) != new.map(|output| output.digest) {
-                let what = self.outputs.get(at).or(after.outputs.get(at)).map_or("", |(what, _)| what);
-                let [old, new] =
-                    [(self, old), (after, new)].map(|(side, output)| side.record.text(Some(side.process), output));
-                details.extend(self.differing_lines(after, what, &old, &new));
+    fn outside_cases(record: &'a Record, process: ProcessId) -> Self {
+        let mut messages = Vec::new();
+        let mut outputs = vec![process_output(record, process)];
+        for problem in &record.problems {
+            if problem.process == Some(process) {
+                messages.push(problem.message.as_str());
+                outputs.push(LabelledOutput { label: "its messages", output: problem.output.as_ref() });
             }
         }
-        let [old, new] = [self, after].map(|side| {
-            side.record
-                .kept_files(side.process)
-                .into_iter()
-                .map(|file| (file.name, file.digest))
-                .collect::<BTreeMap<_, _>>()
-        });
+        let failure = if messages.is_empty() { None } else { Some(messages.join("; ")) };
+        Self { record, process, failure, outputs }
+    }
+
+    /// Compares a replay's process with this, the recorded one.
+    fn judge(&self, after: Option<Self>) -> Round {
+        let Some(after) = after else {
+            return Round {
+                likeness: Likeness::DifferentFailure,
+                details: vec!["its process ended before the case began".into()],
+            };
+        };
+        let Some(failure) = &after.failure else {
+            return Round { likeness: Likeness::Passed, details: Vec::new() };
+        };
+        let mut details = self.output_differences(&after);
+        details.extend(self.kept_file_differences(&after));
+        let likeness = if after.failure != self.failure {
+            let recorded = self.failure.as_deref().unwrap_or("passed");
+            details.insert(0, format!("recorded: {recorded}; now: {failure}"));
+            Likeness::DifferentFailure
+        } else if details.is_empty() {
+            Likeness::Identical
+        } else {
+            Likeness::SameFailure
+        };
+        Round { likeness, details }
+    }
+
+    fn output_differences(&self, after: &Self) -> Vec<String> {
+        let mut details = Vec::new();
+        let longer = if self.outputs.len() >= after.outputs.len() { &self.outputs } else { &after.outputs };
+        for (at, LabelledOutput { label, .. }) in longer.iter().enumerate() {
+            let old = self.outputs.get(at).and_then(|labelled| labelled.output);
+            let new = after.outputs.get(at).and_then(|labelled| labelled.output);
+            if old.map(|output| output.digest) != new.map(|output| output.digest) {
+                let old = self.record.text(Some(self.process), old);
+                let new = after.record.text(Some(after.process), new);
+                details.extend(self.differing_lines(after, label, &old, &new));
+            }
+        }
+        details
+    }
+
+    fn kept_files(&self) -> BTreeMap<&'a [u8], Digest> {
+        let files = self.record.kept_files(self.process);
+        files.into_iter().map(|file| (file.name, file.digest)).collect()
+    }
+
+    fn kept_file_differences(&self, after: &Self) -> Vec<String> {
+        let old = self.kept_files();
+        let new = after.kept_files();
+        let mut details = Vec::new();
         for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {
             let how = match (old.get(name), new.get(name)) {
                 (a, b) if a == b => continue,
@@ -103,7 +155,6 @@ impl<'a> ProcessResult<'a> {
     }
 
     fn differing_lines(&self, after: &Self, what: &str, old: &[u8], new: &[u8]) -> Vec<String> {
-        static ADDRESS: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]{6,}").expect("it is valid"));
         if old == new {
             return vec![format!("{what} differs in the part that was left out of the log")];
         }
@@ -114,9 +165,9 @@ impl<'a> ProcessResult<'a> {
             let lines = (same..same + SHOWN).take_while(changed).filter_map(|at| text.lines().nth(at));
             details.extend(lines.map(|line| format!("{sign} {}", line.chars().take(300).collect::<String>())));
         }
-        let [old, new] = [old, new].map(|text| ADDRESS.replace_all(&text.to_str_lossy(), "").into_owned());
-        if old == new {
-            let [before, here] = [self, after].map(|side| &side.record.part_of(side.process).header.host);
+        if without_addresses(old) == without_addresses(new) {
+            let before = &self.record.part_of(self.process).header.host;
+            let here = &after.record.part_of(after.process).header.host;
             let cause = before.moves_addresses(here).unwrap_or_else(|| {
                 "what is pinned is the same, so look to threads, the GPU or the variables passed".into()
             });
@@ -126,34 +177,51 @@ impl<'a> ProcessResult<'a> {
     }
 }
 
+fn process_output(record: &Record, process: ProcessId) -> LabelledOutput<'_> {
+    let end = record.process(process).end.as_ref();
+    LabelledOutput { label: "the process's output", output: end.and_then(|end| end.output.as_ref()) }
+}
+
+fn without_addresses(text: &[u8]) -> String {
+    static ADDRESS: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]{6,}").expect("it is valid"));
+    ADDRESS.replace_all(&text.to_str_lossy(), "").into_owned()
+}
+
+impl Round {
+    /// Any failure is worse than a pass, and of two failures the one less like the record is worse.
+    fn is_worse_than(&self, other: &Self) -> bool {
+        match (self.likeness, other.likeness) {
+            (Likeness::Passed, _) => false,
+            (_, Likeness::Passed) => true,
+            (own, other) => own > other,
+        }
+    }
+}
+
 pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparison {
     let before = ProcessResult::of(original, target.process, target.case).expect("a target is something that was seen");
-    let judge = |process: ProcessId| {
-        let Some(after) = ProcessResult::of(replayed, process, target.case) else {
-            return (Likeness::DifferentFailure, vec!["its process ended before the case began".into()]);
-        };
-        let Some(failure) = &after.failure else { return (Likeness::Passed, Vec::new()) };
-        let mut details = before.differences(&after);
-        if after.failure != before.failure {
-            details.insert(0, format!("recorded: {}; now: {failure}", before.failure.as_deref().unwrap_or("passed")));
-            return (Likeness::DifferentFailure, details);
+    let mut rounds = BTreeMap::new();
+    let mut worst: Option<Round> = None;
+    for process in replayed.process_ids() {
+        if replayed.process(process).start.origin != Some(target.process) {
+            continue;
         }
-        (if details.is_empty() { Likeness::Identical } else { Likeness::SameFailure }, details)
-    };
-    let repeats =
-        replayed.process_ids().filter(|&process| replayed.process(process).start.origin == Some(target.process));
-    let (mut rounds, mut worst) = (BTreeMap::new(), None::<(Likeness, Vec<String>)>);
-    for (likeness, details) in repeats.map(judge) {
-        *rounds.entry(likeness).or_default() += 1;
-        let rank = |likeness| (likeness != Likeness::Passed, likeness);
-        worst = worst.filter(|(known, _)| rank(*known) >= rank(likeness)).or(Some((likeness, details)));
+        let round = before.judge(ProcessResult::of(replayed, process, target.case));
+        *rounds.entry(round.likeness).or_default() += 1;
+        if worst.as_ref().is_none_or(|worst| round.is_worse_than(worst)) {
+            worst = Some(round);
+        }
     }
-    let (likeness, details) = worst.unwrap_or((Likeness::DifferentFailure, vec!["its process was not started".into()]));
+    let Round { likeness, details } = worst.unwrap_or_else(|| Round {
+        likeness: Likeness::DifferentFailure,
+        details: vec!["its process was not started".into()],
+    });
     Comparison { target, likeness, rounds, details }
 }
 
 impl Comparison {
-    /// Whether every round came out at least this close. `Passed` asks for just that.
+    /// Whether every round came out at least this close. `Passed` is met only if every round
+    /// passed.
     pub fn meets(&self, expected: Likeness) -> bool {
         let close =
             |found: &Likeness| *found == expected || (*found, expected) == (Likeness::Identical, Likeness::SameFailure);
@@ -183,7 +251,8 @@ pub struct Target {
     pub case: Option<CaseId>,
 }
 
-/// A description that is equal for what looks like the same failure. `None` if the target did not fail, or did not run.
+/// A description that is equal for what looks like the same failure. `None` if the target did not
+/// fail, or did not run.
 pub fn failure_of(record: &Record, target: Target) -> Option<String> {
     ProcessResult::of(record, target.process, target.case)?.failure
 }

@@ -8,7 +8,7 @@ use crate::{Attempt, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
 pub const WHERE: &str = "where ";
 
 impl Header {
-    /// Of a whole run that starts now, with no options.
+    /// The header of a whole run that starts now, with no options.
     pub fn new(bundle: Digest, bundle_name: String, host: HostFacts) -> Self {
         Self {
             bundle,
@@ -59,9 +59,11 @@ impl Attempt {
         self.detail.as_ref().map_or("", |detail| &detail.site)
     }
 
-    /// Equal for failures that look like the same one. Parameters are no part of that, and may hold addresses.
+    /// Equal for failures that look like the same one. Parameters are no part of that, and may hold
+    /// addresses.
     pub fn signature(&self) -> (Verdict, &str, &str) {
-        (self.verdict, if self.cause().starts_with(WHERE) { "" } else { self.cause() }, self.site())
+        let cause = if self.cause().starts_with(WHERE) { "" } else { self.cause() };
+        (self.verdict, cause, self.site())
     }
 }
 
@@ -73,11 +75,15 @@ impl std::str::FromStr for Shard {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let numbers = text.split_once('/').and_then(|(index, total)| index.parse::<u32>().ok().zip(total.parse().ok()));
-        let valid = numbers.filter(|&(index, total)| (1..=total).contains(&index) && total <= 10_000);
-        valid
-            .map(|(index, total)| Self { index: index - 1, total })
-            .ok_or("write I/N, with I from 1 to N, and N up to 10000")
+        if let Some((index, total)) = text.split_once('/')
+            && let Ok(index) = index.parse::<u32>()
+            && let Ok(total) = total.parse::<u32>()
+            && (1..=total).contains(&index)
+            && total <= 10_000
+        {
+            return Ok(Self { index: index - 1, total });
+        }
+        Err("write I/N, with I from 1 to N, and N up to 10000")
     }
 }
 

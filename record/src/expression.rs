@@ -1,6 +1,11 @@
 //! `-k`, in pytest's grammar: words joined by `and`, `or`, `not` and parentheses.
 
-use std::{fmt, iter::Peekable, str::FromStr, vec::IntoIter};
+use std::{
+    fmt,
+    iter::Peekable,
+    str::{Chars, FromStr},
+    vec::IntoIter,
+};
 
 const MAX_DEPTH: usize = 100;
 
@@ -33,61 +38,79 @@ type Tokens = Peekable<IntoIter<Token>>;
 
 /// Beyond pytest, quotes make a word of anything, so that every name can be written.
 fn tokens(text: &str) -> Result<Vec<Token>, String> {
-    let (mut tokens, mut chars) = (Vec::new(), text.chars().peekable());
+    let mut tokens = Vec::new();
+    let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
-        tokens.push(match c {
-            _ if c.is_whitespace() => continue,
-            '(' => Token::Open,
-            ')' => Token::Close,
-            '"' | '\'' => {
-                let mut word = String::new();
-                loop {
-                    match chars.next().ok_or("a quote is not closed")? {
-                        end if end == c => break Token::Word(word),
-                        '\\' => word.push(chars.next_if(|&next| next == c || next == '\\').unwrap_or('\\')),
-                        other => word.push(other),
-                    }
-                }
-            }
-            _ => {
-                let rest = std::iter::from_fn(|| chars.next_if(|&c| !c.is_whitespace() && c != '(' && c != ')'));
-                match std::iter::once(c).chain(rest).collect::<String>().as_str() {
-                    "and" => Token::And,
-                    "or" => Token::Or,
-                    "not" => Token::Not,
-                    word if word.contains('*') => {
-                        return Err(format!("`{word}` has a wildcard, and words already match anywhere in a name"));
-                    }
-                    word => Token::Word(word.into()),
-                }
-            }
-        });
+        match c {
+            _ if c.is_whitespace() => {}
+            '(' => tokens.push(Token::Open),
+            ')' => tokens.push(Token::Close),
+            '"' | '\'' => tokens.push(quoted_word(c, &mut chars)?),
+            _ => tokens.push(bare_word(c, &mut chars)?),
+        }
     }
     Ok(tokens)
 }
 
-fn any(tokens: &mut Tokens, depth: usize) -> Result<Node, String> {
-    let mut choices = Vec::new();
-    while choices.is_empty() || tokens.next_if_eq(&Token::Or).is_some() {
-        let mut terms = Vec::new();
-        while terms.is_empty() || tokens.next_if_eq(&Token::And).is_some() {
-            terms.push(term(tokens, depth)?);
+fn quoted_word(quote: char, chars: &mut Peekable<Chars>) -> Result<Token, String> {
+    let mut word = String::new();
+    loop {
+        match chars.next().ok_or("a quote is not closed")? {
+            end if end == quote => return Ok(Token::Word(word)),
+            '\\' => {
+                let escaped = chars.next_if(|&next| next == quote || next == '\\');
+                word.push(escaped.unwrap_or('\\'));
+            }
+            other => word.push(other),
         }
-        choices.push(Node::All(terms));
+    }
+}
+
+fn bare_word(first: char, chars: &mut Peekable<Chars>) -> Result<Token, String> {
+    let mut word = String::from(first);
+    while let Some(c) = chars.next_if(|&c| !c.is_whitespace() && c != '(' && c != ')') {
+        word.push(c);
+    }
+    match word.as_str() {
+        "and" => Ok(Token::And),
+        "or" => Ok(Token::Or),
+        "not" => Ok(Token::Not),
+        _ if word.contains('*') => Err(format!("`{word}` has a wildcard, and words already match anywhere in a name")),
+        _ => Ok(Token::Word(word)),
+    }
+}
+
+fn any(tokens: &mut Tokens, depth: usize) -> Result<Node, String> {
+    let mut choices = vec![all(tokens, depth)?];
+    while tokens.next_if_eq(&Token::Or).is_some() {
+        choices.push(all(tokens, depth)?);
     }
     Ok(Node::Any(choices))
 }
 
+fn all(tokens: &mut Tokens, depth: usize) -> Result<Node, String> {
+    let mut terms = vec![term(tokens, depth)?];
+    while tokens.next_if_eq(&Token::And).is_some() {
+        terms.push(term(tokens, depth)?);
+    }
+    Ok(Node::All(terms))
+}
+
 fn term(tokens: &mut Tokens, depth: usize) -> Result<Node, String> {
+    if depth > MAX_DEPTH {
+        return Err(format!("it is nested more than {MAX_DEPTH} deep"));
+    }
     match tokens.next() {
-        _ if depth > MAX_DEPTH => Err(format!("it is nested more than {MAX_DEPTH} deep")),
         Some(Token::Word(word)) => {
             Ok(Node::Word(Box::new(memchr::memmem::Finder::new(&word.to_lowercase()).into_owned())))
         }
         Some(Token::Not) => Ok(Node::Not(Box::new(term(tokens, depth + 1)?))),
         Some(Token::Open) => {
             let inner = any(tokens, depth + 1)?;
-            tokens.next_if_eq(&Token::Close).map(|_| inner).ok_or_else(|| "expected `and`, `or` or `)`".into())
+            if tokens.next_if_eq(&Token::Close).is_none() {
+                return Err("expected `and`, `or` or `)`".into());
+            }
+            Ok(inner)
         }
         _ => Err("expected a word, `not` or `(`".into()),
     }
@@ -110,7 +133,8 @@ impl FromStr for Expression {
 }
 
 impl Node {
-    /// `None` if it depends on a word that `absent` leaves open.
+    /// Evaluates in three-valued logic, where `None` is unknown. A word that is in none of the
+    /// texts has the value `absent`.
     fn value(&self, texts: &[&str], absent: Option<bool>) -> Option<bool> {
         let decided_by = |nodes: &[Node], decisive: bool| {
             let mut value = Some(!decisive);
@@ -125,7 +149,8 @@ impl Node {
         };
         match self {
             Self::Word(word) => {
-                texts.iter().any(|text| word.find(text.as_bytes()).is_some()).then_some(true).or(absent)
+                let occurs = texts.iter().any(|text| word.find(text.as_bytes()).is_some());
+                if occurs { Some(true) } else { absent }
             }
             Self::Not(inner) => inner.value(texts, absent).map(|value| !value),
             Self::All(nodes) => decided_by(nodes, false),

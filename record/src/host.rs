@@ -110,26 +110,31 @@ impl HostFacts {
 
     /// Why addresses cannot be the same on the two hosts, if something says so.
     pub fn moves_addresses(&self, after: &Self) -> Option<String> {
-        let sizes =
-            [("vDSO", self.vdso, after.vdso), ("auxiliary vector", self.auxiliary_vector, after.auxiliary_vector)];
-        let grown =
-            sizes.iter().filter(|(_, a, b)| a != b).map(|(what, a, b)| format!("its {what} takes {b} bytes, not {a}"));
-        let grown = grown.collect::<Vec<_>>().join(", and ");
+        let mut resized = Vec::new();
+        for (what, old, new) in
+            [("vDSO", self.vdso, after.vdso), ("auxiliary vector", self.auxiliary_vector, after.auxiliary_vector)]
+        {
+            if old != new {
+                resized.push(format!("its {what} takes {new} bytes, not {old}"));
+            }
+        }
         if !self.fixed_addresses || !after.fixed_addresses {
             Some("address randomisation could not be turned off".into())
         } else if self.level != Level::Namespaces || after.level != Level::Namespaces {
             Some("paths and libraries are pinned only in the namespace sandbox".into())
-        } else if !grown.is_empty() {
-            Some(format!("kernel {} lays memory out differently from {}: {grown}", after.kernel, self.kernel))
+        } else if !resized.is_empty() {
+            let resized = resized.join(", and ");
+            Some(format!("kernel {} lays memory out differently from {}: {resized}", after.kernel, self.kernel))
+        } else if self.kernel != after.kernel {
+            Some(format!("kernel {} may lay memory out differently from {}", after.kernel, self.kernel))
         } else {
-            (self.kernel != after.kernel)
-                .then(|| format!("kernel {} may lay memory out differently from {}", after.kernel, self.kernel))
+            None
         }
     }
 }
 
-impl std::fmt::Display for Difference {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {} -> {}", self.what, side(&self.before), side(&self.after))
     }
 }

@@ -5,20 +5,40 @@ use std::{collections::BTreeSet, sync::Arc};
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 
-use super::{Header, Record, Shard};
-use crate::{Attempt, CaseFlags, CaseId, Error, Part, PartId, Plan, Problem, ProcessId, Result};
+use crate::{
+    Attempt, CaseFlags, CaseId, Error, Header, KnownFailure, Part, PartId, Plan, Problem, ProcessId, Record, Result,
+    Shard,
+};
 
-/// For each case of `other`, its number in `plan`, if it is there. Hosts may list cases in different orders.
+/// What the plans of all shards must agree on for a case.
+#[derive(PartialEq)]
+struct Treatment {
+    shard: u32,
+    excluded: bool,
+    known_failure: Option<KnownFailure>,
+    allows_flaky: bool,
+}
+
+impl Treatment {
+    fn of(plan: &Plan, id: CaseId) -> Self {
+        let decision = plan.decision(id);
+        Self {
+            shard: plan.cases[id].shard,
+            excluded: decision.excluded,
+            known_failure: decision.known_failure(),
+            allows_flaky: decision.allows_flaky(),
+        }
+    }
+}
+
+/// For each case of `other`, its number in `plan`, if it is there. Hosts may list cases in
+/// different orders.
 fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Option<CaseId>>> {
     if plan == other {
         return Ok(plan.ids().map(Some).collect());
     }
     let mut unmatched: HashMap<(SuiteId, &str), CaseId> =
         plan.ids().map(|id| ((plan.cases[id].suite, plan.name(id)), id)).collect();
-    let treatment = |plan: &Plan, id: CaseId| {
-        let decision = plan.decision(id);
-        (plan.cases[id].shard, decision.excluded, decision.known_failure(), decision.allows_flaky())
-    };
     // Only the shard that ran a suite's fixtures knows the cases that those made.
     let is_added = |plan: &Plan, id: CaseId| plan.cases[id].flags.contains(CaseFlags::ADDED);
     let mut numbers = Vec::new();
@@ -27,7 +47,9 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
     for id in other.ids() {
         let own = unmatched.remove(&(other.cases[id].suite, other.name(id)));
         match own {
-            Some(own) if treatment(plan, own) != treatment(other, id) => treated_differently.push(other.label(id)),
+            Some(own) if Treatment::of(plan, own) != Treatment::of(other, id) => {
+                treated_differently.push(other.label(id))
+            }
             None if !is_added(other, id) => only_in_one.push(other.label(id)),
             _ => {}
         }
@@ -45,7 +67,8 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
 }
 
 impl Record {
-    /// Takes in what only another shard's plan knows, and gives the number that each of its cases has here.
+    /// Takes in what only another shard's plan knows, and gives the number that each of its cases
+    /// has here.
     fn join_plan(&mut self, other: &Record) -> Result<Vec<CaseId>> {
         let matches = match_cases(&self.plan, &other.plan, [self.header().shard, other.header().shard])?;
         let mut numbers = Vec::with_capacity(matches.len());
@@ -85,7 +108,7 @@ impl Record {
                 self.problems.push(Problem { process: Some(renumber(process)), ..problem });
                 continue;
             }
-            // Every shard lists every suite, so each meets the same trouble there.
+            // Every shard lists every suite, so each reports the same errors from listing.
             if !self.problems.iter().any(|known| known.suite == problem.suite && known.message == problem.message) {
                 self.problems.push(Problem { output: None, ..problem });
             }

@@ -1,28 +1,21 @@
 //! Writes a run as it goes, so that not even SIGKILL loses a finished result.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io::{
-        Read, {self},
-    },
+    fs::{self, File},
+    io::{self, Read},
     os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
 };
 
 use rockrun_registry::{
-    Digest, IoResultExt, Scanned, Scratch, Silent, Store,
-    codec::{
-        Format, {self},
-    },
+    self as registry, Digest, IoResultExt, Scanned, Scratch, Silent, Store,
+    codec::{self, Format},
     remote::Remote,
-    remove_folder, scan, {self as registry},
+    remove_folder, scan,
 };
 
-use super::{Event, Header, KeptFiles, Record, Run};
-use crate::{JOURNAL, PLAN, Plan, Result, capture::Log, part};
+use crate::{Event, Header, JOURNAL, KeptFiles, PLAN, Plan, Record, Result, Run, capture::Log, part};
 
 /// The store's folder for runs in progress.
 const ACTIVE: &str = "active";
@@ -32,8 +25,9 @@ pub struct Journal {
     pub log: Arc<Log>,
     pub kept_files: Arc<KeptFiles>,
     file: File,
-    /// How much of the file is sound, and the events that a full disk has kept from following that.
+    /// How many bytes of the file are sound.
     written: u64,
+    /// The events that a full disk has kept out of the file so far.
     unwritten: Vec<u8>,
     scratch: Scratch,
 }
@@ -58,10 +52,10 @@ impl Journal {
             io::Result::Ok(log)
         };
         let log = create().doing(|| writing(folder))?;
-        Self::of(Record::new(plan, header, log), start.len(), scratch)
+        Self::open(Record::new(plan, header, log), start.len(), scratch)
     }
 
-    fn of(record: Record, written: usize, scratch: Scratch) -> Result<Self> {
+    fn open(record: Record, written: usize, scratch: Scratch) -> Result<Self> {
         let folder = scratch.path();
         let file = File::options().write(true).open(folder.join("journal")).doing(|| writing(folder))?;
         let log = record.parts[0].log.try_clone().doing(|| writing(folder))?;
@@ -100,8 +94,7 @@ impl Journal {
         let mut digest = self.store(store);
         let output = self.scratch.path().join("output");
         if digest.as_ref().is_err_and(registry::Error::is_lack_of_space) && output.exists() {
-            let note = Event::Note("the kept files are lost, since the local store has no room for them".into());
-            digest = remove_folder(&output).and_then(|()| self.write(vec![note])).and_then(|()| self.store(store));
+            digest = self.store_without_kept_files(store, &output);
         }
         if digest.is_ok() {
             // Storing has synced the run. If this fails, a later command stores the same run again.
@@ -110,17 +103,30 @@ impl Journal {
         Concluded { record: self.record, digest: digest.map_err(Into::into) }
     }
 
+    fn store_without_kept_files(&mut self, store: &Store, output: &Path) -> Result<Digest, registry::Error> {
+        remove_folder(output)?;
+        let note = "the kept files are lost, since the local store has no room for them";
+        self.write(vec![Event::Note(note.into())])?;
+        self.store(store)
+    }
+
     fn store(&mut self, store: &Store) -> Result<Digest, registry::Error> {
         remove_folder(&self.scratch.path().join("unmasked"))?;
         self.write(Vec::new())?;
         let folder = self.scratch.path();
         self.file.set_len(self.written).doing(|| writing(folder))?;
         let _not_collected = store.registry().hold()?;
-        let mut files = scan(folder, &|_| true)?.into_iter().filter(|(_, item)| matches!(item, Scanned::File(_)));
-        let stored =
-            store.write_tree(None, &Silent, |writer| files.try_for_each(|(path, item)| writer.scanned(path, item)))?;
-        store.claim(stored.0)?;
-        self.record.parts[0].files = Some(stored);
+        let scanned = scan(folder, &|_| true)?;
+        let (digest, tree) = store.write_tree(None, &Silent, |writer| {
+            for (path, item) in scanned {
+                if matches!(item, Scanned::File(_)) {
+                    writer.scanned(path, item)?;
+                }
+            }
+            Ok(())
+        })?;
+        store.claim(digest)?;
+        self.record.parts[0].files = Some((digest, tree));
         Run::store(store, &self.record)
     }
 
@@ -145,7 +151,8 @@ fn replace_file(folder: &Path, name: &str, bytes: &[u8]) -> registry::Result<()>
     replace().doing(|| writing(folder))
 }
 
-/// Stores the runs whose rockrun was killed, and clears away what dead processes left. Trouble with one stops no other.
+/// Stores the runs whose rockrun was killed, and clears away what dead processes left. An error
+/// with one of them does not stop the others.
 pub fn recover(store: &Store) -> Result<Vec<Result<Digest>>> {
     let mut outcomes = Vec::new();
     for scratch in store.abandoned("tmp")? {
@@ -179,11 +186,11 @@ fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
         other => other.doing(|| format!("read the run in {}", folder.display())),
     };
     match part::read("a killed run", open) {
-        Ok((record, journal)) => {
+        Ok(part::ReadPart { record, journal }) => {
             if !fs::read(folder.join("journal")).is_ok_and(|found| found.starts_with(&journal)) {
                 replace_file(&folder, "journal", &journal)?;
             }
-            Journal::of(record, journal.len(), scratch)?.finish(store).digest.map(Some)
+            Journal::open(record, journal.len(), scratch)?.finish(store).digest.map(Some)
         }
         Err(damage @ registry::Error::Corrupt { .. }) => {
             // What a test was still writing may hold a secret.

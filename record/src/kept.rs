@@ -22,10 +22,17 @@ const MAX_PATH: usize = 2048;
 
 /// Shared by the threads of all processes of a run.
 pub struct KeptFiles {
-    /// The run's folder. A process writes in `unmasked/PROCESS`, and what is kept goes to `output/PROCESS`.
+    /// The run's folder. A process writes in `unmasked/PROCESS`, and what is kept goes to
+    /// `output/PROCESS`.
     folder: PathBuf,
-    /// The files and bytes kept so far.
-    totals: Mutex<(u64, u64)>,
+    totals: Mutex<Totals>,
+}
+
+/// What has been kept so far.
+#[derive(Default)]
+struct Totals {
+    files: u64,
+    bytes: u64,
 }
 
 /// The names of the files that are not kept as they were written.
@@ -45,7 +52,8 @@ impl KeptFiles {
         self.folder.join(format!("unmasked/{process}"))
     }
 
-    /// Keeps a finished process's files, with secrets masked. Returns a note for each way in which they differ from what it wrote.
+    /// Keeps a finished process's files, with secrets masked. Returns a note for each way in which
+    /// they differ from what it wrote.
     pub fn keep(&self, process: ProcessId, secrets: &Secrets) -> Vec<String> {
         let written = self.written_by(process);
         if fs::remove_dir(&written).is_ok() {
@@ -73,7 +81,7 @@ impl KeptFiles {
 
     fn move_files(&self, from: &Path, to: &Path, secrets: &Secrets, changes: &mut Changes) -> io::Result<()> {
         let mut files = regular_files(from, changes)?;
-        // The smallest first, so that one huge file costs no others their place.
+        // The smallest go first, so that one huge file does not crowd out the others.
         files.sort();
         for (size, path) in files {
             if !self.take_room(size) {
@@ -97,7 +105,7 @@ impl KeptFiles {
     }
 
     fn take_room(&self, size: u64) -> bool {
-        let (files, bytes) = &mut *self.totals.lock().unwrap();
+        let Totals { files, bytes } = &mut *self.totals.lock().unwrap();
         if *files == MAX_FILES || size > MAX_BYTES - *bytes {
             return false;
         }
@@ -107,7 +115,8 @@ impl KeptFiles {
     }
 }
 
-/// Each file's size and relative path. A symlink is no file: it would lead whoever exports it to a file of their own.
+/// Each file's size and relative path. A symlink is no file: it would lead whoever exports it to a
+/// file of their own.
 fn regular_files(root: &Path, changes: &mut Changes) -> io::Result<Vec<(u64, PathBuf)>> {
     reclaim(root, &root.symlink_metadata()?)?;
     let mut files = Vec::new();

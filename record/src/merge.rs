@@ -26,7 +26,8 @@ pub fn merge(fetcher: &Fetcher, runs: &[Digest]) -> Result<(Digest, Record)> {
     Ok((Run::store(fetcher.store, &record)?, record))
 }
 
-/// Each part once, by shard and then by time, so that the order of `runs` does not change the merged run's hash.
+/// Each part once, by shard and then by time, so that the order of `runs` does not change the
+/// merged run's hash.
 fn parts_in_order(fetcher: &Fetcher, runs: &[Digest]) -> Result<Vec<Digest>> {
     let mut sorted = BTreeSet::new();
     for &digest in runs {
@@ -43,7 +44,13 @@ fn parts_in_order(fetcher: &Fetcher, runs: &[Digest]) -> Result<Vec<Digest>> {
         }
     }
     let mut seen = BTreeSet::new();
-    Ok(sorted.into_iter().map(|(.., part)| part).filter(|part| seen.insert(*part)).collect())
+    let mut parts = Vec::new();
+    for (_shard, _started, part) in sorted {
+        if seen.insert(part) {
+            parts.push(part);
+        }
+    }
+    Ok(parts)
 }
 
 fn check_complete(record: &Record) -> Result<()> {

@@ -5,8 +5,7 @@ use std::os::unix::fs::FileExt;
 use bstr::ByteSlice;
 use rockrun_registry::Digest;
 
-use super::{Attempt, Case, Launch, Output, Part, Problem, Record, Span};
-use crate::{LAUNCH, ProcessId, Result};
+use crate::{Attempt, Case, LAUNCH, Launch, Output, Part, Problem, ProcessId, Record, Result, Span};
 
 /// How much of a process's shared output is shown with each of its failures.
 const SHARED_TAIL: usize = 16 << 10;
@@ -25,14 +24,19 @@ impl Record {
         output.map(|output| part.read(output.span)).unwrap_or_default()
     }
 
-    /// What an attempt printed. For a failure whose framework mixes its cases' output, the end of that too.
+    /// What an attempt printed. If it failed and its framework mixes the output of cases, the end
+    /// of that shared output follows.
     pub fn output(&self, attempt: &Attempt) -> String {
         let mut text = self.text(Some(attempt.process), attempt.output());
-        let end = self.process(attempt.process).end.as_ref().filter(|end| end.shared && attempt.verdict.is_bad());
-        let shared = self.text(Some(attempt.process), end.and_then(|end| end.output.as_ref()));
-        if !shared.trim_ascii().is_empty() {
-            text.extend(b"\n[printed by its process, whichever case was running]\n");
-            text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
+        if attempt.verdict.is_bad()
+            && let Some(end) = &self.process(attempt.process).end
+            && end.shared
+        {
+            let shared = self.text(Some(attempt.process), end.output.as_ref());
+            if !shared.trim_ascii().is_empty() {
+                text.extend(b"\n[printed by its process, whichever case was running]\n");
+                text.extend(&shared[shared.len().saturating_sub(SHARED_TAIL)..]);
+            }
         }
         text.to_str_lossy().into_owned()
     }
@@ -48,18 +52,15 @@ impl Record {
 
     pub fn problem_output(&self, problem: &Problem) -> String {
         let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
-        [of_process, problem.output.as_ref()]
-            .map(|output| self.text(problem.process, output))
-            .concat()
-            .to_str_lossy()
-            .into_owned()
+        let mut text = self.text(problem.process, of_process);
+        text.extend(self.text(problem.process, problem.output.as_ref()));
+        text.to_str_lossy().into_owned()
     }
 
     pub fn launch(&self, process: ProcessId) -> Result<Launch> {
-        Ok(LAUNCH.decode(
-            &self.part_of(process).read(self.process(process).launch.unwrap_or_default()),
-            "a recorded launch",
-        )?)
+        let span = self.process(process).launch.unwrap_or_default();
+        let bytes = self.part_of(process).read(span);
+        Ok(LAUNCH.decode(&bytes, "a recorded launch")?)
     }
 
     pub fn kept_files(&self, process: ProcessId) -> Vec<KeptFile<'_>> {
@@ -81,6 +82,9 @@ impl Part {
     fn read(&self, span: Span) -> Vec<u8> {
         let size = self.log.metadata().map_or(0, |metadata| metadata.len());
         let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
-        self.log.read_exact_at(&mut bytes, span.offset).map(|()| bytes).unwrap_or_default()
+        match self.log.read_exact_at(&mut bytes, span.offset) {
+            Ok(()) => bytes,
+            Err(_) => Vec::new(),
+        }
     }
 }

@@ -6,8 +6,14 @@ use rockrun_registry::{self as registry, Digest, Fetcher, IoResultExt, Tree, cod
 
 use crate::{JOURNAL, PLAN, Plan, Record, Result};
 
-/// Reads one part of a run. With it comes its journal in the current format, less any event that a kill cut short.
-pub(crate) fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<(Record, Vec<u8>)> {
+pub(crate) struct ReadPart {
+    pub record: Record,
+    /// The journal in the current format, less any event that a kill cut short.
+    pub journal: Vec<u8>,
+}
+
+/// Reads one part of a run from the files that `open` gives by name.
+pub(crate) fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<ReadPart> {
     let read = |name: &str| {
         let mut bytes = Vec::new();
         open(name)?.read_to_end(&mut bytes).doing(|| format!("read the {name} of {what}"))?;
@@ -25,7 +31,8 @@ pub(crate) fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) ->
         record.apply(event).ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
     }
     record.settle();
-    Ok((record, [&JOURNAL.header(), &body[..body.len() - rest.len()]].concat()))
+    let whole_events = &body[..body.len() - rest.len()];
+    Ok(ReadPart { record, journal: [&JOURNAL.header(), whole_events].concat() })
 }
 
 /// Reads a stored part of a run. Its kept files are not fetched.
@@ -41,7 +48,7 @@ pub(crate) fn read_stored(fetcher: &Fetcher, digest: Digest) -> Result<Record> {
         Some(file) => fetched.open(file),
         None => Err(registry::Error::corrupt(&what, format!("it has no {name}"))),
     };
-    let (mut record, _) = read(&what, open)?;
+    let mut record = read(&what, open)?.record;
     record.parts[0].files = Some((digest, tree));
     Ok(record)
 }

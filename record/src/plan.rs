@@ -93,7 +93,8 @@ impl Plan {
         Ok(own)
     }
 
-    /// Gives `suite` the cases that `fresh` has, which are all of that suite. No case changes its id.
+    /// Gives `suite` the cases that `fresh` has, which are all of that suite. No case changes its
+    /// id.
     pub fn revised(&self, suite: SuiteId, fresh: &Self) -> Result<Self> {
         let own = self.ids().filter(|&id| self.cases[id].suite == suite);
         let mut unmatched: HashMap<&str, CaseId> = own.map(|id| (self.name(id), id)).collect();
@@ -126,7 +127,7 @@ impl Plan {
 }
 
 fn position_or_push<T: PartialEq + Clone>(list: &mut Vec<T>, item: &T) -> usize {
-    // What was pushed last is the likeliest.
+    // The search starts at the end, since neighbouring cases tend to share an item.
     if let Some(at) = list.iter().rposition(|known| known == item) {
         return at;
     }
@@ -137,12 +138,15 @@ fn position_or_push<T: PartialEq + Clone>(list: &mut Vec<T>, item: &T) -> usize 
 impl Decision {
     /// How many retries a case with this verdict deserves; `None` if the verdict is as expected.
     pub fn retries_after(&self, verdict: Verdict) -> Option<u32> {
+        if !Status::of_verdict(verdict, self).is_failure() {
+            return None;
+        }
         match verdict {
-            _ if !Status::of_verdict(verdict, self).is_failure() => None,
             Verdict::Passed => Some(0),
             _ => Some(self.retries),
         }
     }
+
     pub fn actions(&self) -> impl DoubleEndedIterator<Item = &Action> {
         self.rulings.iter().map(|ruling| &ruling.action)
     }
@@ -173,7 +177,7 @@ impl Decision {
         })
     }
 
-    /// That ruling's reason, with its link and source.
+    /// The deciding ruling's reason, with its link and source.
     pub fn reason(&self) -> String {
         let Some(Ruling { reason, source, link, .. }) = self.deciding_ruling() else { return String::new() };
         let details: Vec<&str> =

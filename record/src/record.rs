@@ -6,8 +6,8 @@ use rockrun_bundler::SuiteId;
 use rockrun_registry::{Digest, Tree, position};
 
 use crate::{
-    Attempt, Case, CaseFlags, CaseId, Counts, End, Event, Expression, Header, Outcome, Plan, Problem, ProcessId, Span,
-    Start, Status, Stop,
+    Attempt, Case, CaseFlags, CaseId, Counts, Decision, End, Event, Expression, Header, Outcome, Plan, Problem,
+    ProcessId, Span, Start, Status, Stop,
 };
 
 position! {
@@ -48,9 +48,18 @@ pub struct Process {
     lost_gpu: bool,
 }
 
+/// What all the rounds of one case come to.
+struct RoundResults {
+    worst: Status,
+    /// Some round makes the run fail.
+    fails: bool,
+    rounds_done: u32,
+}
+
 impl Record {
     pub fn new(plan: Arc<Plan>, header: Header, log: File) -> Self {
-        // Until it says otherwise, a run was killed.
+        // A run counts as interrupted until its last event says otherwise, since a killed run
+        // writes none.
         let part = Part {
             header,
             duration: Duration::ZERO,
@@ -91,20 +100,31 @@ impl Record {
                 process.end = Some(end);
             }
             Event::DeviceLost { process, device, why, voided } => {
-                let voided: foldhash::HashSet<CaseId> = voided.into_iter().collect();
-                let own = self.attempts.iter_mut().filter(|attempt| attempt.process == process);
-                own.for_each(|attempt| attempt.void |= voided.contains(&attempt.case));
+                self.void_attempts(process, voided);
                 self.processes.get_mut(process.index())?.lost_gpu = true;
                 self.notes.push(format!("the GPU {device} was retired: {why}"));
             }
             Event::Note(note) => self.notes.push(note),
-            Event::Finished { duration, stop } => (self.parts[0].duration, self.parts[0].stop) = (duration, stop),
+            Event::Finished { duration, stop } => {
+                self.parts[0].duration = duration;
+                self.parts[0].stop = stop;
+            }
             _ => return None,
         }
         Some(())
     }
 
-    /// Sorts the attempts by case, which all that reads a record relies on, and makes notes of the errors that are excused.
+    fn void_attempts(&mut self, process: ProcessId, cases: Vec<CaseId>) {
+        let cases: foldhash::HashSet<CaseId> = cases.into_iter().collect();
+        for attempt in &mut self.attempts {
+            if attempt.process == process && cases.contains(&attempt.case) {
+                attempt.void = true;
+            }
+        }
+    }
+
+    /// Sorts the attempts by case, which every reader of a record relies on. Errors that a lost GPU
+    /// excuses become notes.
     pub fn settle(&mut self) {
         self.attempts.sort_by_cached_key(|attempt| (attempt.case, self.processes[attempt.process].start.round));
         for problem in std::mem::take(&mut self.problems) {
@@ -117,22 +137,28 @@ impl Record {
         }
     }
 
-    /// Whether a process lost its GPU, counts for no case, and had every case repeated by a later one.
+    /// Whether a process lost its GPU, counts for no case, and had every case repeated by a later
+    /// one.
     fn was_run_again(&self, number: ProcessId) -> bool {
         let process = self.process(number);
-        let is_repeated = |&case: &CaseId| {
-            let mut is_repeated = false;
-            for attempt in self.attempts_at(case).iter().filter(|attempt| !attempt.void) {
-                if attempt.process == number {
-                    return false;
-                }
-                let other = self.process(attempt.process);
-                is_repeated |=
-                    attempt.process > number && other.part == process.part && other.start.round == process.start.round;
+        process.lost_gpu && process.start.cases.iter().all(|&case| self.was_case_run_again(number, case))
+    }
+
+    /// Whether a case has no attempt that counts in this process, and has one in a later process of
+    /// the same host and round.
+    fn was_case_run_again(&self, number: ProcessId, case: CaseId) -> bool {
+        let process = self.process(number);
+        let mut is_repeated = false;
+        for attempt in self.attempts_at(case).iter().filter(|attempt| !attempt.void) {
+            if attempt.process == number {
+                return false;
             }
-            is_repeated
-        };
-        process.lost_gpu && process.start.cases.iter().all(is_repeated)
+            let other = self.process(attempt.process);
+            if attempt.process > number && other.part == process.part && other.start.round == process.start.round {
+                is_repeated = true;
+            }
+        }
+        is_repeated
     }
 
     pub fn header(&self) -> &Header {
@@ -174,20 +200,27 @@ impl Record {
         shards.sort_unstable();
         let mut rest = self.attempts.as_slice();
         self.plan.ids().filter_map(move |id| {
-            let attempts = rest.split_off(..rest.iter().take_while(|attempt| attempt.case == id).count())?;
+            let count = rest.iter().take_while(|attempt| attempt.case == id).count();
+            let attempts = rest.split_off(..count)?;
             let case = &self.plan.cases[id];
+            let is_in_own_shard = shards.binary_search(&case.shard).is_ok();
             let never_existed = case.flags.contains(CaseFlags::GONE) && attempts.is_empty();
-            (shards.binary_search(&case.shard).is_ok() && !never_existed).then(|| self.view(id, attempts))
+            if !is_in_own_shard || never_existed {
+                return None;
+            }
+            Some(self.view(id, attempts))
         })
     }
 
-    /// The cases that `keyword` matches. A whole name means that case, and not also those whose names contain it.
+    /// The cases that `keyword` matches. A whole name means that case, and not also those whose
+    /// names contain it.
     pub fn named(&self, keyword: &Expression) -> Vec<Case<'_>> {
         let matches = |case: &Case| {
             let texts = [case.suite, case.name].into_iter().chain(self.plan.tags(case.id).iter().map(String::as_str));
             keyword.matches(&[&texts.collect::<Vec<_>>().join("\n").to_lowercase()])
         };
-        let (mut named, text): (Vec<Case>, _) = (self.cases().filter(matches).collect(), keyword.to_string());
+        let mut named: Vec<Case> = self.cases().filter(matches).collect();
+        let text = keyword.to_string();
         if named.iter().any(|case| Expression::quote(case.name) == text) {
             named.retain(|case| Expression::quote(case.name) == text);
         }
@@ -197,40 +230,59 @@ impl Record {
     fn view<'a>(&'a self, id: CaseId, attempts: &'a [Attempt]) -> Case<'a> {
         let decision = self.plan.decision(id);
         let suite = self.plan.suite(id);
+        let results = self.combine_rounds(attempts, decision);
+        let status = if decision.excluded {
+            Status::Excluded
+        } else if results.rounds_done < suite.rounds {
+            // A missing round outweighs a pass, but does not hide a failure.
+            results.worst.min(Status::NotRun)
+        } else {
+            results.worst
+        };
+        Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails: results.fails }
+    }
+
+    /// Judges each round of one case on its own, and keeps the worst.
+    fn combine_rounds(&self, attempts: &[Attempt], decision: &Decision) -> RoundResults {
         let round_of = |attempt: &Attempt| self.process(attempt.process).start.round;
         let part_of = |attempt: &Attempt| self.process(attempt.process).part;
-        let mut worst = Status::Excluded;
-        let mut fails = false;
-        let mut rounds_done = 0;
+        let mut results = RoundResults { worst: Status::Excluded, fails: false, rounds_done: 0 };
         for round in attempts.chunk_by(|a, b| round_of(a) == round_of(b)) {
-            // A shard that ran twice counts once: its worse result stands, unless that is only an attempt cut short.
+            // A shard that ran twice has the round on two hosts. Neither is a retry of the other,
+            // so the worse result stands, and the round counts once.
             let mut is_done = false;
             for on_one_host in round.chunk_by(|a, b| part_of(a) == part_of(b)) {
                 let status = Status::of_round(on_one_host, decision);
                 if status == Status::NotRun {
+                    // A lost GPU voided all these attempts.
                     continue;
                 }
-                let allows_flaky =
-                    || self.part_of(on_one_host[0].process).header.allow_flaky || decision.allows_flaky();
-                fails |= status.is_failure() || (status == Status::Flaky && !allows_flaky());
-                worst = worst.min(status);
                 is_done = true;
+                results.worst = results.worst.min(status);
+                if self.fails_the_run(status, on_one_host[0].process, decision) {
+                    results.fails = true;
+                }
             }
-            rounds_done += u32::from(is_done);
+            if is_done {
+                results.rounds_done += 1;
+            }
         }
-        let status = if decision.excluded {
-            Status::Excluded
-        } else if rounds_done < suite.rounds {
-            worst.min(Status::NotRun)
-        } else {
-            worst
-        };
-        Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails }
+        results
+    }
+
+    fn fails_the_run(&self, status: Status, process: ProcessId, decision: &Decision) -> bool {
+        if status == Status::Flaky {
+            let is_allowed = self.part_of(process).header.allow_flaky || decision.allows_flaky();
+            return !is_allowed;
+        }
+        status.is_failure()
     }
 
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        self.cases().for_each(|case| counts.add(case.status));
+        for case in self.cases() {
+            counts.add(case.status);
+        }
         counts
     }
 
@@ -240,28 +292,35 @@ impl Record {
             self.parts.iter().any(|other| other.header.shard == part.header.shard && other.stop.is_none())
         };
         let stops = self.parts.iter().filter(|part| !made_up_for(part)).filter_map(|part| part.stop.as_ref());
+        // Any other reason goes before `--fail-fast`, since it makes the run incomplete.
         stops.min_by_key(|stop| **stop == Stop::FailFast)
     }
 
     pub fn outcome(&self) -> Outcome {
-        let (mut counts, mut failed) = (Counts::default(), !self.problems.is_empty());
+        let mut counts = Counts::default();
+        let mut failed = !self.problems.is_empty();
         for case in self.cases() {
             counts.add(case.status);
             failed |= case.fails;
         }
         let ran = counts.total() - counts.of(Status::Excluded) - counts.of(Status::Skipped);
-        match self.stop() {
-            Some(Stop::Interrupted | Stop::CannotRun(_)) => Outcome::CouldNotRun,
-            _ if failed => Outcome::Failed,
-            _ if counts.of(Status::NotRun) > 0 => Outcome::CouldNotRun,
-            // More shards than cases leaves some with nothing to do, and that is no fault of theirs.
-            _ if self.plan.cases.is_empty() => Outcome::NothingRan,
-            _ if ran == 0 && counts.of(Status::Skipped) > 0 && self.is_whole() => Outcome::NothingRan,
-            _ => Outcome::Passed,
+        // One shard may well hold only skipped cases, or none, so only a whole run is faulted for
+        // it.
+        let all_skipped = ran == 0 && counts.of(Status::Skipped) > 0 && self.is_whole();
+        if matches!(self.stop(), Some(Stop::Interrupted | Stop::CannotRun(_))) {
+            Outcome::CouldNotRun
+        } else if failed {
+            Outcome::Failed
+        } else if counts.of(Status::NotRun) > 0 {
+            Outcome::CouldNotRun
+        } else if self.plan.cases.is_empty() || all_skipped {
+            Outcome::NothingRan
+        } else {
+            Outcome::Passed
         }
     }
 
-    /// That of its slowest shard.
+    /// The duration of the slowest shard.
     pub fn duration(&self) -> Duration {
         self.parts.iter().map(|part| part.duration).max().unwrap_or_default()
     }

@@ -2,7 +2,7 @@
 
 use rockrun_policy_sdk as sdk;
 
-use super::{Action, Ruling};
+use crate::{Action, Ruling};
 
 impl From<sdk::Ruling> for Ruling {
     fn from(sdk::Ruling { action, reason, source, link }: sdk::Ruling) -> Self {

@@ -3,15 +3,11 @@
 use std::collections::BTreeMap;
 
 use rockrun_registry::{
-    Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag,
-    codec::Format,
-    push,
+    self as registry, Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag, codec::Format, push,
     remote::Remote,
-    {self as registry},
 };
 
-use super::{Counts, Record, stored};
-use crate::{Error, Result, Run, SuiteSummary, Summary, part};
+use crate::{Counts, Error, Record, Result, Run, SuiteSummary, Summary, part, stored};
 
 /// A summary names at most this many cases.
 const NAMED: usize = 2_000;
@@ -31,7 +27,8 @@ impl Stored for Run {
 impl Summary {
     pub fn of(record: &Record) -> Self {
         let header = record.header();
-        let (mut suites, mut named) = (BTreeMap::<&str, SuiteSummary>::new(), 0);
+        let mut suites = BTreeMap::<&str, SuiteSummary>::new();
+        let mut named = 0;
         for case in record.cases() {
             let suite = suites.entry(case.suite).or_default();
             suite.counts.add(case.status);
@@ -48,7 +45,7 @@ impl Summary {
             started: record.parts.iter().map(|part| part.header.started).min().unwrap_or_default(),
             duration: record.duration(),
             family: header.host.gpus.first().map(|gpu| gpu.family()).unwrap_or_default(),
-            shard: (!record.is_whole()).then_some(header.shard),
+            shard: if record.is_whole() { None } else { Some(header.shard) },
             group: header.group.clone(),
             selection: header.selection.clone(),
             is_replay: header.replay_of.is_some(),
@@ -59,7 +56,9 @@ impl Summary {
 
     pub fn counts(&self) -> Counts {
         let mut counts = Counts::default();
-        self.suites.values().for_each(|suite| counts.merge(&suite.counts));
+        for suite in self.suites.values() {
+            counts.merge(&suite.counts);
+        }
         counts
     }
 }
@@ -101,9 +100,10 @@ impl Run {
 /// Pushes a bundle, or a run with its bundle.
 pub fn publish(local: &Fetcher, registry: &dyn Remote, digest: Digest, options: PushOptions) -> Result<Pushed> {
     let object = local.object(digest)?;
-    let pushed =
-        push(local, registry, digest, PushOptions { deltas: options.deltas && !object.is::<Run>(), ..options })?;
-    if object.is::<Run>() {
+    let is_run = object.is::<Run>();
+    let options = PushOptions { deltas: options.deltas && !is_run, ..options };
+    let pushed = push(local, registry, digest, options)?;
+    if is_run {
         object.decode::<Run>()?.announce(registry, digest)?;
     }
     Ok(pushed)

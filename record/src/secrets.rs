@@ -4,12 +4,13 @@ use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, fs::File, io, os::un
 
 use aho_corasick::AhoCorasick;
 
-/// Shorter values and numbers, and these words, are settings that occur all over ordinary output.
+/// Values and numbers below these lengths, and these words, are not masked: they are settings that
+/// occur all over ordinary output.
 const MIN_LEN: usize = 4;
 const MIN_NUMBER_LEN: usize = 8;
 const SWITCHES: [&str; 7] = ["true", "false", "none", "null", "auto", "enabled", "disabled"];
 
-/// A line of a value with several, such as a key, is a secret on its own from this length.
+/// Each line of a multi-line value, such as a key, is a secret on its own if it is this long.
 const MIN_LINE_LEN: usize = 16;
 
 /// A file is searched in pieces of this size.
@@ -74,7 +75,8 @@ impl Secrets {
         String::from_utf8(bytes).expect("whole characters were replaced")
     }
 
-    /// Masks a file where it lies, and says whether that changed it. Its length stays, so binary formats survive.
+    /// Masks a file where it lies, and says whether that changed it. Its length stays, so binary
+    /// formats survive.
     pub fn mask_file(&self, path: &Path) -> io::Result<bool> {
         let Some(finder) = &self.finder else { return Ok(false) };
         let file = File::options().read(true).write(true).open(path)?;
@@ -91,7 +93,8 @@ impl Secrets {
         Ok(changed)
     }
 
-    /// A case's name with `${NAME}` for each secret. Unlike stars, that keeps names apart, and can be undone.
+    /// A case's name with `${NAME}` for each secret. Unlike stars, that keeps names apart, and can
+    /// be undone.
     pub fn conceal<'n>(&self, name: &'n str) -> Cow<'n, str> {
         if !self.occur_in(name) {
             return name.into();

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::{Attempt, Verdict};
-use crate::{Counts, Decision, Outcome, Status};
+use crate::{Attempt, Counts, Decision, Outcome, Status, Verdict};
 
 impl Outcome {
     pub fn title(self) -> &'static str {
@@ -129,6 +128,9 @@ impl Counts {
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts: Vec<String> = self.present().map(|(status, count)| format!("{count} {status}")).collect();
-        f.write_str(&if parts.is_empty() { "no cases".into() } else { parts.join(", ") })
+        if parts.is_empty() {
+            return f.write_str("no cases");
+        }
+        f.write_str(&parts.join(", "))
     }
 }

@@ -196,7 +196,8 @@ pub struct Attempt {
     pub verdict: Verdict,
     pub microseconds: u64,
     pub detail: Option<Box<Detail>>,
-    /// It ran on a GPU that went bad. That is found out later, so in a journal only [`Event::DeviceLost`] says so.
+    /// It ran on a GPU that went bad. That is found out later, so in a journal only
+    /// [`Event::DeviceLost`] says so.
     pub void: bool,
 }
 
@@ -218,7 +219,8 @@ variants!(Verdict { 0: Passed, 1: Skipped, 2: Failed, 3: Crashed, 4: TimedOut, 5
 
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
-    /// How the process ended, if that is what failed the case: `SIGSEGV`, `exit code 3`. Or else its parameters.
+    /// How the process ended, if that is what failed the case: `SIGSEGV`, `exit code 3`. Or else
+    /// its parameters.
     pub cause: String,
     /// The first assertion that failed, as `file:line`.
     pub site: String,

@@ -1,4 +1,5 @@
-//! This crate's part of the stored format. See [`fields!`](rockrun_registry::fields) before changing it.
+//! This crate's part of the stored format. See [`fields!`](rockrun_registry::fields) before
+//! changing it.
 
 mod journal;
 mod plan;

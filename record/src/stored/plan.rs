@@ -60,7 +60,8 @@ pub struct PlannedCase {
 fields!(PlannedCase { 0: name_len, 1: name_start, 2: suite, 3: decision, 4: tags, 5: shard, 6: flags });
 
 bitflags! {
-    /// An earlier release ignores a bit that it does not know. What it must not ignore takes a `required` field.
+    /// An earlier release ignores a bit that it does not know. What it must not ignore takes a
+    /// `required` field.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct CaseFlags: u32 {
         /// Its framework runs it only if told to.
@@ -71,7 +72,8 @@ bitflags! {
         const SHARES_NAME = 4;
         /// It shares its name with an earlier case, so has ` #N` added to it.
         const NUMBERED = 8;
-        /// If it is hidden, even a filter that only rules others out picks it, as in Catch2 version 2.
+        /// If it is hidden, even a filter that only rules others out picks it, as in Catch2 version
+        /// 2.
         const PICKED_BY_ANY_FILTER = 16;
         /// It was listed only once the tests that its suite waits for had run.
         const ADDED = 32;
