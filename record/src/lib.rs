@@ -26,6 +26,8 @@ mod run_diff;
 mod secrets;
 mod status;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use bundle_diff::{BundleDiff, Sign, rules_of, whole_tree};
