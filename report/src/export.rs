@@ -10,21 +10,15 @@ use rockrun_registry::{Fetcher, IoResultExt, Result};
 /// Writes each file as `SUITE/PROCESS/NAME` under `folder`, and says how many there were.
 pub fn export(fetcher: &Fetcher, record: &Record, folder: &Path) -> Result<usize> {
     let writing = || format!("write in {}", folder.display());
-    let root = Dir::create_ambient_dir_all(folder, ambient_authority())
-        .and_then(|()| Dir::open_ambient_dir(folder, ambient_authority()));
-    let (root, mut count) = (root.doing(writing)?, 0);
+    Dir::create_ambient_dir_all(folder, ambient_authority()).doing(writing)?;
+    let root = Dir::open_ambient_dir(folder, ambient_authority()).doing(writing)?;
     let mut fetched = Vec::new();
     for (digest, tree) in record.parts.iter().filter_map(|part| part.files.as_ref()) {
         fetched.push(fetcher.files(*digest, tree.under(b"output").iter().filter_map(|entry| entry.file()))?);
     }
+    let mut count = 0;
     for (number, process) in ProcessId::enumerate(&record.processes) {
-        let name = &record.plan.suites[process.start.suite].name;
-        let suite: String = name
-            .trim_start_matches('.')
-            .chars()
-            .take(60)
-            .map(|c| if c.is_alphanumeric() || "-.".contains(c) { c } else { '_' })
-            .collect();
+        let suite = folder_name(&record.plan.suites[process.start.suite].name);
         for file in record.kept_files(number) {
             let path = Path::new(&suite).join(number.to_string()).join(file.name.to_path_lossy());
             let mut source = fetched[process.part].open((file.digest, file.size))?;
@@ -37,4 +31,10 @@ pub fn export(fetcher: &Fetcher, record: &Record, folder: &Path) -> Result<usize
         }
     }
     Ok(count)
+}
+
+/// A suite's name as one short path component that is not hidden.
+fn folder_name(suite: &str) -> String {
+    let safe = |c: char| if c.is_alphanumeric() || "-.".contains(c) { c } else { '_' };
+    suite.trim_start_matches('.').chars().take(60).map(safe).collect()
 }

@@ -2,17 +2,89 @@
 
 use std::{
     collections::BTreeMap,
-    io::{
-        Write, {self},
-    },
+    io::{self, BufWriter, Write},
 };
 
 use foldhash::HashMap;
-use rockrun_record::{Attempt, Case, CaseId, Comparison, Likeness, Record, Status, Stop, Verdict};
-use serde::Serialize;
-use serde_json::json;
+use rockrun_record::{
+    Attempt, Case, CaseId, Comparison, Difference, Gpu, Likeness, Outcome, Part, Problem, Process, Record, Status,
+    Stop, Verdict,
+};
+use rockrun_sandbox::Level;
+use serde::{Serialize, Serializer};
+use serde_json::ser::Formatter;
 
-use super::Subject;
+use crate::{Subject, text::reason};
+
+#[derive(Serialize)]
+struct JsonRun<'a> {
+    run: Option<String>,
+    bundle: String,
+    name: &'a str,
+    outcome: Outcome,
+    stopped: Option<&'a str>,
+    seed: u64,
+    started: u64,
+    selection: &'a str,
+    counts: BTreeMap<&'static str, u64>,
+    replay_of: Option<String>,
+    altered: &'a [String],
+    host_differences: &'a [Difference],
+    hosts: Vec<JsonHost<'a>>,
+    processes: Vec<JsonProcess<'a>>,
+    notes: &'a [String],
+    errors: Vec<JsonError<'a>>,
+    cases: JsonCases<'a>,
+}
+
+#[derive(Serialize)]
+struct JsonHost<'a> {
+    name: &'a str,
+    shard: String,
+    seed: u64,
+    kernel: &'a str,
+    cpu: &'a str,
+    gpus: &'a [Gpu],
+    sandbox: Level,
+    libraries: BTreeMap<&'a str, String>,
+    duration: f64,
+}
+
+#[derive(Serialize)]
+struct JsonProcess<'a> {
+    suite: &'a str,
+    host: u32,
+    gpus: &'a [String],
+    cases: usize,
+    start: f64,
+    duration: Option<f64>,
+    ending: Option<String>,
+}
+
+#[derive(Serialize)]
+struct JsonError<'a> {
+    suite: &'a str,
+    message: &'a str,
+    process: Option<u32>,
+    output: String,
+    replay: Option<Likeness>,
+}
+
+/// Makes each case only as it is written, so that a million cost no memory.
+struct JsonCases<'a> {
+    subject: &'a Subject<'a>,
+    comparisons: HashMap<CaseId, &'a Comparison>,
+}
+
+impl Serialize for JsonCases<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let cases = self.subject.record.cases();
+        serializer.collect_seq(cases.map(|case| {
+            let comparison = self.comparisons.get(&case.id).copied();
+            JsonCase::new(self.subject, &case, comparison)
+        }))
+    }
+}
 
 #[derive(Serialize)]
 struct JsonCase<'a> {
@@ -62,99 +134,200 @@ impl<'a> From<&'a Comparison> for JsonReplay<'a> {
     }
 }
 
-fn attempt<'a>(record: &Record, attempt: &'a Attempt, is_deciding: bool) -> JsonAttempt<'a> {
-    let Attempt { verdict, process, microseconds, void, .. } = *attempt;
-    let output = if is_deciding { String::new() } else { record.output(attempt) };
-    JsonAttempt {
-        verdict,
-        duration: microseconds as f64 / 1e6,
-        process: process.0,
-        cause: attempt.cause(),
-        site: attempt.site(),
-        gpu_lost: void,
-        output,
+impl<'a> JsonRun<'a> {
+    fn new(subject: &'a Subject<'a>) -> Self {
+        let record = subject.record;
+        let header = record.header();
+        let (comparisons, host_differences) = subject.replay.unwrap_or_default();
+        let mut by_case = HashMap::default();
+        for comparison in comparisons {
+            if let Some(case) = comparison.target.case {
+                by_case.insert(case, comparison);
+            }
+        }
+        Self {
+            run: subject.digest.map(|digest| digest.to_string()),
+            bundle: header.bundle.to_string(),
+            name: &header.bundle_name,
+            outcome: record.outcome(),
+            stopped: record.stop().map(Stop::reason),
+            seed: header.seed,
+            started: header.started,
+            selection: &header.selection,
+            counts: record.counts().present().map(|(status, count)| (status.name(), count)).collect(),
+            replay_of: header.replay_of.map(|digest| digest.to_string()),
+            altered: &header.altered,
+            host_differences,
+            hosts: record.parts.iter().map(JsonHost::new).collect(),
+            processes: record.processes.iter().map(|process| JsonProcess::new(record, process)).collect(),
+            notes: &record.notes,
+            errors: record.problems.iter().map(|problem| JsonError::new(record, problem, comparisons)).collect(),
+            cases: JsonCases { subject, comparisons: by_case },
+        }
     }
 }
 
-fn case<'a>(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Comparison>) -> JsonCase<'a> {
-    let (record, deciding_attempt) = (subject.record, case.deciding_attempt());
-    let output = record.output_of(case);
-    let went_wrong =
-        deciding_attempt.is_some_and(|attempt| attempt.verdict.is_bad()) || case.status == Status::UnexpectedPass;
-    let listed = case.attempts.iter().filter(|_| went_wrong || case.attempts.len() > 1);
-    JsonCase {
-        suite: case.suite,
-        name: case.name,
-        status: case.status,
-        duration: case.duration().as_secs_f64(),
-        reason: super::reason(case, &output),
-        output,
-        process: deciding_attempt.map(|attempt| attempt.process.0),
-        attempts: listed
-            .map(|each| {
-                attempt(
-                    record,
-                    each,
-                    deciding_attempt.is_some_and(|deciding_attempt| std::ptr::eq(deciding_attempt, each)),
-                )
-            })
-            .collect(),
-        replay_command: went_wrong.then(|| subject.replay_command(Some(case))),
-        replay: comparison.map(Into::into),
-    }
-}
-
-/// Streams the cases, a line each, so that a million cost no memory.
-pub fn write_json(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
-    let (record, header) = (subject.record, subject.record.header());
-    let (comparisons, differences) = subject.replay.unwrap_or_default();
-    let errors = record.problems.iter().map(|problem| {
-        let suite = &record.plan.suites[problem.suite].name;
-        let origin = problem.process.and_then(|process| record.process(process).start.origin);
-        let comparison = comparisons.iter().find(|each| each.target.case.is_none() && Some(each.target.process) == origin);
-        let likeness = comparison.map(|comparison| comparison.likeness);
-        json!({"suite": suite, "message": problem.message, "process": problem.process.map(|process| process.0), "output": record.problem_output(problem), "replay": likeness})
-    });
-    let hosts = record.parts.iter().map(|part| {
+impl<'a> JsonHost<'a> {
+    fn new(part: &'a Part) -> Self {
         let host = &part.header.host;
-        let libraries: BTreeMap<_, _> = host.libraries.iter().map(|(name, digest)| (name, digest.to_string())).collect();
-        json!({"name": host.name, "shard": part.header.shard.to_string(), "seed": part.header.seed, "kernel": host.kernel, "cpu": host.cpu,
-            "gpus": host.gpus, "sandbox": host.level, "libraries": libraries, "duration": part.duration.as_secs_f64()})
-    });
-    let processes = record.processes.iter().map(|process| {
-        let (start, end) = (&process.start, process.end.as_ref());
-        json!({"suite": record.plan.suites[start.suite].name, "host": process.part.0, "gpus": start.devices, "cases": start.cases.len(),
-            "start": start.at.as_secs_f64(), "duration": end.map(|end| end.duration.as_secs_f64()), "ending": end.map(|end| end.ending.to_string())})
-    });
-    let counts: BTreeMap<_, _> = record.counts().present().map(|(status, count)| (status.name(), count)).collect();
-    let head = json!({
-        "run": subject.digest.map(|digest| digest.to_string()),
-        "bundle": header.bundle.to_string(),
-        "name": header.bundle_name,
-        "outcome": record.outcome(),
-        "stopped": record.stop().map(Stop::reason),
-        "seed": header.seed,
-        "started": header.started,
-        "selection": header.selection,
-        "counts": counts,
-        "replay_of": header.replay_of.map(|digest| digest.to_string()),
-        "altered": header.altered,
-        "host_differences": differences,
-        "hosts": hosts.collect::<Vec<_>>(),
-        "processes": processes.collect::<Vec<_>>(),
-        "notes": record.notes,
-        "errors": errors.collect::<Vec<_>>(),
-    });
-    let head = head.to_string();
-    write!(out, "{},\"cases\":[", &head[..head.len() - 1])?;
-    let by_case: HashMap<CaseId, &Comparison> =
-        comparisons.iter().filter_map(|each| Some((each.target.case?, each))).collect();
-    let mut line = Vec::new();
-    for (at, each) in record.cases().enumerate() {
-        line.clear();
-        line.extend(if at == 0 { "\n" } else { ",\n" }.as_bytes());
-        serde_json::to_writer(&mut line, &case(subject, &each, by_case.get(&each.id).copied()))?;
-        out.write_all(&line)?;
+        Self {
+            name: &host.name,
+            shard: part.header.shard.to_string(),
+            seed: part.header.seed,
+            kernel: &host.kernel,
+            cpu: &host.cpu,
+            gpus: &host.gpus,
+            sandbox: host.level,
+            libraries: host.libraries.iter().map(|(name, digest)| (name.as_str(), digest.to_string())).collect(),
+            duration: part.duration.as_secs_f64(),
+        }
     }
-    writeln!(out, "\n]}}")
+}
+
+impl<'a> JsonProcess<'a> {
+    fn new(record: &'a Record, process: &'a Process) -> Self {
+        let start = &process.start;
+        let end = process.end.as_ref();
+        Self {
+            suite: &record.plan.suites[start.suite].name,
+            host: process.part.0,
+            gpus: &start.devices,
+            cases: start.cases.len(),
+            start: start.at.as_secs_f64(),
+            duration: end.map(|end| end.duration.as_secs_f64()),
+            ending: end.map(|end| end.ending.to_string()),
+        }
+    }
+}
+
+impl<'a> JsonError<'a> {
+    fn new(record: &'a Record, problem: &'a Problem, comparisons: &[Comparison]) -> Self {
+        let origin = problem.process.and_then(|process| record.process(process).start.origin);
+        let comparison =
+            comparisons.iter().find(|each| each.target.case.is_none() && Some(each.target.process) == origin);
+        Self {
+            suite: &record.plan.suites[problem.suite].name,
+            message: &problem.message,
+            process: problem.process.map(|process| process.0),
+            output: record.problem_output(problem),
+            replay: comparison.map(|comparison| comparison.likeness),
+        }
+    }
+}
+
+impl<'a> JsonCase<'a> {
+    fn new(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Comparison>) -> Self {
+        let record = subject.record;
+        let deciding = case.deciding_attempt();
+        let went_wrong =
+            deciding.is_some_and(|attempt| attempt.verdict.is_bad()) || case.status == Status::UnexpectedPass;
+        let mut attempts = Vec::new();
+        if went_wrong || case.attempts.len() > 1 {
+            for attempt in case.attempts {
+                // The deciding attempt's output is given once, as the case's own.
+                let is_deciding = deciding.is_some_and(|deciding| std::ptr::eq(deciding, attempt));
+                let output = if is_deciding { String::new() } else { record.output(attempt) };
+                attempts.push(JsonAttempt::new(attempt, output));
+            }
+        }
+        let replay_command = if went_wrong { Some(subject.replay_command(Some(case))) } else { None };
+        let output = record.output_of(case);
+        Self {
+            suite: case.suite,
+            name: case.name,
+            status: case.status,
+            duration: case.duration().as_secs_f64(),
+            reason: reason(case, &output),
+            output,
+            process: deciding.map(|attempt| attempt.process.0),
+            attempts,
+            replay_command,
+            replay: comparison.map(JsonReplay::from),
+        }
+    }
+}
+
+impl<'a> JsonAttempt<'a> {
+    fn new(attempt: &'a Attempt, output: String) -> Self {
+        Self {
+            verdict: attempt.verdict,
+            duration: attempt.microseconds as f64 / 1e6,
+            process: attempt.process.0,
+            cause: attempt.cause(),
+            site: attempt.site(),
+            gpu_lost: attempt.void,
+            output,
+        }
+    }
+}
+
+/// Compact JSON, but with a line for each element of the run's `cases`.
+#[derive(Default)]
+struct LinePerCase {
+    open_objects: usize,
+    /// The latest string directly in the run's object was `cases`.
+    after_cases_key: bool,
+    /// The open array of the run's object is `cases`.
+    in_cases: bool,
+}
+
+impl LinePerCase {
+    fn break_line<W: Write + ?Sized>(&self, out: &mut W) -> io::Result<()> {
+        if self.open_objects == 1 && self.in_cases {
+            out.write_all(b"\n")?;
+        }
+        Ok(())
+    }
+}
+
+impl Formatter for LinePerCase {
+    fn begin_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.break_line(out)?;
+        self.open_objects += 1;
+        out.write_all(b"{")
+    }
+
+    fn end_object<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open_objects -= 1;
+        out.write_all(b"}")
+    }
+
+    fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
+        if self.open_objects == 1 {
+            self.after_cases_key = fragment == "cases";
+        }
+        out.write_all(fragment.as_bytes())
+    }
+
+    fn begin_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        if self.open_objects == 1 {
+            self.in_cases = self.after_cases_key;
+        }
+        out.write_all(b"[")
+    }
+
+    fn end_array<W: Write + ?Sized>(&mut self, out: &mut W) -> io::Result<()> {
+        self.break_line(out)?;
+        out.write_all(b"]")
+    }
+}
+
+/// Streams the report, with a line for each case.
+pub fn write_json(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+    // The serializer writes a token at a time, which is slow through `dyn Write`.
+    let mut out = BufWriter::new(out);
+    let mut serializer = serde_json::Serializer::with_formatter(&mut out, LinePerCase::default());
+    JsonRun::new(subject).serialize(&mut serializer)?;
+    writeln!(out)?;
+    out.flush()
+}
+
+#[test]
+fn only_the_cases_get_lines_of_their_own() {
+    let value = serde_json::json!({"a": [{"cases": [1]}], "cases": [{"b": [{}]}, {}], "d": ["cases"]});
+    let mut out = Vec::new();
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut out, LinePerCase::default())).unwrap();
+    let text = String::from_utf8(out).unwrap();
+    let lines: Vec<&str> = text.lines().collect();
+    assert_eq!(lines, [r#"{"a":[{"cases":[1]}],"cases":["#, r#"{"b":[{}]},"#, "{}", r#"],"d":["cases"]}"#]);
 }

@@ -1,26 +1,31 @@
 //! `--junit`, in the form that Jenkins's schema and most CI services accept.
+//!
+//! The XML is streamed. The `quick-junit` crate builds a whole report in memory, which for a
+//! million cases costs about 370 MB and 0.9 s more.
 
 use std::{
     collections::BTreeMap,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     time::Duration,
 };
 
 use quick_xml::{
     Writer,
-    events::{BytesDecl, BytesText, Event},
+    events::{BytesDecl, BytesEnd, BytesStart, BytesText, Event},
 };
-use rockrun_record::{Case, CaseId, Problem, Status};
+use rockrun_record::{Case, CaseId, Problem, Record, Status};
 
-use super::{Subject, printable, reason};
-use crate::printable_lines;
+use crate::{
+    Subject,
+    text::{printable, printable_lines, reason},
+};
 
 type Xml<'a> = Writer<&'a mut dyn Write>;
 
+/// One `<testsuite>`. Its counts are attributes, so they are needed before its first case is
+/// written.
 #[derive(Default)]
-struct Group<'a> {
+struct TestSuite<'a> {
     cases: Vec<CaseId>,
     problems: Vec<&'a Problem>,
     failures: usize,
@@ -29,114 +34,162 @@ struct Group<'a> {
     time: Duration,
 }
 
-/// The element that gives a case's result, if it needs one.
-fn result_element(case: &Case) -> Option<&'static str> {
-    match case.status {
-        Status::Crashed | Status::TimedOut | Status::NotRun => Some("error"),
-        _ if case.fails => Some("failure"),
-        Status::Skipped | Status::Excluded | Status::KnownFailure => Some("skipped"),
-        _ => None,
+impl TestSuite<'_> {
+    fn tests(&self) -> usize {
+        self.cases.len() + self.problems.len()
     }
 }
 
-fn seconds(time: Duration) -> String {
-    format!("{:.3}", time.as_secs_f64())
+/// The element that gives the result of a case that did not simply pass.
+#[derive(Clone, Copy)]
+enum ResultElement {
+    Failure,
+    Error,
+    Skipped,
+    FlakyFailure,
 }
 
-fn result(xml: &mut Xml, element: &str, kind: &str, message: &str, text: &str) -> io::Result<()> {
-    let element = xml.create_element(element).with_attributes([("type", kind), ("message", &printable(message))]);
-    element.write_text_content(BytesText::new(&printable_lines(text))).map(drop)
+impl ResultElement {
+    fn of(case: &Case) -> Option<Self> {
+        match case.status {
+            Status::Passed => None,
+            Status::Crashed | Status::TimedOut | Status::NotRun => Some(Self::Error),
+            _ if case.fails => Some(Self::Failure),
+            Status::Skipped | Status::Excluded | Status::KnownFailure => Some(Self::Skipped),
+            _ => Some(Self::FlakyFailure),
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Failure => "failure",
+            Self::Error => "error",
+            Self::Skipped => "skipped",
+            Self::FlakyFailure => "flakyFailure",
+        }
+    }
+}
+
+pub fn write_junit(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+    let record = subject.record;
+    let suites = test_suites(record);
+    let tests: usize = suites.values().map(TestSuite::tests).sum();
+    let failures: usize = suites.values().map(|suite| suite.failures).sum();
+    let errors: usize = suites.values().map(|suite| suite.errors).sum();
+
+    let mut xml = Writer::new_with_indent(out, b' ', 2);
+    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
+    open(
+        &mut xml,
+        "testsuites",
+        &[
+            ("name", &printable(&record.header().bundle_name)),
+            ("tests", &tests.to_string()),
+            ("failures", &failures.to_string()),
+            ("errors", &errors.to_string()),
+            ("time", &seconds(record.duration())),
+        ],
+    )?;
+    for (name, suite) in &suites {
+        write_suite(&mut xml, subject, &printable(name), suite)?;
+    }
+    close(&mut xml, "testsuites")?;
+    writeln!(xml.into_inner())
+}
+
+fn test_suites(record: &Record) -> BTreeMap<&str, TestSuite<'_>> {
+    let mut suites = BTreeMap::<&str, TestSuite>::new();
+    for case in record.cases() {
+        let suite = suites.entry(case.suite).or_default();
+        suite.cases.push(case.id);
+        suite.time = suite.time.saturating_add(case.duration());
+        match ResultElement::of(&case) {
+            Some(ResultElement::Failure) => suite.failures += 1,
+            Some(ResultElement::Error) => suite.errors += 1,
+            Some(ResultElement::Skipped) => suite.skipped += 1,
+            Some(ResultElement::FlakyFailure) | None => {}
+        }
+    }
+    for problem in &record.problems {
+        let suite = suites.entry(&record.plan.suites[problem.suite].name).or_default();
+        suite.problems.push(problem);
+        suite.errors += 1;
+    }
+    suites
+}
+
+fn write_suite(xml: &mut Xml, subject: &Subject, name: &str, suite: &TestSuite) -> io::Result<()> {
+    let record = subject.record;
+    open(
+        xml,
+        "testsuite",
+        &[
+            ("name", name),
+            ("time", &seconds(suite.time)),
+            ("tests", &suite.tests().to_string()),
+            ("failures", &suite.failures.to_string()),
+            ("errors", &suite.errors.to_string()),
+            ("skipped", &suite.skipped.to_string()),
+        ],
+    )?;
+    open(xml, "properties", &[])?;
+    write_property(xml, "rockrun.run", &subject.run_name())?;
+    write_property(xml, "rockrun.bundle", &record.header().bundle.to_string())?;
+    close(xml, "properties")?;
+    for &id in &suite.cases {
+        write_case(xml, subject, &record.case(id))?;
+    }
+    for (problem, number) in suite.problems.iter().zip(1..) {
+        let title = format!("(outside any case, {number})");
+        let output = record.problem_output(problem);
+        open(xml, "testcase", &[("name", &title), ("classname", name)])?;
+        write_result(xml, ResultElement::Error, "error", &problem.message, &output)?;
+        close(xml, "testcase")?;
+    }
+    close(xml, "testsuite")
+}
+
+fn write_property(xml: &mut Xml, name: &str, value: &str) -> io::Result<()> {
+    xml.create_element("property").with_attributes([("name", name), ("value", value)]).write_empty()?;
+    Ok(())
 }
 
 fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
     let attributes =
         [("name", &*printable(case.name)), ("classname", &printable(case.suite)), ("time", &seconds(case.duration()))];
-    let element = xml.create_element("testcase").with_attributes(attributes);
-    if case.status == Status::Passed {
-        return element.write_empty().map(drop);
+    let Some(element) = ResultElement::of(case) else {
+        xml.create_element("testcase").with_attributes(attributes).write_empty()?;
+        return Ok(());
+    };
+    let mut text = subject.record.output_of(case);
+    let mut message = reason(case, &text);
+    if message.is_empty() {
+        message = case.status.to_string();
     }
-    let output = subject.record.output_of(case);
-    let replay = case
-        .deciding_attempt()
-        .filter(|_| case.status < Status::Passed)
-        .map(|_| format!("\n{}\n", subject.replay_command(Some(case))));
-    let message =
-        Some(reason(case, &output)).filter(|text| !text.is_empty()).unwrap_or_else(|| case.status.to_string());
-    let name = result_element(case).unwrap_or("flakyFailure");
-    element
-        .write_inner_content(|xml| {
-            result(xml, name, case.status.name(), &message, &(output + &replay.unwrap_or_default()))
-        })
-        .map(drop)
+    if case.status < Status::Passed && case.deciding_attempt().is_some() {
+        text += &format!("\n{}\n", subject.replay_command(Some(case)));
+    }
+    open(xml, "testcase", &attributes)?;
+    write_result(xml, element, case.status.name(), &message, &text)?;
+    close(xml, "testcase")
 }
 
-pub fn write_junit(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
-    let (record, mut groups) = (subject.record, BTreeMap::<&str, Group>::new());
-    for case in record.cases() {
-        let group = groups.entry(case.suite).or_default();
-        group.cases.push(case.id);
-        group.time = group.time.saturating_add(case.duration());
-        match result_element(&case) {
-            Some("failure") => group.failures += 1,
-            Some("error") => group.errors += 1,
-            Some(_) => group.skipped += 1,
-            None => {}
-        }
-    }
-    for problem in &record.problems {
-        let group = groups.entry(&record.plan.suites[problem.suite].name).or_default();
-        group.problems.push(problem);
-        group.errors += 1;
-    }
-    let tests = |group: &Group| group.cases.len() + group.problems.len();
-    let total = |count: &dyn Fn(&Group) -> usize| groups.values().map(count).sum::<usize>().to_string();
-    let mut xml = Writer::new_with_indent(out, b' ', 2);
-    xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
-    let root = xml.create_element("testsuites").with_attributes([
-        ("name", &*printable(&record.header().bundle_name)),
-        ("tests", &total(&tests)),
-        ("failures", &total(&|group| group.failures)),
-        ("errors", &total(&|group| group.errors)),
-        ("time", &seconds(record.duration())),
-    ]);
-    let write_group = |xml: &mut Xml, name: &str, group: &Group| {
-        let name = printable(name);
-        let counts = [
-            ("tests", tests(group)),
-            ("failures", group.failures),
-            ("errors", group.errors),
-            ("skipped", group.skipped),
-        ];
-        let counts = counts.map(|(key, count)| (key, count.to_string()));
-        let element =
-            xml.create_element("testsuite").with_attributes([("name", &*name), ("time", &seconds(group.time))]);
-        element.with_attributes(counts.iter().map(|(key, count)| (*key, count.as_str()))).write_inner_content(
-            |xml| {
-                xml.create_element("properties").write_inner_content(|xml| {
-                    let values =
-                        [("rockrun.run", subject.run_name()), ("rockrun.bundle", record.header().bundle.to_string())];
-                    values.iter().try_for_each(|(key, digest)| {
-                        xml.create_element("property")
-                            .with_attributes([("name", *key), ("value", &digest.to_string())])
-                            .write_empty()
-                            .map(drop)
-                    })
-                })?;
-                group.cases.iter().try_for_each(|&id| write_case(xml, subject, &record.case(id)))?;
-                group.problems.iter().zip(1..).try_for_each(|(problem, number)| {
-                    let element = xml
-                        .create_element("testcase")
-                        .with_attributes([("name", &*format!("(outside any case, {number})")), ("classname", &name)]);
-                    element
-                        .write_inner_content(|xml| {
-                            result(xml, "error", "error", &problem.message, &record.problem_output(problem))
-                        })
-                        .map(drop)
-                })
-            },
-        )?;
-        Ok(())
-    };
-    root.write_inner_content(|xml| groups.iter().try_for_each(|(name, group)| write_group(xml, name, group)))?;
-    writeln!(xml.into_inner())
+fn write_result(xml: &mut Xml, element: ResultElement, kind: &str, message: &str, text: &str) -> io::Result<()> {
+    xml.create_element(element.name())
+        .with_attributes([("type", kind), ("message", &printable(message))])
+        .write_text_content(BytesText::new(&printable_lines(text)))?;
+    Ok(())
+}
+
+fn open(xml: &mut Xml, name: &str, attributes: &[(&str, &str)]) -> io::Result<()> {
+    let start = BytesStart::new(name).with_attributes(attributes.iter().copied());
+    xml.write_event(Event::Start(start))
+}
+
+fn close(xml: &mut Xml, name: &str) -> io::Result<()> {
+    xml.write_event(Event::End(BytesEnd::new(name)))
+}
+
+fn seconds(time: Duration) -> String {
+    format!("{:.3}", time.as_secs_f64())
 }

@@ -6,11 +6,14 @@ use maud::{Markup, html};
 use rockrun_record::{Status, SuiteSummary, Summary};
 use rockrun_registry::Digest;
 
-use super::{minute, more, tone};
+use super::layout::{minute, more, tone};
 use crate::printable;
 
 /// Cases shown under one suite.
 const CASES: usize = 25;
+
+/// A flaky case counts as failing once it has failed on this many nights in a row.
+const STEADY_NIGHTS: usize = 3;
 
 /// One bundle of a tag, with its whole runs.
 pub(super) struct Night {
@@ -19,7 +22,8 @@ pub(super) struct Night {
 }
 
 impl Night {
-    /// From the run that has most of the suite, and of those the latest, so that a rerun of one case hides nothing.
+    /// Takes a suite from the run that has most of its cases, and of those from the latest, so that
+    /// a rerun of one case hides nothing.
     fn suite(&self, family: &str, name: &str) -> Option<(Digest, &SuiteSummary)> {
         let runs = self.runs.iter().filter(|(_, run)| run.family == family);
         let suites = runs.filter_map(|(digest, run)| Some((*digest, run.suites.get(name)?)));
@@ -31,7 +35,8 @@ impl Night {
 /// `None` if the summary cannot tell.
 fn of_unnamed(suite: &SuiteSummary) -> Option<Status> {
     let all_named = suite.counts.failures() + suite.counts.of(Status::Flaky) == suite.notable.len() as u64;
-    (all_named && suite.counts.of(Status::NotRun) == 0 && suite.counts.total() > 0).then_some(Status::Passed)
+    let all_ran = suite.counts.of(Status::NotRun) == 0 && suite.counts.total() > 0;
+    if all_named && all_ran { Some(Status::Passed) } else { None }
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,16 +48,34 @@ enum Trend {
     Fixed,
 }
 
+/// Consecutive nights on which a case failed, or did not. Nights with no result do not count.
+struct Streak {
+    is_failing: bool,
+    first_night: usize,
+    nights: usize,
+}
+
 fn trend(nights: &[Option<Status>]) -> Trend {
-    let known: Vec<(usize, Status)> =
-        nights.iter().enumerate().filter_map(|(at, status)| Some((at, (*status)?))).collect();
-    let spells: Vec<_> = known.chunk_by(|a, b| a.1.is_failure() == b.1.is_failure()).collect();
-    let failing = spells.iter().filter(|spell| spell[0].1.is_failure()).count();
-    let is_unsteady = failing > 1 || known.iter().any(|(_, status)| *status == Status::Flaky);
-    match spells.last() {
-        Some(last) if last[0].1.is_failure() && (!is_unsteady || last.len() > 2) => Trend::FailingSince(last[0].0),
-        _ if is_unsteady => Trend::Flaky,
-        _ => Trend::Fixed,
+    let mut streaks: Vec<Streak> = Vec::new();
+    for (at, status) in nights.iter().enumerate() {
+        let Some(status) = status else { continue };
+        let is_failing = status.is_failure();
+        match streaks.last_mut() {
+            Some(last) if last.is_failing == is_failing => last.nights += 1,
+            _ => streaks.push(Streak { is_failing, first_night: at, nights: 1 }),
+        }
+    }
+    let failing_streaks = streaks.iter().filter(|streak| streak.is_failing).count();
+    let is_flaky = failing_streaks > 1 || nights.contains(&Some(Status::Flaky));
+    if let Some(last) = streaks.last()
+        && last.is_failing
+        && (!is_flaky || last.nights >= STEADY_NIGHTS)
+    {
+        Trend::FailingSince(last.first_night)
+    } else if is_flaky {
+        Trend::Flaky
+    } else {
+        Trend::Fixed
     }
 }
 
@@ -79,7 +102,11 @@ fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
     let mut cases: Vec<_> = cases.into_iter().map(|(case, statuses)| (trend(&statuses), case, statuses)).collect();
     cases.sort();
     html! {
-        tr { td { b { (printable(name)) } } @for cell in &cells { td { @if let Some(cell) = cell { (suite_cell(*cell)) } } } td {} }
+        tr {
+            td { b { (printable(name)) } }
+            @for cell in &cells { td { @if let Some(cell) = cell { (suite_cell(*cell)) } } }
+            td {}
+        }
         @for (trend, case, statuses) in cases.iter().take(CASES) {
             tr .case {
                 td { code { (printable(case)) } }
@@ -87,7 +114,9 @@ fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
                     td { @match status {
                         None => {},
                         Some(Status::Passed) => span .cell.idle title="not failing" { "·" },
-                        Some(status) => span .cell.(tone(*status)) title=(status) { @if status.is_failure() { "✕" } @else { "~" } },
+                        Some(status) => span .cell.(tone(*status)) title=(status) {
+                            @if status.is_failure() { "✕" } @else { "~" }
+                        },
                     } }
                 }
                 td .dim { @match trend {
@@ -108,11 +137,22 @@ pub(super) fn sections(nights: &[Night]) -> Markup {
         families.entry(&run.family).or_default().extend(run.suites.keys().map(String::as_str));
     }
     html! {
-        @if families.is_empty() { p .dim { "No whole run has been published. Run with --publish, and merge shards with --publish." } }
+        @if families.is_empty() {
+            p .dim {
+                "No whole run has been published. "
+                "Run with --publish, and merge shards with --publish."
+            }
+        }
         @for (family, suites) in &families {
             h2 { @if family.is_empty() { "No GPU" } @else { (family) } }
             div .card { table .grid {
-                tr { th {} @for night in nights { th title=(minute(night.time)) { (minute(night.time)[5..10]) } } th {} }
+                tr {
+                    th {}
+                    @for night in nights {
+                        th title=(minute(night.time)) { (minute(night.time)[5..10]) }
+                    }
+                    th {}
+                }
                 @for suite in suites { (suite_rows(nights, family, suite)) }
             } }
         }

@@ -3,16 +3,17 @@
 use std::{
     cmp::Reverse,
     collections::BTreeMap,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
 };
 
 use foldhash::HashSet;
 use maud::{Markup, html};
 use rockrun_record::{Case, CaseId, Record, RunDiff, Status};
 
-use super::{command, minute, more, page, search, timeline, tone, verdict};
+use super::{
+    layout::{command, minute, more, page, tone, verdict},
+    search, timeline,
+};
 use crate::{Subject, failures, failures::Group, printable, seconds};
 
 /// Groups shown, cases shown of each, and lines of any other list. The search finds the rest.
@@ -21,30 +22,43 @@ const CASES: usize = 20;
 const LISTED: usize = 100;
 
 /// Bytes of output shown for the first case of a group, and for each further one.
-const OUTPUT: [usize; 2] = [32 << 10, 2 << 10];
+const FIRST_OUTPUT: usize = 32 << 10;
+const FURTHER_OUTPUT: usize = 2 << 10;
+
+/// This many groups are unfolded when the page loads.
+const OPEN_GROUPS: usize = 3;
 
 fn name(case: &Case) -> Markup {
     html! { span .dim { (printable(case.suite)) } " " code { (printable(case.name)) } }
 }
 
 fn facts(subject: &Subject) -> Markup {
-    let (record, header) = (subject.record, subject.record.header());
+    let record = subject.record;
+    let header = record.header();
     let host = &header.host;
     html! {
         dl .card {
-            dt { "Started" } dd { (minute(header.started)) " UTC, and took " (seconds(record.duration())) }
+            dt { "Started" }
+            dd { (minute(header.started)) " UTC, and took " (seconds(record.duration())) }
             dt { "Host" } dd {
                 (host.name)
                 ", " (host.gpus_in_words())
                 @if header.shard.total > 1 {
-                    @if record.is_whole() { "; merged from " (header.shard.total) " shards" } @else { "; shard " (header.shard) }
+                    @if record.is_whole() { "; merged from " (header.shard.total) " shards" }
+                    @else { "; shard " (header.shard) }
                 }
             }
-            @if !header.selection.is_empty() { dt { "Selection" } dd { code { (printable(&header.selection)) } } }
+            @if !header.selection.is_empty() {
+                dt { "Selection" } dd { code { (printable(&header.selection)) } }
+            }
             dt { "Bundle" } dd { code { (header.bundle) } }
             dt { "Run" } dd { code { (subject.run_name()) } }
-            @if let Some(stop) = record.stop() { dt { "Stopped" } dd { (printable(stop.reason())) } }
-            @for note in header.altered.iter().chain(&record.notes).take(LISTED) { dt { "Note" } dd { (printable(note)) } }
+            @if let Some(stop) = record.stop() {
+                dt { "Stopped" } dd { (printable(stop.reason())) }
+            }
+            @for note in header.altered.iter().chain(&record.notes).take(LISTED) {
+                dt { "Note" } dd { (printable(note)) }
+            }
         }
     }
 }
@@ -67,29 +81,36 @@ fn changes(diff: &RunDiff) -> Markup {
             details .card {
                 summary { span .chip.warn { (diff.slowdowns.len()) " much slower" } }
                 @for (case, took) in diff.slowdowns.iter().take(LISTED) {
-                    div { (name(case)) span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) } }
+                    div {
+                        (name(case))
+                        span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) }
+                    }
                 }
                 (more(diff.slowdowns.len(), LISTED))
             }
         }
-        p .dim { "Cases: " (diff.new_failures.len()) " newly failing, " (diff.added) " added, " (diff.removed) " removed" }
+        p .dim {
+            "Cases: " (diff.new_failures.len()) " newly failing, "
+            (diff.added) " added, " (diff.removed) " removed"
+        }
     }
 }
 
-fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, open: bool) -> Markup {
-    let mark = |is_new: bool| html! { @if is_new { " " span .chip.warn { "new" } } };
+fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usize) -> Markup {
+    let new_mark = html! { " " span .chip.warn { "new" } };
     html! {
-        details .card open[open] {
+        details .card open[position < OPEN_GROUPS] {
             summary {
                 span .chip.(tone(group.status)) { (group.cases.len()) " " (group.status) } " "
                 (printable(&group.signature))
-                (mark(group.cases.iter().any(|id| new.contains(id))))
+                @if group.cases.iter().any(|id| new.contains(id)) { (new_mark) }
             }
             @for (at, &id) in group.cases.iter().take(CASES).enumerate() {
                 @let case = subject.record.case(id);
                 details open[at == 0] {
-                    summary { (name(&case)) (mark(new.contains(&id))) }
-                    @let output = failures::excerpt(&subject.record.output_of(&case), OUTPUT[at.min(1)]);
+                    summary { (name(&case)) @if new.contains(&id) { (new_mark) } }
+                    @let limit = if at == 0 { FIRST_OUTPUT } else { FURTHER_OUTPUT };
+                    @let output = failures::excerpt(&subject.record.output_of(&case), limit);
                     @if !output.is_empty() { pre { (output) } }
                     (command(&subject.replay_command(Some(&case))))
                 }
@@ -105,8 +126,10 @@ fn errors(subject: &Subject) -> Markup {
         @if !record.problems.is_empty() { h2 { "Errors outside any case" } }
         @for problem in record.problems.iter().take(LISTED) {
             details .card open {
-                summary { span .chip.bad { "error" } " " (printable(&record.problem_title(problem))) }
-                pre { (failures::excerpt(&record.problem_output(problem), OUTPUT[0])) }
+                summary {
+                    span .chip.bad { "error" } " " (printable(&record.problem_title(problem)))
+                }
+                pre { (failures::excerpt(&record.problem_output(problem), FIRST_OUTPUT)) }
                 @if problem.process.is_some() { (command(&subject.replay_command(None))) }
             }
         }
@@ -114,20 +137,29 @@ fn errors(subject: &Subject) -> Markup {
     }
 }
 
+/// The cases that share a status and a reason.
+#[derive(Default)]
+struct Sample<'a> {
+    count: usize,
+    first: Vec<Case<'a>>,
+}
+
 /// Cases that did not count, by reason, the most first.
 fn exclusions(record: &Record) -> Markup {
-    let mut reasons = BTreeMap::<(Status, String), (usize, Vec<Case>)>::new();
+    let mut reasons = BTreeMap::<(Status, String), Sample>::new();
     for case in record.cases().filter(|case| case.status != Status::Passed && !case.is_notable()) {
         let why = if case.status == Status::KnownFailure { case.decision.reason() } else { case.explanation() };
-        let (count, first) = reasons.entry((case.status, why)).or_default();
-        *count += 1;
-        first.extend((*count <= CASES).then_some(case));
+        let sample = reasons.entry((case.status, why)).or_default();
+        sample.count += 1;
+        if sample.count <= CASES {
+            sample.first.push(case);
+        }
     }
     let mut reasons: Vec<_> = reasons.into_iter().collect();
-    reasons.sort_by_key(|(_, (count, _))| Reverse(*count));
+    reasons.sort_by_key(|(_, sample)| Reverse(sample.count));
     html! {
         @if !reasons.is_empty() { h2 { "Excluded, skipped and known to fail" } }
-        @for ((status, why), (count, first)) in reasons.iter().take(LISTED) {
+        @for ((status, why), Sample { count, first }) in reasons.iter().take(LISTED) {
             details .card {
                 summary { span .chip.(tone(*status)) { (count) " " (status) } " " (printable(why)) }
                 @for case in first { div { (name(case)) } }
@@ -139,15 +171,22 @@ fn exclusions(record: &Record) -> Markup {
 }
 
 pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
-    let (record, name) = (subject.record, printable(&subject.record.header().bundle_name));
+    let record = subject.record;
+    let name = printable(&record.header().bundle_name);
     let new = subject.new_failures();
-    let (groups, outcome) = (failures::groups(record, &new), record.outcome());
+    let groups = failures::groups(record, &new);
+    let outcome = record.outcome();
     let body = html! {
         (verdict(outcome, &name, &record.counts()))
         (facts(subject))
-        @if let Some((digest, diff)) = &subject.since { h2 { "Since run " (digest.short()) } (changes(diff)) }
+        @if let Some((digest, diff)) = &subject.since {
+            h2 { "Since run " (digest.short()) }
+            (changes(diff))
+        }
         @if !groups.is_empty() { h2 { "Failures" } }
-        @for (at, each) in groups.iter().take(GROUPS).enumerate() { (group(subject, each, &new, at < 3)) }
+        @for (at, each) in groups.iter().take(GROUPS).enumerate() {
+            (group(subject, each, &new, at))
+        }
         (more(groups.len(), GROUPS))
         (errors(subject))
         (search::section(subject)?)

@@ -2,9 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    io::{
-        BufWriter, Write, {self},
-    },
+    io::{self, BufWriter, Write},
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -12,7 +10,7 @@ use flate2::{Compression, write::GzEncoder};
 use maud::{Markup, html};
 use rockrun_record::Status;
 
-use super::tone;
+use super::layout::tone;
 use crate::{Subject, printable};
 
 /// A line for each case, in gzip and base64. `printable` leaves no tab or newline in a field.

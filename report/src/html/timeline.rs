@@ -10,46 +10,87 @@ use crate::{printable, seconds};
 /// A lane has this many steps, and draws at most one good and one bad bar from each.
 const STEPS: f64 = 1000.0;
 
-pub(super) fn section(record: &Record) -> Markup {
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Lane<'a> {
+    Gpu(&'a str),
+    Slot(u32),
+}
+
+/// Bad bars sort last, so that they are drawn over good ones.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Bar {
+    has_failure: bool,
+    step: u32,
+}
+
+/// For each process, whether a failure or an error came from it.
+fn failed_processes(record: &Record) -> Vec<bool> {
     let mut failed = vec![false; record.processes.len()];
-    let notable =
-        record.cases().filter(|case| case.is_notable()).filter_map(|case| Some(case.deciding_attempt()?.process));
-    for process in notable.chain(record.problems.iter().filter_map(|problem| problem.process)) {
-        failed[process] = true;
-    }
-    let scale = STEPS / record.duration().as_secs_f64().max(1e-3);
-    let mut lanes = BTreeMap::<(PartId, Option<u32>, &str), BTreeMap<(bool, u32), &Process>>::new();
-    for (process, failed) in record.processes.iter().zip(failed) {
-        let start = &process.start;
-        let gpus = start.devices.iter().map(|gpu| (process.part, None, gpu.as_str()));
-        for lane in gpus.chain(start.devices.is_empty().then_some((process.part, Some(start.slot), ""))) {
-            lanes.entry(lane).or_default().insert((failed, (start.at.as_secs_f64() * scale) as u32), process);
+    for case in record.cases() {
+        if case.is_notable()
+            && let Some(attempt) = case.deciding_attempt()
+        {
+            failed[attempt.process] = true;
         }
     }
-    let bar = |&(failed, step): &(bool, u32), process: &Process| {
-        let unfinished = || record.parts[process.part].duration.saturating_sub(process.start.at);
-        let took = process.end.as_ref().map_or_else(unfinished, |end| end.duration);
-        let suite = printable(&record.plan.suites[process.start.suite].name);
-        html! {
-            rect .(if failed { "bad" } else { "good" }) x=(step) height="1"
-                width=(format!("{:.1}", (took.as_secs_f64() * scale - 1.0).max(1.0))) {
-                title { (suite) ": a batch of " (process.start.cases.len()) ", in " (seconds(took)) }
-            }
+    for problem in &record.problems {
+        if let Some(process) = problem.process {
+            failed[process] = true;
         }
+    }
+    failed
+}
+
+fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> Markup {
+    let took = match &process.end {
+        Some(end) => end.duration,
+        None => record.parts[process.part].duration.saturating_sub(process.start.at),
     };
+    let width = (took.as_secs_f64() * steps_per_second - 1.0).max(1.0);
+    let tone = if bar.has_failure { "bad" } else { "good" };
+    let suite = printable(&record.plan.suites[process.start.suite].name);
+    let cases = process.start.cases.len();
+    html! {
+        rect .(tone) x=(bar.step) height="1" width=(format!("{width:.1}")) {
+            title { (suite) ": a batch of " (cases) ", in " (seconds(took)) }
+        }
+    }
+}
+
+pub(super) fn section(record: &Record) -> Markup {
+    let steps_per_second = STEPS / record.duration().as_secs_f64().max(1e-3);
+    let mut lanes = BTreeMap::<(PartId, Lane), BTreeMap<Bar, &Process>>::new();
+    for (process, has_failure) in record.processes.iter().zip(failed_processes(record)) {
+        let start = &process.start;
+        let step = (start.at.as_secs_f64() * steps_per_second) as u32;
+        let bar = Bar { has_failure, step };
+        for gpu in &start.devices {
+            lanes.entry((process.part, Lane::Gpu(gpu))).or_default().insert(bar, process);
+        }
+        if start.devices.is_empty() {
+            lanes.entry((process.part, Lane::Slot(start.slot))).or_default().insert(bar, process);
+        }
+    }
     html! {
         @if !lanes.is_empty() {
             h2 { "Timeline " span .dim { "over " (seconds(record.duration())) } }
             div .card { table .lanes {
-                @for (&(part, slot, gpu), bars) in &lanes {
-                    @let header = &record.parts[part].header;
+                @for ((part, lane), bars) in &lanes {
+                    @let header = &record.parts[*part].header;
                     tr {
                         td .dim {
-                            (header.host.name) @if header.shard.total > 1 { ", shard " (header.shard) } ", "
-                            @if let Some(slot) = slot { "slot " (slot) } @else { (gpu) }
+                            (header.host.name)
+                            @if header.shard.total > 1 { ", shard " (header.shard) }
+                            ", "
+                            @match lane {
+                                Lane::Gpu(gpu) => (gpu),
+                                Lane::Slot(slot) => { "slot " (slot) },
+                            }
                         }
                         td { svg viewBox={ "0 0 " (STEPS) " 1" } preserveAspectRatio="none" {
-                            @for (key, process) in bars { (bar(key, process)) }
+                            @for (bar, process) in bars {
+                                (draw(record, *bar, process, steps_per_second))
+                            }
                         } }
                     }
                 }

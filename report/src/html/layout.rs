@@ -1,0 +1,70 @@
+//! The frame and the small pieces that all pages share.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+use rockrun_record::{Counts, Outcome, Status};
+
+use crate::text::date;
+
+const SCRIPT: &str = include_str!("page.js");
+
+pub(super) fn page(title: &str, body: Markup) -> String {
+    // A page cannot hold the hash of itself, so nothing in it can name this nonce.
+    let nonce = blake3::hash(body.0.as_bytes()).to_hex();
+    let policy = format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'");
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content=(policy);
+                title { (title) }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body { main { (body) } script nonce=(nonce) { (PreEscaped(SCRIPT)) } }
+        }
+    };
+    page.into_string()
+}
+
+/// The style class that gives a status its colour.
+pub(super) fn tone(status: Status) -> &'static str {
+    match status {
+        _ if status.is_failure() => "bad",
+        Status::NotRun | Status::Flaky | Status::KnownFailure => "warn",
+        Status::Passed => "good",
+        _ => "idle",
+    }
+}
+
+pub(super) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Markup {
+    let tone = match outcome {
+        Outcome::Passed => "good",
+        Outcome::NothingRan => "warn",
+        Outcome::Failed | Outcome::CouldNotRun => "bad",
+    };
+    html! {
+        header .verdict.(tone) {
+            h1 { b { (outcome.title()) } " " (subject) }
+            p {
+                @for (status, count) in counts.present() {
+                    span .chip.(self::tone(status)) { (count) " " (status) } " "
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn command(line: &str) -> Markup {
+    html! { div .command { code { (line) } button { "Copy" } } }
+}
+
+/// `2027-01-02 03:04`, in UTC.
+pub(super) fn minute(time: u64) -> String {
+    date(time)[..16].replace('T', " ")
+}
+
+/// Says how many of a list were left out, if any were.
+pub(super) fn more(all: usize, shown: usize) -> Markup {
+    html! { @if all > shown { p .dim { "… and " (all - shown) " more" } } }
+}

@@ -1,0 +1,46 @@
+//! What a report is about.
+
+use rockrun_record::{Case, CaseId, Comparison, Difference, Expression, Record, RunDiff, shell_word};
+use rockrun_registry::Digest;
+
+/// A run, with what a report may add to it.
+pub struct Subject<'a> {
+    /// `None` if it could not be stored.
+    pub digest: Option<Digest>,
+    pub record: &'a Record,
+    /// How the results and the host compare with the original's, if this is a fresh replay.
+    pub replay: Option<(&'a [Comparison], &'a [Difference])>,
+    /// An earlier run, and what has changed since.
+    pub since: Option<(Digest, RunDiff<'a>)>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(digest: Option<Digest>, record: &'a Record) -> Self {
+        Self { digest, record, replay: None, since: None }
+    }
+
+    /// The cases that did not fail in the earlier run.
+    pub(crate) fn new_failures(&self) -> foldhash::HashSet<CaseId> {
+        self.since.iter().flat_map(|(_, diff)| &diff.new_failures).map(|case| case.id).collect()
+    }
+
+    /// The command that replays a case, or with none, all that went wrong. The hash is whole, since
+    /// not every registry can complete a prefix.
+    pub fn replay_command(&self, case: Option<&Case>) -> String {
+        let mut command = format!("rockrun replay {}", self.run_name());
+        if let Some(case) = case {
+            // Control characters cannot be typed. The longest piece between them still finds the
+            // case.
+            let pieces = case.name.split(char::is_control);
+            let keyword = pieces.max_by_key(|piece| piece.len()).unwrap_or_default();
+            command.push_str(" -k ");
+            command.push_str(&shell_word(&Expression::quote(keyword)));
+        }
+        command
+    }
+
+    /// The run's hash; or, until it has been stored, the word that the manual has for one.
+    pub fn run_name(&self) -> String {
+        self.digest.map_or_else(|| "RUN".into(), |digest| digest.to_string())
+    }
+}

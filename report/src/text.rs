@@ -1,0 +1,61 @@
+//! Names, reasons and times as every report writes them.
+
+use std::{
+    borrow::Cow,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use rockrun_record::{Case, Status};
+
+/// At most this many bytes of a test's own output stand as its reason.
+const MAX_REASON: usize = 500;
+
+/// One line that is safe on a terminal, and in XML: control characters become visible escapes.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    escape_controls(text, &[])
+}
+
+/// Like [`printable`], but newlines and tabs stay.
+pub fn printable_lines(text: &str) -> Cow<'_, str> {
+    escape_controls(text, &['\n', '\t'])
+}
+
+fn escape_controls<'t>(text: &'t str, kept: &[char]) -> Cow<'t, str> {
+    let is_unsafe = |c: char| (c.is_control() && !kept.contains(&c)) || matches!(c, '\u{fffe}' | '\u{ffff}');
+    // Unlike `all`, a fold has no early exit, so the compiler vectorises this usual case.
+    let is_plain = text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    if is_plain || !text.contains(is_unsafe) {
+        return text.into();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.replace("\r\n", "\n").chars() {
+        if is_unsafe(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
+}
+
+/// Why a case has its status, given what it printed. A case that skips itself gives the reason in
+/// its last line.
+pub(crate) fn reason(case: &Case, output: &str) -> String {
+    match (case.status, output.trim_end().lines().next_back()) {
+        (Status::Passed, _) => String::new(),
+        (Status::Skipped, Some(line)) => line[..line.floor_char_boundary(MAX_REASON)].into(),
+        _ => case.explanation(),
+    }
+}
+
+pub fn seconds(duration: Duration) -> String {
+    match duration.as_secs() {
+        ..120 => format!("{:.2} s", duration.as_secs_f64()),
+        whole => humantime::format_duration(Duration::from_secs(whole)).to_string(),
+    }
+}
+
+/// A time, given in seconds since 1970.
+pub fn date(time: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(250_000_000_000))).to_string()
+}
