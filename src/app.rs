@@ -14,7 +14,10 @@ use rockrun_runner::{Error, Result, Setup, host::Surroundings};
 use rockrun_sandbox::{Level, Permissions};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::{args::HostArgs, environment, exit::Exit, progress::Display, references, terminal, variables::variables};
+use crate::{
+    args::HostArgs, environment, exit::Exit, progress::Display, references, terminal,
+    variables::variables,
+};
 
 pub struct App {
     pub store: Store,
@@ -28,19 +31,29 @@ impl App {
     pub fn new(registry: Option<&str>) -> Result<Self> {
         let store = Store::open(&environment::store_path()?)?;
         let remote = match registry {
-            Some(address) if !address.is_empty() => Some(remote::open(address, &environment::credentials())?),
+            Some(address) if !address.is_empty() => {
+                Some(remote::open(address, &environment::credentials())?)
+            }
             _ => None,
         };
         for recovered in rockrun_record::recover(&store).unwrap_or_else(|why| vec![Err(why)]) {
             match recovered {
-                Ok(run) => {
-                    terminal::note(format_args!("stored the run {run}, which an earlier rockrun had left unstored"))
-                }
-                Err(why) => terminal::note(format_args!("cannot yet clear up after an earlier rockrun: {why}")),
+                Ok(run) => terminal::note(format_args!(
+                    "stored the run {run}, which an earlier rockrun had left unstored"
+                )),
+                Err(why) => terminal::note(format_args!(
+                    "cannot yet clear up after an earlier rockrun: {why}"
+                )),
             }
         }
         let signers = environment::allowed_signers(&store)?;
-        Ok(Self { store, remote, signers, display: Display::default(), interrupt: Arc::default() })
+        Ok(Self {
+            store,
+            remote,
+            signers,
+            display: Display::default(),
+            interrupt: Arc::default(),
+        })
     }
 
     pub fn fetcher(&self) -> Fetcher<'_> {
@@ -53,9 +66,9 @@ impl App {
     }
 
     pub fn registry(&self) -> Result<&dyn Remote> {
-        self.remote
-            .as_deref()
-            .ok_or_else(|| Error::input("no registry was given").hint("pass --registry, or set ROCKRUN_REGISTRY"))
+        self.remote.as_deref().ok_or_else(|| {
+            Error::input("no registry was given").hint("pass --registry, or set ROCKRUN_REGISTRY")
+        })
     }
 
     pub fn resolve(&self, reference: &str) -> Result<Digest> {
@@ -70,7 +83,9 @@ impl App {
     }
 
     pub fn optional_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {
-        reference.map(|reference| self.record(reference)).transpose()
+        reference
+            .map(|reference| self.record(reference))
+            .transpose()
     }
 
     /// A run to learn from or compare with. On the first night, its tag does not exist yet.
@@ -88,13 +103,21 @@ impl App {
     /// Once tests are running, the first signal ends them in good order. Any other ends rockrun at
     /// once.
     fn handle_signals(&self) -> Result<()> {
-        let signals: &[i32] =
-            if environment::is_under_nohup() { &[SIGINT, SIGTERM] } else { &[SIGINT, SIGTERM, SIGHUP] };
+        let signals: &[i32] = if environment::is_under_nohup() {
+            &[SIGINT, SIGTERM]
+        } else {
+            &[SIGINT, SIGTERM, SIGHUP]
+        };
         for &signal in signals {
             let exit = Exit::CouldNotRun as i32;
-            signal_hook::flag::register_conditional_shutdown(signal, exit, self.display.idle.clone())
+            signal_hook::flag::register_conditional_shutdown(
+                signal,
+                exit,
+                self.display.idle.clone(),
+            )
+            .doing(|| "handle signals")?;
+            signal_hook::flag::register(signal, self.interrupt.clone())
                 .doing(|| "handle signals")?;
-            signal_hook::flag::register(signal, self.interrupt.clone()).doing(|| "handle signals")?;
         }
         Ok(())
     }
@@ -104,7 +127,11 @@ impl App {
         self.handle_signals()?;
         let env: BTreeMap<String, String> = environment::variables().collect();
         let permissions = Permissions {
-            level: if args.no_sandbox { Some(Level::None) } else { args.sandbox },
+            level: if args.no_sandbox {
+                Some(Level::None)
+            } else {
+                args.sandbox
+            },
             mounts: args.mount.clone(),
             network: args.network,
             private: environment::private_folders(&self.store),
@@ -112,7 +139,13 @@ impl App {
         Ok(Setup {
             fetcher: self.fetcher(),
             variables: variables(args, &env)?,
-            surroundings: Surroundings { root: env.get("ROCKRUN_DEVICE_ROOT").map_or("/", String::as_str).into(), env },
+            surroundings: Surroundings {
+                root: env
+                    .get("ROCKRUN_DEVICE_ROOT")
+                    .map_or("/", String::as_str)
+                    .into(),
+                env,
+            },
             permissions,
             jobs: args.jobs,
             per_gpu: args.per_gpu,

@@ -14,13 +14,18 @@ pub const STEP_SUMMARY: &str = "GITHUB_STEP_SUMMARY";
 
 pub fn tag(name: &str) -> Result<Tag, String> {
     if is_command(name) {
-        return Err(format!("`rockrun {name}` is a command, so that cannot be a tag"));
+        return Err(format!(
+            "`rockrun {name}` is a command, so that cannot be a tag"
+        ));
     }
-    name.parse().map_err(|why: rockrun_registry::Error| why.to_string())
+    name.parse()
+        .map_err(|why: rockrun_registry::Error| why.to_string())
 }
 
 pub fn group(name: &str) -> Result<String, String> {
-    Tag::any(name).map(|name| name.to_string()).map_err(|why| why.to_string())
+    Tag::any(name)
+        .map(|name| name.to_string())
+        .map_err(|why| why.to_string())
 }
 
 /// Seconds, or a text such as `90s` or `10m`.
@@ -64,9 +69,27 @@ pub struct SelectionArgs {
 
 impl SelectionArgs {
     pub fn selection(&self) -> Selection {
-        let Self { keyword, suites, labels, exclude_labels, names, exclude_names, tier, run_excluded, arch: _ } =
-            self.clone();
-        Selection { keyword, suites, labels, exclude_labels, names, exclude_names, tier, run_excluded }
+        let Self {
+            keyword,
+            suites,
+            labels,
+            exclude_labels,
+            names,
+            exclude_names,
+            tier,
+            run_excluded,
+            arch: _,
+        } = self.clone();
+        Selection {
+            keyword,
+            suites,
+            labels,
+            exclude_labels,
+            names,
+            exclude_names,
+            tier,
+            run_excluded,
+        }
     }
 }
 

@@ -26,7 +26,12 @@ const EXAMPLES: &str = "Examples:
 /// Pack a build and its tests into one hash, run it on any GPU host, and replay failures bit for
 /// bit.
 #[derive(Parser)]
-#[command(name = "rockrun", version, arg_required_else_help = true, max_term_width = 110)]
+#[command(
+    name = "rockrun",
+    version,
+    arg_required_else_help = true,
+    max_term_width = 110
+)]
 #[command(override_usage = "rockrun REF [OPTIONS]\n       rockrun COMMAND [OPTIONS]", after_help = format!("{EXAMPLES}\n{}", crate::exit::HELP))]
 pub struct Cli {
     /// A folder, or an http(s)://, s3:// or oci:// address; with none, the local store serves
@@ -84,7 +89,9 @@ pub enum Command {
     /// Free space in the local store, or in a registry
     Gc(gc::Gc),
     /// Print a shell's completion script
-    #[command(after_help = "Example:\n  rockrun completions bash > ~/.local/share/bash-completion/completions/rockrun")]
+    #[command(
+        after_help = "Example:\n  rockrun completions bash > ~/.local/share/bash-completion/completions/rockrun"
+    )]
     Completions { shell: clap_complete::Shell },
     /// Work with a bundle's policy
     #[command(subcommand)]
@@ -96,7 +103,9 @@ fn advice(command: &str, stray: &str) -> Option<String> {
     match command {
         _ if stray.starts_with("--gtest_filter") => Some("select cases with -k".into()),
         _ if stray.starts_with('-') => None,
-        "run" if is_command(stray) => Some(format!("the command comes first: `rockrun {stray} REF`")),
+        "run" if is_command(stray) => {
+            Some(format!("the command comes first: `rockrun {stray} REF`"))
+        }
         "run" | "list" | "replay" | "bisect" | "show" => Some("select cases with -k".into()),
         "push" | "pull" => Some("give the registry with --registry".into()),
         _ => None,
@@ -128,7 +137,8 @@ impl Cli {
     /// Parses a command line, in which `run` may be left out.
     pub fn from_words(mut words: Vec<OsString>) -> Result<Self, clap::Error> {
         let at = command_position(&words);
-        let is_explicit = |word: &str| is_command(word) || ["-h", "--help", "-V", "--version"].contains(&word);
+        let is_explicit =
+            |word: &str| is_command(word) || ["-h", "--help", "-V", "--version"].contains(&word);
         let mut meant = None;
         if let Some(word) = words.get(at)
             && !word.to_str().is_some_and(is_explicit)
@@ -148,7 +158,10 @@ impl Cli {
                 None
             };
             if let Some(tip) = tip {
-                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+                error.insert(
+                    ContextKind::Suggested,
+                    ContextValue::StyledStrs(vec![tip.into()]),
+                );
             }
             error
         })
@@ -180,7 +193,9 @@ impl Cli {
             Command::Bisect(command) => command.run(app),
             Command::Diff(command) => command.run(app),
             Command::Merge(command) => command.run(app),
-            Command::Slurm(command) => command.run(app, self.registry.as_deref().unwrap_or_default(), parse_run),
+            Command::Slurm(command) => {
+                command.run(app, self.registry.as_deref().unwrap_or_default(), parse_run)
+            }
             Command::Report(command) => command.run(app),
             Command::Export(command) => command.run(app),
             Command::Show(command) => command.run(app),

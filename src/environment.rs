@@ -24,23 +24,32 @@ pub fn variables() -> impl Iterator<Item = (String, String)> {
 
 pub fn paths(name: &str) -> Vec<PathBuf> {
     env::var_os(name)
-        .map(|list| env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect())
+        .map(|list| {
+            env::split_paths(&list)
+                .filter(|path| !path.as_os_str().is_empty())
+                .collect()
+        })
         .unwrap_or_default()
 }
 
 pub fn credentials() -> Credentials {
-    let [token, read_token] = TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
+    let [token, read_token] =
+        TOKENS.map(|name| variable(name).map(|token| token.trim().to_owned()));
 
     let login = |host: &str| match docker_credential::get_credential(host)
         .or_else(|_| docker_credential::get_podman_credential(host))
     {
-        Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => Some((user, password)),
+        Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => {
+            Some((user, password))
+        }
         _ => None,
     };
     Credentials {
         token,
         read_token,
-        aws: variables().filter(|(name, _)| name.starts_with("AWS_")).collect(),
+        aws: variables()
+            .filter(|(name, _)| name.starts_with("AWS_"))
+            .collect(),
         login: Some(login),
     }
 }
@@ -48,25 +57,39 @@ pub fn credentials() -> Credentials {
 /// The local store is in the data folder and not the cache folder, since it may hold the only copy
 /// of a run.
 pub fn store_path() -> Result<PathBuf> {
-    let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let set = |name| {
+        env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     let data = || set("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
     let found = set("ROCKRUN_HOME").or_else(|| Some(data()?.join("rockrun")));
-    found.ok_or_else(|| Error::input("there is no home folder for the local store").hint("set ROCKRUN_HOME"))
+    found.ok_or_else(|| {
+        Error::input("there is no home folder for the local store").hint("set ROCKRUN_HOME")
+    })
 }
 
 /// Whether rockrun was started with SIGHUP ignored.
 pub fn is_under_nohup() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
     ignored.is_some_and(|signals| signals & 1 << (SIGHUP - 1) != 0)
 }
 
 /// The keys whose signatures count, if this host insists on any.
 pub fn allowed_signers(store: &Store) -> Result<Option<Signers>> {
-    let usual = [store.path().join("allowed_signers"), "/etc/rockrun/allowed_signers".into()]
-        .into_iter()
-        .find(|path| path.symlink_metadata().is_ok());
-    match variable("ROCKRUN_ALLOWED_SIGNERS").map(PathBuf::from).or(usual) {
+    let usual = [
+        store.path().join("allowed_signers"),
+        "/etc/rockrun/allowed_signers".into(),
+    ]
+    .into_iter()
+    .find(|path| path.symlink_metadata().is_ok());
+    match variable("ROCKRUN_ALLOWED_SIGNERS")
+        .map(PathBuf::from)
+        .or(usual)
+    {
         Some(path) => Ok(Some(Signers::read(&path)?)),
         None => Ok(None),
     }

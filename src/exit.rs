@@ -17,13 +17,16 @@ pub enum Exit {
     NothingRan = 4,
 }
 
-pub const HELP: &str =
-    "Exit codes: 0 passed; 1 tests failed; 2 bad usage or input; 3 could not run; 4 nothing matched.";
+pub const HELP: &str = "Exit codes: 0 passed; 1 tests failed; 2 bad usage or input; 3 could not run; 4 nothing matched.";
 
 impl Exit {
     /// What several results come to together.
     pub fn or_worse(self, other: Self) -> Self {
-        if other.severity() > self.severity() { other } else { self }
+        if other.severity() > self.severity() {
+            other
+        } else {
+            self
+        }
     }
 
     fn severity(self) -> u8 {

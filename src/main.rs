@@ -31,9 +31,11 @@ fn main() -> ExitCode {
             Ok(exit::Exit::Success)
         }
     });
-    let exit = result.and_then(|exit| terminal::check_stdout().map(|()| exit)).unwrap_or_else(|error| {
-        terminal::error(&error);
-        error.kind.into()
-    });
+    let exit = result
+        .and_then(|exit| terminal::check_stdout().map(|()| exit))
+        .unwrap_or_else(|error| {
+            terminal::error(&error);
+            error.kind.into()
+        });
     ExitCode::from(exit as u8)
 }

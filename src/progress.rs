@@ -51,25 +51,41 @@ struct Task {
 
 impl Default for Display {
     fn default() -> Self {
-        Self { task: Mutex::default(), idle: Arc::new(true.into()), brief: false.into() }
+        Self {
+            task: Mutex::default(),
+            idle: Arc::new(true.into()),
+            brief: false.into(),
+        }
     }
 }
 
 impl Task {
     fn new(unit: Unit, total: u64) -> Self {
-        Self { unit, done: 0, total, failed: 0, reported: Instant::now(), bar: None }
+        Self {
+            unit,
+            done: 0,
+            total,
+            failed: 0,
+            reported: Instant::now(),
+            bar: None,
+        }
     }
 
     fn show(&mut self) {
         let is_terminal = || std::io::stderr().is_terminal();
-        if self.bar.is_none() && (self.unit == Unit::Cases || self.reported.elapsed() > BAR_AFTER) && is_terminal() {
+        if self.bar.is_none()
+            && (self.unit == Unit::Cases || self.reported.elapsed() > BAR_AFTER)
+            && is_terminal()
+        {
             let amounts = if self.unit == Unit::Cases {
                 "{human_pos}/{human_len} cases {msg:.red}"
             } else {
                 "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
             };
-            let style = ProgressStyle::with_template(&format!("{{elapsed_precise}} [{{bar:32}}] {amounts}"))
-                .expect("the template is valid");
+            let style = ProgressStyle::with_template(&format!(
+                "{{elapsed_precise}} [{{bar:32}}] {amounts}"
+            ))
+            .expect("the template is valid");
             let bar = ProgressBar::new(self.total).with_style(style.progress_chars("=> "));
             bar.enable_steady_tick(Duration::from_millis(250));
             self.bar = Some(bar);
@@ -77,11 +93,20 @@ impl Task {
         if let Some(bar) = &self.bar {
             bar.set_length(self.total.max(self.done));
             bar.set_position(self.done);
-            bar.set_message(if self.failed > 0 { format!("{} failed", self.failed) } else { String::new() });
+            bar.set_message(if self.failed > 0 {
+                format!("{} failed", self.failed)
+            } else {
+                String::new()
+            });
         } else if self.reported.elapsed() > LINE_EVERY {
             self.reported = Instant::now();
             terminal::status(match self.unit {
-                Unit::Cases => format!("{} of {} cases, {} failed", self.done, self.total.max(self.done), self.failed),
+                Unit::Cases => format!(
+                    "{} of {} cases, {} failed",
+                    self.done,
+                    self.total.max(self.done),
+                    self.failed
+                ),
                 Unit::Bytes => format!("{} of {}", bytes(self.done), bytes(self.total)),
             });
         }
@@ -120,7 +145,11 @@ impl Display {
 
 impl Progress for Display {
     fn expect(&self, bytes: u64) {
-        self.task.lock().unwrap().get_or_insert_with(|| Task::new(Unit::Bytes, 0)).total += bytes;
+        self.task
+            .lock()
+            .unwrap()
+            .get_or_insert_with(|| Task::new(Unit::Bytes, 0))
+            .total += bytes;
     }
 
     fn advance(&self, bytes: u64) {
@@ -150,7 +179,11 @@ impl Observer for Display {
             ));
         } else if !self.brief.load(Ordering::Relaxed) {
             let gpus = header.host.gpus_in_words();
-            let shard = if header.shard.total > 1 { format!(", shard {}", header.shard) } else { String::new() };
+            let shard = if header.shard.total > 1 {
+                format!(", shard {}", header.shard)
+            } else {
+                String::new()
+            };
             let name = &header.bundle_name;
             let bundle = header.bundle.short();
             let seed = header.seed;
@@ -165,17 +198,25 @@ impl Observer for Display {
                 );
             }
         }
-        self.task.lock().unwrap().insert(Task::new(Unit::Cases, cases)).show();
+        self.task
+            .lock()
+            .unwrap()
+            .insert(Task::new(Unit::Cases, cases))
+            .show();
     }
 
     fn events(&self, record: &Record, events: &[Event]) {
-        let Some(task) = &mut *self.task.lock().unwrap() else { return };
-        let shows_failures = !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
+        let Some(task) = &mut *self.task.lock().unwrap() else {
+            return;
+        };
+        let shows_failures =
+            !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
         for event in events {
             let (status, label, text) = match event {
                 Event::Attempt(attempt) => {
                     task.done += 1;
-                    let status = Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
+                    let status =
+                        Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
                     if !status.is_failure() || attempt.verdict == Verdict::Unclear {
                         continue;
                     }
@@ -183,15 +224,25 @@ impl Observer for Display {
                     (
                         status,
                         status.name(),
-                        format!("{} {}", record.plan.suite(attempt.case).name, record.plan.name(attempt.case)),
+                        format!(
+                            "{} {}",
+                            record.plan.suite(attempt.case).name,
+                            record.plan.name(attempt.case)
+                        ),
                     )
                 }
                 Event::Problem(problem) => (Status::Failed, "error", record.problem_title(problem)),
-                Event::DeviceLost { device, why, .. } => (Status::Failed, "retired", format!("{device}: {why}")),
+                Event::DeviceLost { device, why, .. } => {
+                    (Status::Failed, "retired", format!("{device}: {why}"))
+                }
                 _ => continue,
             };
             if shows_failures && task.failed <= LIVE_FAILURES {
-                task.say(format!("{:>9} {}", coloured(status, label).for_stderr(), printable(&text)));
+                task.say(format!(
+                    "{:>9} {}",
+                    coloured(status, label).for_stderr(),
+                    printable(&text)
+                ));
             }
         }
         task.show();

@@ -23,16 +23,25 @@ pub fn resolve(fetcher: &Fetcher, reference: &str) -> Result<Digest> {
 }
 
 /// Says which side was chosen, if the local store and the registry disagree about `tag`.
-fn note_disagreement(store: &dyn Remote, remote: &dyn Remote, tag: &Tag, chosen: Digest) -> Result<()> {
+fn note_disagreement(
+    store: &dyn Remote,
+    remote: &dyn Remote,
+    tag: &Tag,
+    chosen: Digest,
+) -> Result<()> {
     let key = Area::Tags.named(tag);
-    let Some(local) = store.history(&key)?.pop() else { return Ok(()) };
+    let Some(local) = store.history(&key)?.pop() else {
+        return Ok(());
+    };
     if local.digest == chosen {
         match remote.history(&key)?.pop() {
             Some(published) if published.digest == chosen => {}
             Some(_) => terminal::note(format_args!(
                 "using the `{tag}` that was packed here, which is newer than the registry's"
             )),
-            None => terminal::note(format_args!("using the `{tag}` that was packed here; {remote} has none")),
+            None => terminal::note(format_args!(
+                "using the `{tag}` that was packed here; {remote} has none"
+            )),
         }
     } else if !remote.has(&Area::Objects.key(local.digest))? {
         let short = local.digest.short();
@@ -45,9 +54,15 @@ fn note_disagreement(store: &dyn Remote, remote: &dyn Remote, tag: &Tag, chosen:
 
 /// What a name that is no tag may have been meant for.
 fn meant_by(fetcher: &Fetcher, name: &str) -> Option<String> {
-    let names = |area| fetcher.sources().flat_map(move |source| source.list(area, "").unwrap_or_default());
+    let names = |area| {
+        fetcher
+            .sources()
+            .flat_map(move |source| source.list(area, "").unwrap_or_default())
+    };
     if names(Area::Groups).any(|group| group.key.name() == name) {
-        return Some(format!("that is a group: `rockrun merge --group {name}` makes a run of it"));
+        return Some(format!(
+            "that is a group: `rockrun merge --group {name}` makes a run of it"
+        ));
     }
     let tag = names(Area::Tags).find(|tag| is_close(tag.key.name(), name))?;
     Some(format!("did you mean `{}`?", tag.key.name()))

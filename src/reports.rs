@@ -39,20 +39,35 @@ impl<'a> Reports<'a> {
             (&args.junit, rockrun_report::write_junit),
             (&args.html, rockrun_report::write_html),
         ];
-        let files: Vec<(&Path, Writer)> =
-            wanted.into_iter().filter_map(|(path, writer)| Some((path.as_deref()?, writer))).collect();
+        let files: Vec<(&Path, Writer)> = wanted
+            .into_iter()
+            .filter_map(|(path, writer)| Some((path.as_deref()?, writer)))
+            .collect();
         for (at, (path, _)) in files.iter().enumerate() {
             if files[..at].iter().any(|(earlier, _)| earlier == path) {
-                return Err(Error::input(format!("two reports cannot both go to {}", path.display())));
+                return Err(Error::input(format!(
+                    "two reports cannot both go to {}",
+                    path.display()
+                )));
             }
         }
         for &(path, _) in &files {
             if path != "-" {
-                create_empty(path).map_err(|why| Error::input(format!("cannot write {}: {why}", path.display())))?;
+                create_empty(path).map_err(|why| {
+                    Error::input(format!("cannot write {}: {why}", path.display()))
+                })?;
             }
         }
-        let step_summary = args.step_summary.as_deref().filter(|path| !path.is_empty()).map(Path::new);
-        Ok(Self { files, step_summary, baseline: app.earlier_record(args.baseline.as_ref())? })
+        let step_summary = args
+            .step_summary
+            .as_deref()
+            .filter(|path| !path.is_empty())
+            .map(Path::new);
+        Ok(Self {
+            files,
+            step_summary,
+            baseline: app.earlier_record(args.baseline.as_ref())?,
+        })
     }
 
     /// Whether stdout is free for people to read.
@@ -62,7 +77,10 @@ impl<'a> Reports<'a> {
 
     pub fn subject<'s>(&'s self, digest: Option<Digest>, record: &'s Record) -> Subject<'s> {
         Subject {
-            since: self.baseline.as_ref().map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
+            since: self
+                .baseline
+                .as_ref()
+                .map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
             ..Subject::new(digest, record)
         }
     }
@@ -78,18 +96,27 @@ impl<'a> Reports<'a> {
             if path == "-" {
                 terminal::note_write(write(&mut io::stdout().lock()));
             } else {
-                outcomes.push((path, File::create(path).and_then(|mut file| write(&mut file))));
+                outcomes.push((
+                    path,
+                    File::create(path).and_then(|mut file| write(&mut file)),
+                ));
             }
         }
         if let Some(path) = self.step_summary {
             let file = File::options().create(true).append(true).open(path);
-            outcomes.push((path, file.and_then(|mut file| rockrun_report::write_step_summary(subject, &mut file))));
+            outcomes.push((
+                path,
+                file.and_then(|mut file| rockrun_report::write_step_summary(subject, &mut file)),
+            ));
         }
         for (path, outcome) in outcomes {
             if let Err(why) = outcome
                 && why.kind() != io::ErrorKind::BrokenPipe
             {
-                return Err(Error::cannot_run(format!("cannot write {}: {why}", path.display())));
+                return Err(Error::cannot_run(format!(
+                    "cannot write {}: {why}",
+                    path.display()
+                )));
             }
         }
         Ok(())

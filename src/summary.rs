@@ -17,7 +17,10 @@ const NAMED: usize = 500;
 pub fn excerpt(text: &str) {
     let lines: Vec<&str> = text.lines().collect();
     let cut = |lines: &[&str]| {
-        lines.iter().map(|line| line.chars().take(2000).chain(['\n']).collect::<String>()).collect::<String>()
+        lines
+            .iter()
+            .map(|line| line.chars().take(2000).chain(['\n']).collect::<String>())
+            .collect::<String>()
     };
     if lines.len() <= 2 * LINES + 1 {
         return terminal::quoted(&cut(&lines));
@@ -35,11 +38,25 @@ pub fn excerpt(text: &str) {
 
 pub fn heading(case: &Case) {
     let explanation = case.explanation();
-    let why = if explanation.is_empty() { String::new() } else { format!(" ({explanation})") };
-    let rounds = case.attempts.iter().filter(|attempt| !attempt.void && attempt.verdict != Verdict::Unclear);
-    let bad = rounds.clone().filter(|attempt| attempt.verdict.is_bad()).count();
+    let why = if explanation.is_empty() {
+        String::new()
+    } else {
+        format!(" ({explanation})")
+    };
+    let rounds = case
+        .attempts
+        .iter()
+        .filter(|attempt| !attempt.void && attempt.verdict != Verdict::Unclear);
+    let bad = rounds
+        .clone()
+        .filter(|attempt| attempt.verdict.is_bad())
+        .count();
     let all = rounds.count();
-    let rate = if all > 1 { format!(" [{bad} of {all} attempts failed]") } else { String::new() };
+    let rate = if all > 1 {
+        format!(" [{bad} of {all} attempts failed]")
+    } else {
+        String::new()
+    };
     styled(format_args!(
         "{} {}{rate}",
         coloured(case.status, case.status),
@@ -61,18 +78,26 @@ pub fn print(subject: &Subject) {
             excerpt(&record.output(attempt));
         }
         if case.status == Status::UnexpectedPass {
-            out("  it passes, so remove the rule that says it fails, or give the rule `flaky = true`");
+            out(
+                "  it passes, so remove the rule that says it fails, or give the rule `flaky = true`",
+            );
         } else {
             out(format_args!("  {}", subject.replay_command(Some(&case))));
         }
     }
     match failures.count() {
         0 => {}
-        more => out(format_args!("... and {more} more; --json, --junit and --html have them all")),
+        more => out(format_args!(
+            "... and {more} more; --json, --junit and --html have them all"
+        )),
     }
     for problem in record.problems.iter().take(DETAILED) {
         let text = record.problem_title(problem);
-        styled(format_args!("\n{} {}", coloured(Status::Failed, "error"), printable(&text)));
+        styled(format_args!(
+            "\n{} {}",
+            coloured(Status::Failed, "error"),
+            printable(&text)
+        ));
         excerpt(&record.problem_output(problem));
         if problem.process.is_some() {
             out(format_args!("  {}", subject.replay_command(None)));
@@ -105,7 +130,8 @@ pub fn conclude(subject: &Subject) {
         Some(Stop::Interrupted) => out("interrupted"),
         Some(Stop::CannotRun(why)) => out(format_args!("stopped: {why}")),
         None if counts.total() > 0 && counts.total() == counts.of(Status::Excluded) => {
-            let reasons: std::collections::BTreeSet<String> = record.cases().map(|case| case.explanation()).collect();
+            let reasons: std::collections::BTreeSet<String> =
+                record.cases().map(|case| case.explanation()).collect();
             out(format_args!(
                 "every selected case is excluded: {}",
                 reasons.into_iter().take(5).collect::<Vec<_>>().join("; ")
@@ -114,7 +140,11 @@ pub fn conclude(subject: &Subject) {
         None => {}
     }
     let outcome = record.outcome();
-    let word = if outcome == Outcome::NothingRan && counts.total() == 0 { "Nothing matched" } else { outcome.title() };
+    let word = if outcome == Outcome::NothingRan && counts.total() == 0 {
+        "Nothing matched"
+    } else {
+        outcome.title()
+    };
     let colour_of = match outcome {
         Outcome::Passed => Status::Passed,
         Outcome::Failed | Outcome::CouldNotRun => Status::Failed,
@@ -124,10 +154,16 @@ pub fn conclude(subject: &Subject) {
     let errors = if record.problems.is_empty() {
         String::new()
     } else {
-        format!(", {} outside any case", count(record.problems.len(), "error"))
+        format!(
+            ", {} outside any case",
+            count(record.problems.len(), "error")
+        )
     };
     let duration = record.duration();
-    styled(format_args!("{verdict}: {counts}{errors} in {}", seconds(duration)));
+    styled(format_args!(
+        "{verdict}: {counts}{errors} in {}",
+        seconds(duration)
+    ));
     if let Some(digest) = subject.digest {
         out(format_args!("run {digest}"));
     }

@@ -59,7 +59,11 @@ fn write_lines(lines: impl Iterator<Item = impl Display>) -> io::Result<()> {
 
 /// Prints text that a test wrote, behind a bar that keeps a CI service from reading commands in it.
 pub fn quoted(text: &str) {
-    lines(printable_lines(text).lines().map(|line| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["))));
+    lines(
+        printable_lines(text)
+            .lines()
+            .map(|line| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["))),
+    );
 }
 
 pub fn status(line: impl Display) {
@@ -67,7 +71,12 @@ pub fn status(line: impl Display) {
 }
 
 fn labelled(label: StyledObject<&str>, text: impl Display) {
-    let _ = writeln!(io::stderr(), "{} {}", label.for_stderr().bold(), printable_lines(&text.to_string()));
+    let _ = writeln!(
+        io::stderr(),
+        "{} {}",
+        label.for_stderr().bold(),
+        printable_lines(&text.to_string())
+    );
 }
 
 pub fn note(text: impl Display) {
@@ -98,6 +107,9 @@ pub fn bytes(count: u64) -> impl Display {
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     match number.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),
-        number => format!("{number} {noun}{}", if noun.ends_with('s') { "es" } else { "s" }),
+        number => format!(
+            "{number} {noun}{}",
+            if noun.ends_with('s') { "es" } else { "s" }
+        ),
     }
 }

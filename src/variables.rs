@@ -20,7 +20,13 @@ pub fn variables(args: &HostArgs, shell: &BTreeMap<String, String>) -> Result<Va
     let mut given = BTreeMap::new();
     for path in &args.env_file {
         for (name, value) in read_env_file(path)? {
-            given.insert(name, Given { value, is_secret: true });
+            given.insert(
+                name,
+                Given {
+                    value,
+                    is_secret: true,
+                },
+            );
         }
     }
     for word in &args.env {
@@ -32,7 +38,9 @@ pub fn variables(args: &HostArgs, shell: &BTreeMap<String, String>) -> Result<Va
         }
     }
 
-    let secrets = given.values().filter(|each| each.is_secret && is_maskable(&each.value));
+    let secrets = given
+        .values()
+        .filter(|each| each.is_secret && is_maskable(&each.value));
     let secrets: Vec<String> = secrets.map(|each| each.value.clone()).collect();
     let mut variables = Variables::default();
     for (name, Given { value, is_secret }) in given {
@@ -48,7 +56,10 @@ pub fn variables(args: &HostArgs, shell: &BTreeMap<String, String>) -> Result<Va
 
 fn read_env_file(path: &Path) -> Result<dotenv::EnvMap> {
     let text = rockrun_registry::read_text(path)?;
-    let loaded = EnvLoader::with_reader(text.as_bytes()).sequence(EnvSequence::InputOnly).substitution(false).load();
+    let loaded = EnvLoader::with_reader(text.as_bytes())
+        .sequence(EnvSequence::InputOnly)
+        .substitution(false)
+        .load();
     // The parser's own message quotes the line, which may be a secret.
     loaded.map_err(|why| {
         let place = match why {
@@ -71,10 +82,18 @@ fn from_option(word: &str, shell: &BTreeMap<String, String>) -> Result<Option<(S
     }
     let inherited = shell.get(name).map(String::as_str);
     let Some(value) = value.or(inherited) else {
-        terminal::note(format_args!("--env: {name} is not set here, so tests will not get it"));
+        terminal::note(format_args!(
+            "--env: {name} is not set here, so tests will not get it"
+        ));
         return Ok(None);
     };
     // `--env TOKEN=$TOKEN` passes a variable through just as `--env TOKEN` does.
     let is_copied = value.len() >= MIN_COPIED && shell.values().any(|known| known == value);
-    Ok(Some((name.into(), Given { value: value.into(), is_secret: inherited == Some(value) || is_copied })))
+    Ok(Some((
+        name.into(),
+        Given {
+            value: value.into(),
+            is_secret: inherited == Some(value) || is_copied,
+        },
+    )))
 }

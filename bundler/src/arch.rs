@@ -12,7 +12,16 @@ const INTEL_PLATFORMS: [(&str, &[RangeInclusive<u32>]); 5] = [
     ("pvc", &[0x0b69..=0x0b69, 0x0b6e..=0x0b6e, 0x0bd0..=0x0bdb]),
     ("dg2", &[0x4f80..=0x4f88, 0x5690..=0x56c2]),
     ("bmg", &[0xe202..=0xe223]),
-    ("mtl", &[0x7d40..=0x7d40, 0x7d45..=0x7d45, 0x7d55..=0x7d55, 0x7d60..=0x7d60, 0x7dd5..=0x7dd5]),
+    (
+        "mtl",
+        &[
+            0x7d40..=0x7d40,
+            0x7d45..=0x7d45,
+            0x7d55..=0x7d55,
+            0x7d60..=0x7d60,
+            0x7dd5..=0x7dd5,
+        ],
+    ),
     ("lnl", &[0x6420..=0x6420, 0x64a0..=0x64a0, 0x64b0..=0x64b0]),
 ];
 
@@ -21,7 +30,8 @@ const SHORTEST_FAMILY_PREFIX: usize = "gfx11".len();
 
 /// The arch without its features: `gfx90a` for `gfx90a:xnack+`.
 pub fn target(arch: &str) -> &str {
-    arch.split_once(':').map_or(arch, |(target, _features)| target)
+    arch.split_once(':')
+        .map_or(arch, |(target, _features)| target)
 }
 
 /// `gfx94X` for `gfx942`. Families, and other vendors' targets, stand for themselves.
@@ -44,13 +54,17 @@ pub fn ever_wider_families(arch: &str) -> Vec<String> {
 
 /// The families that keep at least `shortest_prefix` bytes of a target, the narrowest first.
 fn families(target: &str, shortest_prefix: usize) -> impl Iterator<Item = String> {
-    let prefixes = (shortest_prefix..target.len()).rev().filter_map(|len| target.get(..len));
+    let prefixes = (shortest_prefix..target.len())
+        .rev()
+        .filter_map(|len| target.get(..len));
     prefixes.map(|prefix| format!("{prefix}X"))
 }
 
 /// `gfx110X` for `gfx110X-dgpu`.
 fn without_variant(target: &str) -> &str {
-    target.split_once('-').map_or(target, |(name, _variant)| name)
+    target
+        .split_once('-')
+        .map_or(target, |(name, _variant)| name)
 }
 
 /// `amd`, `nvidia` or `intel`. Intel's targets have no common prefix, so any other name is Intel's.
@@ -82,7 +96,10 @@ pub fn runs_code_for(arch: &str, built_for: &str) -> bool {
 
 /// 90 for `sm_90` or `sm_90a`, given the prefix `sm_`.
 fn compute_capability(name: &str, prefix: &str) -> Option<u32> {
-    name.strip_prefix(prefix)?.trim_end_matches(['a', 'f']).parse().ok()
+    name.strip_prefix(prefix)?
+        .trim_end_matches(['a', 'f'])
+        .parse()
+        .ok()
 }
 
 /// The target of an Intel GPU, of which sysfs gives only the PCI id.
@@ -102,8 +119,12 @@ pub fn is_possible(arch: &str) -> bool {
         .into_iter()
         .filter_map(|prefix| target.strip_prefix(prefix))
         .any(|number| number.starts_with(|c: char| c.is_ascii_hexdigit()));
-    let is_intel_platform = INTEL_PLATFORMS.iter().any(|(name, _)| *name == without_variant(&target));
-    let is_well_formed = arch.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-+:".contains(&byte));
+    let is_intel_platform = INTEL_PLATFORMS
+        .iter()
+        .any(|(name, _)| *name == without_variant(&target));
+    let is_well_formed = arch
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"_-+:".contains(&byte));
     (is_numbered || is_intel_platform) && is_well_formed
 }
 
@@ -134,15 +155,24 @@ mod tests {
 
     #[test]
     fn families_widen_to_two_digits() {
-        assert_eq!(ever_wider_families("gfx1151"), ["gfx1151", "gfx115X", "gfx11X"]);
+        assert_eq!(
+            ever_wider_families("gfx1151"),
+            ["gfx1151", "gfx115X", "gfx11X"]
+        );
         assert_eq!(ever_wider_families("gfx942:xnack-"), ["gfx942", "gfx94X"]);
-        assert_eq!(ever_wider_families("gfx110X-dgpu"), ["gfx110X", "gfx110X", "gfx11X"]);
+        assert_eq!(
+            ever_wider_families("gfx110X-dgpu"),
+            ["gfx110X", "gfx110X", "gfx11X"]
+        );
         assert_eq!(ever_wider_families("sm_90"), ["sm_90"]);
     }
 
     #[test]
     fn the_prefix_names_the_vendor() {
-        assert_eq!(["gfx942", "sm_90", "pvc"].map(vendor), ["amd", "nvidia", "intel"]);
+        assert_eq!(
+            ["gfx942", "sm_90", "pvc"].map(vendor),
+            ["amd", "nvidia", "intel"]
+        );
     }
 
     #[test]
@@ -171,7 +201,14 @@ mod tests {
 
     #[test]
     fn product_names_and_globs_are_not_possible() {
-        for arch in ["gfx94X", "GFX90a:xnack+", "sm_90", "pvc", "dg2-g10", "intel_0042"] {
+        for arch in [
+            "gfx94X",
+            "GFX90a:xnack+",
+            "sm_90",
+            "pvc",
+            "dg2-g10",
+            "intel_0042",
+        ] {
             assert!(is_possible(arch), "{arch}");
         }
         for arch in ["", "gfx", "MI300", "gfx9*", "sm90"] {

@@ -44,7 +44,11 @@ pub(crate) enum Member<'a> {
     Folder,
     Symlink(BString),
     HardLink(BString),
-    File { executable: bool, size: u64, content: &'a mut dyn Read },
+    File {
+        executable: bool,
+        size: u64,
+        content: &'a mut dyn Read,
+    },
 }
 
 /// An archive's path or URL.
@@ -62,9 +66,15 @@ pub(crate) fn is_url(location: &str) -> bool {
 
 /// A member's path without `.` or doubled slashes. The root's is empty.
 fn member_path(path: &[u8]) -> io::Result<BString> {
-    let names: Vec<&[u8]> = path.split_str("/").filter(|name| !matches!(*name, b"" | b".")).collect();
+    let names: Vec<&[u8]> = path
+        .split_str("/")
+        .filter(|name| !matches!(*name, b"" | b"."))
+        .collect();
     if (path.starts_with(b"/") && !names.is_empty()) || names.contains(&b"..".as_slice()) {
-        return Err(io::Error::other(format!("its member {:?} escapes the root", path.as_bstr())));
+        return Err(io::Error::other(format!(
+            "its member {:?} escapes the root",
+            path.as_bstr()
+        )));
     }
     Ok(names.join(&b'/').into())
 }
@@ -80,8 +90,14 @@ impl Member<'_> {
         Ok(match self {
             Self::Folder => writer.folder(path),
             Self::Symlink(target) => writer.symlink(path, target),
-            Self::HardLink(target) => writer.hard_link(path, &destination(&target).unwrap_or(target)),
-            Self::File { executable, size, content } => writer.stream(path, executable, size, content),
+            Self::HardLink(target) => {
+                writer.hard_link(path, &destination(&target).unwrap_or(target))
+            }
+            Self::File {
+                executable,
+                size,
+                content,
+            } => writer.stream(path, executable, size, content),
         }?)
     }
 }
@@ -93,7 +109,10 @@ fn unreadable(why: io::Error) -> Error {
     Error::input(why)
 }
 
-fn decompress<'a>(source: impl Read + 'a, compression: Compression) -> io::Result<Box<dyn Read + 'a>> {
+fn decompress<'a>(
+    source: impl Read + 'a,
+    compression: Compression,
+) -> io::Result<Box<dyn Read + 'a>> {
     let source = BufReader::with_capacity(1 << 20, source);
     Ok(match compression {
         Compression::None => Box::new(source),
@@ -107,9 +126,16 @@ fn decompress<'a>(source: impl Read + 'a, compression: Compression) -> io::Resul
     })
 }
 
-pub(crate) fn read_tar(source: impl Read, compression: Compression, visit: &mut Visitor) -> Result<()> {
+pub(crate) fn read_tar(
+    source: impl Read,
+    compression: Compression,
+    visit: &mut Visitor,
+) -> Result<()> {
     let mut decoded = decompress(source, compression).map_err(unreadable)?;
-    for stored in tar::Archive::new(&mut decoded).entries().map_err(unreadable)? {
+    for stored in tar::Archive::new(&mut decoded)
+        .entries()
+        .map_err(unreadable)?
+    {
         let mut stored = stored.map_err(unreadable)?;
         let path = member_path(&stored.path_bytes()).map_err(unreadable)?;
         if path.is_empty() {
@@ -121,13 +147,17 @@ pub(crate) fn read_tar(source: impl Read, compression: Compression, visit: &mut 
             tar::EntryType::Symlink => Member::Symlink(target),
             tar::EntryType::Link => Member::HardLink(member_path(&target).map_err(unreadable)?),
             _ if path.contains_str("GNUSparseFile.") => {
-                return Err(Error::input("it has sparse members in PAX form; make it without --sparse"));
+                return Err(Error::input(
+                    "it has sparse members in PAX form; make it without --sparse",
+                ));
             }
-            tar::EntryType::Regular | tar::EntryType::Continuous | tar::EntryType::GNUSparse => Member::File {
-                executable: stored.header().mode().map_err(unreadable)? & EXECUTE_BITS != 0,
-                size: stored.size(),
-                content: &mut stored,
-            },
+            tar::EntryType::Regular | tar::EntryType::Continuous | tar::EntryType::GNUSparse => {
+                Member::File {
+                    executable: stored.header().mode().map_err(unreadable)? & EXECUTE_BITS != 0,
+                    size: stored.size(),
+                    content: &mut stored,
+                }
+            }
             _ => continue,
         };
         visit(path, member)?;
@@ -135,7 +165,9 @@ pub(crate) fn read_tar(source: impl Read, compression: Compression, visit: &mut 
     // Only reading to the end shows that a download was not cut short, and checks its checksum.
     let trailing_bytes = io::copy(&mut decoded, &mut io::sink()).map_err(unreadable)?;
     if trailing_bytes == 0 && compression == Compression::None {
-        return Err(Error::input("it ends without its closing blocks, so has been cut short"));
+        return Err(Error::input(
+            "it ends without its closing blocks, so has been cut short",
+        ));
     }
     Ok(())
 }
@@ -152,11 +184,17 @@ fn read_zip(file: impl Read + Seek, visit: &mut Visitor) -> Result<()> {
             Member::Folder
         } else if stored.is_symlink() {
             let mut target = Vec::new();
-            stored.by_ref().take(MAX_LINK_TARGET).read_to_end(&mut target).map_err(unreadable)?;
+            stored
+                .by_ref()
+                .take(MAX_LINK_TARGET)
+                .read_to_end(&mut target)
+                .map_err(unreadable)?;
             Member::Symlink(target.into())
         } else {
             Member::File {
-                executable: stored.unix_mode().is_some_and(|mode| mode & EXECUTE_BITS != 0),
+                executable: stored
+                    .unix_mode()
+                    .is_some_and(|mode| mode & EXECUTE_BITS != 0),
                 size: stored.size(),
                 content: &mut stored,
             }
@@ -171,11 +209,19 @@ fn read_zip(file: impl Read + Seek, visit: &mut Visitor) -> Result<()> {
 impl Archive {
     /// Returns `None` unless the name ends as an archive's does.
     pub fn at(location: &str) -> Option<Self> {
-        let path = if is_url(location) { location.split(['?', '#']).next()? } else { location };
+        let path = if is_url(location) {
+            location.split(['?', '#']).next()?
+        } else {
+            location
+        };
         let name = path.rsplit('/').next()?;
         for (ending, format) in ENDINGS {
             if let Some(stem) = name.strip_suffix(ending) {
-                return Some(Self { location: location.into(), stem: stem.into(), format });
+                return Some(Self {
+                    location: location.into(),
+                    stem: stem.into(),
+                    format,
+                });
             }
         }
         None
@@ -189,7 +235,9 @@ impl Archive {
                 Format::Tar(compression) => read_tar(download, compression, visit),
                 Format::Zip => {
                     let mut file = tempfile::tempfile_in(scratch).map_err(unreadable)?;
-                    io::copy(&mut download, &mut file).map_err(unreadable).and_then(|_| read_zip(file, visit))
+                    io::copy(&mut download, &mut file)
+                        .map_err(unreadable)
+                        .and_then(|_| read_zip(file, visit))
                 }
             }
         } else {

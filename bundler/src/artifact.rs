@@ -25,7 +25,12 @@ struct Manifest {
 impl Manifest {
     fn parse(text: &str) -> Self {
         let lines = text.lines().map(|line| line.trim().trim_matches('/'));
-        Self { folders: lines.filter(|line| !line.is_empty()).map(str::to_owned).collect() }
+        Self {
+            folders: lines
+                .filter(|line| !line.is_empty())
+                .map(str::to_owned)
+                .collect(),
+        }
     }
 
     fn in_folder(folder: &Path) -> Result<Option<Self>> {
@@ -44,30 +49,44 @@ impl Manifest {
                 return Ok(Some(rest));
             }
         }
-        let leads_to = |folder: &String| matches!(folder.as_bytes().strip_prefix(path), Some([] | [b'/', ..]));
+        let leads_to =
+            |folder: &String| matches!(folder.as_bytes().strip_prefix(path), Some([] | [b'/', ..]));
         if path == MANIFEST.as_bytes() || self.folders.iter().any(leads_to) {
             return Ok(None);
         }
-        Err(Error::input(format!("{:?} lies in none of the folders that its {MANIFEST} lists", path.as_bstr())))
+        Err(Error::input(format!(
+            "{:?} lies in none of the folders that its {MANIFEST} lists",
+            path.as_bstr()
+        )))
     }
 }
 
 /// A glob with a slash is matched against the whole path, and any other against the last name.
 fn is_excluded(source: &ArtifactSource, path: &[u8]) -> bool {
     let matches = |glob: &String| {
-        let subject = if glob.trim_end_matches('/').contains('/') { path } else { file_name(path) };
+        let subject = if glob.trim_end_matches('/').contains('/') {
+            path
+        } else {
+            file_name(path)
+        };
         glob_matches(glob.trim_matches('/'), &subject.to_str_lossy())
     };
     file_name(path) == b".git" || source.exclude.iter().any(matches)
 }
 
 /// Where a path of the source goes in the tree, or `None` if it is left out.
-fn destination(source: &ArtifactSource, manifest: Option<&Manifest>, path: &[u8]) -> Result<Option<BString>> {
+fn destination(
+    source: &ArtifactSource,
+    manifest: Option<&Manifest>,
+    path: &[u8],
+) -> Result<Option<BString>> {
     let flattened = match manifest {
         Some(manifest) => manifest.flatten(path)?,
         None => Some(path),
     };
-    let Some(path) = flattened else { return Ok(None) };
+    let Some(path) = flattened else {
+        return Ok(None);
+    };
     let mut folders = path.find_iter("/").map(|end| &path[..end]);
     if is_excluded(source, path) || folders.any(|folder| is_excluded(source, folder)) {
         return Ok(None);
@@ -94,15 +113,25 @@ fn store_folder(
     path: &Path,
     notes: &mut Vec<String>,
 ) -> Result<Layer> {
-    let folder = path.canonicalize().doing(|| format!("read {}", path.display()))?;
+    let folder = path
+        .canonicalize()
+        .doing(|| format!("read {}", path.display()))?;
     let manifest = Manifest::in_folder(&folder)?;
-    let own_store = store.path().strip_prefix(&folder).ok().map(|path| path.as_os_str().as_bytes());
+    let own_store = store
+        .path()
+        .strip_prefix(&folder)
+        .ok()
+        .map(|path| path.as_os_str().as_bytes());
     // With a manifest, the globs are for flattened paths, so they cannot prune the scan.
-    let is_wanted = |path: &[u8]| Some(path) != own_store && (manifest.is_some() || !is_excluded(source, path));
+    let is_wanted =
+        |path: &[u8]| Some(path) != own_store && (manifest.is_some() || !is_excluded(source, path));
     let found = scan(&folder, &is_wanted)?;
     for (path, item) in &found {
         if matches!(item, Scanned::Special) {
-            notes.push(format!("left out {path:?} of `{}`: it is a socket, FIFO or device", source.name));
+            notes.push(format!(
+                "left out {path:?} of `{}`: it is a socket, FIFO or device",
+                source.name
+            ));
         }
     }
 
@@ -116,11 +145,26 @@ fn store_folder(
         Ok(())
     })?;
     // A flattened tree is no longer laid out as its folder is.
-    let folder = if manifest.is_some() { None } else { Some(folder) };
-    Ok(Layer { name: source.name.clone(), digest, tree, folder, at: source.at.clone() })
+    let folder = if manifest.is_some() {
+        None
+    } else {
+        Some(folder)
+    };
+    Ok(Layer {
+        name: source.name.clone(),
+        digest,
+        tree,
+        folder,
+        at: source.at.clone(),
+    })
 }
 
-fn store_archive(store: &Store, progress: &dyn Progress, source: &ArtifactSource, archive: &Archive) -> Result<Layer> {
+fn store_archive(
+    store: &Store,
+    progress: &dyn Progress,
+    source: &ArtifactSource,
+    archive: &Archive,
+) -> Result<Layer> {
     let mut manifest = None;
     let mut members_read = 0_u64;
     let written = store.write_tree(None, progress, |writer| {
@@ -129,15 +173,22 @@ fn store_archive(store: &Store, progress: &dyn Progress, source: &ArtifactSource
             match member {
                 Member::File { content, .. } if path == MANIFEST => {
                     let mut text = String::new();
-                    content.take(MAX_MANIFEST_SIZE).read_to_string(&mut text).map_err(Error::input)?;
+                    content
+                        .take(MAX_MANIFEST_SIZE)
+                        .read_to_string(&mut text)
+                        .map_err(Error::input)?;
                     if members_read > 1 {
-                        return Err(Error::input(format!("its {MANIFEST} is not its first member")));
+                        return Err(Error::input(format!(
+                            "its {MANIFEST} is not its first member"
+                        )));
                     }
                     manifest = Some(Manifest::parse(&text));
                 }
                 member => {
                     if let Some(path) = destination(source, manifest.as_ref(), &path)? {
-                        member.write(writer, path, |target| destination(source, manifest.as_ref(), target).ok()?)?;
+                        member.write(writer, path, |target| {
+                            destination(source, manifest.as_ref(), target).ok()?
+                        })?;
                     }
                 }
             }
@@ -145,9 +196,13 @@ fn store_archive(store: &Store, progress: &dyn Progress, source: &ArtifactSource
         })
     });
     match written {
-        Ok((digest, tree)) => {
-            Ok(Layer { name: source.name.clone(), digest, tree, folder: None, at: source.at.clone() })
-        }
+        Ok((digest, tree)) => Ok(Layer {
+            name: source.name.clone(),
+            digest,
+            tree,
+            folder: None,
+            at: source.at.clone(),
+        }),
         Err(Error::Registry(rockrun_registry::Error::Invalid(why))) => {
             Err(Error::input(format!("the archive {}: {why}", archive.stem)))
         }

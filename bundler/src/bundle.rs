@@ -26,15 +26,24 @@ impl Alias {
     /// The closest of `aliases` under which an absolute path lies, and the path in the tree that it
     /// then stands for.
     pub fn locate<'a>(aliases: &'a [Self], path: &Path) -> Option<(&'a Self, BString)> {
-        let within = aliases.iter().filter_map(|alias| Some((alias, path.strip_prefix(&alias.outside).ok()?)));
+        let within = aliases
+            .iter()
+            .filter_map(|alias| Some((alias, path.strip_prefix(&alias.outside).ok()?)));
         let (alias, rest) = within.max_by_key(|(alias, _)| alias.outside.len())?;
-        Some((alias, join(alias.inside.as_bytes(), rest.as_os_str().as_encoded_bytes())))
+        Some((
+            alias,
+            join(alias.inside.as_bytes(), rest.as_os_str().as_encoded_bytes()),
+        ))
     }
 
     /// Whether a tree may appear at this path without hiding what a sandbox needs.
     pub fn is_possible(outside: &str) -> bool {
-        let Some(relative) = outside.strip_prefix('/') else { return false };
-        let is_normal = relative.split('/').all(|name| !matches!(name, "" | "." | ".."));
+        let Some(relative) = outside.strip_prefix('/') else {
+            return false;
+        };
+        let is_normal = relative
+            .split('/')
+            .all(|name| !matches!(name, "" | "." | ".."));
         let top = relative.split('/').next().unwrap_or_default();
         is_normal && !SYSTEM_FOLDERS.contains(&relative) && !RESERVED_FOLDERS.contains(&top)
     }
@@ -62,10 +71,15 @@ impl Stored for Bundle {
 impl Bundle {
     fn validate_suites(&self) -> Result<(), String> {
         for suite in &self.suites {
-            let lacks_artifact = suite.needs.iter().any(|artifact| artifact.index() >= self.artifacts.len());
+            let lacks_artifact = suite
+                .needs
+                .iter()
+                .any(|artifact| artifact.index() >= self.artifacts.len());
             if suite.command.is_empty() || lacks_artifact {
                 let name = &suite.name;
-                return Err(format!("the suite {name:?} has no command, or needs an artifact that is not there"));
+                return Err(format!(
+                    "the suite {name:?} has no command, or needs an artifact that is not there"
+                ));
             }
         }
         Ok(())
@@ -84,7 +98,8 @@ impl Bundle {
 
     fn validate_aliases(&self) -> Result<(), String> {
         for alias in &self.aliases {
-            let leaves_tree = alias.inside.starts_with('/') || alias.inside.split('/').any(|name| name == "..");
+            let leaves_tree =
+                alias.inside.starts_with('/') || alias.inside.split('/').any(|name| name == "..");
             if leaves_tree || !Alias::is_possible(&alias.outside) {
                 return Err(format!("its tree may not appear at {:?}", alias.outside));
             }

@@ -10,11 +10,21 @@ use regex::bytes::{Regex, RegexBuilder};
 pub fn cmake_regex(expression: &str) -> Result<Regex, String> {
     let invalid = |why: &str| format!("{expression:?} is not a valid regular expression: {why}");
     let translated = translate(expression).map_err(invalid)?;
-    RegexBuilder::new(&translated).unicode(false).dot_matches_new_line(true).build().map_err(|error| {
-        // The earlier lines show the translation, which the user never wrote.
-        let message = error.to_string();
-        invalid(message.lines().last().unwrap_or_default().trim_start_matches("error: "))
-    })
+    RegexBuilder::new(&translated)
+        .unicode(false)
+        .dot_matches_new_line(true)
+        .build()
+        .map_err(|error| {
+            // The earlier lines show the translation, which the user never wrote.
+            let message = error.to_string();
+            invalid(
+                message
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: "),
+            )
+        })
 }
 
 /// Rewrites an expression in the syntax of the `regex` crate.
@@ -24,10 +34,14 @@ fn translate(expression: &str) -> Result<String, &'static str> {
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => translated += &literal(bytes.next().ok_or("it ends in a backslash")?),
-            b'*' | b'+' | b'?' if translated.is_empty() || translated.ends_with(['*', '+', '?', '(', '|']) => {
+            b'*' | b'+' | b'?'
+                if translated.is_empty() || translated.ends_with(['*', '+', '?', '(', '|']) =>
+            {
                 return Err("a repetition follows nothing");
             }
-            b'^' | b'$' | b'.' | b'*' | b'+' | b'?' | b'|' | b'(' | b')' => translated.push(byte.into()),
+            b'^' | b'$' | b'.' | b'*' | b'+' | b'?' | b'|' | b'(' | b')' => {
+                translated.push(byte.into())
+            }
             b'[' => translated += &translate_class(&mut bytes)?,
             byte => translated += &literal(byte),
         }
@@ -55,5 +69,9 @@ fn translate_class(bytes: &mut Peekable<Bytes>) -> Result<String, &'static str> 
 }
 
 fn literal(byte: u8) -> String {
-    if byte.is_ascii_alphanumeric() { char::from(byte).to_string() } else { format!("\\x{byte:02x}") }
+    if byte.is_ascii_alphanumeric() {
+        char::from(byte).to_string()
+    } else {
+        format!("\\x{byte:02x}")
+    }
 }

@@ -8,14 +8,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// Something in what the user gave is wrong.
     #[error("{message}")]
-    Input { message: String, hint: Option<String> },
+    Input {
+        message: String,
+        hint: Option<String>,
+    },
     #[error(transparent)]
     Registry(#[from] rockrun_registry::Error),
 }
 
 impl Error {
     pub(crate) fn input(message: impl Display) -> Self {
-        Self::Input { message: message.to_string(), hint: None }
+        Self::Input {
+            message: message.to_string(),
+            hint: None,
+        }
     }
 
     /// Says where in the user's input the mistake is.

@@ -12,8 +12,15 @@ use crate::{
 };
 
 /// Appends the tests' suites to `suites`. `kind_of` gives a test's framework, if it has one.
-pub(crate) fn fold(tests: Vec<Test>, mut kind_of: impl FnMut(&Test) -> Option<Kind>, suites: &mut Vec<Suite>) {
-    let awaited: HashSet<String> = tests.iter().flat_map(|test| test.suite.schedule.after.clone()).collect();
+pub(crate) fn fold(
+    tests: Vec<Test>,
+    mut kind_of: impl FnMut(&Test) -> Option<Kind>,
+    suites: &mut Vec<Suite>,
+) {
+    let awaited: HashSet<String> = tests
+        .iter()
+        .flat_map(|test| test.suite.schedule.after.clone())
+        .collect();
     let mut opened = HashMap::<SuiteKey, SuiteId>::default();
     let mut names = SuiteNames::default();
     for test in tests {
@@ -26,15 +33,26 @@ pub(crate) fn fold(tests: Vec<Test>, mut kind_of: impl FnMut(&Test) -> Option<Ki
         };
         let (suite, mut entry) = open(&test, kind);
         let awaited_entry = awaited.get(&entry.name).cloned();
-        let id = *opened.entry(SuiteKey { suite, awaited_entry }).or_insert_with_key(|key| {
-            let id = SuiteId::at(suites.len());
-            suites.push(Suite { name: names.choose(&key.suite, &entry, test.origin), ..key.suite.clone() });
-            id
-        });
+        let id = *opened
+            .entry(SuiteKey {
+                suite,
+                awaited_entry,
+            })
+            .or_insert_with_key(|key| {
+                let id = SuiteId::at(suites.len());
+                suites.push(Suite {
+                    name: names.choose(&key.suite, &entry, test.origin),
+                    ..key.suite.clone()
+                });
+                id
+            });
         // Linking a framework does not prove that `main` hands over to it. Only listing will tell.
         if entry.filter == Filter::All && test.declared_kind().is_none() {
             entry.standby = Some(SuiteId::at(suites.len()));
-            suites.push(Suite { is_standby: true, ..plain_command(test) });
+            suites.push(Suite {
+                is_standby: true,
+                ..plain_command(test)
+            });
         }
         suites[id].entries.push(entry);
     }
@@ -42,9 +60,15 @@ pub(crate) fn fold(tests: Vec<Test>, mut kind_of: impl FnMut(&Test) -> Option<Ki
 
 /// Refuses a test that must run whole, although its conditions are for one case at a time.
 pub(crate) fn check_conditions(test: &Test) -> Result<()> {
-    if must_run_whole(test) && test.declared_kind().is_some_and(|kind| is_judged_by_case(test, kind)) {
-        let message =
-            format!("the cases of {} are fixtures, and have conditions for passing or skipping", test.entry.name);
+    if must_run_whole(test)
+        && test
+            .declared_kind()
+            .is_some_and(|kind| is_judged_by_case(test, kind))
+    {
+        let message = format!(
+            "the cases of {} are fixtures, and have conditions for passing or skipping",
+            test.entry.name
+        );
         return Err(Error::input(message).hint("discover them with DISCOVERY_MODE POST_BUILD"));
     }
     Ok(())
@@ -79,11 +103,18 @@ impl SuiteNames {
         };
         let invocations = self.0.entry(default_name.clone()).or_default();
         for earlier in invocations.iter() {
-            if earlier.command == suite.command && earlier.env == suite.env && earlier.cwd == suite.cwd {
+            if earlier.command == suite.command
+                && earlier.env == suite.env
+                && earlier.cwd == suite.cwd
+            {
                 return earlier.name.clone();
             }
         }
-        let name = if invocations.is_empty() { default_name } else { format!("{default_name}:{}", entry.name) };
+        let name = if invocations.is_empty() {
+            default_name
+        } else {
+            format!("{default_name}:{}", entry.name)
+        };
         invocations.push(NamedInvocation {
             command: suite.command.clone(),
             env: suite.env.clone(),
@@ -105,7 +136,9 @@ fn own_judge(test: &Test, kind: Kind) -> Judge {
     let mut judge = test.suite.judge.clone();
     match framework::of(kind).profile().skip_signal {
         Some(SkipSignal::Output(signal)) => judge.skip.retain(|expression| expression != signal),
-        Some(SkipSignal::ExitCode(signal)) if judge.skip_code == Some(signal) => judge.skip_code = None,
+        Some(SkipSignal::ExitCode(signal)) if judge.skip_code == Some(signal) => {
+            judge.skip_code = None
+        }
         _ => {}
     }
     judge
@@ -123,19 +156,26 @@ fn can_open(test: &Test, kind: Kind) -> bool {
     if is_judged_by_case(test, kind) {
         return true;
     }
-    own_judge(test, kind) == Judge::default() && framework::of(kind).runs_each_case_once(&test.suite)
+    own_judge(test, kind) == Judge::default()
+        && framework::of(kind).runs_each_case_once(&test.suite)
 }
 
 /// Splits a test into the suite that it may share with others, and its entry there.
 fn open(test: &Test, kind: Kind) -> (Suite, Entry) {
     let framework = framework::of(kind);
-    let mut suite = Suite { kind, judge: Judge::default(), ..test.suite.clone() };
+    let mut suite = Suite {
+        kind,
+        judge: Judge::default(),
+        ..test.suite.clone()
+    };
     if is_judged_by_case(test, kind) {
         // Each case is then judged as CTest would judge it, which takes the skip signal too.
         suite.judge = own_judge(test, kind);
         match framework.profile().skip_signal {
             Some(SkipSignal::Output(signal)) => suite.judge.skip.push(signal.into()),
-            Some(SkipSignal::ExitCode(signal)) => suite.judge.skip_code = suite.judge.skip_code.or(Some(signal)),
+            Some(SkipSignal::ExitCode(signal)) => {
+                suite.judge.skip_code = suite.judge.skip_code.or(Some(signal))
+            }
             None => {}
         }
     }
@@ -144,12 +184,19 @@ fn open(test: &Test, kind: Kind) -> (Suite, Entry) {
     entry.filter = framework.take_selection(&mut suite, &test.cases);
     entry.optional = matches!(test.cases, Cases::Only(_));
     // A stub's tests would have had their cases' names, so that is what `-R` should see.
-    if matches!((test.origin, &test.cases), (Origin::Stub(_), Cases::AllExcept(_))) {
+    if matches!(
+        (test.origin, &test.cases),
+        (Origin::Stub(_), Cases::AllExcept(_))
+    ) {
         entry.name = String::new();
     }
     (suite, entry)
 }
 
 fn plain_command(test: Test) -> Suite {
-    Suite { kind: Kind::Command, entries: vec![test.entry], ..test.suite }
+    Suite {
+        kind: Kind::Command,
+        entries: vec![test.entry],
+        ..test.suite
+    }
 }

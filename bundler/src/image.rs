@@ -18,7 +18,8 @@ const OPAQUE: &[u8] = b".wh..wh..opq";
 pub(crate) fn store_image(store: &Store, progress: &dyn Progress, image: Image) -> Result<Base> {
     let (tree, _) = store.write_tree(None, progress, |writer| -> Result<()> {
         for layer in &image.layers {
-            let mut file = tempfile::tempfile_in(store.private("tmp")?).doing(|| "download a layer")?;
+            let mut file =
+                tempfile::tempfile_in(store.private("tmp")?).doing(|| "download a layer")?;
             image.download(layer, &file)?;
             file.rewind().doing(|| "download a layer")?;
             apply_layer(writer, file, compression(&layer.media_type))
@@ -27,8 +28,14 @@ pub(crate) fn store_image(store: &Store, progress: &dyn Progress, image: Image) 
         Ok(())
     })?;
     let assignments = image.env.iter().filter_map(|line| line.split_once('='));
-    let env = assignments.map(|(name, value)| (name.into(), value.into())).collect();
-    Ok(Base::Image { tree, origin: image.pinned, env })
+    let env = assignments
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect();
+    Ok(Base::Image {
+        tree,
+        origin: image.pinned,
+        env,
+    })
 }
 
 fn compression(media_type: &str) -> Compression {
@@ -76,7 +83,10 @@ impl LayerChanges {
         if self.added.contains(path.as_bstr()) {
             return false;
         }
-        let mut folders = [0].into_iter().chain(path.find_iter("/")).map(|end| path[..end].as_bstr());
+        let mut folders = [0]
+            .into_iter()
+            .chain(path.find_iter("/"))
+            .map(|end| path[..end].as_bstr());
         self.removed.contains(path.as_bstr())
             || folders.any(|folder| self.removed.contains(folder) || self.emptied.contains(folder))
     }

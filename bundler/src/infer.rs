@@ -26,8 +26,14 @@ impl Project {
         for input in inputs {
             artifacts.push(ArtifactSource::whole(Source::at(input, Path::new(""))?));
         }
-        let folders: Vec<PathBuf> = artifacts.iter().filter_map(|artifact| artifact.source.real_folder()).collect();
-        let name = folders.iter().find_map(|folder| project_name(folder)).unwrap_or_else(|| artifacts[0].name.clone());
+        let folders: Vec<PathBuf> = artifacts
+            .iter()
+            .filter_map(|artifact| artifact.source.real_folder())
+            .collect();
+        let name = folders
+            .iter()
+            .find_map(|folder| project_name(folder))
+            .unwrap_or_else(|| artifacts[0].name.clone());
 
         let has_build_tree = folders.iter().any(|folder| source_folder(folder).is_some());
         if has_build_tree {
@@ -41,7 +47,10 @@ impl Project {
             }
         }
 
-        let quoted: Vec<_> = inputs.iter().map(|input| shlex::try_quote(input).unwrap_or_default()).collect();
+        let quoted: Vec<_> = inputs
+            .iter()
+            .map(|input| shlex::try_quote(input).unwrap_or_default())
+            .collect();
         Ok(Self {
             name,
             base: BaseSource::Captured,
@@ -65,8 +74,12 @@ impl Project {
 }
 
 fn is_inside_another(source: &Source, folders: &[PathBuf]) -> bool {
-    let Some(own) = source.real_folder() else { return false };
-    folders.iter().any(|other| own.starts_with(other) && own != *other)
+    let Some(own) = source.real_folder() else {
+        return false;
+    };
+    folders
+        .iter()
+        .any(|other| own.starts_with(other) && own != *other)
 }
 
 /// The second artifact named `build` becomes `build-2`.
@@ -90,7 +103,10 @@ fn artifact_toml(artifact: &ArtifactSource) -> String {
         Source::Folder(path) => quote(&path.to_string_lossy()),
         Source::Archive(archive) => quote(&archive.location),
     };
-    let mut text = format!("\n[[artifact]]\nname = {}\npath = {path}\n", quote(&artifact.name));
+    let mut text = format!(
+        "\n[[artifact]]\nname = {}\npath = {path}\n",
+        quote(&artifact.name)
+    );
     if !artifact.at.is_empty() {
         text += &format!("at = {}\n", quote(&artifact.at));
     }
@@ -116,17 +132,30 @@ fn suite_toml(source: &SuiteSource) -> String {
 
 /// Finds the tree's CTest files or, if it has none, the binaries that are built with a framework.
 pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<SuiteSource>> {
-    let template =
-        Suite { cwd: ROOT.into(), needs: ArtifactId::all(layers.layers.len()).collect(), ..Suite::default() };
+    let template = Suite {
+        cwd: ROOT.into(),
+        needs: ArtifactId::all(layers.layers.len()).collect(),
+        ..Suite::default()
+    };
     if !test_folders(layers).is_empty() {
-        return Ok(vec![SuiteSource { suite: template, ctest: Some(String::new()), categories: None, location: None }]);
+        return Ok(vec![SuiteSource {
+            suite: template,
+            ctest: Some(String::new()),
+            categories: None,
+            location: None,
+        }]);
     }
     let found: Vec<SuiteSource> = layers
         .tree
         .entries()
         .par_iter()
         .filter_map(|file| binary_suite(file, &template, programs))
-        .map(|suite| SuiteSource { suite, ctest: None, categories: None, location: None })
+        .map(|suite| SuiteSource {
+            suite,
+            ctest: None,
+            categories: None,
+            location: None,
+        })
         .collect();
     if found.is_empty() {
         let error = Error::input("found no CTest files, and no gtest or Catch2 binaries");
@@ -136,7 +165,13 @@ pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<Su
 }
 
 fn binary_suite(file: &TreeEntry, template: &Suite, programs: &Programs) -> Option<Suite> {
-    if !matches!(file.node, Node::File { executable: true, .. }) {
+    if !matches!(
+        file.node,
+        Node::File {
+            executable: true,
+            ..
+        }
+    ) {
         return None;
     }
     let path = file.path.to_str().ok()?;
@@ -145,5 +180,10 @@ fn binary_suite(file: &TreeEntry, template: &Suite, programs: &Programs) -> Opti
         return None;
     }
     let kind = programs.framework(&format!("{ROOT}/{path}"))?;
-    Some(Suite { name: path.into(), kind, command: vec![format!("./{path}")], ..template.clone() })
+    Some(Suite {
+        name: path.into(),
+        kind,
+        command: vec![format!("./{path}")],
+        ..template.clone()
+    })
 }

@@ -31,7 +31,10 @@ impl Layer {
         if !Alias::is_possible(outside) {
             return None;
         }
-        Some(Alias { outside: outside.to_owned(), inside: self.at.clone() })
+        Some(Alias {
+            outside: outside.to_owned(),
+            inside: self.at.clone(),
+        })
     }
 }
 
@@ -42,19 +45,33 @@ impl Layers {
         let tree = Tree::merge(layers.iter().map(|layer| &layer.tree)).map_err(|conflict| {
             let first = &layers[conflict.layers.0].name;
             let second = &layers[conflict.layers.1].name;
-            let message = format!("the artifacts `{first}` and `{second}` disagree on {:?}", conflict.path);
-            Error::input(message).hint("`exclude` it from one, or give one a folder of its own with `at`")
+            let message = format!(
+                "the artifacts `{first}` and `{second}` disagree on {:?}",
+                conflict.path
+            );
+            Error::input(message)
+                .hint("`exclude` it from one, or give one a folder of its own with `at`")
         })?;
         let mut checkout = None;
         if layers.iter().any(|layer| layer.folder.is_none()) {
             let digests: Vec<Digest> = layers.iter().map(|layer| layer.digest).collect();
             checkout = Some(fetcher.checkout(&tree, &digests)?);
         }
-        Ok(Self { layers, tree, checkout })
+        Ok(Self {
+            layers,
+            tree,
+            checkout,
+        })
     }
 
     pub fn artifacts(&self) -> Vec<Artifact> {
-        self.layers.iter().map(|layer| Artifact { name: layer.name.clone(), tree: layer.digest }).collect()
+        self.layers
+            .iter()
+            .map(|layer| Artifact {
+                name: layer.name.clone(),
+                tree: layer.digest,
+            })
+            .collect()
     }
 
     /// Aliases from the artifacts' folders on this machine to their places in the tree.
@@ -64,12 +81,15 @@ impl Layers {
 
     /// The artifacts that have this path.
     pub fn holders(&self, path: &[u8]) -> impl Iterator<Item = ArtifactId> {
-        ArtifactId::all(self.layers.len()).filter(|&artifact| self.layers[artifact].tree.get(path).is_some())
+        ArtifactId::all(self.layers.len())
+            .filter(|&artifact| self.layers[artifact].tree.get(path).is_some())
     }
 
     /// The name of the first artifact that has this path, or an empty text if none does.
     pub fn holder_name(&self, path: &[u8]) -> &str {
-        self.holders(path).next().map_or("", |artifact| &self.layers[artifact].name)
+        self.holders(path)
+            .next()
+            .map_or("", |artifact| &self.layers[artifact].name)
     }
 
     /// Where a path of the tree can be read.
@@ -86,6 +106,8 @@ impl Layers {
 
     /// Whether a path leads, through any links, to something other than a folder.
     pub fn is_file(&self, path: &[u8]) -> bool {
-        self.tree.resolve(path).is_some_and(|real| !self.tree.has_folder(&real))
+        self.tree
+            .resolve(path)
+            .is_some_and(|real| !self.tree.has_folder(&real))
     }
 }

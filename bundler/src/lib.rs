@@ -35,7 +35,7 @@ pub use pack::{Packed, Packer};
 pub use project::Project;
 pub use rules::PolicySource;
 pub use stored::{
-    Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind, Module, PolicyRef,
-    Resource, Schedule, Suite, SuiteId,
+    Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind,
+    Module, PolicyRef, Resource, Schedule, Suite, SuiteId,
 };
 pub use suite::{ARCH, ROOT, TIERS, replace_path};

@@ -55,7 +55,11 @@ impl Packer<'_> {
         let host = HostLibraries::new(self.library_path.clone());
         let aliases = layers.aliases().chain(build_aliases(&layers)).collect();
         let linker = Linker::new(
-            TreeView { tree: &layers.tree, on_disk: Box::new(|path| layers.on_disk(path)), aliases },
+            TreeView {
+                tree: &layers.tree,
+                on_disk: Box::new(|path| layers.on_disk(path)),
+                aliases,
+            },
             &host,
         );
         let mut captured = None;
@@ -86,7 +90,14 @@ impl Packer<'_> {
             policy,
         };
         let (files, bytes) = layers.tree.totals();
-        Ok(Packed { digest: self.store.put(&bundle)?, bundle, files, bytes, notes, inferred })
+        Ok(Packed {
+            digest: self.store.put(&bundle)?,
+            bundle,
+            files,
+            bytes,
+            notes,
+            inferred,
+        })
     }
 
     fn store_layers(&self, sources: &[ArtifactSource], notes: &mut Vec<String>) -> Result<Layers> {
@@ -109,9 +120,17 @@ impl Packer<'_> {
             configuration: self.configuration.as_deref(),
             run_discovery: self.run_discovery,
         };
-        let importer =
-            Importer { evaluator, layers, linker: programs.linker, pack_command: project.command.as_deref() };
-        let mut list = SuiteList { programs, notes, suites: Vec::new() };
+        let importer = Importer {
+            evaluator,
+            layers,
+            linker: programs.linker,
+            pack_command: project.command.as_deref(),
+        };
+        let mut list = SuiteList {
+            programs,
+            notes,
+            suites: Vec::new(),
+        };
         for source in &project.suites {
             add_suites(source, &importer, &mut list).map_err(|error| match &source.location {
                 Some(location) => error.within(location),
@@ -131,21 +150,41 @@ impl Packer<'_> {
         match source {
             BaseSource::Host => Ok(Base::Host),
             BaseSource::Captured => self.captured_base(programs, suites, notes),
-            BaseSource::Image(reference) => {
-                store_image(self.store, self.progress, Image::open(reference, self.access)?)
-            }
+            BaseSource::Image(reference) => store_image(
+                self.store,
+                self.progress,
+                Image::open(reference, self.access)?,
+            ),
             BaseSource::Root(source) => {
-                let root = store_artifact(self.store, self.progress, &ArtifactSource::whole(source.clone()), notes)?;
-                Ok(Base::Image { tree: root.digest, origin: "a root file system".into(), env: Vec::new() })
+                let root = store_artifact(
+                    self.store,
+                    self.progress,
+                    &ArtifactSource::whole(source.clone()),
+                    notes,
+                )?;
+                Ok(Base::Image {
+                    tree: root.digest,
+                    origin: "a root file system".into(),
+                    env: Vec::new(),
+                })
             }
         }
     }
 
     /// Nothing is stored if every suite must use the host's userland anyway.
-    fn captured_base(&self, programs: &Programs, suites: &[Suite], notes: &mut Vec<String>) -> Result<Base> {
+    fn captured_base(
+        &self,
+        programs: &Programs,
+        suites: &[Suite],
+        notes: &mut Vec<String>,
+    ) -> Result<Base> {
         if !programs.host_interpreters.is_empty() {
-            let count = suites.iter().filter(|suite| suite.host_userland && !suite.is_standby).count();
-            let names = Vec::from_iter(programs.host_interpreters.iter().map(String::as_str)).join(", ");
+            let count = suites
+                .iter()
+                .filter(|suite| suite.host_userland && !suite.is_standby)
+                .count();
+            let names =
+                Vec::from_iter(programs.host_interpreters.iter().map(String::as_str)).join(", ");
             notes.push(format!(
                 "{names} cannot be captured, so the suites that need it ({count}) will use the GPU host's userland"
             ));
@@ -153,7 +192,9 @@ impl Packer<'_> {
         match &programs.captured {
             Some(captured) if suites.iter().any(|suite| !suite.host_userland) => {
                 let libraries = captured.libraries().join(", ");
-                notes.push(format!("captured the loader, glibc, a shell with the core utilities, and {libraries}"));
+                notes.push(format!(
+                    "captured the loader, glibc, a shell with the core utilities, and {libraries}"
+                ));
                 Ok(Base::Captured(captured.store(self.store, self.progress)?))
             }
             _ => Ok(Base::Host),
@@ -162,13 +203,20 @@ impl Packer<'_> {
 
     /// The same bundle under another policy. No artifact is read.
     pub fn with_policy(&self, bundle: Bundle, policy: &PolicySource) -> Result<Digest> {
-        Ok(self.store.put(&Bundle { policy: policy.store(self.store)?, ..bundle })?)
+        Ok(self.store.put(&Bundle {
+            policy: policy.store(self.store)?,
+            ..bundle
+        })?)
     }
 }
 
 /// Adds the suites that one `[[suite]]` stands for.
 fn add_suites(source: &SuiteSource, importer: &Importer, list: &mut SuiteList) -> Result<()> {
-    let categories = source.categories.as_deref().map(Categories::read).transpose()?;
+    let categories = source
+        .categories
+        .as_deref()
+        .map(Categories::read)
+        .transpose()?;
     match &source.ctest {
         Some(folder) => importer.import(folder, &source.suite, categories.as_ref(), list),
         None => list.add_program(&source.suite, categories.as_ref()),

@@ -26,7 +26,11 @@ pub(crate) struct ArtifactSource {
 /// The last name in a path, or in the folder that it means.
 pub(crate) fn base_name(path: &Path) -> String {
     let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    path.file_name().or(real.file_name()).unwrap_or("root".as_ref()).to_string_lossy().into_owned()
+    path.file_name()
+        .or(real.file_name())
+        .unwrap_or("root".as_ref())
+        .to_string_lossy()
+        .into_owned()
 }
 
 impl Source {
@@ -36,8 +40,9 @@ impl Source {
             Archive::at(location)
         } else {
             let path = base.join(location);
-            let metadata =
-                path.metadata().map_err(|why| Error::input(format!("cannot read {}: {why}", path.display())))?;
+            let metadata = path
+                .metadata()
+                .map_err(|why| Error::input(format!("cannot read {}: {why}", path.display())))?;
             if metadata.is_dir() {
                 return Ok(Self::Folder(path));
             }
@@ -68,6 +73,11 @@ impl Source {
 impl ArtifactSource {
     /// All of a source, at the root of the tree.
     pub fn whole(source: Source) -> Self {
-        Self { name: source.name(), source, at: String::new(), exclude: Vec::new() }
+        Self {
+            name: source.name(),
+            source,
+            at: String::new(),
+            exclude: Vec::new(),
+        }
     }
 }

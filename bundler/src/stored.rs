@@ -32,7 +32,16 @@ pub struct Bundle {
     pub policy: PolicyRef,
 }
 
-fields!(Bundle { 0: name, 1: machine, 2: variables, 3: artifacts, 4: base, 5: aliases, 6: suites, 7: policy });
+fields!(Bundle {
+    0: name,
+    1: machine,
+    2: variables,
+    3: artifacts,
+    4: base,
+    5: aliases,
+    6: suites,
+    7: policy
+});
 
 /// Artifacts are laid over one another into one tree.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +65,15 @@ pub enum Base {
     },
 }
 
-variants!(Base { 0: Host, 1: Captured(tree), 2: Image { 0: tree, 1: origin, 2: env } });
+variants!(Base {
+    0: Host,
+    1: Captured(tree),
+    2: Image {
+        0: tree,
+        1: origin,
+        2: env
+    }
+});
 
 /// A folder of the tree that also appears where it was built, for the sake of absolute paths.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +82,10 @@ pub struct Alias {
     pub inside: String,
 }
 
-fields!(Alias { 0: outside, 1: inside });
+fields!(Alias {
+    0: outside,
+    1: inside
+});
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicyRef {
@@ -75,7 +95,11 @@ pub struct PolicyRef {
     pub built_in: bool,
 }
 
-fields!(PolicyRef { 0: module, 1: settings, 2: built_in });
+fields!(PolicyRef {
+    0: module,
+    1: settings,
+    2: built_in
+});
 
 /// A policy's WebAssembly, stored apart so that bundles share it.
 pub struct Module {
@@ -88,7 +112,8 @@ fields!(Module { 0: wasm });
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Suite {
     pub name: String,
-    /// Suites that one `ctest` command would run have the same, and choose their GPU label together.
+    /// Suites that one `ctest` command would run have the same, and choose their GPU label
+    /// together.
     pub component: String,
     /// It runs only in another's place; see [`Entry::standby`].
     pub is_standby: bool,
@@ -150,7 +175,12 @@ pub enum Kind {
     Command,
 }
 
-variants!(Kind { 0: Gtest, 1: Catch2, 2: Pytest, 3: Command });
+variants!(Kind {
+    0: Gtest,
+    1: Catch2,
+    2: Pytest,
+    3: Command
+});
 
 /// A named part of a suite: a CTest test, or a category. A command's only entry names its case.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -167,7 +197,15 @@ pub struct Entry {
     pub standby: Option<SuiteId>,
 }
 
-fields!(Entry { 0: name, 1: filter, 2: labels, 3: timeout, 4: disabled, 5: optional, 6: standby });
+fields!(Entry {
+    0: name,
+    1: filter,
+    2: labels,
+    3: timeout,
+    4: disabled,
+    5: optional,
+    6: standby
+});
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Filter {
@@ -180,7 +218,11 @@ pub enum Filter {
     Catch2(String),
 }
 
-variants!(Filter { 0: All, 1: Gtest(filter), 2: Catch2(specification) });
+variants!(Filter {
+    0: All,
+    1: Gtest(filter),
+    2: Catch2(specification)
+});
 
 /// What must, or must not, run at the same time or before.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -272,6 +314,12 @@ pub enum EnvOp {
 variants!(EnvOp {
     0: Set(value),
     1: Unset,
-    2: Append { 0: value, 1: separator },
-    3: Prepend { 0: value, 1: separator },
+    2: Append {
+        0: value,
+        1: separator
+    },
+    3: Prepend {
+        0: value,
+        1: separator
+    },
 });

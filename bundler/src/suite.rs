@@ -20,7 +20,10 @@ pub(crate) fn under_root(folder: &str) -> String {
 
 impl EnvChange {
     pub fn set(name: impl Into<String>, value: impl Into<String>) -> Self {
-        Self { name: name.into(), op: EnvOp::Set(value.into()) }
+        Self {
+            name: name.into(),
+            op: EnvOp::Set(value.into()),
+        }
     }
 
     pub fn apply(&self, env: &mut BTreeMap<String, String>) {
@@ -28,7 +31,9 @@ impl EnvChange {
         let new = match &self.op {
             EnvOp::Unset => return,
             EnvOp::Set(value) => value.clone(),
-            EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } if old.is_empty() => value.clone(),
+            EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } if old.is_empty() => {
+                value.clone()
+            }
             EnvOp::Append { value, separator } => format!("{old}{separator}{value}"),
             EnvOp::Prepend { value, separator } => format!("{value}{separator}{old}"),
         };
@@ -71,7 +76,9 @@ pub fn replace_path(text: &str, from: &str, to: &str) -> String {
     let mut copied = 0;
     for (start, _) in text.match_indices(from) {
         let end = start + from.len();
-        if is_placeholder || (path_may_follow(&text[..start]) && !text[end..].starts_with(is_name_character)) {
+        if is_placeholder
+            || (path_may_follow(&text[..start]) && !text[end..].starts_with(is_name_character))
+        {
             replaced.push_str(&text[copied..start]);
             replaced.push_str(to);
             copied = end;
@@ -86,7 +93,10 @@ fn is_name_character(c: char) -> bool {
 
 /// What comes before a path may be a flag, as in `-I/path`, but not more of a path.
 fn path_may_follow(before: &str) -> bool {
-    let last_word = before.rsplit(|c: char| !is_name_character(c) && c != '/' && c != '}').next().unwrap_or_default();
+    let last_word = before
+        .rsplit(|c: char| !is_name_character(c) && c != '/' && c != '}')
+        .next()
+        .unwrap_or_default();
     last_word.is_empty() || (last_word.starts_with('-') && !last_word.contains('/'))
 }
 

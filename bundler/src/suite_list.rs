@@ -23,8 +23,13 @@ pub(crate) struct SuiteList<'a, 'p> {
 impl SuiteList<'_, '_> {
     /// Adds a suite whose command the user gave, or the suites that its categories make of it.
     pub fn add_program(&mut self, declared: &Suite, categories: Option<&Categories>) -> Result<()> {
-        let mut suite = Suite { component: declared.name.clone(), ..declared.clone() };
-        self.programs.examine(&mut suite).map_err(|error| error.within(format_args!("the suite `{}`", suite.name)))?;
+        let mut suite = Suite {
+            component: declared.name.clone(),
+            ..declared.clone()
+        };
+        self.programs
+            .examine(&mut suite)
+            .map_err(|error| error.within(format_args!("the suite `{}`", suite.name)))?;
         let framework = framework::of(suite.kind);
         if let Some(categories) = categories {
             match framework.categorize(&suite, categories)? {
@@ -34,7 +39,10 @@ impl SuiteList<'_, '_> {
         } else {
             let filter = framework.take_filter(&mut suite.command);
             if filter != Filter::All {
-                suite.entries.push(Entry { filter, ..Entry::default() });
+                suite.entries.push(Entry {
+                    filter,
+                    ..Entry::default()
+                });
             }
             self.suites.push(suite);
         }
@@ -47,7 +55,9 @@ impl SuiteList<'_, '_> {
         let kind_of = |test: &Test| {
             test.declared_kind().or_else(|| {
                 let program = test.suite.command[0].clone();
-                *recognised.entry(program).or_insert_with_key(|program| self.programs.framework(program))
+                *recognised
+                    .entry(program)
+                    .or_insert_with_key(|program| self.programs.framework(program))
             })
         };
         let earlier_suites = self.suites.len();
@@ -62,7 +72,9 @@ impl SuiteList<'_, '_> {
                 Err(Error::Input { message, .. }) => {
                     if !suite.is_standby && suite.entries.iter().any(|entry| !entry.disabled) {
                         let name = suite.case_name();
-                        warnings.push(format!("{name} will fail unless another test makes its program: {message}"));
+                        warnings.push(format!(
+                            "{name} will fail unless another test makes its program: {message}"
+                        ));
                     }
                 }
                 Err(other) => return Err(other),

@@ -33,7 +33,15 @@ pub(crate) enum Cases {
 
 impl Test {
     pub fn new(name: String, suite: Suite, origin: Origin) -> Self {
-        Self { entry: Entry { name, ..Entry::default() }, suite, origin, cases: Cases::AllExcept(Vec::new()) }
+        Self {
+            entry: Entry {
+                name,
+                ..Entry::default()
+            },
+            suite,
+            origin,
+            cases: Cases::AllExcept(Vec::new()),
+        }
     }
 
     /// Its framework, where that is declared and need not be guessed from the binary.

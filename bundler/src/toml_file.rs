@@ -51,7 +51,9 @@ impl From<Strings> for Vec<String> {
 pub(crate) fn scalar(value: &toml::Value) -> Option<String> {
     match value {
         toml::Value::String(text) => Some(text.clone()),
-        toml::Value::Integer(_) | toml::Value::Boolean(_) | toml::Value::Datetime(_) => Some(value.to_string()),
+        toml::Value::Integer(_) | toml::Value::Boolean(_) | toml::Value::Datetime(_) => {
+            Some(value.to_string())
+        }
         _ => None,
     }
 }
@@ -59,24 +61,38 @@ pub(crate) fn scalar(value: &toml::Value) -> Option<String> {
 impl TomlFile {
     pub fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?;
-        let line_starts = std::iter::once(0).chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Ok(Self { path: path.to_owned(), text, line_starts })
+        let line_starts = std::iter::once(0)
+            .chain(text.match_indices('\n').map(|(at, _)| at + 1))
+            .collect();
+        Ok(Self {
+            path: path.to_owned(),
+            text,
+            line_starts,
+        })
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(&self.text).map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
+        toml::from_str(&self.text)
+            .map_err(|error| self.error(error.span().unwrap_or(0..0), error.message()))
     }
 
     /// The line on which a span starts, counted from 1.
     pub fn line(&self, span: &Range<usize>) -> usize {
-        self.line_starts.partition_point(|&start| start <= span.start)
+        self.line_starts
+            .partition_point(|&start| start <= span.start)
     }
 
     pub fn error(&self, span: Range<usize>, message: impl Display) -> Error {
         let line = self.line(&span);
-        let whole_line = self.text[self.line_starts[line - 1]..].lines().next().unwrap_or_default();
+        let whole_line = self.text[self.line_starts[line - 1]..]
+            .lines()
+            .next()
+            .unwrap_or_default();
         let shown: String = whole_line.chars().take(160).collect();
-        Error::input(format!("{}:{line}: {message}\n  {line} | {shown}", self.path.display()))
+        Error::input(format!(
+            "{}:{line}: {message}\n  {line} | {shown}",
+            self.path.display()
+        ))
     }
 
     /// A path on disk, which is relative to this file.
@@ -86,8 +102,14 @@ impl TomlFile {
 
     /// A folder of the tree, without `.` or a slash at either end. The default is the root.
     pub fn tree_folder(&self, path: Option<Spanned<String>>) -> Result<String> {
-        let Some(path) = path else { return Ok(String::new()) };
-        let names: Vec<&str> = path.get_ref().split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+        let Some(path) = path else {
+            return Ok(String::new());
+        };
+        let names: Vec<&str> = path
+            .get_ref()
+            .split('/')
+            .filter(|name| !matches!(*name, "" | "."))
+            .collect();
         if path.get_ref().starts_with('/') || names.contains(&"..") {
             return Err(self.error(path.span(), "this must be a relative path inside the tree"));
         }
@@ -104,7 +126,9 @@ impl TomlFile {
         };
         match duration {
             Some(duration) if duration.as_millis() > 0 => Ok(duration),
-            _ => Err(self.error(value.span(), "this is not a length of time").hint("write it like \"90s\" or \"10m\"")),
+            _ => Err(self
+                .error(value.span(), "this is not a length of time")
+                .hint("write it like \"90s\" or \"10m\"")),
         }
     }
 
@@ -114,7 +138,9 @@ impl TomlFile {
         for (name, value) in table {
             let is_valid_name = !name.is_empty() && !name.contains(['=', '\0']);
             match scalar(value.get_ref()) {
-                Some(text) if is_valid_name && !text.contains('\0') => variables.push((name.clone(), text)),
+                Some(text) if is_valid_name && !text.contains('\0') => {
+                    variables.push((name.clone(), text))
+                }
                 _ => {
                     let error = self.error(value.span(), format!("{name:?} cannot be set to this"));
                     return Err(error.hint("write NAME = \"value\""));

@@ -30,23 +30,46 @@ const TOKENS: [&[u8]; 8] = [
 
 fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>, other: &[u8]) {
     let at = rng.usize(..=bytes.len());
-    let (one, some) = (at..bytes.len().min(at + 1), at..bytes.len().min(at + rng.usize(..40)));
+    let (one, some) = (
+        at..bytes.len().min(at + 1),
+        at..bytes.len().min(at + rng.usize(..40)),
+    );
     let (range, new) = match rng.u8(..8) {
         0 => (one, vec![rng.u8(..)]),
         1 | 2 => (one, vec![rng.u8(..5)]),
         3 | 4 => (one, TOKENS[rng.usize(..TOKENS.len())].to_vec()),
         5 => (some, Vec::new()),
-        6 => (at..at, other.iter().skip(rng.usize(..=other.len())).take(rng.usize(..200)).copied().collect()),
+        6 => (
+            at..at,
+            other
+                .iter()
+                .skip(rng.usize(..=other.len()))
+                .take(rng.usize(..200))
+                .copied()
+                .collect(),
+        ),
         _ => (at..bytes.len(), Vec::new()),
     };
     bytes.splice(range, new);
 }
 
-/// `accepts` says whether it found an input sound. It must accept every seed, and refuse some mutation.
+/// `accepts` says whether it found an input sound. It must accept every seed, and refuse some
+/// mutation.
 pub fn fuzz(rounds: u64, seeds: &[impl AsRef<[u8]>], mut accepts: impl FnMut(&[u8]) -> bool) {
-    setrlimit(Resource::Data, Rlimit { current: Some(MEMORY), maximum: Some(MEMORY) }).expect("it can be lowered");
-    let scale: u64 = std::env::var("ROCKRUN_FUZZ").map_or(1, |text| text.parse().expect("ROCKRUN_FUZZ is a number"));
-    assert!(seeds.iter().all(|seed| accepts(seed.as_ref())), "a seed is refused");
+    setrlimit(
+        Resource::Data,
+        Rlimit {
+            current: Some(MEMORY),
+            maximum: Some(MEMORY),
+        },
+    )
+    .expect("it can be lowered");
+    let scale: u64 = std::env::var("ROCKRUN_FUZZ")
+        .map_or(1, |text| text.parse().expect("ROCKRUN_FUZZ is a number"));
+    assert!(
+        seeds.iter().all(|seed| accepts(seed.as_ref())),
+        "a seed is refused"
+    );
     let (begun, watched) = channel();
     thread::spawn(move || {
         let mut round = 0;
@@ -63,7 +86,8 @@ pub fn fuzz(rounds: u64, seeds: &[impl AsRef<[u8]>], mut accepts: impl FnMut(&[u
     let mut refused = false;
     for round in 0..rounds * scale {
         let mut rng = Rng::with_seed(round);
-        let [mut input, other] = [(); 2].map(|()| seeds[rng.usize(..seeds.len())].as_ref().to_vec());
+        let [mut input, other] =
+            [(); 2].map(|()| seeds[rng.usize(..seeds.len())].as_ref().to_vec());
         (0..rng.u8(1..4)).for_each(|_| mutate(&mut rng, &mut input, &other));
         begun.send(round).expect("it is watched");
         let accepted = catch_unwind(AssertUnwindSafe(|| accepts(&input)));

@@ -17,9 +17,16 @@ const MAX_MODULE: usize = 16 << 20;
 fn engine() -> wasmtime::Result<Engine> {
     let mut config = Config::new();
     // With copy-on-write memory, the fuel used would depend on the host.
-    config.consume_fuel(true).cranelift_nan_canonicalization(true).wasm_relaxed_simd(false).memory_init_cow(false);
+    config
+        .consume_fuel(true)
+        .cranelift_nan_canonicalization(true)
+        .wasm_relaxed_simd(false)
+        .memory_init_cow(false);
     // The default reserves gigabytes, which fails under `ulimit -v`.
-    config.memory_reservation(MAX_MEMORY as u64).memory_reservation_for_growth(0).memory_may_move(false);
+    config
+        .memory_reservation(MAX_MEMORY as u64)
+        .memory_reservation_for_growth(0)
+        .memory_may_move(false);
     config.wasm_backtrace_max_frames(None);
     Engine::new(&config)
 }
@@ -53,7 +60,11 @@ impl<'a> CacheFile<'a> {
         engine.precompile_compatibility_hash().hash(&mut compiler);
         let wasm_hash = blake3::hash(wasm);
         let path = folder.join(format!("{wasm_hash}-{:016x}", compiler.finish()));
-        Self { folder, path, wasm_hash }
+        Self {
+            folder,
+            path,
+            wasm_hash,
+        }
     }
 
     fn checksum(&self, code: &[u8]) -> [u8; 32] {

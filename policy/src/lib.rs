@@ -48,15 +48,28 @@ impl Policy {
     }
 
     /// One decision for each case, given as its position in `groups` and its name.
-    pub fn decide(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {
+    pub fn decide(
+        &self,
+        context: &Context,
+        groups: &[Group],
+        cases: &[(u32, &str)],
+    ) -> Result<Answer, Error> {
         let chunks = cases.par_chunks(CASES_PER_REQUEST);
-        let answers = chunks.map(|chunk| self.ask(context, groups, chunk)).collect::<Result<_, _>>()?;
+        let answers = chunks
+            .map(|chunk| self.ask(context, groups, chunk))
+            .collect::<Result<_, _>>()?;
         Ok(merge(answers))
     }
 
-    fn ask(&self, context: &Context, groups: &[Group], cases: &[(u32, &str)]) -> Result<Answer, Error> {
+    fn ask(
+        &self,
+        context: &Context,
+        groups: &[Group],
+        cases: &[(u32, &str)],
+    ) -> Result<Answer, Error> {
         let reply = instance::call(&self.module, &encode_request(context, groups, cases))?;
-        let answer: Result<Answer, String> = wire::decode(&reply).map_err(|why| Error::malformed(&why))?;
+        let answer: Result<Answer, String> =
+            wire::decode(&reply).map_err(|why| Error::malformed(&why))?;
         let answer = answer.map_err(|why| Error(format!("refused: {why}")))?;
         check_answer(&answer, cases.len())?;
         Ok(answer)
@@ -72,7 +85,10 @@ fn encode_request(context: &Context, groups: &[Group], cases: &[(u32, &str)]) ->
     wire::encode(&Request {
         context,
         groups: used.iter().map(|&group| &groups[group as usize]).collect(),
-        cases: cases.iter().map(|&(group, name)| (renumbered(group), name)).collect(),
+        cases: cases
+            .iter()
+            .map(|&(group, name)| (renumbered(group), name))
+            .collect(),
     })
 }
 
@@ -86,16 +102,31 @@ fn merge(answers: Vec<Answer>) -> Answer {
             let (position, _) = decisions.insert_full(rulings);
             renumbered.push(position as u32);
         }
-        cases.extend(answer.cases.iter().map(|&decision| renumbered[decision as usize]));
+        cases.extend(
+            answer
+                .cases
+                .iter()
+                .map(|&decision| renumbered[decision as usize]),
+        );
     }
-    Answer { decisions: Vec::from_iter(decisions), cases }
+    Answer {
+        decisions: Vec::from_iter(decisions),
+        cases,
+    }
 }
 
 fn check_answer(answer: &Answer, case_count: usize) -> Result<(), Error> {
     if answer.cases.len() != case_count {
-        return Err(Error::malformed(&format!("it decides {} cases of {case_count}", answer.cases.len())));
+        return Err(Error::malformed(&format!(
+            "it decides {} cases of {case_count}",
+            answer.cases.len()
+        )));
     }
-    if answer.cases.iter().any(|&decision| decision as usize >= answer.decisions.len()) {
+    if answer
+        .cases
+        .iter()
+        .any(|&decision| decision as usize >= answer.decisions.len())
+    {
         return Err(Error::malformed("a case points at no decision"));
     }
     for ruling in answer.decisions.iter().flatten() {
@@ -109,7 +140,9 @@ fn check_ruling(ruling: &Ruling) -> Result<(), &'static str> {
         return Err("a ruling has no reason");
     }
     match &ruling.action {
-        Action::Env { name, value } if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') => {
+        Action::Env { name, value }
+            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') =>
+        {
             Err("a ruling sets an impossible variable")
         }
         Action::Timeout { milliseconds: 0 } => Err("a ruling sets a timeout of zero"),

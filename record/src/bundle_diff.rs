@@ -26,7 +26,11 @@ pub struct BundleDiff {
 
 /// All of a bundle's artifacts, laid over one another.
 pub fn whole_tree(fetcher: &Fetcher, bundle: &Bundle) -> Result<Tree> {
-    let trees = bundle.artifacts.iter().map(|artifact| fetcher.get(artifact.tree)).collect::<Result<Vec<Tree>, _>>()?;
+    let trees = bundle
+        .artifacts
+        .iter()
+        .map(|artifact| fetcher.get(artifact.tree))
+        .collect::<Result<Vec<Tree>, _>>()?;
     Ok(Tree::merge(&trees)?)
 }
 
@@ -47,7 +51,10 @@ fn sign<T: PartialEq>(before: Option<T>, after: Option<T>) -> Option<Sign> {
     }
 }
 
-fn changes<T: PartialEq>(before: &BTreeMap<String, T>, after: &BTreeMap<String, T>) -> Vec<(Sign, String)> {
+fn changes<T: PartialEq>(
+    before: &BTreeMap<String, T>,
+    after: &BTreeMap<String, T>,
+) -> Vec<(Sign, String)> {
     let names: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
     let mut changes = Vec::new();
     for name in names {
@@ -99,15 +106,26 @@ fn policy_parts(bundle: &Bundle) -> BTreeMap<String, Vec<u8>> {
             ruling.source.clear();
         }
         let reason = rule.rulings.first().map_or("", |ruling| &ruling.reason);
-        parts.entry(format!("rule \"{reason}\"")).or_default().extend(wire::encode(&rule));
+        parts
+            .entry(format!("rule \"{reason}\""))
+            .or_default()
+            .extend(wire::encode(&rule));
     }
     parts
 }
 
 impl BundleDiff {
     pub fn new(fetcher: &Fetcher, before: &Bundle, after: &Bundle) -> Result<Self> {
-        let mut files = changed_files(&whole_tree(fetcher, before)?, &whole_tree(fetcher, after)?, "");
-        files.extend(changed_files(&base_tree(fetcher, before)?, &base_tree(fetcher, after)?, "/"));
+        let mut files = changed_files(
+            &whole_tree(fetcher, before)?,
+            &whole_tree(fetcher, after)?,
+            "",
+        );
+        files.extend(changed_files(
+            &base_tree(fetcher, before)?,
+            &base_tree(fetcher, after)?,
+            "/",
+        ));
         // CMake's own bookkeeping goes last, since it changes with everything else.
         files.sort_by_key(|(_, path)| path.contains("CMakeFiles/"));
         Ok(Self {

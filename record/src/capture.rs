@@ -33,7 +33,11 @@ pub enum Importance {
 
 impl From<Verdict> for Importance {
     fn from(verdict: Verdict) -> Self {
-        if verdict.is_bad() { Self::Failure } else { Self::Routine }
+        if verdict.is_bad() {
+            Self::Failure
+        } else {
+            Self::Routine
+        }
     }
 }
 
@@ -45,11 +49,17 @@ pub struct Log {
 
 impl Log {
     pub fn new(file: File) -> Self {
-        Self { file, end: AtomicU64::new(0) }
+        Self {
+            file,
+            end: AtomicU64::new(0),
+        }
     }
 
     pub fn append(&self, bytes: &[u8]) -> io::Result<Span> {
-        let span = Span { offset: self.end.fetch_add(bytes.len() as u64, Ordering::Relaxed), len: bytes.len() as u64 };
+        let span = Span {
+            offset: self.end.fetch_add(bytes.len() as u64, Ordering::Relaxed),
+            len: bytes.len() as u64,
+        };
         self.file.write_all_at(bytes, span.offset).map(|()| span)
     }
 
@@ -75,7 +85,12 @@ pub struct Capture<'a> {
 
 impl<'a> Capture<'a> {
     pub fn new(secrets: &'a Secrets) -> Self {
-        Self { secrets, bytes: Vec::new(), total: 0, hasher: None }
+        Self {
+            secrets,
+            bytes: Vec::new(),
+            total: 0,
+            hasher: None,
+        }
     }
 
     pub fn write(&mut self, bytes: &[u8]) {
@@ -86,7 +101,9 @@ impl<'a> Capture<'a> {
             self.mask();
             let end = self.bytes.len() - TAIL;
             let from = if self.hasher.is_some() { HEAD } else { 0 };
-            self.hasher.get_or_insert_default().update(&self.bytes[from..end]);
+            self.hasher
+                .get_or_insert_default()
+                .update(&self.bytes[from..end]);
             self.bytes.drain(HEAD..end);
         }
     }
@@ -115,13 +132,21 @@ impl<'a> Capture<'a> {
             let gap = if allowance == 0 {
                 String::new()
             } else {
-                format!("\n[rockrun left out {} bytes here]\n", self.total - allowance as u64)
+                format!(
+                    "\n[rockrun left out {} bytes here]\n",
+                    self.total - allowance as u64
+                )
             };
             let head = allowance / 4;
             let tail = allowance - head;
-            self.bytes.splice(head..self.bytes.len() - tail, gap.bytes());
+            self.bytes
+                .splice(head..self.bytes.len() - tail, gap.bytes());
         }
-        Ok(Some(Output { span: log.append(&self.bytes)?, total: self.total, digest }))
+        Ok(Some(Output {
+            span: log.append(&self.bytes)?,
+            total: self.total,
+            digest,
+        }))
     }
 }
 
@@ -137,21 +162,30 @@ mod tests {
         let secrets = Secrets::new(&[("KEY".to_owned(), secret.clone())].into());
         let mut rng = fastrand::Rng::with_seed(3);
         for lines in [1, 3_000, 400_000] {
-            let text: String = (0..lines).map(|line| format!("{line} {secret}\n")).collect();
+            let text: String = (0..lines)
+                .map(|line| format!("{line} {secret}\n"))
+                .collect();
             let log = Log::new(tempfile::tempfile().unwrap());
             let mut capture = Capture::new(&secrets);
             let mut rest = text.as_bytes();
             while !rest.is_empty() {
-                capture.write(rest.split_off(..rng.usize(1..70_000).min(rest.len())).unwrap());
+                capture.write(
+                    rest.split_off(..rng.usize(1..70_000).min(rest.len()))
+                        .unwrap(),
+                );
             }
             let output = capture.store(&log, Importance::Failure).unwrap().unwrap();
             let masked = text.replace(&secret, &"*".repeat(secret.len()));
-            assert_eq!((output.digest, output.total), (Digest::of(masked.as_bytes()), text.len() as u64));
+            assert_eq!(
+                (output.digest, output.total),
+                (Digest::of(masked.as_bytes()), text.len() as u64)
+            );
             let mut stored = vec![0; output.span.len as usize];
             log.file.read_exact_at(&mut stored, 0).unwrap();
             assert!(stored.len() < HEAD + TAIL + 100 && !stored.contains_str("unter"));
             assert!(
-                stored.starts_with(b"0 ***") && stored.ends_with(format!("{} ***************\n", lines - 1).as_bytes())
+                stored.starts_with(b"0 ***")
+                    && stored.ends_with(format!("{} ***************\n", lines - 1).as_bytes())
             );
         }
     }

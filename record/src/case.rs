@@ -40,21 +40,34 @@ impl<'a> Case<'a> {
 
     /// How long the attempt that explains the status took.
     pub fn deciding_time(&self) -> Duration {
-        Duration::from_micros(self.deciding_attempt().map_or(0, |attempt| attempt.microseconds))
+        Duration::from_micros(
+            self.deciding_attempt()
+                .map_or(0, |attempt| attempt.microseconds),
+        )
     }
 
     pub fn duration(&self) -> Duration {
-        Duration::from_micros(self.attempts.iter().fold(0, |sum, attempt| sum.saturating_add(attempt.microseconds)))
+        Duration::from_micros(
+            self.attempts
+                .iter()
+                .fold(0, |sum, attempt| sum.saturating_add(attempt.microseconds)),
+        )
     }
 
     /// One line on why the case has its status; empty if there is nothing to add.
     pub fn explanation(&self) -> String {
         let mut parts = Vec::new();
         if let Some(attempt) = self.deciding_attempt() {
-            parts.extend([attempt.cause(), attempt.site()].into_iter().filter(|part| !part.is_empty()));
+            parts.extend(
+                [attempt.cause(), attempt.site()]
+                    .into_iter()
+                    .filter(|part| !part.is_empty()),
+            );
         }
         let reason = match self.status {
-            Status::Excluded | Status::KnownFailure | Status::UnexpectedPass => self.decision.reason(),
+            Status::Excluded | Status::KnownFailure | Status::UnexpectedPass => {
+                self.decision.reason()
+            }
             _ => String::new(),
         };
         if !reason.is_empty() {

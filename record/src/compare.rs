@@ -65,7 +65,11 @@ impl<'a> ProcessResult<'a> {
     }
 
     fn of_case(record: &'a Record, process: ProcessId, case: CaseId) -> Option<Self> {
-        let attempt = record.case(case).attempts.iter().find(|attempt| attempt.process == process)?;
+        let attempt = record
+            .case(case)
+            .attempts
+            .iter()
+            .find(|attempt| attempt.process == process)?;
         let (verdict, cause, site) = attempt.signature();
         let mut failure = None;
         if verdict != Verdict::Passed {
@@ -73,11 +77,24 @@ impl<'a> ProcessResult<'a> {
             parts.retain(|part| !part.is_empty());
             failure = Some(parts.join(", "));
         }
-        let mut outputs = vec![LabelledOutput { label: "its output", output: attempt.output() }];
-        if record.process(process).end.as_ref().is_some_and(|end| end.shared) {
+        let mut outputs = vec![LabelledOutput {
+            label: "its output",
+            output: attempt.output(),
+        }];
+        if record
+            .process(process)
+            .end
+            .as_ref()
+            .is_some_and(|end| end.shared)
+        {
             outputs.push(process_output(record, process));
         }
-        Some(Self { record, process, failure, outputs })
+        Some(Self {
+            record,
+            process,
+            failure,
+            outputs,
+        })
     }
 
     fn outside_cases(record: &'a Record, process: ProcessId) -> Self {
@@ -86,11 +103,23 @@ impl<'a> ProcessResult<'a> {
         for problem in &record.problems {
             if problem.process == Some(process) {
                 messages.push(problem.message.as_str());
-                outputs.push(LabelledOutput { label: "its messages", output: problem.output.as_ref() });
+                outputs.push(LabelledOutput {
+                    label: "its messages",
+                    output: problem.output.as_ref(),
+                });
             }
         }
-        let failure = if messages.is_empty() { None } else { Some(messages.join("; ")) };
-        Self { record, process, failure, outputs }
+        let failure = if messages.is_empty() {
+            None
+        } else {
+            Some(messages.join("; "))
+        };
+        Self {
+            record,
+            process,
+            failure,
+            outputs,
+        }
     }
 
     /// Compares a replay's process with this, the recorded one.
@@ -102,7 +131,10 @@ impl<'a> ProcessResult<'a> {
             };
         };
         let Some(failure) = &after.failure else {
-            return Round { likeness: Likeness::Passed, details: Vec::new() };
+            return Round {
+                likeness: Likeness::Passed,
+                details: Vec::new(),
+            };
         };
         let mut details = self.output_differences(&after);
         details.extend(self.kept_file_differences(&after));
@@ -120,7 +152,11 @@ impl<'a> ProcessResult<'a> {
 
     fn output_differences(&self, after: &Self) -> Vec<String> {
         let mut details = Vec::new();
-        let longer = if self.outputs.len() >= after.outputs.len() { &self.outputs } else { &after.outputs };
+        let longer = if self.outputs.len() >= after.outputs.len() {
+            &self.outputs
+        } else {
+            &after.outputs
+        };
         for (at, LabelledOutput { label, .. }) in longer.iter().enumerate() {
             let old = self.outputs.get(at).and_then(|labelled| labelled.output);
             let new = after.outputs.get(at).and_then(|labelled| labelled.output);
@@ -135,14 +171,20 @@ impl<'a> ProcessResult<'a> {
 
     fn kept_files(&self) -> BTreeMap<&'a [u8], Digest> {
         let files = self.record.kept_files(self.process);
-        files.into_iter().map(|file| (file.name, file.digest)).collect()
+        files
+            .into_iter()
+            .map(|file| (file.name, file.digest))
+            .collect()
     }
 
     fn kept_file_differences(&self, after: &Self) -> Vec<String> {
         let old = self.kept_files();
         let new = after.kept_files();
         let mut details = Vec::new();
-        for name in old.keys().chain(new.keys().filter(|name| !old.contains_key(*name))) {
+        for name in old
+            .keys()
+            .chain(new.keys().filter(|name| !old.contains_key(*name)))
+        {
             let how = match (old.get(name), new.get(name)) {
                 (a, b) if a == b => continue,
                 (None, _) => "is new",
@@ -156,14 +198,24 @@ impl<'a> ProcessResult<'a> {
 
     fn differing_lines(&self, after: &Self, what: &str, old: &[u8], new: &[u8]) -> Vec<String> {
         if old == new {
-            return vec![format!("{what} differs in the part that was left out of the log")];
+            return vec![format!(
+                "{what} differs in the part that was left out of the log"
+            )];
         }
-        let same = old.lines_with_terminator().zip(new.lines_with_terminator()).take_while(|(a, b)| a == b).count();
+        let same = old
+            .lines_with_terminator()
+            .zip(new.lines_with_terminator())
+            .take_while(|(a, b)| a == b)
+            .count();
         let mut details = vec![format!("{what} differs from line {}:", same + 1)];
         let changed = |at: &usize| old.lines().nth(*at) != new.lines().nth(*at) || *at == same;
         for (sign, text) in [('-', old), ('+', new)] {
-            let lines = (same..same + SHOWN).take_while(changed).filter_map(|at| text.lines().nth(at));
-            details.extend(lines.map(|line| format!("{sign} {}", line.chars().take(300).collect::<String>())));
+            let lines = (same..same + SHOWN)
+                .take_while(changed)
+                .filter_map(|at| text.lines().nth(at));
+            details.extend(
+                lines.map(|line| format!("{sign} {}", line.chars().take(300).collect::<String>())),
+            );
         }
         if without_addresses(old) == without_addresses(new) {
             let before = &self.record.part_of(self.process).header.host;
@@ -179,11 +231,15 @@ impl<'a> ProcessResult<'a> {
 
 fn process_output(record: &Record, process: ProcessId) -> LabelledOutput<'_> {
     let end = record.process(process).end.as_ref();
-    LabelledOutput { label: "the process's output", output: end.and_then(|end| end.output.as_ref()) }
+    LabelledOutput {
+        label: "the process's output",
+        output: end.and_then(|end| end.output.as_ref()),
+    }
 }
 
 fn without_addresses(text: &[u8]) -> String {
-    static ADDRESS: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]{6,}").expect("it is valid"));
+    static ADDRESS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("0x[0-9a-fA-F]{6,}").expect("it is valid"));
     ADDRESS.replace_all(&text.to_str_lossy(), "").into_owned()
 }
 
@@ -199,7 +255,8 @@ impl Round {
 }
 
 pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparison {
-    let before = ProcessResult::of(original, target.process, target.case).expect("a target is something that was seen");
+    let before = ProcessResult::of(original, target.process, target.case)
+        .expect("a target is something that was seen");
     let mut rounds = BTreeMap::new();
     let mut worst: Option<Round> = None;
     for process in replayed.process_ids() {
@@ -208,7 +265,10 @@ pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparis
         }
         let round = before.judge(ProcessResult::of(replayed, process, target.case));
         *rounds.entry(round.likeness).or_default() += 1;
-        if worst.as_ref().is_none_or(|worst| round.is_worse_than(worst)) {
+        if worst
+            .as_ref()
+            .is_none_or(|worst| round.is_worse_than(worst))
+        {
             worst = Some(round);
         }
     }
@@ -216,21 +276,32 @@ pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparis
         likeness: Likeness::DifferentFailure,
         details: vec!["its process was not started".into()],
     });
-    Comparison { target, likeness, rounds, details }
+    Comparison {
+        target,
+        likeness,
+        rounds,
+        details,
+    }
 }
 
 impl Comparison {
     /// Whether every round came out at least this close. `Passed` is met only if every round
     /// passed.
     pub fn meets(&self, expected: Likeness) -> bool {
-        let close =
-            |found: &Likeness| *found == expected || (*found, expected) == (Likeness::Identical, Likeness::SameFailure);
+        let close = |found: &Likeness| {
+            *found == expected || (*found, expected) == (Likeness::Identical, Likeness::SameFailure)
+        };
         !self.rounds.is_empty() && self.rounds.keys().all(close)
     }
 }
 
 impl Likeness {
-    pub const ALL: [Self; 4] = [Self::Identical, Self::SameFailure, Self::DifferentFailure, Self::Passed];
+    pub const ALL: [Self; 4] = [
+        Self::Identical,
+        Self::SameFailure,
+        Self::DifferentFailure,
+        Self::Passed,
+    ];
 }
 
 impl fmt::Display for Likeness {

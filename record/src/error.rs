@@ -21,18 +21,31 @@ pub enum Error {
     #[error("no run belongs to the group `{0}`")]
     EmptyGroup(String),
     #[error("missing shard {}; {} cases have no result: {}", some_of(shards), cases.len(), some_of(cases))]
-    MissingShards { shards: Vec<String>, cases: Vec<String> },
+    MissingShards {
+        shards: Vec<String>,
+        cases: Vec<String>,
+    },
     #[error("shards {} and {} differ in {what}: {} and {}", shards[0], shards[1], values[0], values[1])]
-    ShardsDiffer { shards: [Shard; 2], what: &'static str, values: [String; 2] },
+    ShardsDiffer {
+        shards: [Shard; 2],
+        what: &'static str,
+        values: [String; 2],
+    },
     #[error("shards {} and {} do not have the same cases; only one has {}", shards[0], shards[1], some_of(cases))]
-    CasesDiffer { shards: [Shard; 2], cases: Vec<String> },
+    CasesDiffer {
+        shards: [Shard; 2],
+        cases: Vec<String>,
+    },
     #[error(
         "shards {} and {} do not have the same plan; they split or judge these differently: {}",
         shards[0],
         shards[1],
         some_of(cases)
     )]
-    PlansDiffer { shards: [Shard; 2], cases: Vec<String> },
+    PlansDiffer {
+        shards: [Shard; 2],
+        cases: Vec<String>,
+    },
 }
 
 impl From<Conflict> for Error {
@@ -47,9 +60,9 @@ impl Error {
             Self::NotARun(_) => Some("`rockrun show` lists the runs in the local store"),
             Self::EmptyGroup(_) => Some("run the shards with --group and --publish"),
             Self::MissingShards { .. } => Some("run what is missing, and merge again"),
-            Self::ShardsDiffer { .. } => {
-                Some("run the shards again under a new --group, or merge the right runs by their hashes")
-            }
+            Self::ShardsDiffer { .. } => Some(
+                "run the shards again under a new --group, or merge the right runs by their hashes",
+            ),
             Self::PlansDiffer { .. } => {
                 Some("give every shard the same --timings and --repeat, and the same kind of GPU")
             }

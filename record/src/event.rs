@@ -62,7 +62,11 @@ impl Attempt {
     /// Equal for failures that look like the same one. Parameters are no part of that, and may hold
     /// addresses.
     pub fn signature(&self) -> (Verdict, &str, &str) {
-        let cause = if self.cause().starts_with(WHERE) { "" } else { self.cause() };
+        let cause = if self.cause().starts_with(WHERE) {
+            ""
+        } else {
+            self.cause()
+        };
         (self.verdict, cause, self.site())
     }
 }
@@ -81,7 +85,10 @@ impl std::str::FromStr for Shard {
             && (1..=total).contains(&index)
             && total <= 10_000
         {
-            return Ok(Self { index: index - 1, total });
+            return Ok(Self {
+                index: index - 1,
+                total,
+            });
         }
         Err("write I/N, with I from 1 to N, and N up to 10000")
     }

@@ -75,7 +75,9 @@ fn bare_word(first: char, chars: &mut Peekable<Chars>) -> Result<Token, String> 
         "and" => Ok(Token::And),
         "or" => Ok(Token::Or),
         "not" => Ok(Token::Not),
-        _ if word.contains('*') => Err(format!("`{word}` has a wildcard, and words already match anywhere in a name")),
+        _ if word.contains('*') => Err(format!(
+            "`{word}` has a wildcard, and words already match anywhere in a name"
+        )),
         _ => Ok(Token::Word(word)),
     }
 }
@@ -101,9 +103,9 @@ fn term(tokens: &mut Tokens, depth: usize) -> Result<Node, String> {
         return Err(format!("it is nested more than {MAX_DEPTH} deep"));
     }
     match tokens.next() {
-        Some(Token::Word(word)) => {
-            Ok(Node::Word(Box::new(memchr::memmem::Finder::new(&word.to_lowercase()).into_owned())))
-        }
+        Some(Token::Word(word)) => Ok(Node::Word(Box::new(
+            memchr::memmem::Finder::new(&word.to_lowercase()).into_owned(),
+        ))),
         Some(Token::Not) => Ok(Node::Not(Box::new(term(tokens, depth + 1)?))),
         Some(Token::Open) => {
             let inner = any(tokens, depth + 1)?;
@@ -121,12 +123,19 @@ impl FromStr for Expression {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut tokens: Tokens = tokens(text)?.into_iter().peekable();
-        let root = if tokens.peek().is_none() { Node::All(Vec::new()) } else { any(&mut tokens, 0)? };
+        let root = if tokens.peek().is_none() {
+            Node::All(Vec::new())
+        } else {
+            any(&mut tokens, 0)?
+        };
         match tokens.next() {
-            None => Ok(Self { text: text.trim().into(), root }),
-            Some(Token::Word(word)) => {
-                Err(format!("expected `and` or `or` before `{word}`; quote a name that has spaces"))
-            }
+            None => Ok(Self {
+                text: text.trim().into(),
+                root,
+            }),
+            Some(Token::Word(word)) => Err(format!(
+                "expected `and` or `or` before `{word}`; quote a name that has spaces"
+            )),
             Some(_) => Err("expected `and`, `or` or the end".into()),
         }
     }
@@ -149,7 +158,9 @@ impl Node {
         };
         match self {
             Self::Word(word) => {
-                let occurs = texts.iter().any(|text| word.find(text.as_bytes()).is_some());
+                let occurs = texts
+                    .iter()
+                    .any(|text| word.find(text.as_bytes()).is_some());
                 if occurs { Some(true) } else { absent }
             }
             Self::Not(inner) => inner.value(texts, absent).map(|value| !value),
@@ -172,9 +183,15 @@ impl Expression {
 
     /// An expression that matches this name.
     pub fn quote(name: &str) -> String {
-        let plain = name.chars().all(|c| c.is_alphanumeric() || "_./:-+[]<>".contains(c))
+        let plain = name
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_./:-+[]<>".contains(c))
             && !["", "and", "or", "not"].contains(&name);
-        if plain { name.into() } else { format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\"")) }
+        if plain {
+            name.into()
+        } else {
+            format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""))
+        }
     }
 }
 
@@ -189,7 +206,10 @@ mod tests {
     use super::*;
 
     fn matches(expression: &str, text: &str) -> bool {
-        expression.parse::<Expression>().unwrap().matches(&["rocprim", &text.to_lowercase()])
+        expression
+            .parse::<Expression>()
+            .unwrap()
+            .matches(&["rocprim", &text.to_lowercase()])
     }
 
     #[test]
@@ -199,13 +219,33 @@ mod tests {
         assert!(!matches("(x or scan) and not large", "Scan.Large"));
         assert!(matches("not not test_a[1-2]", "t.py::test_a[1-2]"));
         assert!(matches("", "anything"));
-        assert!(!"not rocprim".parse::<Expression>().unwrap().may_match(&["rocprim"]));
-        assert!("hipcub".parse::<Expression>().unwrap().may_match(&["rocprim"]));
+        assert!(
+            !"not rocprim"
+                .parse::<Expression>()
+                .unwrap()
+                .may_match(&["rocprim"])
+        );
+        assert!(
+            "hipcub"
+                .parse::<Expression>()
+                .unwrap()
+                .may_match(&["rocprim"])
+        );
     }
 
     #[test]
     fn mistakes_are_refused() {
-        for text in ["a b", "a and", "(a", "a)", "or a", "\"a", "Conv*", &"(".repeat(10_000), &"not ".repeat(10_000)] {
+        for text in [
+            "a b",
+            "a and",
+            "(a",
+            "a)",
+            "or a",
+            "\"a",
+            "Conv*",
+            &"(".repeat(10_000),
+            &"not ".repeat(10_000),
+        ] {
             assert!(text.parse::<Expression>().is_err(), "{text}");
         }
     }
@@ -215,7 +255,10 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(5);
         for _ in 0..2_000 {
             let name: String = (0..rng.usize(1..8))
-                .map(|_| rng.choice(["a", " ", "\"", "'", "\\", "(", "*", "é", "or"]).unwrap())
+                .map(|_| {
+                    rng.choice(["a", " ", "\"", "'", "\\", "(", "*", "é", "or"])
+                        .unwrap()
+                })
                 .collect();
             assert!(matches(&Expression::quote(&name), &name), "{name}");
         }

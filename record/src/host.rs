@@ -32,7 +32,10 @@ fn side(value: &Option<String>) -> &str {
     value.as_deref().unwrap_or("none")
 }
 
-fn serialize_side<S: serde::Serializer>(value: &Option<String>, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_side<S: serde::Serializer>(
+    value: &Option<String>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(side(value))
 }
 
@@ -65,12 +68,21 @@ impl Gpu {
 impl HostFacts {
     /// Such as `2 x NVIDIA H100 (sm_90), driver 580.65`.
     pub fn gpus_in_words(&self) -> String {
-        let describe = |gpu: &Gpu| format!("{} x {} ({}), driver {}", self.gpus.len(), gpu.name, gpu.arch, gpu.driver);
+        let describe = |gpu: &Gpu| {
+            format!(
+                "{} x {} ({}), driver {}",
+                self.gpus.len(),
+                gpu.name,
+                gpu.arch,
+                gpu.driver
+            )
+        };
         self.gpus.first().map_or("no GPU".into(), describe)
     }
 
     fn described(&self) -> BTreeMap<Aspect, String> {
-        let gpu = |field: fn(&Gpu) -> String| self.gpus.first().map_or_else(|| "none".into(), field);
+        let gpu =
+            |field: fn(&Gpu) -> String| self.gpus.first().map_or_else(|| "none".into(), field);
         let general = [
             ("GPU", gpu(|gpu| format!("{} ({})", gpu.name, gpu.arch))),
             ("driver", gpu(|gpu| gpu.driver.clone())),
@@ -79,9 +91,13 @@ impl HostFacts {
             ("CPU", self.cpu.clone()),
             ("cores", self.cores.to_string()),
             ("sandbox level", self.level.to_string()),
-            ("address randomisation", if self.fixed_addresses { "off" } else { "on" }.into()),
+            (
+                "address randomisation",
+                if self.fixed_addresses { "off" } else { "on" }.into(),
+            ),
         ];
-        let mut described = BTreeMap::from(general.map(|(name, value)| (Aspect::General(name), value)));
+        let mut described =
+            BTreeMap::from(general.map(|(name, value)| (Aspect::General(name), value)));
         for limit in &self.limits {
             described.insert(Aspect::Limit(limit.name.clone()), limit.to_string());
         }
@@ -111,9 +127,14 @@ impl HostFacts {
     /// Why addresses cannot be the same on the two hosts, if something says so.
     pub fn moves_addresses(&self, after: &Self) -> Option<String> {
         let mut resized = Vec::new();
-        for (what, old, new) in
-            [("vDSO", self.vdso, after.vdso), ("auxiliary vector", self.auxiliary_vector, after.auxiliary_vector)]
-        {
+        for (what, old, new) in [
+            ("vDSO", self.vdso, after.vdso),
+            (
+                "auxiliary vector",
+                self.auxiliary_vector,
+                after.auxiliary_vector,
+            ),
+        ] {
             if old != new {
                 resized.push(format!("its {what} takes {new} bytes, not {old}"));
             }
@@ -124,9 +145,15 @@ impl HostFacts {
             Some("paths and libraries are pinned only in the namespace sandbox".into())
         } else if !resized.is_empty() {
             let resized = resized.join(", and ");
-            Some(format!("kernel {} lays memory out differently from {}: {resized}", after.kernel, self.kernel))
+            Some(format!(
+                "kernel {} lays memory out differently from {}: {resized}",
+                after.kernel, self.kernel
+            ))
         } else if self.kernel != after.kernel {
-            Some(format!("kernel {} may lay memory out differently from {}", after.kernel, self.kernel))
+            Some(format!(
+                "kernel {} may lay memory out differently from {}",
+                after.kernel, self.kernel
+            ))
         } else {
             None
         }
@@ -135,6 +162,12 @@ impl HostFacts {
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} -> {}", self.what, side(&self.before), side(&self.after))
+        write!(
+            f,
+            "{}: {} -> {}",
+            self.what,
+            side(&self.before),
+            side(&self.after)
+        )
     }
 }

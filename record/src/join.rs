@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 
 use crate::{
-    Attempt, CaseFlags, CaseId, Error, Header, KnownFailure, Part, PartId, Plan, Problem, ProcessId, Record, Result,
-    Shard,
+    Attempt, CaseFlags, CaseId, Error, Header, KnownFailure, Part, PartId, Plan, Problem,
+    ProcessId, Record, Result, Shard,
 };
 
 /// What the plans of all shards must agree on for a case.
@@ -37,8 +37,10 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
     if plan == other {
         return Ok(plan.ids().map(Some).collect());
     }
-    let mut unmatched: HashMap<(SuiteId, &str), CaseId> =
-        plan.ids().map(|id| ((plan.cases[id].suite, plan.name(id)), id)).collect();
+    let mut unmatched: HashMap<(SuiteId, &str), CaseId> = plan
+        .ids()
+        .map(|id| ((plan.cases[id].suite, plan.name(id)), id))
+        .collect();
     // Only the shard that ran a suite's fixtures knows the cases that those made.
     let is_added = |plan: &Plan, id: CaseId| plan.cases[id].flags.contains(CaseFlags::ADDED);
     let mut numbers = Vec::new();
@@ -55,13 +57,22 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
         }
         numbers.push(own);
     }
-    let left: BTreeSet<CaseId> = unmatched.into_values().filter(|&id| !is_added(plan, id)).collect();
+    let left: BTreeSet<CaseId> = unmatched
+        .into_values()
+        .filter(|&id| !is_added(plan, id))
+        .collect();
     only_in_one.extend(left.into_iter().map(|id| plan.label(id)));
     if !only_in_one.is_empty() {
-        return Err(Error::CasesDiffer { shards, cases: only_in_one });
+        return Err(Error::CasesDiffer {
+            shards,
+            cases: only_in_one,
+        });
     }
     if !treated_differently.is_empty() || plan.suites != other.suites {
-        return Err(Error::PlansDiffer { shards, cases: treated_differently });
+        return Err(Error::PlansDiffer {
+            shards,
+            cases: treated_differently,
+        });
     }
     Ok(numbers)
 }
@@ -70,7 +81,11 @@ impl Record {
     /// Takes in what only another shard's plan knows, and gives the number that each of its cases
     /// has here.
     fn join_plan(&mut self, other: &Record) -> Result<Vec<CaseId>> {
-        let matches = match_cases(&self.plan, &other.plan, [self.header().shard, other.header().shard])?;
+        let matches = match_cases(
+            &self.plan,
+            &other.plan,
+            [self.header().shard, other.header().shard],
+        )?;
         let mut numbers = Vec::with_capacity(matches.len());
         for (id, own) in other.plan.ids().zip(matches) {
             let own = match own {
@@ -101,29 +116,56 @@ impl Record {
             self.processes.push(process);
         }
         for attempt in other.attempts {
-            self.attempts.push(Attempt { case: case_ids[attempt.case], process: renumber(attempt.process), ..attempt });
+            self.attempts.push(Attempt {
+                case: case_ids[attempt.case],
+                process: renumber(attempt.process),
+                ..attempt
+            });
         }
         for problem in other.problems {
             if let Some(process) = problem.process {
-                self.problems.push(Problem { process: Some(renumber(process)), ..problem });
+                self.problems.push(Problem {
+                    process: Some(renumber(process)),
+                    ..problem
+                });
                 continue;
             }
             // Every shard lists every suite, so each reports the same errors from listing.
-            if !self.problems.iter().any(|known| known.suite == problem.suite && known.message == problem.message) {
-                self.problems.push(Problem { output: None, ..problem });
+            if !self
+                .problems
+                .iter()
+                .any(|known| known.suite == problem.suite && known.message == problem.message)
+            {
+                self.problems.push(Problem {
+                    output: None,
+                    ..problem
+                });
             }
         }
-        let new_notes: Vec<String> = other.notes.into_iter().filter(|note| !self.notes.contains(note)).collect();
+        let new_notes: Vec<String> = other
+            .notes
+            .into_iter()
+            .filter(|note| !self.notes.contains(note))
+            .collect();
         self.notes.extend(new_notes);
-        self.parts.extend(other.parts.into_iter().map(|part| Part { first_process, ..part }));
+        self.parts.extend(other.parts.into_iter().map(|part| Part {
+            first_process,
+            ..part
+        }));
         Ok(())
     }
 }
 
 fn check_same_work(ours: &Header, theirs: &Header) -> Result<()> {
     let aspects = |header: &Header| {
-        let family = header.host.gpus.first().map_or_else(|| "none".into(), |gpu| gpu.family());
-        let changed = header.patch.map_or_else(|| "none".into(), |patch| patch.short());
+        let family = header
+            .host
+            .gpus
+            .first()
+            .map_or_else(|| "none".into(), |gpu| gpu.family());
+        let changed = header
+            .patch
+            .map_or_else(|| "none".into(), |patch| patch.short());
         [
             ("bundle", header.bundle.short()),
             ("selection", format!("`{}`", header.selection)),
@@ -134,7 +176,11 @@ fn check_same_work(ours: &Header, theirs: &Header) -> Result<()> {
     };
     for ((what, our), (_, their)) in aspects(ours).into_iter().zip(aspects(theirs)) {
         if our != their {
-            return Err(Error::ShardsDiffer { shards: [ours.shard, theirs.shard], what, values: [our, their] });
+            return Err(Error::ShardsDiffer {
+                shards: [ours.shard, theirs.shard],
+                what,
+                values: [our, their],
+            });
         }
     }
     Ok(())

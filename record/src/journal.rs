@@ -15,7 +15,9 @@ use rockrun_registry::{
     remove_folder, scan,
 };
 
-use crate::{Event, Header, JOURNAL, KeptFiles, PLAN, Plan, Record, Result, Run, capture::Log, part};
+use crate::{
+    Event, Header, JOURNAL, KeptFiles, PLAN, Plan, Record, Result, Run, capture::Log, part,
+};
 
 /// The store's folder for runs in progress.
 const ACTIVE: &str = "active";
@@ -47,7 +49,11 @@ impl Journal {
         let create = || {
             fs::create_dir(folder.join("unmasked"))?;
             fs::write(folder.join("plan"), PLAN.seal(&*plan))?;
-            let log = File::options().read(true).write(true).create_new(true).open(folder.join("log"))?;
+            let log = File::options()
+                .read(true)
+                .write(true)
+                .create_new(true)
+                .open(folder.join("log"))?;
             fs::write(folder.join("journal"), &start)?;
             io::Result::Ok(log)
         };
@@ -57,7 +63,10 @@ impl Journal {
 
     fn open(record: Record, written: usize, scratch: Scratch) -> Result<Self> {
         let folder = scratch.path();
-        let file = File::options().write(true).open(folder.join("journal")).doing(|| writing(folder))?;
+        let file = File::options()
+            .write(true)
+            .open(folder.join("journal"))
+            .doing(|| writing(folder))?;
         let log = record.parts[0].log.try_clone().doing(|| writing(folder))?;
         Ok(Self {
             record,
@@ -74,9 +83,13 @@ impl Journal {
     pub fn write(&mut self, events: Vec<Event>) -> Result<(), registry::Error> {
         for event in events {
             codec::append(&mut self.unwritten, &event);
-            self.record.apply(event).expect("a run's own events are consistent");
+            self.record
+                .apply(event)
+                .expect("a run's own events are consistent");
         }
-        self.file.write_all_at(&self.unwritten, self.written).doing(|| writing(self.scratch.path()))?;
+        self.file
+            .write_all_at(&self.unwritten, self.written)
+            .doing(|| writing(self.scratch.path()))?;
         self.written += self.unwritten.len() as u64;
         self.unwritten.clear();
         Ok(())
@@ -93,17 +106,28 @@ impl Journal {
     pub fn finish(mut self, store: &Store) -> Concluded {
         let mut digest = self.store(store);
         let output = self.scratch.path().join("output");
-        if digest.as_ref().is_err_and(registry::Error::is_lack_of_space) && output.exists() {
+        if digest
+            .as_ref()
+            .is_err_and(registry::Error::is_lack_of_space)
+            && output.exists()
+        {
             digest = self.store_without_kept_files(store, &output);
         }
         if digest.is_ok() {
             // Storing has synced the run. If this fails, a later command stores the same run again.
             let _ = self.scratch.remove();
         }
-        Concluded { record: self.record, digest: digest.map_err(Into::into) }
+        Concluded {
+            record: self.record,
+            digest: digest.map_err(Into::into),
+        }
     }
 
-    fn store_without_kept_files(&mut self, store: &Store, output: &Path) -> Result<Digest, registry::Error> {
+    fn store_without_kept_files(
+        &mut self,
+        store: &Store,
+        output: &Path,
+    ) -> Result<Digest, registry::Error> {
         remove_folder(output)?;
         let note = "the kept files are lost, since the local store has no room for them";
         self.write(vec![Event::Note(note.into())])?;
@@ -180,9 +204,10 @@ fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
         return Ok(None);
     }
     let open = |name: &str| match File::open(folder.join(name)) {
-        Err(why) if why.kind() == io::ErrorKind::NotFound => {
-            Err(registry::Error::corrupt("a killed run", format!("it has no {name}")))
-        }
+        Err(why) if why.kind() == io::ErrorKind::NotFound => Err(registry::Error::corrupt(
+            "a killed run",
+            format!("it has no {name}"),
+        )),
         other => other.doing(|| format!("read the run in {}", folder.display())),
     };
     match part::read("a killed run", open) {
@@ -190,7 +215,10 @@ fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
             if !fs::read(folder.join("journal")).is_ok_and(|found| found.starts_with(&journal)) {
                 replace_file(&folder, "journal", &journal)?;
             }
-            Journal::open(record, journal.len(), scratch)?.finish(store).digest.map(Some)
+            Journal::open(record, journal.len(), scratch)?
+                .finish(store)
+                .digest
+                .map(Some)
         }
         Err(damage @ registry::Error::Corrupt { .. }) => {
             // What a test was still writing may hold a secret.

@@ -44,7 +44,10 @@ struct Changes {
 
 impl KeptFiles {
     pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), totals: Mutex::default() }
+        Self {
+            folder: folder.to_owned(),
+            totals: Mutex::default(),
+        }
     }
 
     /// The folder that a process sees as `ROCKRUN_OUTPUT`.
@@ -60,12 +63,19 @@ impl KeptFiles {
             return Vec::new();
         }
         let mut changes = Changes::default();
-        let moved = self.move_files(&written, &self.folder.join(format!("output/{process}")), secrets, &mut changes);
+        let moved = self.move_files(
+            &written,
+            &self.folder.join(format!("output/{process}")),
+            secrets,
+            &mut changes,
+        );
         // What this fails to remove goes with the run's folder.
         let _ = remove_folder(&written);
         let mut notes = Vec::new();
         if let Err(why) = moved {
-            notes.push(format!("not all files of process {process} could be kept: {why}"));
+            notes.push(format!(
+                "not all files of process {process} could be kept: {why}"
+            ));
         }
         if !changes.left_out.is_empty() {
             notes.push(format!(
@@ -74,12 +84,21 @@ impl KeptFiles {
             ));
         }
         if !changes.masked.is_empty() {
-            notes.push(format!("a secret was masked in kept files of process {process}: {}", some_of(&changes.masked)));
+            notes.push(format!(
+                "a secret was masked in kept files of process {process}: {}",
+                some_of(&changes.masked)
+            ));
         }
         notes.into_iter().map(|note| secrets.masked(note)).collect()
     }
 
-    fn move_files(&self, from: &Path, to: &Path, secrets: &Secrets, changes: &mut Changes) -> io::Result<()> {
+    fn move_files(
+        &self,
+        from: &Path,
+        to: &Path,
+        secrets: &Secrets,
+        changes: &mut Changes,
+    ) -> io::Result<()> {
         let mut files = regular_files(from, changes)?;
         // The smallest go first, so that one huge file does not crowd out the others.
         files.sort();

@@ -40,7 +40,11 @@ fn parts_in_order(fetcher: &Fetcher, runs: &[Digest]) -> Result<Vec<Digest>> {
             return Err(Error::NotAShard(digest));
         }
         for part in parts {
-            sorted.insert((summary.shard.map(|shard| shard.index), summary.started, part));
+            sorted.insert((
+                summary.shard.map(|shard| shard.index),
+                summary.started,
+                part,
+            ));
         }
     }
     let mut seen = BTreeSet::new();
@@ -63,9 +67,14 @@ fn check_complete(record: &Record) -> Result<()> {
         return Ok(());
     }
     let plan = &record.plan;
-    let unrun = plan.ids().filter(|&id| missing.contains(&plan.cases[id].shard));
+    let unrun = plan
+        .ids()
+        .filter(|&id| missing.contains(&plan.cases[id].shard));
     Err(Error::MissingShards {
-        shards: missing.iter().map(|&index| Shard { index, total }.to_string()).collect(),
+        shards: missing
+            .iter()
+            .map(|&index| Shard { index, total }.to_string())
+            .collect(),
         cases: unrun.map(|id| plan.label(id)).collect(),
     })
 }

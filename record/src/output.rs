@@ -5,7 +5,9 @@ use std::os::unix::fs::FileExt;
 use bstr::ByteSlice;
 use rockrun_registry::Digest;
 
-use crate::{Attempt, Case, LAUNCH, Launch, Output, Part, Problem, ProcessId, Record, Result, Span};
+use crate::{
+    Attempt, Case, LAUNCH, Launch, Output, Part, Problem, ProcessId, Record, Result, Span,
+};
 
 /// How much of a process's shared output is shown with each of its failures.
 const SHARED_TAIL: usize = 16 << 10;
@@ -21,7 +23,9 @@ impl Record {
     /// What was kept of some output of `process`, or of the run itself.
     pub fn text(&self, process: Option<ProcessId>, output: Option<&Output>) -> Vec<u8> {
         let part = process.map_or(&self.parts[0], |process| self.part_of(process));
-        output.map(|output| part.read(output.span)).unwrap_or_default()
+        output
+            .map(|output| part.read(output.span))
+            .unwrap_or_default()
     }
 
     /// What an attempt printed. If it failed and its framework mixes the output of cases, the end
@@ -43,15 +47,22 @@ impl Record {
 
     /// What the attempt that explains a case's status printed.
     pub fn output_of(&self, case: &Case) -> String {
-        case.deciding_attempt().map(|attempt| self.output(attempt)).unwrap_or_default()
+        case.deciding_attempt()
+            .map(|attempt| self.output(attempt))
+            .unwrap_or_default()
     }
 
     pub fn problem_title(&self, problem: &Problem) -> String {
-        format!("{}: {}", self.plan.suites[problem.suite].name, problem.message)
+        format!(
+            "{}: {}",
+            self.plan.suites[problem.suite].name, problem.message
+        )
     }
 
     pub fn problem_output(&self, problem: &Problem) -> String {
-        let of_process = problem.process.and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
+        let of_process = problem
+            .process
+            .and_then(|process| self.process(process).end.as_ref()?.output.as_ref());
         let mut text = self.text(problem.process, of_process);
         text.extend(self.text(problem.process, problem.output.as_ref()));
         text.to_str_lossy().into_owned()
@@ -65,12 +76,18 @@ impl Record {
 
     pub fn kept_files(&self, process: ProcessId) -> Vec<KeptFile<'_>> {
         let part = self.part_of(process);
-        let Some((_, tree)) = &part.files else { return Vec::new() };
+        let Some((_, tree)) = &part.files else {
+            return Vec::new();
+        };
         let folder = format!("output/{}", process.0 - part.first_process.0);
         let mut files = Vec::new();
         for entry in tree.under(folder.as_bytes()) {
             if let Some((digest, size)) = entry.file() {
-                files.push(KeptFile { name: &entry.path[folder.len() + 1..], digest, size });
+                files.push(KeptFile {
+                    name: &entry.path[folder.len() + 1..],
+                    digest,
+                    size,
+                });
             }
         }
         files

@@ -13,26 +13,37 @@ pub(crate) struct ReadPart {
 }
 
 /// Reads one part of a run from the files that `open` gives by name.
-pub(crate) fn read(what: &str, open: impl Fn(&str) -> registry::Result<File>) -> registry::Result<ReadPart> {
+pub(crate) fn read(
+    what: &str,
+    open: impl Fn(&str) -> registry::Result<File>,
+) -> registry::Result<ReadPart> {
     let read = |name: &str| {
         let mut bytes = Vec::new();
-        open(name)?.read_to_end(&mut bytes).doing(|| format!("read the {name} of {what}"))?;
+        open(name)?
+            .read_to_end(&mut bytes)
+            .doing(|| format!("read the {name} of {what}"))?;
         registry::Result::Ok(bytes)
     };
     let plan: Plan = PLAN.unseal(&read("plan")?, what)?;
-    plan.validate().map_err(|why| registry::Error::corrupt(what, why))?;
+    plan.validate()
+        .map_err(|why| registry::Error::corrupt(what, why))?;
     let journal = read("journal")?;
     let body = JOURNAL.body(&journal, what)?;
     let mut rest = &*body;
-    let header =
-        codec::take(&mut rest, what)?.ok_or_else(|| registry::Error::corrupt(what, "its journal has no header"))?;
+    let header = codec::take(&mut rest, what)?
+        .ok_or_else(|| registry::Error::corrupt(what, "its journal has no header"))?;
     let mut record = Record::new(Arc::new(plan), header, open("log")?);
     while let Some(event) = codec::take(&mut rest, what)? {
-        record.apply(event).ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
+        record
+            .apply(event)
+            .ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
     }
     record.settle();
     let whole_events = &body[..body.len() - rest.len()];
-    Ok(ReadPart { record, journal: [&JOURNAL.header(), whole_events].concat() })
+    Ok(ReadPart {
+        record,
+        journal: [&JOURNAL.header(), whole_events].concat(),
+    })
 }
 
 /// Reads a stored part of a run. Its kept files are not fetched.
@@ -43,7 +54,10 @@ pub(crate) fn read_stored(fetcher: &Fetcher, digest: Digest) -> Result<Record> {
         return Err(registry::Error::corrupt(what, "it holds more than files").into());
     }
     let file = |name: &str| tree.entries()[tree.position(name.as_bytes())?].file();
-    let fetched = fetcher.files(digest, ["plan", "journal", "log"].into_iter().filter_map(file))?;
+    let fetched = fetcher.files(
+        digest,
+        ["plan", "journal", "log"].into_iter().filter_map(file),
+    )?;
     let open = |name: &str| match file(name) {
         Some(file) => fetched.open(file),
         None => Err(registry::Error::corrupt(&what, format!("it has no {name}"))),

@@ -4,8 +4,8 @@ use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 
 use crate::{
-    Action, CaseFlags, CaseId, Decision, DecisionId, Error, Plan, PlannedCase, PlannedSuite, Result, Ruling, Status,
-    TagSetId, Verdict,
+    Action, CaseFlags, CaseId, Decision, DecisionId, Error, Plan, PlannedCase, PlannedSuite,
+    Result, Ruling, Status, TagSetId, Verdict,
 };
 
 /// The most that all names of a plan take, so that a position among them fits 32 bits.
@@ -45,7 +45,9 @@ impl Plan {
         &self.tag_sets[self.cases[case].tags]
     }
 
-    pub fn ids(&self) -> impl DoubleEndedIterator<Item = CaseId> + ExactSizeIterator + Clone + use<> {
+    pub fn ids(
+        &self,
+    ) -> impl DoubleEndedIterator<Item = CaseId> + ExactSizeIterator + Clone + use<> {
         CaseId::all(self.cases.len())
     }
 
@@ -53,7 +55,9 @@ impl Plan {
     pub fn runnable(&self, shard: u32) -> impl Iterator<Item = CaseId> + '_ {
         self.ids().filter(move |&id| {
             let case = &self.cases[id];
-            case.shard == shard && !case.flags.contains(CaseFlags::GONE) && !self.decision(id).excluded
+            case.shard == shard
+                && !case.flags.contains(CaseFlags::GONE)
+                && !self.decision(id).excluded
         })
     }
 
@@ -87,8 +91,17 @@ impl Plan {
     pub(crate) fn adopt(&mut self, other: &Self, id: CaseId) -> Result<CaseId> {
         let case = other.cases[id];
         let decision = DecisionId::at(position_or_push(&mut self.decisions, other.decision(id)));
-        let tags = TagSetId::at(position_or_push(&mut self.tag_sets, &other.tag_sets[case.tags]));
-        let own = self.push(other.name(id), case.suite, decision, tags, case.flags | CaseFlags::ADDED)?;
+        let tags = TagSetId::at(position_or_push(
+            &mut self.tag_sets,
+            &other.tag_sets[case.tags],
+        ));
+        let own = self.push(
+            other.name(id),
+            case.suite,
+            decision,
+            tags,
+            case.flags | CaseFlags::ADDED,
+        )?;
         self.cases[own].shard = case.shard;
         Ok(own)
     }
@@ -113,7 +126,9 @@ impl Plan {
     /// Checks a stored plan's references.
     pub(crate) fn validate(&self) -> Result<(), &'static str> {
         let is_sound = |case: &PlannedCase| {
-            self.names.get(case.name_start as usize..).is_some_and(|rest| rest.is_char_boundary(case.name_len as usize))
+            self.names
+                .get(case.name_start as usize..)
+                .is_some_and(|rest| rest.is_char_boundary(case.name_len as usize))
                 && case.suite.index() < self.suites.len()
                 && case.decision.index() < self.decisions.len()
                 && case.tags.index() < self.tag_sets.len()
@@ -154,7 +169,15 @@ impl Decision {
     /// Several rules together allow what any of them does.
     pub fn known_failure(&self) -> Option<KnownFailure> {
         let known = self.actions().filter_map(|action| match *action {
-            Action::KnownFailure { crash, timeout, flaky } => Some(KnownFailure { crash, timeout, flaky }),
+            Action::KnownFailure {
+                crash,
+                timeout,
+                flaky,
+            } => Some(KnownFailure {
+                crash,
+                timeout,
+                flaky,
+            }),
             _ => None,
         });
         known.reduce(|a, b| KnownFailure {
@@ -165,7 +188,12 @@ impl Decision {
     }
 
     pub fn allows_flaky(&self) -> bool {
-        self.actions().any(|action| matches!(action, Action::AllowFlaky | Action::KnownFailure { flaky: true, .. }))
+        self.actions().any(|action| {
+            matches!(
+                action,
+                Action::AllowFlaky | Action::KnownFailure { flaky: true, .. }
+            )
+        })
     }
 
     /// The ruling that excludes the case, or else the one that makes it a known failure.
@@ -179,10 +207,25 @@ impl Decision {
 
     /// The deciding ruling's reason, with its link and source.
     pub fn reason(&self) -> String {
-        let Some(Ruling { reason, source, link, .. }) = self.deciding_ruling() else { return String::new() };
-        let details: Vec<&str> =
-            [link, source].into_iter().filter(|text| !text.is_empty()).map(String::as_str).collect();
-        if details.is_empty() { reason.clone() } else { format!("{reason} ({})", details.join(", ")) }
+        let Some(Ruling {
+            reason,
+            source,
+            link,
+            ..
+        }) = self.deciding_ruling()
+        else {
+            return String::new();
+        };
+        let details: Vec<&str> = [link, source]
+            .into_iter()
+            .filter(|text| !text.is_empty())
+            .map(String::as_str)
+            .collect();
+        if details.is_empty() {
+            reason.clone()
+        } else {
+            format!("{reason} ({})", details.join(", "))
+        }
     }
 }
 
@@ -194,6 +237,10 @@ impl CaseFlags {
 
     /// The name by which the framework knows a case.
     pub fn own_name(self, name: &str) -> &str {
-        if self.contains(Self::NUMBERED) { name.rsplit_once(" #").map_or(name, |(own, _)| own) } else { name }
+        if self.contains(Self::NUMBERED) {
+            name.rsplit_once(" #").map_or(name, |(own, _)| own)
+        } else {
+            name
+        }
     }
 }

@@ -6,8 +6,8 @@ use rockrun_bundler::SuiteId;
 use rockrun_registry::{Digest, Tree, position};
 
 use crate::{
-    Attempt, Case, CaseFlags, CaseId, Counts, Decision, End, Event, Expression, Header, Outcome, Plan, Problem,
-    ProcessId, Span, Start, Status, Stop,
+    Attempt, Case, CaseFlags, CaseId, Counts, Decision, End, Event, Expression, Header, Outcome,
+    Plan, Problem, ProcessId, Span, Start, Status, Stop,
 };
 
 position! {
@@ -85,24 +85,42 @@ impl Record {
         let is_process = |process: ProcessId| process.index() < self.processes.len();
         match event {
             Event::Started(start) if is_suite(start.suite) && start.cases.iter().all(is_case) => {
-                self.processes.push(Process { part: PartId(0), start, launch: None, end: None, lost_gpu: false });
+                self.processes.push(Process {
+                    part: PartId(0),
+                    start,
+                    launch: None,
+                    end: None,
+                    lost_gpu: false,
+                });
             }
-            Event::Launched { process, launch } => self.processes.get_mut(process.index())?.launch = Some(launch),
+            Event::Launched { process, launch } => {
+                self.processes.get_mut(process.index())?.launch = Some(launch)
+            }
             Event::Attempt(attempt) if is_case(&attempt.case) && is_process(attempt.process) => {
                 self.attempts.push(attempt)
             }
-            Event::Problem(problem) if is_suite(problem.suite) && problem.process.is_none_or(is_process) => {
+            Event::Problem(problem)
+                if is_suite(problem.suite) && problem.process.is_none_or(is_process) =>
+            {
                 self.problems.push(problem)
             }
             Event::Ended { process, end } => {
                 let process = self.processes.get_mut(process.index())?;
-                self.parts[0].duration = self.parts[0].duration.max(process.start.at.saturating_add(end.duration));
+                self.parts[0].duration = self.parts[0]
+                    .duration
+                    .max(process.start.at.saturating_add(end.duration));
                 process.end = Some(end);
             }
-            Event::DeviceLost { process, device, why, voided } => {
+            Event::DeviceLost {
+                process,
+                device,
+                why,
+                voided,
+            } => {
                 self.void_attempts(process, voided);
                 self.processes.get_mut(process.index())?.lost_gpu = true;
-                self.notes.push(format!("the GPU {device} was retired: {why}"));
+                self.notes
+                    .push(format!("the GPU {device} was retired: {why}"));
             }
             Event::Note(note) => self.notes.push(note),
             Event::Finished { duration, stop } => {
@@ -126,11 +144,18 @@ impl Record {
     /// Sorts the attempts by case, which every reader of a record relies on. Errors that a lost GPU
     /// excuses become notes.
     pub fn settle(&mut self) {
-        self.attempts.sort_by_cached_key(|attempt| (attempt.case, self.processes[attempt.process].start.round));
+        self.attempts.sort_by_cached_key(|attempt| {
+            (attempt.case, self.processes[attempt.process].start.round)
+        });
         for problem in std::mem::take(&mut self.problems) {
-            if problem.process.is_some_and(|process| self.was_run_again(process)) {
+            if problem
+                .process
+                .is_some_and(|process| self.was_run_again(process))
+            {
                 let title = self.problem_title(&problem);
-                self.notes.push(format!("this error came with a lost GPU, and all its cases ran again: {title}"));
+                self.notes.push(format!(
+                    "this error came with a lost GPU, and all its cases ran again: {title}"
+                ));
             } else {
                 self.problems.push(problem);
             }
@@ -141,7 +166,12 @@ impl Record {
     /// one.
     fn was_run_again(&self, number: ProcessId) -> bool {
         let process = self.process(number);
-        process.lost_gpu && process.start.cases.iter().all(|&case| self.was_case_run_again(number, case))
+        process.lost_gpu
+            && process
+                .start
+                .cases
+                .iter()
+                .all(|&case| self.was_case_run_again(number, case))
     }
 
     /// Whether a case has no attempt that counts in this process, and has one in a later process of
@@ -149,12 +179,19 @@ impl Record {
     fn was_case_run_again(&self, number: ProcessId, case: CaseId) -> bool {
         let process = self.process(number);
         let mut is_repeated = false;
-        for attempt in self.attempts_at(case).iter().filter(|attempt| !attempt.void) {
+        for attempt in self
+            .attempts_at(case)
+            .iter()
+            .filter(|attempt| !attempt.void)
+        {
             if attempt.process == number {
                 return false;
             }
             let other = self.process(attempt.process);
-            if attempt.process > number && other.part == process.part && other.start.round == process.start.round {
+            if attempt.process > number
+                && other.part == process.part
+                && other.start.round == process.start.round
+            {
                 is_repeated = true;
             }
         }
@@ -179,15 +216,26 @@ impl Record {
 
     /// Every attempt of one process, in the order in which they ran.
     pub fn attempts_of(&self, process: ProcessId) -> Vec<&Attempt> {
-        let cases = self.process(process).start.cases.iter().map(|&case| self.attempts_at(case));
-        let mut attempts: Vec<_> = cases.flatten().filter(|attempt| attempt.process == process).collect();
+        let cases = self
+            .process(process)
+            .start
+            .cases
+            .iter()
+            .map(|&case| self.attempts_at(case));
+        let mut attempts: Vec<_> = cases
+            .flatten()
+            .filter(|attempt| attempt.process == process)
+            .collect();
         attempts.sort_by_key(|attempt| attempt.order);
         attempts
     }
 
     fn attempts_at(&self, case: CaseId) -> &[Attempt] {
         let rest = &self.attempts[self.attempts.partition_point(|attempt| attempt.case < case)..];
-        &rest[..rest.iter().take_while(|attempt| attempt.case == case).count()]
+        &rest[..rest
+            .iter()
+            .take_while(|attempt| attempt.case == case)
+            .count()]
     }
 
     pub fn case(&self, id: CaseId) -> Case<'_> {
@@ -196,7 +244,11 @@ impl Record {
 
     /// The cases that this run answers for, in the plan's order.
     pub fn cases(&self) -> impl Iterator<Item = Case<'_>> {
-        let mut shards: Vec<u32> = self.parts.iter().map(|part| part.header.shard.index).collect();
+        let mut shards: Vec<u32> = self
+            .parts
+            .iter()
+            .map(|part| part.header.shard.index)
+            .collect();
         shards.sort_unstable();
         let mut rest = self.attempts.as_slice();
         self.plan.ids().filter_map(move |id| {
@@ -216,12 +268,17 @@ impl Record {
     /// names contain it.
     pub fn named(&self, keyword: &Expression) -> Vec<Case<'_>> {
         let matches = |case: &Case| {
-            let texts = [case.suite, case.name].into_iter().chain(self.plan.tags(case.id).iter().map(String::as_str));
+            let texts = [case.suite, case.name]
+                .into_iter()
+                .chain(self.plan.tags(case.id).iter().map(String::as_str));
             keyword.matches(&[&texts.collect::<Vec<_>>().join("\n").to_lowercase()])
         };
         let mut named: Vec<Case> = self.cases().filter(matches).collect();
         let text = keyword.to_string();
-        if named.iter().any(|case| Expression::quote(case.name) == text) {
+        if named
+            .iter()
+            .any(|case| Expression::quote(case.name) == text)
+        {
             named.retain(|case| Expression::quote(case.name) == text);
         }
         named
@@ -239,14 +296,26 @@ impl Record {
         } else {
             results.worst
         };
-        Case { id, suite: &suite.name, name: self.plan.name(id), status, decision, attempts, fails: results.fails }
+        Case {
+            id,
+            suite: &suite.name,
+            name: self.plan.name(id),
+            status,
+            decision,
+            attempts,
+            fails: results.fails,
+        }
     }
 
     /// Judges each round of one case on its own, and keeps the worst.
     fn combine_rounds(&self, attempts: &[Attempt], decision: &Decision) -> RoundResults {
         let round_of = |attempt: &Attempt| self.process(attempt.process).start.round;
         let part_of = |attempt: &Attempt| self.process(attempt.process).part;
-        let mut results = RoundResults { worst: Status::Excluded, fails: false, rounds_done: 0 };
+        let mut results = RoundResults {
+            worst: Status::Excluded,
+            fails: false,
+            rounds_done: 0,
+        };
         for round in attempts.chunk_by(|a, b| round_of(a) == round_of(b)) {
             // A shard that ran twice has the round on two hosts. Neither is a retry of the other,
             // so the worse result stands, and the round counts once.
@@ -289,9 +358,15 @@ impl Record {
     /// Why cases were left, if some were.
     pub fn stop(&self) -> Option<&Stop> {
         let made_up_for = |part: &Part| {
-            self.parts.iter().any(|other| other.header.shard == part.header.shard && other.stop.is_none())
+            self.parts
+                .iter()
+                .any(|other| other.header.shard == part.header.shard && other.stop.is_none())
         };
-        let stops = self.parts.iter().filter(|part| !made_up_for(part)).filter_map(|part| part.stop.as_ref());
+        let stops = self
+            .parts
+            .iter()
+            .filter(|part| !made_up_for(part))
+            .filter_map(|part| part.stop.as_ref());
         // Any other reason goes before `--fail-fast`, since it makes the run incomplete.
         stops.min_by_key(|stop| **stop == Stop::FailFast)
     }
@@ -322,11 +397,19 @@ impl Record {
 
     /// The duration of the slowest shard.
     pub fn duration(&self) -> Duration {
-        self.parts.iter().map(|part| part.duration).max().unwrap_or_default()
+        self.parts
+            .iter()
+            .map(|part| part.duration)
+            .max()
+            .unwrap_or_default()
     }
 
     /// Whether it covers every shard.
     pub fn is_whole(&self) -> bool {
-        (0..self.header().shard.total).all(|index| self.parts.iter().any(|part| part.header.shard.index == index))
+        (0..self.header().shard.total).all(|index| {
+            self.parts
+                .iter()
+                .any(|part| part.header.shard.index == index)
+        })
     }
 }

@@ -5,8 +5,20 @@ use rockrun_policy_sdk as sdk;
 use crate::{Action, Ruling};
 
 impl From<sdk::Ruling> for Ruling {
-    fn from(sdk::Ruling { action, reason, source, link }: sdk::Ruling) -> Self {
-        Self { action: action.into(), reason, source, link }
+    fn from(
+        sdk::Ruling {
+            action,
+            reason,
+            source,
+            link,
+        }: sdk::Ruling,
+    ) -> Self {
+        Self {
+            action: action.into(),
+            reason,
+            source,
+            link,
+        }
     }
 }
 
@@ -14,7 +26,15 @@ impl From<sdk::Action> for Action {
     fn from(action: sdk::Action) -> Self {
         match action {
             sdk::Action::Skip => Self::Skip,
-            sdk::Action::KnownFailure { crash, timeout, flaky } => Self::KnownFailure { crash, timeout, flaky },
+            sdk::Action::KnownFailure {
+                crash,
+                timeout,
+                flaky,
+            } => Self::KnownFailure {
+                crash,
+                timeout,
+                flaky,
+            },
             sdk::Action::AllowFlaky => Self::AllowFlaky,
             sdk::Action::Serial => Self::Serial,
             sdk::Action::ExclusiveGpu => Self::ExclusiveGpu,

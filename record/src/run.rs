@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use rockrun_registry::{
-    self as registry, Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag, codec::Format, push,
-    remote::Remote,
+    self as registry, Area, Digest, Fetcher, Key, PushOptions, Pushed, Store, Stored, Tag,
+    codec::Format, push, remote::Remote,
 };
 
 use crate::{Counts, Error, Record, Result, Run, SuiteSummary, Summary, part, stored};
@@ -16,11 +16,19 @@ impl Stored for Run {
     const FORMAT: Format = stored::RUN;
 
     fn links(&self) -> Vec<Digest> {
-        [self.bundle].into_iter().chain(self.parts.iter().copied()).chain(self.patch).collect()
+        [self.bundle]
+            .into_iter()
+            .chain(self.parts.iter().copied())
+            .chain(self.patch)
+            .collect()
     }
 
     fn validate(&self) -> Result<(), String> {
-        if self.parts.is_empty() { Err("it has no parts".into()) } else { Ok(()) }
+        if self.parts.is_empty() {
+            Err("it has no parts".into())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -38,19 +46,39 @@ impl Summary {
             }
         }
         for problem in &record.problems {
-            suites.entry(&record.plan.suites[problem.suite].name).or_default().problems += 1;
+            suites
+                .entry(&record.plan.suites[problem.suite].name)
+                .or_default()
+                .problems += 1;
         }
         Self {
             bundle_name: header.bundle_name.clone(),
-            started: record.parts.iter().map(|part| part.header.started).min().unwrap_or_default(),
+            started: record
+                .parts
+                .iter()
+                .map(|part| part.header.started)
+                .min()
+                .unwrap_or_default(),
             duration: record.duration(),
-            family: header.host.gpus.first().map(|gpu| gpu.family()).unwrap_or_default(),
-            shard: if record.is_whole() { None } else { Some(header.shard) },
+            family: header
+                .host
+                .gpus
+                .first()
+                .map(|gpu| gpu.family())
+                .unwrap_or_default(),
+            shard: if record.is_whole() {
+                None
+            } else {
+                Some(header.shard)
+            },
             group: header.group.clone(),
             selection: header.selection.clone(),
             is_replay: header.replay_of.is_some(),
             outcome: record.outcome(),
-            suites: suites.into_iter().map(|(name, suite)| (name.to_owned(), suite)).collect(),
+            suites: suites
+                .into_iter()
+                .map(|(name, suite)| (name.to_owned(), suite))
+                .collect(),
         }
     }
 
@@ -71,9 +99,17 @@ pub fn runs_of(bundle: Digest) -> Key {
 impl Run {
     /// Stores the run of a record whose parts are stored.
     pub(crate) fn store(store: &Store, record: &Record) -> registry::Result<Digest> {
-        let parts = record.parts.iter().filter_map(|part| Some(part.files.as_ref()?.0)).collect();
-        let run =
-            Self { bundle: record.header().bundle, parts, patch: record.header().patch, summary: Summary::of(record) };
+        let parts = record
+            .parts
+            .iter()
+            .filter_map(|part| Some(part.files.as_ref()?.0))
+            .collect();
+        let run = Self {
+            bundle: record.header().bundle,
+            parts,
+            patch: record.header().patch,
+            summary: Summary::of(record),
+        };
         let digest = store.put(&run)?;
         run.announce(store.registry(), digest)?;
         Ok(digest)
@@ -89,7 +125,11 @@ impl Run {
             logs.push(Area::Groups.named(&Tag::any(group)?));
         }
         for key in logs {
-            if registry.history(&key)?.iter().all(|entry| entry.digest != digest) {
+            if registry
+                .history(&key)?
+                .iter()
+                .all(|entry| entry.digest != digest)
+            {
                 registry.record(&key, digest)?;
             }
         }
@@ -98,10 +138,18 @@ impl Run {
 }
 
 /// Pushes a bundle, or a run with its bundle.
-pub fn publish(local: &Fetcher, registry: &dyn Remote, digest: Digest, options: PushOptions) -> Result<Pushed> {
+pub fn publish(
+    local: &Fetcher,
+    registry: &dyn Remote,
+    digest: Digest,
+    options: PushOptions,
+) -> Result<Pushed> {
     let object = local.object(digest)?;
     let is_run = object.is::<Run>();
-    let options = PushOptions { deltas: options.deltas && !is_run, ..options };
+    let options = PushOptions {
+        deltas: options.deltas && !is_run,
+        ..options
+    };
     let pushed = push(local, registry, digest, options)?;
     if is_run {
         object.decode::<Run>()?.announce(registry, digest)?;

@@ -54,8 +54,12 @@ impl<'a> RunDiff<'a> {
                 }
             }
         }
-        diff.removed = baselines.values().filter(|baseline| !baseline.is_matched).count();
-        diff.slowdowns.sort_by_key(|(case, before)| Reverse(case.deciding_time() - *before));
+        diff.removed = baselines
+            .values()
+            .filter(|baseline| !baseline.is_matched)
+            .count();
+        diff.slowdowns
+            .sort_by_key(|(case, before)| Reverse(case.deciding_time() - *before));
         diff
     }
 
@@ -76,12 +80,14 @@ impl<'a> RunDiff<'a> {
 fn baselines(record: &Record) -> HashMap<(&str, &str), Baseline> {
     let mut baselines = HashMap::with_capacity(record.plan.cases.len());
     for case in record.cases() {
-        let baseline = baselines.entry((case.suite, case.name)).or_insert(Baseline {
-            status: case.status,
-            time: case.deciding_time(),
-            came_first: came_first(&case),
-            is_matched: false,
-        });
+        let baseline = baselines
+            .entry((case.suite, case.name))
+            .or_insert(Baseline {
+                status: case.status,
+                time: case.deciding_time(),
+                came_first: came_first(&case),
+                is_matched: false,
+            });
         // Imported suites may share a name, and their cases too. The worst stands for all.
         baseline.status = baseline.status.min(case.status);
     }
@@ -110,7 +116,8 @@ fn is_slowdown(baseline: &Baseline, case: &Case) -> bool {
 }
 
 fn came_first(case: &Case) -> bool {
-    case.deciding_attempt().is_some_and(|attempt| attempt.order == 0)
+    case.deciding_attempt()
+        .is_some_and(|attempt| attempt.order == 0)
 }
 
 fn has_run(status: Status) -> bool {

@@ -1,6 +1,9 @@
 //! The values that tests are given and a run must not store.
 
-use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, fs::File, io, os::unix::fs::FileExt, path::Path};
+use std::{
+    borrow::Cow, cmp::Reverse, collections::BTreeMap, fs::File, io, os::unix::fs::FileExt,
+    path::Path,
+};
 
 use aho_corasick::AhoCorasick;
 
@@ -8,7 +11,9 @@ use aho_corasick::AhoCorasick;
 /// occur all over ordinary output.
 const MIN_LEN: usize = 4;
 const MIN_NUMBER_LEN: usize = 8;
-const SWITCHES: [&str; 7] = ["true", "false", "none", "null", "auto", "enabled", "disabled"];
+const SWITCHES: [&str; 7] = [
+    "true", "false", "none", "null", "auto", "enabled", "disabled",
+];
 
 /// Each line of a multi-line value, such as a key, is a secret on its own if it is this long.
 const MIN_LINE_LEN: usize = 16;
@@ -18,7 +23,9 @@ const PIECE: usize = 1 << 20;
 
 /// Whether a value that is not stored is also masked.
 pub fn is_maskable(value: &str) -> bool {
-    let is_number = value.bytes().all(|byte| byte.is_ascii_digit() || b"+-.,".contains(&byte));
+    let is_number = value
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || b"+-.,".contains(&byte));
     let least = if is_number { MIN_NUMBER_LEN } else { MIN_LEN };
     value.len() >= least && !SWITCHES.iter().any(|word| value.eq_ignore_ascii_case(word))
 }
@@ -40,10 +47,16 @@ impl Secrets {
     pub fn new(variables: &BTreeMap<String, String>) -> Self {
         let mut secrets = Vec::new();
         for (name, value) in variables.iter().filter(|(_, value)| is_maskable(value)) {
-            secrets.push(Secret { value: value.clone(), placeholder: format!("${{{name}}}") });
+            secrets.push(Secret {
+                value: value.clone(),
+                placeholder: format!("${{{name}}}"),
+            });
             for (line, number) in value.lines().map(str::trim).zip(1..) {
                 if line != value && line.len() >= MIN_LINE_LEN {
-                    secrets.push(Secret { value: line.into(), placeholder: format!("${{{name}_LINE_{number}}}") });
+                    secrets.push(Secret {
+                        value: line.into(),
+                        placeholder: format!("${{{name}_LINE_{number}}}"),
+                    });
                 }
             }
         }
@@ -52,17 +65,27 @@ impl Secrets {
         }
         secrets.sort_by_key(|secret| Reverse(secret.value.len()));
         let finder = AhoCorasick::new(secrets.iter().map(|secret| &secret.value));
-        Self { secrets, finder: Some(finder.expect("variables are far below the automaton's limits")) }
+        Self {
+            secrets,
+            finder: Some(finder.expect("variables are far below the automaton's limits")),
+        }
     }
 
     pub fn occur_in(&self, text: &str) -> bool {
-        self.finder.as_ref().is_some_and(|finder| finder.is_match(text))
+        self.finder
+            .as_ref()
+            .is_some_and(|finder| finder.is_match(text))
     }
 
     /// Overwrites each secret with stars, and says whether there were any.
     pub fn mask(&self, bytes: &mut [u8]) -> bool {
-        let Some(finder) = &self.finder else { return false };
-        let found: Vec<_> = finder.find_overlapping_iter(&*bytes).map(|found| found.range()).collect();
+        let Some(finder) = &self.finder else {
+            return false;
+        };
+        let found: Vec<_> = finder
+            .find_overlapping_iter(&*bytes)
+            .map(|found| found.range())
+            .collect();
         for range in &found {
             bytes[range.clone()].fill(b'*');
         }
@@ -78,12 +101,15 @@ impl Secrets {
     /// Masks a file where it lies, and says whether that changed it. Its length stays, so binary
     /// formats survive.
     pub fn mask_file(&self, path: &Path) -> io::Result<bool> {
-        let Some(finder) = &self.finder else { return Ok(false) };
+        let Some(finder) = &self.finder else {
+            return Ok(false);
+        };
         let file = File::options().read(true).write(true).open(path)?;
         let size = file.metadata()?.len();
         let mut changed = false;
         for offset in (0..size).step_by(PIECE) {
-            let mut bytes = vec![0; (size - offset).min((PIECE + finder.max_pattern_len()) as u64) as usize];
+            let mut bytes =
+                vec![0; (size - offset).min((PIECE + finder.max_pattern_len()) as u64) as usize];
             file.read_exact_at(&mut bytes, offset)?;
             if self.mask(&mut bytes) {
                 file.write_all_at(&bytes, offset)?;
@@ -120,8 +146,16 @@ fn settings_are_not_secrets_and_concealed_names_come_back() {
     for setting in ["true", "False", "1024", "1048576", "0.001", "1", "yes"] {
         assert!(!is_maskable(setting), "{setting}");
     }
-    let variables = [("A", "swordfish"), ("B", "swordfish-2"), ("PIN", "12345678")];
-    let secrets = Secrets::new(&variables.map(|(name, value)| (name.into(), value.into())).into());
+    let variables = [
+        ("A", "swordfish"),
+        ("B", "swordfish-2"),
+        ("PIN", "12345678"),
+    ];
+    let secrets = Secrets::new(
+        &variables
+            .map(|(name, value)| (name.into(), value.into()))
+            .into(),
+    );
     let name = "Login.as/swordfish_swordfish-2_12345678";
     assert_eq!(secrets.conceal(name), "Login.as/${A}_${B}_${PIN}");
     assert_eq!(secrets.reveal(&secrets.conceal(name)), name);

@@ -70,7 +70,9 @@ impl Status {
         while let Some(attempt) = counted.next() {
             // An unclear attempt failed or skipped itself, and was run again to find out which.
             let was_a_skip = attempt.verdict == Verdict::Unclear
-                && counted.peek().is_some_and(|next| next.verdict == Verdict::Skipped);
+                && counted
+                    .peek()
+                    .is_some_and(|next| next.verdict == Verdict::Skipped);
             if !was_a_skip {
                 status = status.followed_by(Self::of_verdict(attempt.verdict, decision));
             }
@@ -105,16 +107,24 @@ impl Counts {
     }
 
     pub fn total(&self) -> u64 {
-        self.by_status.values().fold(0, |sum, count| sum.saturating_add(*count))
+        self.by_status
+            .values()
+            .fold(0, |sum, count| sum.saturating_add(*count))
     }
 
     pub fn failures(&self) -> u64 {
-        self.present().filter(|(status, _)| status.is_failure()).map(|(_, count)| count).sum()
+        self.present()
+            .filter(|(status, _)| status.is_failure())
+            .map(|(_, count)| count)
+            .sum()
     }
 
     /// The statuses that occur, the worst first.
     pub fn present(&self) -> impl Iterator<Item = (Status, u64)> + '_ {
-        self.by_status.iter().map(|(status, count)| (*status, *count)).filter(|(_, count)| *count > 0)
+        self.by_status
+            .iter()
+            .map(|(status, count)| (*status, *count))
+            .filter(|(_, count)| *count > 0)
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -127,7 +137,10 @@ impl Counts {
 
 impl fmt::Display for Counts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<String> = self.present().map(|(status, count)| format!("{count} {status}")).collect();
+        let parts: Vec<String> = self
+            .present()
+            .map(|(status, count)| format!("{count} {status}"))
+            .collect();
         if parts.is_empty() {
             return f.write_str("no cases");
         }

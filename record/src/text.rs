@@ -13,5 +13,7 @@ pub fn some_of(names: &[impl AsRef<str>]) -> String {
 
 /// Quotes a word for a POSIX shell, if it needs that.
 pub fn shell_word(word: &str) -> String {
-    shlex::try_quote(&word.replace('\0', "")).expect("only NUL cannot be quoted").into_owned()
+    shlex::try_quote(&word.replace('\0', ""))
+        .expect("only NUL cannot be quoted")
+        .into_owned()
 }

@@ -26,7 +26,10 @@ use crate::{
     stamp_table::StampTable,
 };
 
-const FORMAT: NoteFormat = NoteFormat { kind: *b"stmp", version: 2 };
+const FORMAT: NoteFormat = NoteFormat {
+    kind: *b"stmp",
+    version: 2,
+};
 const STAMPS: &str = "files/stamps";
 
 pub(crate) fn file_mode(executable: bool) -> u32 {
@@ -64,8 +67,8 @@ pub(crate) struct Cache<'a> {
 
 impl<'a> Cache<'a> {
     pub fn open(store: &'a Store) -> Result<Self> {
-        let dir =
-            Dir::open_ambient_dir(store.path().join("files"), ambient_authority()).doing(|| "open the file cache")?;
+        let dir = Dir::open_ambient_dir(store.path().join("files"), ambient_authority())
+            .doing(|| "open the file cache")?;
         Ok(Self {
             store,
             dir,
@@ -86,17 +89,23 @@ impl<'a> Cache<'a> {
     }
 
     fn stat(&self, slot: &Slot) -> Option<Stamp> {
-        rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW).ok().map(Stamp::from)
+        rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW)
+            .ok()
+            .map(Stamp::from)
     }
 
     /// Whether the slot holds the right bytes, hashing it again if its stamp has changed.
     pub fn is_sound(&self, slot: &Slot) -> bool {
-        self.stat(slot).is_some_and(|stamp| self.vouches_for(slot, stamp) || self.rehash(slot) == Condition::Sound)
+        self.stat(slot).is_some_and(|stamp| {
+            self.vouches_for(slot, stamp) || self.rehash(slot) == Condition::Sound
+        })
     }
 
     /// Hashes the slot whatever its stamp says, and seals it if it is sound.
     pub fn rehash(&self, slot: &Slot) -> Condition {
-        let Some(stamp) = self.stat(slot) else { return Condition::Absent };
+        let Some(stamp) = self.stat(slot) else {
+            return Condition::Absent;
+        };
         if stamp.kind().is_file()
             && stamp.size == slot.size
             && let Ok(file) = self.read(slot)
@@ -112,30 +121,48 @@ impl<'a> Cache<'a> {
     }
 
     pub fn unsound(&self, slots: impl IntoIterator<Item = Slot>) -> Vec<Slot> {
-        slots.into_iter().collect::<Vec<_>>().into_par_iter().filter(|slot| !self.is_sound(slot)).collect()
+        slots
+            .into_iter()
+            .collect::<Vec<_>>()
+            .into_par_iter()
+            .filter(|slot| !self.is_sound(slot))
+            .collect()
     }
 
     /// Some slot that holds this content, whichever tree it came with.
     pub fn holder(&self, digest: Digest, size: u64) -> Option<Slot> {
-        let slots = [false, true].map(|executable| Slot { digest, size, executable, copy: 0 });
+        let slots = [false, true].map(|executable| Slot {
+            digest,
+            size,
+            executable,
+            copy: 0,
+        });
         slots.into_iter().find(|slot| self.is_sound(slot))
     }
 
     pub fn read(&self, slot: &Slot) -> Result<File> {
-        self.dir.open(slot.name()).map(|file| file.into_std()).doing(|| format!("read the cached file {}", slot.digest))
+        self.dir
+            .open(slot.name())
+            .map(|file| file.into_std())
+            .doing(|| format!("read the cached file {}", slot.digest))
     }
 
     /// Maps some content that the cache holds. `None` gives no bytes.
     pub fn map(&self, file: Option<(Digest, u64)>) -> Result<bytes::Bytes> {
-        let Some((digest, size)) = file else { return Ok(bytes::Bytes::new()) };
-        let slot = self.holder(digest, size).ok_or_else(|| Error::missing(format!("file {digest}"), "the cache"))?;
+        let Some((digest, size)) = file else {
+            return Ok(bytes::Bytes::new());
+        };
+        let slot = self
+            .holder(digest, size)
+            .ok_or_else(|| Error::missing(format!("file {digest}"), "the cache"))?;
         mapped::map(&self.read(&slot)?).doing(|| format!("read the cached file {digest}"))
     }
 
     /// Opens a file to read, if it is a regular one of this size that no tree links to.
     fn open_unshared(&self, name: &str, size: u64) -> Option<File> {
         let stat = rustix::fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        if stat.st_nlink != 1 || stat.st_size as u64 != size || !Stamp::from(stat).kind().is_file() {
+        if stat.st_nlink != 1 || stat.st_size as u64 != size || !Stamp::from(stat).kind().is_file()
+        {
             return None;
         }
         Some(self.dir.open(name).ok()?.into_std())
@@ -143,7 +170,10 @@ impl<'a> Cache<'a> {
 
     /// Puts a new, empty inode under `name`.
     fn create_named(&self, name: &str) -> Result<File> {
-        let create = || self.dir.open_with(name, OpenOptions::new().write(true).create_new(true));
+        let create = || {
+            self.dir
+                .open_with(name, OpenOptions::new().write(true).create_new(true))
+        };
         let created = create().or_else(|_| {
             self.remove(name)?;
             create()
@@ -179,7 +209,9 @@ impl<'a> Cache<'a> {
     /// Empties the slot, and starts a partial file for it. The caller holds the fetch lock.
     pub fn start_partial(&self, slot: &Slot) -> Result<()> {
         self.remove(&slot.name()).doing(|| self.writing())?;
-        self.create_named(&slot.partial_name())?.set_len(slot.size).doing(|| self.writing())
+        self.create_named(&slot.partial_name())?
+            .set_len(slot.size)
+            .doing(|| self.writing())
     }
 
     /// Makes sure that the slot has a partial file, and returns what may hold some of its segments.
@@ -206,7 +238,9 @@ impl<'a> Cache<'a> {
     /// Moves a partial file whose segments are all verified into its slot, and seals it.
     pub fn finish_partial(&self, slot: &Slot) -> Result<()> {
         // Renaming changes the ctime, so it must come before the stamp is taken.
-        self.dir.rename(slot.partial_name(), &self.dir, slot.name()).doing(|| self.writing())?;
+        self.dir
+            .rename(slot.partial_name(), &self.dir, slot.name())
+            .doing(|| self.writing())?;
         self.seal(slot, &self.read(slot)?)
     }
 
@@ -223,7 +257,8 @@ impl<'a> Cache<'a> {
 
     /// Gives a file whose bytes are verified its fixed mode and time, and vouches for it.
     pub fn seal(&self, slot: &Slot, file: &File) -> Result<()> {
-        file.set_permissions(PermissionsExt::from_mode(file_mode(slot.executable))).doing(|| self.writing())?;
+        file.set_permissions(PermissionsExt::from_mode(file_mode(slot.executable)))
+            .doing(|| self.writing())?;
         rustix::fs::futimens(file, &fixed_times()).doing(|| self.writing())?;
         let stamp = rustix::fs::fstat(file).doing(|| self.writing())?.into();
         self.fresh.lock().unwrap().insert(*slot, stamp);

@@ -45,7 +45,11 @@ impl Fetcher<'_> {
             _ => Object::encode(tree)?.digest(),
         };
         let path = self.store.path().join("trees").join(name.to_string());
-        let lay_out = || Layout { folders: tree.folders(), entries: tree.entries(), slots: Slot::of(tree) };
+        let lay_out = || Layout {
+            folders: tree.folders(),
+            entries: tree.entries(),
+            slots: Slot::of(tree),
+        };
         let (layout, cache) = rayon::join(lay_out, || Cache::open(self.store));
         if layout.is_at(&path, &cache?) {
             return Ok(path);
@@ -99,31 +103,49 @@ impl Layout<'_> {
 
     /// Whether `path` holds these entries and no others, each file still as it was when hashed.
     fn is_at(&self, path: &Path, cache: &Cache) -> bool {
-        let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else { return false };
+        let Ok(root) = Dir::open_ambient_dir(path, ambient_authority()) else {
+            return false;
+        };
         let mut subfolders = HashMap::<&[u8], usize>::default();
         for (folder, _) in &self.folders[1..] {
             *subfolders.entry(split_path(folder).0).or_default() += 1;
         }
         let check = |folder: &BStr, entries: &[&TreeEntry]| -> io::Result<bool> {
-            let own = Stamp::from(rustix::fs::statat(&root, os_path(folder), AtFlags::SYMLINK_NOFOLLOW)?);
+            let own = Stamp::from(rustix::fs::statat(
+                &root,
+                os_path(folder),
+                AtFlags::SYMLINK_NOFOLLOW,
+            )?);
             let dir = root.open_dir(os_path(folder))?;
             let expected = entries.len() + subfolders.get(folder.as_bytes()).unwrap_or(&0);
             Ok(own.kind().is_dir()
                 && own.mode & 0o7777 == 0o755
                 && own.mtime == FIXED_MTIME * 1_000_000_000
                 && dir.entries()?.count() == expected
-                && entries.iter().all(|entry| self.holds(&dir, entry, cache).unwrap_or(false)))
+                && entries
+                    .iter()
+                    .all(|entry| self.holds(&dir, entry, cache).unwrap_or(false)))
         };
-        self.folders.par_iter().all(|(folder, entries)| check(folder, entries).unwrap_or(false))
+        self.folders
+            .par_iter()
+            .all(|(folder, entries)| check(folder, entries).unwrap_or(false))
     }
 
     fn holds(&self, dir: &Dir, entry: &TreeEntry, cache: &Cache) -> io::Result<bool> {
         let name = os_path(split_path(&entry.path).1);
         let stamp = Stamp::from(rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?);
         Ok(match &entry.node {
-            Node::Symlink(target) => dir.read_link_contents(name)?.as_os_str().as_bytes() == target.as_bytes(),
-            Node::File { size: 0, executable, .. } => {
-                stamp.kind().is_file() && stamp.size == 0 && stamp.mode & 0o7777 == file_mode(*executable)
+            Node::Symlink(target) => {
+                dir.read_link_contents(name)?.as_os_str().as_bytes() == target.as_bytes()
+            }
+            Node::File {
+                size: 0,
+                executable,
+                ..
+            } => {
+                stamp.kind().is_file()
+                    && stamp.size == 0
+                    && stamp.mode & 0o7777 == file_mode(*executable)
             }
             _ => cache.vouches_for(&self.slot(entry), stamp),
         })
@@ -141,7 +163,12 @@ impl Layout<'_> {
                 self.place(&dir, entry, cache)?;
             }
             rustix::fs::chmodat(&dir, ".", Mode::from(0o755), AtFlags::empty())?;
-            Ok(rustix::fs::utimensat(&dir, ".", &fixed_times(), AtFlags::empty())?)
+            Ok(rustix::fs::utimensat(
+                &dir,
+                ".",
+                &fixed_times(),
+                AtFlags::empty(),
+            )?)
         })
     }
 
@@ -149,15 +176,31 @@ impl Layout<'_> {
         let name = os_path(split_path(&entry.path).1);
         match &entry.node {
             Node::Symlink(target) => dir.symlink_contents(os_path(target), name)?,
-            Node::File { size: 0, executable, .. } => {
-                let file = rustix::fs::openat(dir, name, OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::RUSR)?;
+            Node::File {
+                size: 0,
+                executable,
+                ..
+            } => {
+                let file = rustix::fs::openat(
+                    dir,
+                    name,
+                    OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+                    Mode::RUSR,
+                )?;
                 rustix::fs::fchmod(file, Mode::from(file_mode(*executable)))?;
             }
             _ => {
                 let slot = self.slot(entry);
-                return cache.relinking([slot].into_iter(), || cache.dir.hard_link(slot.name(), dir, name));
+                return cache.relinking([slot].into_iter(), || {
+                    cache.dir.hard_link(slot.name(), dir, name)
+                });
             }
         }
-        Ok(rustix::fs::utimensat(dir, name, &fixed_times(), AtFlags::SYMLINK_NOFOLLOW)?)
+        Ok(rustix::fs::utimensat(
+            dir,
+            name,
+            &fixed_times(),
+            AtFlags::SYMLINK_NOFOLLOW,
+        )?)
     }
 }

@@ -37,7 +37,12 @@ pub(crate) fn is_own_name(name: &OsStr) -> bool {
 /// Starts writing these bytes to the disk, so that a later sync has less to wait for.
 pub(crate) fn start_writeback(file: &File, bytes: Range<u64>) {
     // The kernel drops only pages that are already on the disk, and these are not.
-    let _ = rustix::fs::fadvise(file, bytes.start, NonZero::new(bytes.end - bytes.start), Advice::DontNeed);
+    let _ = rustix::fs::fadvise(
+        file,
+        bytes.start,
+        NonZero::new(bytes.end - bytes.start),
+        Advice::DontNeed,
+    );
 }
 
 /// Returns once these files of `folder`, and their names, are on the disk. One that is gone is
@@ -91,7 +96,12 @@ pub fn remove_folder(root: &Path) -> Result<()> {
     }
 }
 
-fn empty_folder(folder: &Path, depth: usize, root: &Path, moved_up: &mut Vec<PathBuf>) -> io::Result<()> {
+fn empty_folder(
+    folder: &Path,
+    depth: usize,
+    root: &Path,
+    moved_up: &mut Vec<PathBuf>,
+) -> io::Result<()> {
     let entries = fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()?;
     for entry in entries {
         let path = entry.path();
@@ -116,6 +126,12 @@ fn empty_folder(folder: &Path, depth: usize, root: &Path, moved_up: &mut Vec<Pat
 pub const FIXED_MTIME: i64 = 946_684_800;
 
 pub fn fixed_times() -> Timestamps {
-    let time = Timespec { tv_sec: FIXED_MTIME, tv_nsec: 0 };
-    Timestamps { last_access: time, last_modification: time }
+    let time = Timespec {
+        tv_sec: FIXED_MTIME,
+        tv_nsec: 0,
+    };
+    Timestamps {
+        last_access: time,
+        last_modification: time,
+    }
 }

@@ -20,8 +20,12 @@ pub(crate) struct Root {
 
 impl Root {
     pub fn open(path: &Path) -> Result<Arc<Self>> {
-        let dir = Dir::open_ambient_dir(path, ambient_authority()).doing(|| format!("read {}", path.display()))?;
-        Ok(Arc::new(Self { dir, path: path.to_owned() }))
+        let dir = Dir::open_ambient_dir(path, ambient_authority())
+            .doing(|| format!("read {}", path.display()))?;
+        Ok(Arc::new(Self {
+            dir,
+            path: path.to_owned(),
+        }))
     }
 }
 
@@ -46,9 +50,16 @@ impl DiskFile {
             let real = path.canonicalize().doing(reading)?;
             let stamp = Stamp::from(rustix::fs::stat(&real).doing(reading)?);
             if !stamp.kind().is_file() {
-                return Err(Error::Invalid(format!("{} is not a regular file", path.display())));
+                return Err(Error::Invalid(format!(
+                    "{} is not a regular file",
+                    path.display()
+                )));
             }
-            Ok(Self::new(root.clone(), real.as_os_str().as_bytes()[1..].into(), stamp))
+            Ok(Self::new(
+                root.clone(),
+                real.as_os_str().as_bytes()[1..].into(),
+                stamp,
+            ))
         };
         paths.into_iter().map(locate).collect()
     }
@@ -69,11 +80,19 @@ impl DiskFile {
     /// listed.
     pub(crate) fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
         let reading = || format!("read {}", self.location().display());
-        let file = self.root.dir.open(OsStr::from_bytes(&self.path)).doing(reading)?.into_std();
+        let file = self
+            .root
+            .dir
+            .open(OsStr::from_bytes(&self.path))
+            .doing(reading)?
+            .into_std();
         let read = file.read_exact_at(buffer, offset);
         let now = Stamp::from(rustix::fs::fstat(&file).doing(reading)?);
         if !now.equals_except_for_ctime(&self.stamp) {
-            return Err(Error::Invalid(format!("{} changed while it was being packed", self.location().display())));
+            return Err(Error::Invalid(format!(
+                "{} changed while it was being packed",
+                self.location().display()
+            )));
         }
         read.doing(reading)
     }

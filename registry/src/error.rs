@@ -31,11 +31,17 @@ pub enum Error {
 
 impl Error {
     pub fn corrupt(what: impl Display, why: impl Display) -> Self {
-        Self::Corrupt { what: what.to_string(), why: why.to_string() }
+        Self::Corrupt {
+            what: what.to_string(),
+            why: why.to_string(),
+        }
     }
 
     pub fn missing(what: impl Display, place: impl Display) -> Self {
-        Self::Missing { what: what.to_string(), place: place.to_string() }
+        Self::Missing {
+            what: what.to_string(),
+            place: place.to_string(),
+        }
     }
 
     pub fn is_lack_of_space(&self) -> bool {
@@ -52,6 +58,9 @@ pub trait IoResultExt<T> {
 
 impl<T, E: Into<io::Error>> IoResultExt<T> for Result<T, E> {
     fn doing<D: Display>(self, action: impl FnOnce() -> D) -> Result<T> {
-        self.map_err(|cause| Error::Io { action: action().to_string(), cause: cause.into() })
+        self.map_err(|cause| Error::Io {
+            action: action().to_string(),
+            cause: cause.into(),
+        })
     }
 }

@@ -9,7 +9,8 @@ use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use crate::{
-    Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag, TagEntry, Tree,
+    Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag,
+    TagEntry, Tree,
     cache::Cache,
     delta::apply_deltas,
     frames::read_pieces,
@@ -50,7 +51,8 @@ impl Fetched<'_> {
 /// Whether a tag was packed here after the registry's last moved. `published` is not empty.
 fn is_later(packed: PackedTag, remote: &dyn Remote, key: &Key, published: &[TagEntry]) -> bool {
     let current = published[published.len() - 1];
-    let was_pushed_since = |entry: &TagEntry| entry.digest == packed.digest && entry.time >= packed.seconds();
+    let was_pushed_since =
+        |entry: &TagEntry| entry.digest == packed.digest && entry.time >= packed.seconds();
     if current.digest == packed.digest || current.time > packed.seconds() {
         return false;
     }
@@ -67,12 +69,19 @@ fn is_later(packed: PackedTag, remote: &dyn Remote, key: &Key, published: &[TagE
 
 impl<'a> Fetcher<'a> {
     pub fn local(store: &'a Store, progress: &'a dyn Progress) -> Self {
-        Self { store, remote: None, progress, signers: None }
+        Self {
+            store,
+            remote: None,
+            progress,
+            signers: None,
+        }
     }
 
     /// The local store first, then the registry.
     pub fn sources(&self) -> impl DoubleEndedIterator<Item = &'a dyn Remote> + use<'a> {
-        [Some(self.store.registry() as &dyn Remote), self.remote].into_iter().flatten()
+        [Some(self.store.registry() as &dyn Remote), self.remote]
+            .into_iter()
+            .flatten()
     }
 
     fn is_local(&self, source: &dyn Remote) -> bool {
@@ -81,16 +90,21 @@ impl<'a> Fetcher<'a> {
 
     fn missing(&self, what: String) -> Error {
         match self.remote {
-            Some(remote) if remote.is_absent() => {
-                Error::missing(what, format!("the local store, and the registry's folder {remote} does not exist"))
-            }
+            Some(remote) if remote.is_absent() => Error::missing(
+                what,
+                format!("the local store, and the registry's folder {remote} does not exist"),
+            ),
             Some(remote) => Error::missing(what, format!("the local store or {remote}")),
             None => Error::missing(what, "the local store, and no registry was given"),
         }
     }
 
     /// Tries each source in turn. If none delivers, the last failure is the one reported.
-    fn try_sources<T>(&self, what: String, mut attempt: impl FnMut(&dyn Remote) -> Result<Option<T>>) -> Result<T> {
+    fn try_sources<T>(
+        &self,
+        what: String,
+        mut attempt: impl FnMut(&dyn Remote) -> Result<Option<T>>,
+    ) -> Result<T> {
         let mut failure = None;
         for source in self.sources() {
             match attempt(source) {
@@ -112,19 +126,25 @@ impl<'a> Fetcher<'a> {
             return Ok(history[history.len() - 1].digest);
         }
         if !(MIN_PREFIX..64).contains(&reference.len()) {
-            return Err(Error::Invalid(format!("`{reference}` is not a hash: give {MIN_PREFIX} to 64 hex digits")));
+            return Err(Error::Invalid(format!(
+                "`{reference}` is not a hash: give {MIN_PREFIX} to 64 hex digits"
+            )));
         }
         let prefix = reference.to_ascii_lowercase();
-        self.try_sources(format!("a hash that starts with {prefix}"), |source| {
-            match &source.list(Area::Objects, &prefix)?[..] {
+        self.try_sources(
+            format!("a hash that starts with {prefix}"),
+            |source| match &source.list(Area::Objects, &prefix)?[..] {
                 [] => Ok(None),
                 [only] => Ok(only.key.digest()),
                 many => {
                     let names: Vec<_> = many.iter().take(5).map(|item| item.key.name()).collect();
-                    Err(Error::Invalid(format!("`{prefix}` is ambiguous: it could be {}", names.join(", "))))
+                    Err(Error::Invalid(format!(
+                        "`{prefix}` is ambiguous: it could be {}",
+                        names.join(", ")
+                    )))
                 }
-            }
-        })
+            },
+        )
     }
 
     /// A tag's entries, oldest first; there is at least one.
@@ -135,7 +155,11 @@ impl<'a> Fetcher<'a> {
         let key = Area::Tags.named(tag);
         let local = (self.store.registry() as &dyn Remote).history(&key)?;
         let Some(remote) = self.remote else {
-            return if local.is_empty() { Err(self.missing(format!("the tag `{tag}`"))) } else { Ok(local) };
+            return if local.is_empty() {
+                Err(self.missing(format!("the tag `{tag}`")))
+            } else {
+                Ok(local)
+            };
         };
         let mut published = remote.history(&key)?;
         let packed = self.store.packed(tag, &local);
@@ -144,24 +168,39 @@ impl<'a> Fetcher<'a> {
                 return Ok(local);
             }
             let what = format!("the tag `{tag}`");
-            let Some(pulled) = local.last() else { return Err(self.missing(what)) };
+            let Some(pulled) = local.last() else {
+                return Err(self.missing(what));
+            };
             let short = pulled.digest.short();
-            let place = format!("{remote}; the local one was not packed here, so name it as {short} if you mean it");
+            let place = format!(
+                "{remote}; the local one was not packed here, so name it as {short} if you mean it"
+            );
             return Err(Error::missing(what, place));
         }
         if let Some(packed) = packed
             && is_later(packed, remote, &key, &published)
         {
-            published.push(TagEntry { digest: packed.digest, time: packed.seconds() });
+            published.push(TagEntry {
+                digest: packed.digest,
+                time: packed.seconds(),
+            });
         }
         Ok(published)
     }
 
     /// Fetches some files of the stored tree `tree`, each given by its hash and size, and no
     /// others.
-    pub fn files(&self, tree: Digest, files: impl IntoIterator<Item = (Digest, u64)>) -> Result<Fetched<'a>> {
+    pub fn files(
+        &self,
+        tree: Digest,
+        files: impl IntoIterator<Item = (Digest, u64)>,
+    ) -> Result<Fetched<'a>> {
         let cache = Cache::open(self.store)?;
-        let slots: HashSet<Slot> = files.into_iter().filter(|(_, size)| *size > 0).map(Slot::plain).collect();
+        let slots: HashSet<Slot> = files
+            .into_iter()
+            .filter(|(_, size)| *size > 0)
+            .map(Slot::plain)
+            .collect();
         let lacking = cache.unsound(slots);
         if !lacking.is_empty() {
             self.fill(&[tree], lacking)?;
@@ -187,13 +226,18 @@ impl<'a> Fetcher<'a> {
 
     /// Refuses an object that none of the allowed signers has signed, if there is a list of them.
     pub fn require_signature(&self, digest: Digest) -> Result<()> {
-        let Some(signers) = self.signers else { return Ok(()) };
+        let Some(signers) = self.signers else {
+            return Ok(());
+        };
         for source in self.sources() {
             if let Some(signature) = signers.find_signature(source, digest)? {
                 return add_signatures(self.store.registry(), digest, &[signature]);
             }
         }
-        Err(Error::Refused(format!("{digest} is not signed by any key in {}", signers.source)))
+        Err(Error::Refused(format!(
+            "{digest} is not signed by any key in {}",
+            signers.source
+        )))
     }
 
     /// Makes `root` and all that it needs usable without the registry.
@@ -231,8 +275,9 @@ impl<'a> Fetcher<'a> {
         let mut holders = HashMap::default();
         let mut copies = Vec::new();
         for slot in lacking {
-            let holder =
-                *holders.entry(slot.digest).or_insert_with(|| cache.holder(slot.digest, slot.size).unwrap_or(slot));
+            let holder = *holders
+                .entry(slot.digest)
+                .or_insert_with(|| cache.holder(slot.digest, slot.size).unwrap_or(slot));
             if holder == slot {
                 wanted.insert(slot.digest, slot);
             } else {
@@ -244,16 +289,28 @@ impl<'a> Fetcher<'a> {
                 break;
             }
             let tree: Tree = self.get(digest)?;
-            let slots: Vec<Slot> = tree.entries().iter().filter_map(|entry| wanted.remove(&entry.file()?.0)).collect();
+            let slots: Vec<Slot> = tree
+                .entries()
+                .iter()
+                .filter_map(|entry| wanted.remove(&entry.file()?.0))
+                .collect();
             if !slots.is_empty() {
                 self.fill_from_tree(cache, digest, &tree, slots)?;
             }
         }
-        copies.par_iter().try_for_each(|(from, to)| cache.copy(from, to))
+        copies
+            .par_iter()
+            .try_for_each(|(from, to)| cache.copy(from, to))
     }
 
     /// Fills slots with files of one stored tree, from the first source that can deliver them.
-    fn fill_from_tree(&self, cache: &Cache, digest: Digest, tree: &Tree, mut slots: Vec<Slot>) -> Result<()> {
+    fn fill_from_tree(
+        &self,
+        cache: &Cache,
+        digest: Digest,
+        tree: &Tree,
+        mut slots: Vec<Slot>,
+    ) -> Result<()> {
         let mut is_first_source = true;
         self.try_sources(format!("the content of tree {digest}"), |source| {
             if !is_first_source {
@@ -261,13 +318,22 @@ impl<'a> Fetcher<'a> {
                 slots = cache.unsound(slots.drain(..));
             }
             is_first_source = false;
-            let Some(index) = Index::load(source, digest, tree)? else { return Ok(None) };
+            let Some(index) = Index::load(source, digest, tree)? else {
+                return Ok(None);
+            };
             self.download(source, cache, tree, &index, &slots)?;
             Ok(Some(()))
         })
     }
 
-    fn download(&self, source: &dyn Remote, cache: &Cache, tree: &Tree, index: &Index, slots: &[Slot]) -> Result<()> {
+    fn download(
+        &self,
+        source: &dyn Remote,
+        cache: &Cache,
+        tree: &Tree,
+        index: &Index,
+        slots: &[Slot],
+    ) -> Result<()> {
         let mut slots = slots.to_vec();
         if !self.is_local(source) {
             // An error is ignored, since the files that deltas fail to make are fetched whole.
@@ -276,6 +342,8 @@ impl<'a> Fetcher<'a> {
         }
         let transfer = Transfer::new(cache, slots.into_iter());
         let frames = transfer.resume(tree, index)?;
-        read_pieces(source, tree, index, frames, self.progress, |piece| transfer.write(piece))
+        read_pieces(source, tree, index, frames, self.progress, |piece| {
+            transfer.write(piece)
+        })
     }
 }

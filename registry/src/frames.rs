@@ -23,7 +23,10 @@ pub(crate) struct ReadLimits {
     pub request_size: u32,
 }
 
-const FRAME_LIMITS: ReadLimits = ReadLimits { threads: usize::MAX, request_size: 4 << 20 };
+const FRAME_LIMITS: ReadLimits = ReadLimits {
+    threads: usize::MAX,
+    request_size: 4 << 20,
+};
 
 /// Neighbouring extents of one pack, sorted by offset, each with what the caller wants it for.
 struct Request<T> {
@@ -53,16 +56,20 @@ pub(crate) fn read_extents<T: Send>(
 ) -> Result<()> {
     progress.expect(wanted.iter().map(|(extent, _)| u64::from(extent.len)).sum());
     let threads = workers().max(source.connections()).min(limits.threads);
-    in_parallel(merge_into_requests(wanted, limits.request_size), threads, |request| {
-        let pack = packs[request.extents[0].pack as usize];
-        let stored = read_together(source, pack, &request.extents)?;
-        for (item, bytes) in request.items.into_iter().zip(stored) {
-            let len = bytes.len() as u64;
-            each(item, bytes, pack)?;
-            progress.advance(len);
-        }
-        Ok(())
-    })
+    in_parallel(
+        merge_into_requests(wanted, limits.request_size),
+        threads,
+        |request| {
+            let pack = packs[request.extents[0].pack as usize];
+            let stored = read_together(source, pack, &request.extents)?;
+            for (item, bytes) in request.items.into_iter().zip(stored) {
+                let len = bytes.len() as u64;
+                each(item, bytes, pack)?;
+                progress.advance(len);
+            }
+            Ok(())
+        },
+    )
 }
 
 fn merge_into_requests<T>(mut wanted: Vec<(Extent, T)>, max_size: u32) -> Vec<Request<T>> {
@@ -75,17 +82,28 @@ fn merge_into_requests<T>(mut wanted: Vec<(Extent, T)>, max_size: u32) -> Vec<Re
             request.extents.push(extent);
             request.items.push(item);
         } else {
-            requests.push(Request { extents: vec![extent], items: vec![item] });
+            requests.push(Request {
+                extents: vec![extent],
+                items: vec![item],
+            });
         }
     }
     requests
 }
 
 /// Reads extents of one pack, sorted by offset, in one request.
-pub(crate) fn read_together(source: &dyn Remote, pack: Digest, extents: &[Extent]) -> Result<Vec<Bytes>> {
+pub(crate) fn read_together(
+    source: &dyn Remote,
+    pack: Digest,
+    extents: &[Extent],
+) -> Result<Vec<Bytes>> {
     let key = Area::Packs.key(pack);
     let start = extents[0].offset;
-    let end = extents.iter().map(|extent| extent.offset + extent.len).max().unwrap_or(start);
+    let end = extents
+        .iter()
+        .map(|extent| extent.offset + extent.len)
+        .max()
+        .unwrap_or(start);
     let corrupt = |why: String| {
         let damage = Error::corrupt(format!("{key} in {source}"), why);
         source.passes_over(&key, &damage);
@@ -101,7 +119,10 @@ pub(crate) fn read_together(source: &dyn Remote, pack: Digest, extents: &[Extent
             let from = (extent.offset - start) as usize;
             let stored = bytes.slice(from..from + extent.len as usize);
             if Digest::of(&stored) != extent.check {
-                return Err(corrupt(format!("the frame at byte {} has changed", extent.offset)));
+                return Err(corrupt(format!(
+                    "the frame at byte {} has changed",
+                    extent.offset
+                )));
             }
             frames.push(stored);
         }
@@ -124,7 +145,9 @@ pub(crate) fn open_frame(
     DECODER.with_borrow_mut(|(decoder, raw)| {
         // The buffer never grows, so a decompression bomb stops at one segment.
         let corrupt = |why: String| Error::corrupt(Area::Packs.key(pack), why);
-        let size = decoder.decompress_to_buffer(stored, raw).map_err(|why| corrupt(why.to_string()))?;
+        let size = decoder
+            .decompress_to_buffer(stored, raw)
+            .map_err(|why| corrupt(why.to_string()))?;
         for piece in frame.content.pieces(tree, &raw[..size]).map_err(corrupt)? {
             each(piece)?;
         }
@@ -141,19 +164,43 @@ pub(crate) fn read_pieces<'a>(
     progress: &dyn Progress,
     each: impl Fn(FilePiece) -> Result<()> + Sync,
 ) -> Result<()> {
-    let wanted = frames.into_iter().map(|frame| (frame.extent, frame)).collect();
-    read_extents(source, &index.packs, wanted, FRAME_LIMITS, progress, |frame, stored, pack| {
-        open_frame(tree, frame, &stored, pack, &each)
-    })
+    let wanted = frames
+        .into_iter()
+        .map(|frame| (frame.extent, frame))
+        .collect();
+    read_extents(
+        source,
+        &index.packs,
+        wanted,
+        FRAME_LIMITS,
+        progress,
+        |frame, stored, pack| open_frame(tree, frame, &stored, pack, &each),
+    )
 }
 
 #[test]
 fn a_decompression_bomb_stops_at_one_segment() {
-    let node = crate::Node::File { digest: Digest::of(b"x"), size: 1, executable: false };
-    let tree = Tree::new(vec![crate::TreeEntry { path: "x".into(), node }]).unwrap();
+    let node = crate::Node::File {
+        digest: Digest::of(b"x"),
+        size: 1,
+        executable: false,
+    };
+    let tree = Tree::new(vec![crate::TreeEntry {
+        path: "x".into(),
+        node,
+    }])
+    .unwrap();
     let bomb = zstd::encode_all(std::io::Read::take(std::io::repeat(0), 256 << 20), 1).unwrap();
-    let extent = Extent { pack: 0, offset: 0, len: bomb.len() as u32, check: Digest::of(&bomb) };
-    let frame = Frame { content: crate::stored::Content::Files(vec![0]), extent };
+    let extent = Extent {
+        pack: 0,
+        offset: 0,
+        len: bomb.len() as u32,
+        check: Digest::of(&bomb),
+    };
+    let frame = Frame {
+        content: crate::stored::Content::Files(vec![0]),
+        extent,
+    };
     let error = open_frame(&tree, &frame, &bomb, extent.check, |_| Ok(())).unwrap_err();
     assert!(error.to_string().contains("too small"), "{error}");
 }

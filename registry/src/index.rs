@@ -27,7 +27,12 @@ pub(crate) struct FilePiece<'a> {
 }
 
 pub(crate) fn segment_chain(bytes: &[u8], number: u32) -> Digest {
-    Digest(blake3::Hasher::new().set_input_offset(u64::from(number) * SEGMENT).update(bytes).finalize_non_root())
+    Digest(
+        blake3::Hasher::new()
+            .set_input_offset(u64::from(number) * SEGMENT)
+            .update(bytes)
+            .finalize_non_root(),
+    )
 }
 
 /// The hash of a file of two or more segments, from their chaining values.
@@ -48,7 +53,12 @@ pub(crate) fn join_chains(chains: &[Digest]) -> Digest {
 
 /// Names a group of small files by what it holds.
 pub(crate) fn group_id(members: impl IntoIterator<Item = Digest>) -> Digest {
-    Digest::of(&members.into_iter().flat_map(|digest| digest.0).collect::<Vec<u8>>())
+    Digest::of(
+        &members
+            .into_iter()
+            .flat_map(|digest| digest.0)
+            .collect::<Vec<u8>>(),
+    )
 }
 
 fn file_at(tree: &Tree, entry: u32) -> Option<(Digest, u64)> {
@@ -94,14 +104,22 @@ impl Content {
                     if segment_chain(raw, number) != chain {
                         return Err(mismatch(file));
                     }
-                    pieces.push(FilePiece { file, offset: u64::from(number) * SEGMENT, bytes: raw });
+                    pieces.push(FilePiece {
+                        file,
+                        offset: u64::from(number) * SEGMENT,
+                        bytes: raw,
+                    });
                 }
                 Self::Files(_) => {
                     let bytes = raw.split_off(..size as usize).expect("the sizes add up");
                     if Digest::of(bytes) != file {
                         return Err(mismatch(file));
                     }
-                    pieces.push(FilePiece { file, offset: 0, bytes });
+                    pieces.push(FilePiece {
+                        file,
+                        offset: 0,
+                        bytes,
+                    });
                 }
             }
         }
@@ -118,17 +136,25 @@ impl Index {
     pub fn decode(bytes: &[u8], digest: Digest) -> Result<Self> {
         let what = Area::Indexes.key(digest);
         let index: Self = INDEX.unseal(bytes, &what)?;
-        if index.tree == digest { Ok(index) } else { Err(Error::corrupt(what, "it describes another tree")) }
+        if index.tree == digest {
+            Ok(index)
+        } else {
+            Err(Error::corrupt(what, "it describes another tree"))
+        }
     }
 
     pub fn decode_for(bytes: &[u8], digest: Digest, tree: &Tree) -> Result<Self> {
         let index = Self::decode(bytes, digest)?;
-        index.validate(tree).map_err(|why| Error::corrupt(Area::Indexes.key(digest), why))?;
+        index
+            .validate(tree)
+            .map_err(|why| Error::corrupt(Area::Indexes.key(digest), why))?;
         Ok(index)
     }
 
     pub fn load(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Self>> {
-        remote.read(&Area::Indexes.key(digest), |bytes| Self::decode_for(&bytes, digest, tree))
+        remote.read(&Area::Indexes.key(digest), |bytes| {
+            Self::decode_for(&bytes, digest, tree)
+        })
     }
 
     /// Checks that the frames cover every file, and that the segments add up to their file's hash.
@@ -141,12 +167,17 @@ impl Index {
                 Content::Files(entries) => {
                     let mut room = SEGMENT;
                     for &entry in entries {
-                        let (digest, size) = file_at(tree, entry).ok_or("a frame holds what is not a file")?;
+                        let (digest, size) =
+                            file_at(tree, entry).ok_or("a frame holds what is not a file")?;
                         room = room.checked_sub(size).ok_or("a frame is too large")?;
                         covered.insert(digest);
                     }
                 }
-                Content::Segment { entry, number, chain } => {
+                Content::Segment {
+                    entry,
+                    number,
+                    chain,
+                } => {
                     let file = match file_at(tree, *entry) {
                         Some(file @ (_, size)) if size > SEGMENT => file,
                         _ => return Err("a segment is not of a large file".into()),
@@ -161,7 +192,9 @@ impl Index {
         }
         for ((digest, size), chains) in chains {
             if chains.len() as u64 != size.div_ceil(SEGMENT) || join_chains(&chains) != digest {
-                return Err(format!("the segments of file {digest} do not match its hash"));
+                return Err(format!(
+                    "the segments of file {digest} do not match its hash"
+                ));
             }
             covered.insert(digest);
         }
@@ -180,7 +213,11 @@ impl Index {
 impl Extent {
     pub fn validate(&self, packs: &[Digest], max_len: u32) -> Result<(), String> {
         let fits = (1..=max_len).contains(&self.len) && self.offset.checked_add(self.len).is_some();
-        if fits && (self.pack as usize) < packs.len() { Ok(()) } else { Err("a frame lies outside its packs".into()) }
+        if fits && (self.pack as usize) < packs.len() {
+            Ok(())
+        } else {
+            Err("a frame lies outside its packs".into())
+        }
     }
 }
 
@@ -192,10 +229,19 @@ mod tests {
     fn joined_segments_equal_the_plain_hash() {
         let mut bytes = vec![0; 5 * SEGMENT as usize + 1];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
-        for len in [SEGMENT + 1, 2 * SEGMENT, 3 * SEGMENT - 1, 4 * SEGMENT, 5 * SEGMENT + 1] {
+        for len in [
+            SEGMENT + 1,
+            2 * SEGMENT,
+            3 * SEGMENT - 1,
+            4 * SEGMENT,
+            5 * SEGMENT + 1,
+        ] {
             let file = &bytes[..len as usize];
-            let chains: Vec<_> =
-                file.chunks(SEGMENT as usize).zip(0..).map(|(part, at)| segment_chain(part, at)).collect();
+            let chains: Vec<_> = file
+                .chunks(SEGMENT as usize)
+                .zip(0..)
+                .map(|(part, at)| segment_chain(part, at))
+                .collect();
             assert_eq!(join_chains(&chains), Digest::of(file), "{len} bytes");
         }
     }

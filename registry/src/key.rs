@@ -47,15 +47,24 @@ impl Area {
 
     /// Logs grow by appended lines; everything else is written whole.
     pub fn is_log(self) -> bool {
-        matches!(self, Self::Tags | Self::Groups | Self::Runs | Self::Signatures)
+        matches!(
+            self,
+            Self::Tags | Self::Groups | Self::Runs | Self::Signatures
+        )
     }
 
     pub fn key(self, digest: Digest) -> Key {
-        Key { area: self, name: digest.to_string() }
+        Key {
+            area: self,
+            name: digest.to_string(),
+        }
     }
 
     pub fn named(self, name: &Tag) -> Key {
-        Key { area: self, name: name.to_string() }
+        Key {
+            area: self,
+            name: name.to_string(),
+        }
     }
 
     /// The key for a name that came from outside, if it is one that this area can hold.

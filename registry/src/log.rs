@@ -14,13 +14,19 @@ pub struct TagEntry {
 
 /// Seconds since 1970.
 pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs()
 }
 
 impl TagEntry {
     pub(crate) fn parse(line: &str) -> Option<Self> {
         let (digest, time) = line.split_once(' ')?;
-        Some(Self { digest: digest.parse().ok()?, time: time.parse().ok()? })
+        Some(Self {
+            digest: digest.parse().ok()?,
+            time: time.parse().ok()?,
+        })
     }
 
     pub(crate) fn parse_log(key: &Key, bytes: &[u8]) -> Result<Vec<Self>> {
@@ -29,6 +35,8 @@ impl TagEntry {
         if !text.ends_with('\n') {
             return Err(corrupt());
         }
-        text.lines().map(|line| Self::parse(line).ok_or_else(corrupt)).collect()
+        text.lines()
+            .map(|line| Self::parse(line).ok_or_else(corrupt))
+            .collect()
     }
 }

@@ -35,9 +35,17 @@ impl Object {
         positional::append(&mut bytes, &links);
         value.write(&mut bytes);
         if bytes.len() > codec::MAX_BYTES {
-            return Err(Error::Invalid(format!("an object would take more than {} MiB", codec::MAX_BYTES >> 20)));
+            return Err(Error::Invalid(format!(
+                "an object would take more than {} MiB",
+                codec::MAX_BYTES >> 20
+            )));
         }
-        Ok(Self { digest: Digest::of(&bytes), format: T::FORMAT, links, bytes: bytes.into() })
+        Ok(Self {
+            digest: Digest::of(&bytes),
+            format: T::FORMAT,
+            links,
+            bytes: bytes.into(),
+        })
     }
 
     /// Accepts `bytes` only if they hash to `digest`.
@@ -48,14 +56,20 @@ impl Object {
         }
         let (header, mut rest) = Header::read(&bytes, &what)?;
         let links = positional::take(&mut rest, &what)?;
-        Ok(Self { digest, format: header.format, links, bytes })
+        Ok(Self {
+            digest,
+            format: header.format,
+            links,
+            bytes,
+        })
     }
 
     pub fn decode<T: Stored>(&self) -> Result<T> {
         let what = format!("object {}", self.digest);
         let (header, mut rest) = Header::read(&self.bytes, &what)?;
         let links: Vec<Digest> = positional::take(&mut rest, &what)?;
-        let value = T::read(&header.current(T::FORMAT, rest, &what)?).map_err(|why| why.about(&what))?;
+        let value =
+            T::read(&header.current(T::FORMAT, rest, &what)?).map_err(|why| why.about(&what))?;
         if links != value.links() {
             return Err(Error::corrupt(what, "its list of links is wrong"));
         }
@@ -81,7 +95,10 @@ impl Object {
 }
 
 /// Everything that `root` needs, each object after those that it links to.
-pub(crate) fn closure(root: Digest, mut load: impl FnMut(Digest) -> Result<Option<Object>>) -> Result<Vec<Object>> {
+pub(crate) fn closure(
+    root: Digest,
+    mut load: impl FnMut(Digest) -> Result<Option<Object>>,
+) -> Result<Vec<Object>> {
     enum Step {
         Enter(Digest),
         Leave(Object),
@@ -92,7 +109,9 @@ pub(crate) fn closure(root: Digest, mut load: impl FnMut(Digest) -> Result<Optio
     while let Some(step) = steps.pop() {
         match step {
             Step::Enter(digest) if seen.insert(digest) => {
-                let Some(object) = load(digest)? else { continue };
+                let Some(object) = load(digest)? else {
+                    continue;
+                };
                 let links = object.links.clone();
                 steps.push(Step::Leave(object));
                 steps.extend(links.into_iter().rev().map(Step::Enter));

@@ -47,7 +47,10 @@ struct OpenPack {
 
 impl<'a> PackWriter<'a> {
     pub fn new(target: &'a dyn Remote) -> Self {
-        Self { target, state: Mutex::default() }
+        Self {
+            target,
+            state: Mutex::default(),
+        }
     }
 
     pub fn add(&self, frame: &[u8]) -> Result<Extent> {
@@ -57,9 +60,17 @@ impl<'a> PackWriter<'a> {
         let open = state.open.get_or_insert_with(|| {
             let number = state.packs.len() as u32;
             state.packs.push(None);
-            OpenPack { number, bytes: state.spares.pop().unwrap_or_default() }
+            OpenPack {
+                number,
+                bytes: state.spares.pop().unwrap_or_default(),
+            }
         });
-        let extent = Extent { pack: open.number, offset: open.bytes.len() as u32, len: frame.len() as u32, check };
+        let extent = Extent {
+            pack: open.number,
+            offset: open.bytes.len() as u32,
+            len: frame.len() as u32,
+            check,
+        };
         open.bytes.extend_from_slice(frame);
         let full = state.open.take_if(|open| open.bytes.len() >= PACK_SIZE);
         // Other threads fill the next pack while this one is written.
@@ -83,7 +94,9 @@ impl<'a> PackWriter<'a> {
     fn write(&self, pack: OpenPack) -> Result<()> {
         let digest = Digest::of(&pack.bytes);
         let bytes = bytes::Bytes::from(pack.bytes);
-        retrying(self.target, || self.target.put(&Area::Packs.key(digest), bytes.clone()))?;
+        retrying(self.target, || {
+            self.target.put(&Area::Packs.key(digest), bytes.clone())
+        })?;
         let state = &mut *self.state.lock().unwrap();
         state.packs[pack.number as usize] = Some(digest);
         let mut spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();
@@ -99,6 +112,10 @@ impl<'a> PackWriter<'a> {
             self.write(last)?;
         }
         let state = self.state.lock().unwrap();
-        Ok(state.packs.iter().map(|pack| pack.expect("every pack was written")).collect())
+        Ok(state
+            .packs
+            .iter()
+            .map(|pack| pack.expect("every pack was written"))
+            .collect())
     }
 }

@@ -29,7 +29,9 @@ pub fn in_parallel<T: Send, E: Send>(
     let failed = AtomicBool::new(false);
     let drain = || {
         while !failed.load(Ordering::Relaxed) {
-            let Some(item) = queue.lock().unwrap().next() else { break };
+            let Some(item) = queue.lock().unwrap().next() else {
+                break;
+            };
             if let Err(error) = work(item) {
                 failed.store(true, Ordering::Relaxed);
                 return Err(error);
@@ -47,7 +49,9 @@ pub fn in_parallel<T: Send, E: Send>(
         }
         let mut result = drain();
         for other in others {
-            let theirs = other.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+            let theirs = other
+                .join()
+                .unwrap_or_else(|payload| panic::resume_unwind(payload));
             result = result.and(theirs);
         }
         result

@@ -1,5 +1,6 @@
-//! Plain bincode, whose fields have no numbers. It is for what cannot outlive a release: notes that only save time,
-//! and messages between rockrun's own processes. It also holds an object's links and a delta's streams, which are fixed.
+//! Plain bincode, whose fields have no numbers. It is for what cannot outlive a release: notes that
+//! only save time, and messages between rockrun's own processes. It also holds an object's links
+//! and a delta's streams, which are fixed.
 
 use std::fmt::Display;
 
@@ -11,7 +12,8 @@ use crate::{
     codec::{Format, Header, with_checksum, without_checksum},
 };
 
-/// What a note in the local store is. Any change to its type takes a new version, and notes of other versions are ignored.
+/// What a note in the local store is. Any change to its type takes a new version, and notes of
+/// other versions are ignored.
 #[derive(Clone, Copy)]
 pub struct NoteFormat {
     pub kind: [u8; 4],
@@ -20,7 +22,11 @@ pub struct NoteFormat {
 
 impl NoteFormat {
     fn header(self) -> Vec<u8> {
-        Header { format: Format(self.kind), version: self.version }.to_bytes()
+        Header {
+            format: Format(self.kind),
+            version: self.version,
+        }
+        .to_bytes()
     }
 
     pub(crate) fn seal(self, value: &impl Serialize) -> Vec<u8> {
@@ -30,13 +36,16 @@ impl NoteFormat {
     }
 
     pub(crate) fn unseal<T: DeserializeOwned>(self, bytes: &[u8]) -> Option<T> {
-        let body = without_checksum(bytes, "a note").ok()?.strip_prefix(self.header().as_slice())?;
+        let body = without_checksum(bytes, "a note")
+            .ok()?
+            .strip_prefix(self.header().as_slice())?;
         decode(body, "a note").ok()
     }
 }
 
 pub fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {
-    bincode::serde::encode_into_std_write(value, bytes, standard()).expect("a vector takes any bytes");
+    bincode::serde::encode_into_std_write(value, bytes, standard())
+        .expect("a vector takes any bytes");
 }
 
 /// Decodes one value from the front of `bytes`, and advances past it.
@@ -56,5 +65,9 @@ pub(crate) fn take<T: DeserializeOwned>(bytes: &mut &[u8], what: impl Display) -
 /// Decodes a value that fills `bytes` exactly.
 pub fn decode<T: DeserializeOwned>(mut bytes: &[u8], what: impl Display) -> Result<T> {
     let value = take(&mut bytes, &what)?;
-    if bytes.is_empty() { Ok(value) } else { Err(Error::corrupt(what, "it has trailing bytes")) }
+    if bytes.is_empty() {
+        Ok(value)
+    } else {
+        Err(Error::corrupt(what, "it has trailing bytes"))
+    }
 }

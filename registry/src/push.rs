@@ -72,15 +72,26 @@ enum Reuse {
     Nothing,
 }
 
-pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, options: PushOptions) -> Result<Pushed> {
+pub fn push(
+    local: &Fetcher,
+    remote: &dyn Remote,
+    root: Digest,
+    options: PushOptions,
+) -> Result<Pushed> {
     let _not_collected = remote.hold()?;
     let history = match options.tag {
         Some(tag) => remote.history(&Area::Tags.named(tag))?,
         None => Vec::new(),
     };
-    let previous = history.iter().rev().map(|entry| entry.digest).find(|digest| *digest != root);
+    let previous = history
+        .iter()
+        .rev()
+        .map(|entry| entry.digest)
+        .find(|digest| *digest != root);
     // The earlier trees only save bytes, so the push goes on if they cannot be read.
-    let earlier = previous.and_then(|previous| trees_of(remote, previous).ok()).unwrap_or_default();
+    let earlier = previous
+        .and_then(|previous| trees_of(remote, previous).ok())
+        .unwrap_or_default();
     let mut upload = Upload {
         local,
         remote,
@@ -116,26 +127,42 @@ pub fn push(local: &Fetcher, remote: &dyn Remote, root: Digest, options: PushOpt
 fn supersede_packed(local: &Fetcher, tag: &Tag, pushed: Digest) -> Result<()> {
     let history = (local.store.registry() as &dyn Remote).history(&Area::Tags.named(tag))?;
     match local.store.packed(tag, &history) {
-        Some(packed) if packed.digest != pushed => {
-            local.store.note_packed(tag, PackedTag { time: UNIX_EPOCH, ..packed })
-        }
+        Some(packed) if packed.digest != pushed => local.store.note_packed(
+            tag,
+            PackedTag {
+                time: UNIX_EPOCH,
+                ..packed
+            },
+        ),
         _ => Ok(()),
     }
 }
 
 fn trees_of(remote: &dyn Remote, root: Digest) -> Result<Vec<(Digest, Tree)>> {
     let objects = closure(root, |digest| remote.object(digest))?;
-    objects.iter().filter(|object| object.is::<Tree>()).map(|object| Ok((object.digest(), object.decode()?))).collect()
+    objects
+        .iter()
+        .filter(|object| object.is::<Tree>())
+        .map(|object| Ok((object.digest(), object.decode()?)))
+        .collect()
 }
 
 /// Where the remote already keeps the frames of `trees`.
 fn frames_of(remote: &dyn Remote, trees: &[(Digest, Tree)]) -> FrameLocations {
     let mut frames = HashMap::default();
     for (digest, tree) in trees {
-        let Ok(Some(index)) = complete_index(remote, *digest, tree) else { continue };
+        let Ok(Some(index)) = complete_index(remote, *digest, tree) else {
+            continue;
+        };
         for frame in &index.frames {
             let pack = index.packs[frame.extent.pack as usize];
-            frames.insert(frame.content.id(tree), PackedFrame { pack, extent: frame.extent });
+            frames.insert(
+                frame.content.id(tree),
+                PackedFrame {
+                    pack,
+                    extent: frame.extent,
+                },
+            );
         }
     }
     frames
@@ -175,7 +202,9 @@ struct Upload<'a> {
 impl Upload<'_> {
     fn put(&self, area: Area, name: Digest, bytes: Bytes) -> Result<()> {
         self.report.lock().unwrap().bytes += bytes.len() as u64;
-        retrying(self.remote, || self.remote.put(&area.key(name), bytes.clone()))
+        retrying(self.remote, || {
+            self.remote.put(&area.key(name), bytes.clone())
+        })
     }
 
     fn send_all(&self, objects: &[Object]) -> Result<()> {
@@ -214,9 +243,14 @@ impl Upload<'_> {
             return Ok(());
         }
         let index = self.local_index(digest, tree)?;
-        let Some(plan) = DeltaPlan::new(tree, &index, &self.earlier) else { return Ok(()) };
+        let Some(plan) = DeltaPlan::new(tree, &index, &self.earlier) else {
+            return Ok(());
+        };
         let store = self.local.store;
-        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+        let fetcher = Fetcher {
+            remote: Some(self.remote),
+            ..*self.local
+        };
         fetcher.fill(&plan.base_trees, plan.absent_bases(store)?)?;
         let deltas = plan.encode(store, self.remote, self.local.progress)?;
         self.put(Area::Deltas, digest, deltas.encode().into())?;
@@ -243,14 +277,18 @@ impl Upload<'_> {
     }
 
     fn has_sound_content(&self, digest: Digest, tree: &Tree) -> Result<bool> {
-        let Some(index) = complete_index(self.remote, digest, tree)? else { return Ok(false) };
+        let Some(index) = complete_index(self.remote, digest, tree)? else {
+            return Ok(false);
+        };
         if self.options.check == Check::NewTrees {
             return Ok(true);
         }
         if self.remote.checks_uploads() {
             // The server reads its own packs, and rejects the index if they are damaged.
             let bytes = Bytes::from(index.encode());
-            retrying(self.remote, || self.remote.put(&Area::Indexes.key(digest), bytes.clone()))?;
+            retrying(self.remote, || {
+                self.remote.put(&Area::Indexes.key(digest), bytes.clone())
+            })?;
             return Ok(true);
         }
         Ok(self.damaged_among(index.packs)?.is_empty())
@@ -293,13 +331,17 @@ impl Upload<'_> {
             Ok(())
         })?;
         let index = Index::load(store.registry(), digest, tree)?;
-        index.ok_or_else(|| Error::missing(format!("the content of tree {digest}"), "the local store"))
+        index.ok_or_else(|| {
+            Error::missing(format!("the content of tree {digest}"), "the local store")
+        })
     }
 
     /// Those of these frames that the remote has in a sound pack of the tag's previous target.
     fn reusable(&self, ids: &[Digest]) -> Result<FrameLocations> {
-        let mut places: FrameLocations =
-            ids.iter().filter_map(|id| Some((*id, *self.earlier_frames.get(id)?))).collect();
+        let mut places: FrameLocations = ids
+            .iter()
+            .filter_map(|id| Some((*id, *self.earlier_frames.get(id)?)))
+            .collect();
         let packs: HashSet<Digest> = places.values().map(|place| place.pack).collect();
         let damaged = self.damaged_among(Vec::from_iter(packs))?;
         places.retain(|_, place| !damaged.contains(&place.pack));
@@ -310,7 +352,11 @@ impl Upload<'_> {
     /// were never meant to be published.
     fn send_content(&self, digest: Digest, tree: &Tree, reuse: Reuse) -> Result<()> {
         let mut index = self.local_index(digest, tree)?;
-        let ids: Vec<Digest> = index.frames.iter().map(|frame| frame.content.id(tree)).collect();
+        let ids: Vec<Digest> = index
+            .frames
+            .iter()
+            .map(|frame| frame.content.id(tree))
+            .collect();
         let places = match reuse {
             Reuse::SoundPacks => self.reusable(&ids)?,
             Reuse::Nothing => FrameLocations::default(),
@@ -320,7 +366,10 @@ impl Upload<'_> {
         for (frame, &id) in index.frames.iter().zip(&ids) {
             if !places.contains_key(&id) && seen.insert(id) {
                 self.local.progress.expect(frame.extent.len.into());
-                to_send.push(UnsentFrame { id, extent: frame.extent });
+                to_send.push(UnsentFrame {
+                    id,
+                    extent: frame.extent,
+                });
             }
         }
         let places = Mutex::new(places);
@@ -334,19 +383,38 @@ impl Upload<'_> {
         let mut packs = indexmap::IndexSet::new();
         for (frame, id) in index.frames.iter_mut().zip(&ids) {
             let PackedFrame { pack, extent } = places[id];
-            frame.extent = Extent { pack: packs.insert_full(pack).0 as u32, ..extent };
+            frame.extent = Extent {
+                pack: packs.insert_full(pack).0 as u32,
+                ..extent
+            };
         }
         index.packs = Vec::from_iter(packs);
         self.put(Area::Indexes, digest, index.encode().into())
     }
 
     /// Sends one pack. Its bytes depend only on its frames, so a repeated push finds it there.
-    fn send_pack(&self, local: &Index, frames: &[UnsentFrame], reuse: Reuse) -> Result<FrameLocations> {
-        let mut bytes = Vec::with_capacity(frames.iter().map(|frame| frame.extent.len as usize).sum());
+    fn send_pack(
+        &self,
+        local: &Index,
+        frames: &[UnsentFrame],
+        reuse: Reuse,
+    ) -> Result<FrameLocations> {
+        let mut bytes =
+            Vec::with_capacity(frames.iter().map(|frame| frame.extent.len as usize).sum());
         let mut moved = Vec::new();
         for &UnsentFrame { id, extent } in frames {
-            moved.push((id, Extent { offset: bytes.len() as u32, ..extent }));
-            let stored = read_together(self.local.store.registry(), local.packs[extent.pack as usize], &[extent])?;
+            moved.push((
+                id,
+                Extent {
+                    offset: bytes.len() as u32,
+                    ..extent
+                },
+            ));
+            let stored = read_together(
+                self.local.store.registry(),
+                local.packs[extent.pack as usize],
+                &[extent],
+            )?;
             bytes.extend_from_slice(&stored[0]);
         }
         let pack = Digest::of(&bytes);
@@ -359,6 +427,9 @@ impl Upload<'_> {
             self.checked_packs.lock().unwrap().insert(pack, true);
         }
         self.local.progress.advance(len);
-        Ok(moved.into_iter().map(|(id, extent)| (id, PackedFrame { pack, extent })).collect())
+        Ok(moved
+            .into_iter()
+            .map(|(id, extent)| (id, PackedFrame { pack, extent }))
+            .collect())
     }
 }

@@ -29,7 +29,10 @@ pub enum Scanned {
 /// Everything under `root` by relative path, in tree order. `keep` sees each path first, and can
 /// leave it out along with all that it holds.
 pub fn scan(root: &Path, keep: &(dyn Fn(&[u8]) -> bool + Sync)) -> Result<Vec<(BString, Scanned)>> {
-    let walk = Walk { root: Root::open(root)?, keep };
+    let walk = Walk {
+        root: Root::open(root)?,
+        keep,
+    };
     let mut found = walk.folder(&walk.root.dir, b"", 0)?;
     found.par_sort_unstable_by(|a, b| path_order(&a.0, &b.0));
     Ok(found)
@@ -42,8 +45,15 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn folder(&self, dir: &Dir, prefix: &[u8], depth: usize) -> Result<Vec<(BString, Scanned)>> {
-        let reading =
-            |path: &[u8]| format!("read {}", self.root.path.join(std::ffi::OsStr::from_bytes(path)).display());
+        let reading = |path: &[u8]| {
+            format!(
+                "read {}",
+                self.root
+                    .path
+                    .join(std::ffi::OsStr::from_bytes(path))
+                    .display()
+            )
+        };
         if depth > MAX_DEPTH {
             return Err(Error::Invalid(format!(
                 "cannot {}: it is more than {MAX_DEPTH} folders deep",
@@ -58,10 +68,14 @@ impl Walk<'_> {
             if !(self.keep)(&path) {
                 continue;
             }
-            let stamp =
-                Stamp::from(rustix::fs::statat(dir, &name, AtFlags::SYMLINK_NOFOLLOW).doing(|| reading(&path))?);
+            let stamp = Stamp::from(
+                rustix::fs::statat(dir, &name, AtFlags::SYMLINK_NOFOLLOW)
+                    .doing(|| reading(&path))?,
+            );
             let item = match stamp.kind() {
-                FileType::RegularFile => Scanned::File(DiskFile::new(self.root.clone(), path.clone(), stamp)),
+                FileType::RegularFile => {
+                    Scanned::File(DiskFile::new(self.root.clone(), path.clone(), stamp))
+                }
                 FileType::Symlink => {
                     let target = dir.read_link_contents(&name).doing(|| reading(&path))?;
                     Scanned::Symlink(target.into_os_string().into_vec().into())
@@ -75,7 +89,11 @@ impl Walk<'_> {
             found.push((path, item));
         }
         let inner = |(name, prefix): (_, Vec<u8>)| {
-            self.folder(&dir.open_dir(name).doing(|| reading(&prefix))?, &prefix, depth + 1)
+            self.folder(
+                &dir.open_dir(name).doing(|| reading(&prefix))?,
+                &prefix,
+                depth + 1,
+            )
         };
         let subfolders: Vec<_> = folders.into_par_iter().map(inner).collect::<Result<_>>()?;
         found.extend(subfolders.into_iter().flatten());

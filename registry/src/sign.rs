@@ -21,13 +21,20 @@ pub struct Signers {
 /// An object's signatures: each is a line, which is its PEM form with `|` for newline.
 fn signatures(registry: &dyn Remote, digest: Digest) -> Result<Vec<String>> {
     let lines = registry.read(&Area::Signatures.key(digest), |bytes| {
-        Ok(String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect())
+        Ok(String::from_utf8_lossy(&bytes)
+            .lines()
+            .map(str::to_owned)
+            .collect())
     });
     Ok(lines?.unwrap_or_default())
 }
 
 /// Adds those of `lines` that the registry lacks.
-pub(crate) fn add_signatures(registry: &dyn Remote, digest: Digest, lines: &[String]) -> Result<()> {
+pub(crate) fn add_signatures(
+    registry: &dyn Remote,
+    digest: Digest,
+    lines: &[String],
+) -> Result<()> {
     if lines.is_empty() {
         return Ok(());
     }
@@ -46,10 +53,17 @@ pub(crate) fn copy_signatures(from: &dyn Remote, to: &dyn Remote, digest: Digest
 
 impl SigningKey {
     pub fn read(path: &Path) -> Result<Self> {
-        let key = PrivateKey::from_openssh(read_text(path)?.trim())
-            .map_err(|why| Error::Invalid(format!("{} is not an OpenSSH private key: {why}", path.display())))?;
+        let key = PrivateKey::from_openssh(read_text(path)?.trim()).map_err(|why| {
+            Error::Invalid(format!(
+                "{} is not an OpenSSH private key: {why}",
+                path.display()
+            ))
+        })?;
         if key.is_encrypted() {
-            return Err(Error::Invalid(format!("{} has a passphrase; sign with a key that has none", path.display())));
+            return Err(Error::Invalid(format!(
+                "{} has a passphrase; sign with a key that has none",
+                path.display()
+            )));
         }
         Ok(Self(key))
     }
@@ -59,7 +73,8 @@ impl SigningKey {
             .0
             .sign(NAMESPACE, HashAlg::Sha512, digest.to_string().as_bytes())
             .and_then(|signature| signature.to_pem(LineEnding::LF));
-        let signature = signature.map_err(|why| Error::Invalid(format!("cannot sign with that key: {why}")))?;
+        let signature =
+            signature.map_err(|why| Error::Invalid(format!("cannot sign with that key: {why}")))?;
         add_signatures(place, digest, &[signature.trim_end().replace('\n', "|")])
     }
 }
@@ -78,21 +93,36 @@ impl Signers {
             let namespaces = words.next_if(|word| is_namespaces_option(word));
             let key = PublicKey::from_openssh(&words.take(2).collect::<Vec<_>>().join(" "));
             let key = key.map_err(|_| {
-                Error::Invalid(format!("{}:{number}: this is not PRINCIPAL [namespaces=\"…\"] KEY", path.display()))
+                Error::Invalid(format!(
+                    "{}:{number}: this is not PRINCIPAL [namespaces=\"…\"] KEY",
+                    path.display()
+                ))
             })?;
             if namespaces.is_none_or(allows_our_namespace) {
                 keys.push(key);
             }
         }
-        Ok(Self { keys, source: path.display().to_string() })
+        Ok(Self {
+            keys,
+            source: path.display().to_string(),
+        })
     }
 
     /// A signature of `digest` in the registry that one of these keys made.
-    pub(crate) fn find_signature(&self, registry: &dyn Remote, digest: Digest) -> Result<Option<String>> {
+    pub(crate) fn find_signature(
+        &self,
+        registry: &dyn Remote,
+        digest: Digest,
+    ) -> Result<Option<String>> {
         let message = digest.to_string();
         for line in signatures(registry, digest)? {
-            let Ok(signature) = SshSig::from_pem(line.replace('|', "\n")) else { continue };
-            if self.keys.iter().any(|key| key.verify(NAMESPACE, message.as_bytes(), &signature).is_ok()) {
+            let Ok(signature) = SshSig::from_pem(line.replace('|', "\n")) else {
+                continue;
+            };
+            if self.keys.iter().any(|key| {
+                key.verify(NAMESPACE, message.as_bytes(), &signature)
+                    .is_ok()
+            }) {
                 return Ok(Some(line));
             }
         }
@@ -105,5 +135,7 @@ fn is_namespaces_option(word: &str) -> bool {
 }
 
 fn allows_our_namespace(option: &str) -> bool {
-    option.split(['"', ',']).any(|name| name == NAMESPACE || name == "*")
+    option
+        .split(['"', ','])
+        .any(|name| name == NAMESPACE || name == "*")
 }

@@ -21,14 +21,24 @@ pub(crate) struct Slot {
 impl Slot {
     /// The slot of each of the tree's entries. Empty files have none.
     pub fn of(tree: &Tree) -> Vec<Option<Self>> {
-        let mut copies = HashMap::with_capacity_and_hasher(tree.entries().len(), Default::default());
+        let mut copies =
+            HashMap::with_capacity_and_hasher(tree.entries().len(), Default::default());
         let mut slots = Vec::with_capacity(tree.entries().len());
         for entry in tree.entries() {
-            if let Node::File { digest, size, executable } = entry.node
+            if let Node::File {
+                digest,
+                size,
+                executable,
+            } = entry.node
                 && size > 0
             {
                 let earlier_copies = copies.entry((digest, executable)).or_insert(0);
-                slots.push(Some(Self { digest, size, executable, copy: *earlier_copies }));
+                slots.push(Some(Self {
+                    digest,
+                    size,
+                    executable,
+                    copy: *earlier_copies,
+                }));
                 *earlier_copies += 1;
             } else {
                 slots.push(None);
@@ -39,7 +49,12 @@ impl Slot {
 
     /// The first slot for some content, given as its hash and size.
     pub fn plain((digest, size): (Digest, u64)) -> Self {
-        Self { digest, size, executable: false, copy: 0 }
+        Self {
+            digest,
+            size,
+            executable: false,
+            copy: 0,
+        }
     }
 
     pub fn file(&self) -> (Digest, u64) {
@@ -47,7 +62,12 @@ impl Slot {
     }
 
     pub fn name(&self) -> String {
-        format!("{}-{}{}", self.digest, if self.executable { 'x' } else { 'r' }, self.copy)
+        format!(
+            "{}-{}{}",
+            self.digest,
+            if self.executable { 'x' } else { 'r' },
+            self.copy
+        )
     }
 
     /// The name under which a large file is assembled. A file of this name is never mapped.

@@ -16,7 +16,11 @@ pub(crate) struct Stamp {
 
 impl From<Stat> for Stamp {
     fn from(stat: Stat) -> Self {
-        let nanos = |seconds: i64, nanos| seconds.wrapping_mul(1_000_000_000).wrapping_add(nanos as i64);
+        let nanos = |seconds: i64, nanos| {
+            seconds
+                .wrapping_mul(1_000_000_000)
+                .wrapping_add(nanos as i64)
+        };
         Self {
             inode: stat.st_ino,
             size: stat.st_size as u64,
@@ -30,7 +34,10 @@ impl From<Stat> for Stamp {
 impl Stamp {
     /// Linking or unlinking a file changes its ctime and nothing else.
     pub fn equals_except_for_ctime(&self, other: &Self) -> bool {
-        Self { ctime: other.ctime, ..*self } == *other
+        Self {
+            ctime: other.ctime,
+            ..*self
+        } == *other
     }
 
     pub fn kind(&self) -> rustix::fs::FileType {

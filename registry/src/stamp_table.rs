@@ -72,12 +72,26 @@ mod tests {
                 let mut digest = Digest([255; 32]);
                 digest.0[0] = rng.u8(252..);
                 digest.0[31] = rng.u8(..4);
-                Slot { digest, size: rng.u64(1..3), executable: rng.bool(), copy: rng.u32(..4) }
+                Slot {
+                    digest,
+                    size: rng.u64(1..3),
+                    executable: rng.bool(),
+                    copy: rng.u32(..4),
+                }
             };
-            let stamp = |inode| Stamp { inode, size: 1, mode: 0o644, mtime: -1, ctime: i64::MAX };
+            let stamp = |inode| Stamp {
+                inode,
+                size: 1,
+                mode: 0o644,
+                mtime: -1,
+                ctime: i64::MAX,
+            };
             let map: HashMap<_, _> = (0..seed * 4).map(|inode| (slot(), stamp(inode))).collect();
             let mut stored = Vec::new();
-            positional::append(&mut stored, &map.clone().into_iter().collect::<StampTable>());
+            positional::append(
+                &mut stored,
+                &map.clone().into_iter().collect::<StampTable>(),
+            );
             let table: StampTable = positional::decode(&stored, "the table").unwrap();
             assert_eq!(table.iter().collect::<HashMap<_, _>>(), map, "seed {seed}");
             for slot in (0..200).map(|_| slot()) {

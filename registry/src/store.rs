@@ -20,7 +20,9 @@ use crate::{
 };
 
 /// Made when the store is opened, so that clean-up needs no room on a full disk.
-const PRIVATE_FOLDERS: [&str; 7] = ["active", "files", "locks", "pins", "sources", "tmp", "trees"];
+const PRIVATE_FOLDERS: [&str; 7] = [
+    "active", "files", "locks", "pins", "sources", "tmp", "trees",
+];
 
 pub struct Store {
     folder: FolderRegistry,
@@ -49,10 +51,16 @@ pub(crate) struct PackedTag {
 }
 
 impl PackedTag {
-    const FORMAT: NoteFormat = NoteFormat { kind: *b"ptag", version: 1 };
+    const FORMAT: NoteFormat = NoteFormat {
+        kind: *b"ptag",
+        version: 1,
+    };
 
     pub fn seconds(&self) -> u64 {
-        self.time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+        self.time
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs()
     }
 }
 
@@ -70,8 +78,14 @@ impl Store {
     /// Opens the store, creating it if need be. Only its owner can enter a new one.
     pub fn open(path: &Path) -> Result<Self> {
         let opening = || format!("open the local store {}", path.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(path).doing(opening)?;
-        let store = Self { folder: FolderRegistry::local(path.canonicalize().doing(opening)?) };
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .doing(opening)?;
+        let store = Self {
+            folder: FolderRegistry::local(path.canonicalize().doing(opening)?),
+        };
         // The folder may be one that the user made, with a laxer mode.
         for area in Area::ALL.map(Area::name).into_iter().chain(PRIVATE_FOLDERS) {
             store.private(area)?;
@@ -91,7 +105,11 @@ impl Store {
     /// A folder in the store that only its owner can enter.
     pub fn private(&self, name: &str) -> Result<PathBuf> {
         let path = self.path().join(name);
-        DirBuilder::new().recursive(true).mode(0o700).create(&path).doing(|| format!("create {}", path.display()))?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)
+            .doing(|| format!("create {}", path.display()))?;
         Ok(path)
     }
 
@@ -102,7 +120,8 @@ impl Store {
     }
 
     pub(crate) fn keep(&self, object: &Object) -> Result<()> {
-        self.folder.put(&Area::Objects.key(object.digest()), object.bytes())
+        self.folder
+            .put(&Area::Objects.key(object.digest()), object.bytes())
     }
 
     /// Whether this tree was written on this machine, and not merely fetched.
@@ -119,7 +138,13 @@ impl Store {
     /// Points a tag at a bundle that was just packed here.
     pub fn tag_packed(&self, tag: &Tag, digest: Digest) -> Result<()> {
         (&self.folder as &dyn Remote).record(&Area::Tags.named(tag), digest)?;
-        self.note_packed(tag, PackedTag { digest, time: SystemTime::now() })
+        self.note_packed(
+            tag,
+            PackedTag {
+                digest,
+                time: SystemTime::now(),
+            },
+        )
     }
 
     pub(crate) fn note_packed(&self, tag: &Tag, packed: PackedTag) -> Result<()> {
@@ -129,12 +154,17 @@ impl Store {
     /// What was last packed here under a tag, unless a pull has since moved the tag elsewhere.
     pub(crate) fn packed(&self, tag: &Tag, history: &[TagEntry]) -> Option<PackedTag> {
         let packed: PackedTag = self.read_note(&format!("made/tag-{tag}"), PackedTag::FORMAT)?;
-        if history.last()?.digest == packed.digest { Some(packed) } else { None }
+        if history.last()?.digest == packed.digest {
+            Some(packed)
+        } else {
+            None
+        }
     }
 
     /// Whether the store's file system refuses to start the programs on it.
     pub fn forbids_programs(&self) -> bool {
-        rustix::fs::statvfs(self.path()).is_ok_and(|stat| stat.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
+        rustix::fs::statvfs(self.path())
+            .is_ok_and(|stat| stat.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC))
     }
 
     /// Every object here, oldest first.
@@ -161,20 +191,32 @@ impl Store {
         if let Some((folder, _)) = name.split_once('/') {
             self.private(folder)?;
         }
-        self.folder.replace(&self.path().join(name), &format.seal(value), Durability::Never)
+        self.folder.replace(
+            &self.path().join(name),
+            &format.seal(value),
+            Durability::Never,
+        )
     }
 
     /// Waits for a named lock, which is held until the file is dropped or the process dies.
     pub(crate) fn lock(&self, name: &str) -> Result<File> {
         let file = self.folder.lock_file(name)?;
-        file.lock().doing(|| format!("lock {}", self.path().display()))?;
+        file.lock()
+            .doing(|| format!("lock {}", self.path().display()))?;
         Ok(file)
     }
 
     /// The hashes of files outside the store, each read only if it has changed since it last was.
-    pub fn digests_of<'p>(&self, paths: impl IntoIterator<Item = &'p PathBuf>) -> Result<Vec<Digest>> {
-        const FORMAT: NoteFormat = NoteFormat { kind: *b"host", version: 1 };
-        let mut known: BTreeMap<Vec<u8>, (Stamp, Digest)> = self.read_note("sources/host", FORMAT).unwrap_or_default();
+    pub fn digests_of<'p>(
+        &self,
+        paths: impl IntoIterator<Item = &'p PathBuf>,
+    ) -> Result<Vec<Digest>> {
+        const FORMAT: NoteFormat = NoteFormat {
+            kind: *b"host",
+            version: 1,
+        };
+        let mut known: BTreeMap<Vec<u8>, (Stamp, Digest)> =
+            self.read_note("sources/host", FORMAT).unwrap_or_default();
         let mut changed = false;
         let mut digest = |path: &PathBuf| -> std::io::Result<Digest> {
             let file = File::open(path)?;
@@ -190,7 +232,10 @@ impl Store {
             changed = true;
             Ok(digest)
         };
-        let digests = paths.into_iter().map(|path| digest(path).doing(|| format!("read {}", path.display()))).collect();
+        let digests = paths
+            .into_iter()
+            .map(|path| digest(path).doing(|| format!("read {}", path.display())))
+            .collect();
         if changed {
             self.write_note("sources/host", FORMAT, &known)?;
         }
@@ -217,7 +262,10 @@ impl Store {
         let creating = || format!("create a folder in {}", parent.display());
         let _nobody_looks = self.lock("scratch")?;
         let path = parent.join(own_name());
-        DirBuilder::new().mode(0o700).create(&path).doing(creating)?;
+        DirBuilder::new()
+            .mode(0o700)
+            .create(&path)
+            .doing(creating)?;
         let lock = File::open(&path).doing(creating)?;
         lock.lock().doing(creating)?;
         Ok(Scratch { path, _lock: lock })
@@ -230,11 +278,18 @@ impl Store {
 
     /// Takes over the abandoned scratch folders in `area`, and also the unlocked folders of any
     /// other name that `is_rockruns` knows by their content.
-    pub fn abandoned_or(&self, area: &str, is_rockruns: impl Fn(&Path) -> bool) -> Result<Vec<Scratch>> {
+    pub fn abandoned_or(
+        &self,
+        area: &str,
+        is_rockruns: impl Fn(&Path) -> bool,
+    ) -> Result<Vec<Scratch>> {
         let parent = self.private(area)?;
         let _nobody_creates = self.lock("scratch")?;
         let mut abandoned = Vec::new();
-        for entry in fs::read_dir(&parent).doing(|| format!("read {}", parent.display()))?.flatten() {
+        for entry in fs::read_dir(&parent)
+            .doing(|| format!("read {}", parent.display()))?
+            .flatten()
+        {
             let path = entry.path();
             let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
             if is_folder

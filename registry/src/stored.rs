@@ -37,7 +37,15 @@ pub enum Node {
     Folder,
 }
 
-variants!(Node { 0: File { 0: digest, 1: size, 2: executable }, 1: Symlink(target), 2: Folder });
+variants!(Node {
+    0: File {
+        0: digest,
+        1: size,
+        2: executable
+    },
+    1: Symlink(target),
+    2: Folder
+});
 
 #[derive(Clone, Debug)]
 pub(crate) struct Index {
@@ -46,7 +54,11 @@ pub(crate) struct Index {
     pub frames: Vec<Frame>,
 }
 
-fields!(Index { 0: tree, 1: packs, 2: frames });
+fields!(Index {
+    0: tree,
+    1: packs,
+    2: frames
+});
 
 /// One zstd frame.
 #[derive(Clone, Debug)]
@@ -55,17 +67,31 @@ pub(crate) struct Frame {
     pub extent: Extent,
 }
 
-fields!(Frame { 0: content, 1: extent });
+fields!(Frame {
+    0: content,
+    1: extent
+});
 
 #[derive(Clone, Debug)]
 pub(crate) enum Content {
     /// Whole small files, end to end, by their position in the tree.
     Files(Vec<u32>),
     /// One piece of a large file, with its BLAKE3 chaining value.
-    Segment { entry: u32, number: u32, chain: Digest },
+    Segment {
+        entry: u32,
+        number: u32,
+        chain: Digest,
+    },
 }
 
-variants!(Content { 0: Files(entries), 1: Segment { 0: entry, 1: number, 2: chain } });
+variants!(Content {
+    0: Files(entries),
+    1: Segment {
+        0: entry,
+        1: number,
+        2: chain
+    }
+});
 
 /// A run of bytes in a pack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,7 +104,12 @@ pub(crate) struct Extent {
     pub check: Digest,
 }
 
-fields!(Extent { 0: pack, 1: offset, 2: len, 3: check });
+fields!(Extent {
+    0: pack,
+    1: offset,
+    2: len,
+    3: check
+});
 
 /// How to make a tree's new files from those of the tree before it.
 #[derive(Debug)]
@@ -90,7 +121,12 @@ pub(crate) struct Deltas {
     pub patches: Vec<Patch>,
 }
 
-fields!(Deltas { 0: tree, 1: base_trees, 2: packs, 3: patches });
+fields!(Deltas {
+    0: tree,
+    1: base_trees,
+    2: packs,
+    3: patches
+});
 
 #[derive(Debug)]
 pub(crate) struct Patch {
@@ -102,4 +138,9 @@ pub(crate) struct Patch {
     pub pieces: Vec<Extent>,
 }
 
-fields!(Patch { 0: file, 1: base, 2: chains, 3: pieces });
+fields!(Patch {
+    0: file,
+    1: base,
+    2: chains,
+    3: pieces
+});

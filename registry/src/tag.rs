@@ -11,7 +11,10 @@ impl Tag {
     /// Any name that is safe in a path or URL. Groups use this, since their ids are often numbers.
     pub fn any(name: &str) -> Result<Self> {
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if name.len() <= 100 && name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.bytes().all(plain) {
+        if name.len() <= 100
+            && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && name.bytes().all(plain)
+        {
             return Ok(Self(name.to_owned()));
         }
         Err(Error::Invalid(format!(

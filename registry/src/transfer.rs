@@ -28,8 +28,19 @@ struct Incoming {
 
 impl<'a> Transfer<'a> {
     pub fn new(cache: &'a Cache, slots: impl Iterator<Item = Slot>) -> Self {
-        let files = slots.map(|slot| (slot.digest, Incoming { slot, bytes_to_come: AtomicU64::new(slot.size) }));
-        Self { cache, files: files.collect() }
+        let files = slots.map(|slot| {
+            (
+                slot.digest,
+                Incoming {
+                    slot,
+                    bytes_to_come: AtomicU64::new(slot.size),
+                },
+            )
+        });
+        Self {
+            cache,
+            files: files.collect(),
+        }
     }
 
     /// Prepares for every byte of every file to be written.
@@ -60,11 +71,18 @@ impl<'a> Transfer<'a> {
                 }
                 continue;
             };
-            let Some(incoming) = frame.content.files(tree).find_map(|(digest, _)| self.files.get(&digest)) else {
+            let Some(incoming) = frame
+                .content
+                .files(tree)
+                .find_map(|(digest, _)| self.files.get(&digest))
+            else {
                 continue;
             };
             if number == 0 {
-                leftover = self.cache.resume_partial(&incoming.slot)?.map(|found| (incoming.slot, found));
+                leftover = self
+                    .cache
+                    .resume_partial(&incoming.slot)?
+                    .map(|found| (incoming.slot, found));
             }
             if let Some((slot, leftover)) = &leftover
                 && *slot == incoming.slot
@@ -110,7 +128,9 @@ impl<'a> Transfer<'a> {
     }
 
     pub fn write(&self, piece: FilePiece) -> Result<()> {
-        let Some(incoming) = self.files.get(&piece.file) else { return Ok(()) };
+        let Some(incoming) = self.files.get(&piece.file) else {
+            return Ok(());
+        };
         let slot = &incoming.slot;
         if slot.size > SEGMENT {
             self.cache.write_partial(slot, piece.bytes, piece.offset)?;
@@ -119,7 +139,8 @@ impl<'a> Transfer<'a> {
         // A small file can lie in several frames, and only the first to arrive writes it.
         if incoming.bytes_to_come.swap(0, Ordering::AcqRel) > 0 {
             let file = self.cache.create(slot)?;
-            file.write_all_at(piece.bytes, 0).doing(|| self.cache.writing())?;
+            file.write_all_at(piece.bytes, 0)
+                .doing(|| self.cache.writing())?;
             self.cache.seal(slot, &file)?;
         }
         Ok(())
@@ -149,12 +170,22 @@ mod tests {
             let store = Store::open(folder.path()).unwrap();
             let content = vec![7; 2 * SEGMENT as usize + 100];
             let size = content.len() as u64;
-            let written =
-                store.write_tree(None, &Silent, |writer| writer.stream("large".into(), false, size, &mut &content[..]));
+            let written = store.write_tree(None, &Silent, |writer| {
+                writer.stream("large".into(), false, size, &mut &content[..])
+            });
             let (digest, tree) = written.unwrap();
-            let index = Index::load(store.registry(), digest, &tree).unwrap().unwrap();
+            let index = Index::load(store.registry(), digest, &tree)
+                .unwrap()
+                .unwrap();
             let slot = Slot::plain((Digest::of(&content), size));
-            Self { _folder: folder, store, content, tree, index, slot }
+            Self {
+                _folder: folder,
+                store,
+                content,
+                tree,
+                index,
+                slot,
+            }
         }
 
         /// Runs a transfer that breaks off after `limit` frames, and says how many it needed.
@@ -164,8 +195,15 @@ mod tests {
             let mut frames = transfer.resume(&self.tree, &self.index).unwrap();
             let needed = frames.len();
             frames.truncate(limit);
-            read_pieces(self.store.registry(), &self.tree, &self.index, frames, &Silent, |piece| transfer.write(piece))
-                .unwrap();
+            read_pieces(
+                self.store.registry(),
+                &self.tree,
+                &self.index,
+                frames,
+                &Silent,
+                |piece| transfer.write(piece),
+            )
+            .unwrap();
             needed
         }
 
@@ -192,7 +230,11 @@ mod tests {
     fn repairing_a_file_does_not_write_to_the_inode_that_is_mapped() {
         let fixture = Fixture::new();
         fixture.transfer(usize::MAX);
-        let file = File::options().read(true).write(true).open(fixture.path(fixture.slot.name())).unwrap();
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(fixture.path(fixture.slot.name()))
+            .unwrap();
         file.write_all_at(&[0], SEGMENT).unwrap();
         let map = mapped::map(&file).unwrap();
 

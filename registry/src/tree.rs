@@ -56,18 +56,22 @@ pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
 
 /// A path's folder and its last name. The root's path is empty.
 pub fn split_path(path: &[u8]) -> (&[u8], &[u8]) {
-    path.rfind_byte(b'/').map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
+    path.rfind_byte(b'/')
+        .map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
 }
 
 fn is_inside(path: &[u8], folder: &[u8]) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with(b"/"))
+    path.strip_prefix(folder)
+        .is_some_and(|rest| rest.starts_with(b"/"))
 }
 
 pub(crate) fn check_path(path: &[u8]) -> Result<(), String> {
     let names = || path.split(|&byte| byte == b'/');
     let why = if path.contains(&0) || names().any(|name| matches!(name, b"" | b"." | b"..")) {
         "is not a plain relative path".to_owned()
-    } else if path.len() > MAX_PATH || (path.len() > MAX_NAME && names().any(|name| name.len() > MAX_NAME)) {
+    } else if path.len() > MAX_PATH
+        || (path.len() > MAX_NAME && names().any(|name| name.len() > MAX_NAME))
+    {
         format!("is too long (the limits are {MAX_PATH} bytes, and {MAX_NAME} for one name)")
     } else if path.len() > MAX_DEPTH && names().count() > MAX_DEPTH {
         format!("is more than {MAX_DEPTH} folders deep")
@@ -82,7 +86,10 @@ impl Tree {
     pub fn new(entries: Vec<TreeEntry>) -> Result<Self> {
         let layered = entries.into_iter().map(|entry| (entry, 0)).collect();
         let tree = Self::combine(layered).map_err(|conflict| {
-            Error::Invalid(format!("{:?} is given twice: as a file or a link, and as something else", conflict.path))
+            Error::Invalid(format!(
+                "{:?} is given twice: as a file or a link, and as something else",
+                conflict.path
+            ))
         })?;
         tree.validate().map_err(Error::Invalid)?;
         Ok(tree)
@@ -92,7 +99,9 @@ impl Tree {
     pub fn merge<'a>(layers: impl IntoIterator<Item = &'a Tree>) -> Result<Self, Conflict> {
         let numbered = layers.into_iter().enumerate();
         Self::combine(
-            numbered.flat_map(|(at, tree)| tree.entries.iter().map(move |entry| (entry.clone(), at))).collect(),
+            numbered
+                .flat_map(|(at, tree)| tree.entries.iter().map(move |entry| (entry.clone(), at)))
+                .collect(),
         )
     }
 
@@ -109,7 +118,10 @@ impl Tree {
                     entries.pop();
                 } else if inside || last.path == entry.path {
                     let layers = (last_layer.min(layer), last_layer.max(layer));
-                    return Err(Conflict { path: last.path.clone(), layers });
+                    return Err(Conflict {
+                        path: last.path.clone(),
+                        layers,
+                    });
                 }
             }
             entries.push(entry);
@@ -123,7 +135,9 @@ impl Tree {
     }
 
     pub fn position(&self, path: &[u8]) -> Option<usize> {
-        self.entries.binary_search_by(|entry| path_order(&entry.path, path)).ok()
+        self.entries
+            .binary_search_by(|entry| path_order(&entry.path, path))
+            .ok()
     }
 
     pub fn get(&self, path: &[u8]) -> Option<&Node> {
@@ -132,7 +146,9 @@ impl Tree {
 
     /// All that lies in a folder, at any depth. The empty path is the root.
     pub fn under(&self, folder: &[u8]) -> &[TreeEntry] {
-        let rest = &self.entries[self.entries.partition_point(|entry| path_order(&entry.path, folder).is_le())..];
+        let rest = &self.entries[self
+            .entries
+            .partition_point(|entry| path_order(&entry.path, folder).is_le())..];
         &rest[..rest.partition_point(|entry| folder.is_empty() || is_inside(&entry.path, folder))]
     }
 
@@ -169,7 +185,11 @@ impl Tree {
             }
         }
         let path = done.join(&b'/');
-        if self.get(&path).is_some() || self.has_folder(&path) { Some(path.into()) } else { None }
+        if self.get(&path).is_some() || self.has_folder(&path) {
+            Some(path.into())
+        } else {
+            None
+        }
     }
 
     /// The number of regular files, and their total size.
@@ -193,7 +213,11 @@ impl Tree {
             while open.len() > 1 && !is_inside(&entry.path, folders[open[open.len() - 1]].0) {
                 open.pop();
             }
-            let own_end = if entry.node == Node::Folder { Some(entry.path.len()) } else { None };
+            let own_end = if entry.node == Node::Folder {
+                Some(entry.path.len())
+            } else {
+                None
+            };
             let folder_ends = entry.path.find_iter("/").chain(own_end);
             for end in folder_ends.skip(open.len() - 1) {
                 open.push(folders.len());
@@ -211,12 +235,20 @@ impl Tree {
         for entry in &self.entries {
             let node = after.get(&entry.path);
             if node != Some(&entry.node) {
-                changes.push(Change { path: entry.path.as_bstr(), before: Some(&entry.node), after: node });
+                changes.push(Change {
+                    path: entry.path.as_bstr(),
+                    before: Some(&entry.node),
+                    after: node,
+                });
             }
         }
         for entry in &after.entries {
             if self.get(&entry.path).is_none() {
-                changes.push(Change { path: entry.path.as_bstr(), before: None, after: Some(&entry.node) });
+                changes.push(Change {
+                    path: entry.path.as_bstr(),
+                    before: None,
+                    after: Some(&entry.node),
+                });
             }
         }
         changes.sort_by(|a, b| path_order(a.path, b.path));
@@ -232,7 +264,8 @@ impl Stored for Tree {
     }
 
     fn validate(&self) -> Result<(), String> {
-        let mut sizes = foldhash::HashMap::with_capacity_and_hasher(self.entries.len(), Default::default());
+        let mut sizes =
+            foldhash::HashMap::with_capacity_and_hasher(self.entries.len(), Default::default());
         for entry in &self.entries {
             check_path(&entry.path)?;
             match &entry.node {
@@ -246,15 +279,22 @@ impl Stored for Tree {
                     }
                 }
                 Node::Symlink(target)
-                    if target.is_empty() || target.len() > MAX_SYMLINK_TARGET || target.contains(&0) =>
+                    if target.is_empty()
+                        || target.len() > MAX_SYMLINK_TARGET
+                        || target.contains(&0) =>
                 {
-                    return Err(format!("the symlink {:?} has an impossible target", entry.path));
+                    return Err(format!(
+                        "the symlink {:?} has an impossible target",
+                        entry.path
+                    ));
                 }
                 _ => {}
             }
         }
         for [earlier, later] in self.entries.array_windows() {
-            if path_order(&earlier.path, &later.path).is_ge() || is_inside(&later.path, &earlier.path) {
+            if path_order(&earlier.path, &later.path).is_ge()
+                || is_inside(&later.path, &earlier.path)
+            {
                 return Err(format!("{:?} cannot follow {:?}", later.path, earlier.path));
             }
         }
@@ -268,26 +308,56 @@ mod tests {
     use crate::Object;
 
     fn file(path: &str, content: &str) -> TreeEntry {
-        let node = Node::File { digest: Digest::of(content.as_bytes()), size: content.len() as u64, executable: false };
-        TreeEntry { path: path.into(), node }
+        let node = Node::File {
+            digest: Digest::of(content.as_bytes()),
+            size: content.len() as u64,
+            executable: false,
+        };
+        TreeEntry {
+            path: path.into(),
+            node,
+        }
     }
 
     fn link(path: &str, target: &str) -> TreeEntry {
-        TreeEntry { path: path.into(), node: Node::Symlink(target.into()) }
+        TreeEntry {
+            path: path.into(),
+            node: Node::Symlink(target.into()),
+        }
     }
 
     fn folder(path: &str) -> TreeEntry {
-        TreeEntry { path: path.into(), node: Node::Folder }
+        TreeEntry {
+            path: path.into(),
+            node: Node::Folder,
+        }
     }
 
     #[test]
     fn order_and_implied_folders_do_not_change_the_tree() {
-        let mut entries = vec![file("a/b", "1"), file("a.b", "2"), folder("a"), folder("e/f"), file("a/c/d", "3")];
+        let mut entries = vec![
+            file("a/b", "1"),
+            file("a.b", "2"),
+            folder("a"),
+            folder("e/f"),
+            file("a/c/d", "3"),
+        ];
         let expected = Tree::new(entries.clone()).unwrap();
-        let paths: Vec<_> = expected.entries().iter().map(|entry| entry.path.to_string()).collect();
+        let paths: Vec<_> = expected
+            .entries()
+            .iter()
+            .map(|entry| entry.path.to_string())
+            .collect();
         assert_eq!(paths, ["a/b", "a/c/d", "a.b", "e/f"]);
-        let folders: Vec<_> = expected.folders().iter().map(|(path, held)| (path.to_string(), held.len())).collect();
-        assert_eq!(folders, [("", 1), ("a", 1), ("a/c", 1), ("e", 0), ("e/f", 0)].map(|(p, n)| (p.to_owned(), n)));
+        let folders: Vec<_> = expected
+            .folders()
+            .iter()
+            .map(|(path, held)| (path.to_string(), held.len()))
+            .collect();
+        assert_eq!(
+            folders,
+            [("", 1), ("a", 1), ("a/c", 1), ("e", 0), ("e/f", 0)].map(|(p, n)| (p.to_owned(), n))
+        );
         for seed in 0..20 {
             fastrand::Rng::with_seed(seed).shuffle(&mut entries);
             assert_eq!(Tree::new(entries.clone()).unwrap(), expected);
@@ -306,25 +376,45 @@ mod tests {
         ];
         for entries in hostile {
             let object = Object::encode(&Tree { entries }).unwrap();
-            assert!(matches!(object.decode::<Tree>(), Err(Error::Corrupt { .. })));
+            assert!(matches!(
+                object.decode::<Tree>(),
+                Err(Error::Corrupt { .. })
+            ));
         }
     }
 
     #[test]
     fn merging_names_both_layers_of_a_conflict() {
         let tree = |entries| Tree::new(entries).unwrap();
-        let layers =
-            [tree(vec![file("x", "1")]), tree(vec![file("x", "1"), file("y/z", "")]), tree(vec![link("y", "x")])];
+        let layers = [
+            tree(vec![file("x", "1")]),
+            tree(vec![file("x", "1"), file("y/z", "")]),
+            tree(vec![link("y", "x")]),
+        ];
         assert_eq!(Tree::merge(&layers[..2]).unwrap(), layers[1]);
-        assert_eq!(Tree::merge(&layers), Err(Conflict { path: "y".into(), layers: (1, 2) }));
+        assert_eq!(
+            Tree::merge(&layers),
+            Err(Conflict {
+                path: "y".into(),
+                layers: (1, 2)
+            })
+        );
     }
 
     #[test]
     fn resolving_follows_links_and_stays_inside() {
-        let entries = vec![file("usr/lib/a.1", ""), link("usr/lib/a", "a.1"), link("lib", "/usr/lib"), link("o", "o")];
+        let entries = vec![
+            file("usr/lib/a.1", ""),
+            link("usr/lib/a", "a.1"),
+            link("lib", "/usr/lib"),
+            link("o", "o"),
+        ];
         let tree = Tree::new(entries).unwrap();
         assert_eq!(tree.resolve(b"lib/../lib/a").unwrap(), "usr/lib/a.1");
         assert_eq!(tree.resolve(b"./lib").unwrap(), "usr/lib");
-        assert_eq!([b"o".as_slice(), b"../lib", b"lib/b"].map(|path| tree.resolve(path)), [None, None, None]);
+        assert_eq!(
+            [b"o".as_slice(), b"../lib", b"lib/b"].map(|path| tree.resolve(path)),
+            [None, None, None]
+        );
     }
 }

@@ -29,12 +29,21 @@ impl Verified {
     }
 }
 
-pub(crate) fn verify_frames(source: &dyn Remote, tree: &Tree, index: &Index, progress: &dyn Progress) -> Result<()> {
+pub(crate) fn verify_frames(
+    source: &dyn Remote,
+    tree: &Tree,
+    index: &Index,
+    progress: &dyn Progress,
+) -> Result<()> {
     read_pieces(source, tree, index, &index.frames, progress, |_| Ok(()))
 }
 
 /// The remote's index for a tree, if it has one and its packs are long enough for it.
-pub(crate) fn complete_index(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Index>> {
+pub(crate) fn complete_index(
+    remote: &dyn Remote,
+    digest: Digest,
+    tree: &Tree,
+) -> Result<Option<Index>> {
     let index = match Index::load(remote, digest, tree) {
         Ok(Some(index)) => index,
         Ok(None) | Err(Error::Corrupt { .. }) => return Ok(None),
@@ -57,16 +66,27 @@ pub(crate) fn is_sound_pack(remote: &dyn Remote, pack: Digest) -> Result<bool> {
 }
 
 /// Reads all of `root` from a registry, keeping nothing.
-pub fn verify_remote(remote: &dyn Remote, root: Digest, progress: &dyn Progress) -> Result<Verified> {
-    let require =
-        |digest| remote.object(digest)?.map(Some).ok_or_else(|| Error::missing(format!("object {digest}"), remote));
+pub fn verify_remote(
+    remote: &dyn Remote,
+    root: Digest,
+    progress: &dyn Progress,
+) -> Result<Verified> {
+    let require = |digest| {
+        remote
+            .object(digest)?
+            .map(Some)
+            .ok_or_else(|| Error::missing(format!("object {digest}"), remote))
+    };
     let objects = closure(root, require)?;
-    let mut verified = Verified { objects: objects.len() as u64, ..Verified::default() };
+    let mut verified = Verified {
+        objects: objects.len() as u64,
+        ..Verified::default()
+    };
     for object in objects.iter().filter(|object| object.is::<Tree>()) {
         let digest = object.digest();
         let tree = object.decode()?;
-        let index =
-            Index::load(remote, digest, &tree)?.ok_or_else(|| Error::missing(Area::Indexes.key(digest), remote))?;
+        let index = Index::load(remote, digest, &tree)?
+            .ok_or_else(|| Error::missing(Area::Indexes.key(digest), remote))?;
         verify_frames(remote, &tree, &index, progress)?;
         verified.count(&tree);
     }
@@ -85,7 +105,11 @@ pub fn verify_local(store: &Store, root: Digest, progress: &dyn Progress) -> Res
         }
         Ok(object)
     })?;
-    let mut verified = Verified { objects: objects.len() as u64, absent, ..Verified::default() };
+    let mut verified = Verified {
+        objects: objects.len() as u64,
+        absent,
+        ..Verified::default()
+    };
     let _no_transfer = store.lock("fetch")?;
     let _lock = store.lock("cache")?;
     let cache = Cache::open(store)?;
@@ -114,7 +138,9 @@ fn verify_cached_files(cache: &Cache, tree: &Tree, progress: &dyn Progress) -> R
     let (_, bytes) = tree.totals();
     progress.expect(bytes);
     let slots = tree.entries().iter().zip(Slot::of(tree));
-    let files: Vec<_> = slots.filter_map(|(entry, slot)| Some((&entry.path, slot?))).collect();
+    let files: Vec<_> = slots
+        .filter_map(|(entry, slot)| Some((&entry.path, slot?)))
+        .collect();
     let conditions: Vec<Condition> = files
         .par_iter()
         .map(|(_, slot)| {
@@ -138,8 +164,14 @@ fn verify_cached_files(cache: &Cache, tree: &Tree, progress: &dyn Progress) -> R
     }
     cache.save(|slot| corrupt.iter().all(|(_, dropped)| dropped != slot))?;
     if let Some((path, slot)) = corrupt.first() {
-        let why = format!("its bytes do not match its hash ({} such, dropped from the cache)", corrupt.len());
-        return Err(Error::corrupt(format!("the cached file {} ({path})", slot.digest), why));
+        let why = format!(
+            "its bytes do not match its hash ({} such, dropped from the cache)",
+            corrupt.len()
+        );
+        return Err(Error::corrupt(
+            format!("the cached file {} ({path})", slot.digest),
+            why,
+        ));
     }
     Ok(overall)
 }

@@ -14,13 +14,22 @@ pub fn export(fetcher: &Fetcher, record: &Record, folder: &Path) -> Result<usize
     let root = Dir::open_ambient_dir(folder, ambient_authority()).doing(writing)?;
     let mut fetched = Vec::new();
     for (digest, tree) in record.parts.iter().filter_map(|part| part.files.as_ref()) {
-        fetched.push(fetcher.files(*digest, tree.under(b"output").iter().filter_map(|entry| entry.file()))?);
+        fetched.push(
+            fetcher.files(
+                *digest,
+                tree.under(b"output")
+                    .iter()
+                    .filter_map(|entry| entry.file()),
+            )?,
+        );
     }
     let mut count = 0;
     for (number, process) in ProcessId::enumerate(&record.processes) {
         let suite = folder_name(&record.plan.suites[process.start.suite].name);
         for file in record.kept_files(number) {
-            let path = Path::new(&suite).join(number.to_string()).join(file.name.to_path_lossy());
+            let path = Path::new(&suite)
+                .join(number.to_string())
+                .join(file.name.to_path_lossy());
             let mut source = fetched[process.part].open((file.digest, file.size))?;
             let mut copy = || {
                 root.create_dir_all(path.parent().unwrap_or(&path))?;
@@ -35,6 +44,17 @@ pub fn export(fetcher: &Fetcher, record: &Record, folder: &Path) -> Result<usize
 
 /// A suite's name as one short path component that is not hidden.
 fn folder_name(suite: &str) -> String {
-    let safe = |c: char| if c.is_alphanumeric() || "-.".contains(c) { c } else { '_' };
-    suite.trim_start_matches('.').chars().take(60).map(safe).collect()
+    let safe = |c: char| {
+        if c.is_alphanumeric() || "-.".contains(c) {
+            c
+        } else {
+            '_'
+        }
+    };
+    suite
+        .trim_start_matches('.')
+        .chars()
+        .take(60)
+        .map(safe)
+        .collect()
 }

@@ -19,7 +19,8 @@ pub(super) struct Group {
 /// Groups by status, place and cause, whatever numbers the cause holds. With no place, the suite
 /// stands for it. Groups with a case in `new` come first, and then the worst and the largest.
 pub(super) fn groups(record: &Record, new: &HashSet<CaseId>) -> Vec<Group> {
-    static NUMBER: LazyLock<Regex> = LazyLock::new(|| Regex::new("0x[0-9a-fA-F]+|[0-9]+").expect("it is valid"));
+    static NUMBER: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("0x[0-9a-fA-F]+|[0-9]+").expect("it is valid"));
     let mut groups = BTreeMap::new();
     for case in record.cases().filter(|case| case.is_notable()) {
         let (cause, site) = match case.deciding_attempt().map(Attempt::signature) {
@@ -27,18 +28,30 @@ pub(super) fn groups(record: &Record, new: &HashSet<CaseId>) -> Vec<Group> {
             None => ("", ""),
         };
         let place = if site.is_empty() { case.suite } else { site };
-        let group = groups.entry((case.status, place, NUMBER.replace_all(cause, "0"))).or_insert_with(|| Group {
-            status: case.status,
-            signature: if cause.is_empty() { place.into() } else { format!("{place}: {cause}") },
-            cases: Vec::new(),
-        });
+        let group = groups
+            .entry((case.status, place, NUMBER.replace_all(cause, "0")))
+            .or_insert_with(|| Group {
+                status: case.status,
+                signature: if cause.is_empty() {
+                    place.into()
+                } else {
+                    format!("{place}: {cause}")
+                },
+                cases: Vec::new(),
+            });
         group.cases.push(case.id);
     }
     let mut groups: Vec<Group> = groups.into_values().collect();
     for group in &mut groups {
         group.cases.sort_by_key(|id| !new.contains(id));
     }
-    groups.sort_by_key(|group| (!new.contains(&group.cases[0]), group.status, Reverse(group.cases.len())));
+    groups.sort_by_key(|group| {
+        (
+            !new.contains(&group.cases[0]),
+            group.status,
+            Reverse(group.cases.len()),
+        )
+    });
     groups
 }
 
@@ -50,6 +63,9 @@ pub(super) fn excerpt(output: &str, limit: usize) -> String {
     }
     let head = output.floor_char_boundary(limit / 2);
     let tail = output.ceil_char_boundary(output.len() - limit / 2);
-    let gap = format!("\n[{} bytes left out; `rockrun show RUN -k NAME` prints them]\n", tail - head);
+    let gap = format!(
+        "\n[{} bytes left out; `rockrun show RUN -k NAME` prints them]\n",
+        tail - head
+    );
     printable_lines(&[&output[..head], &gap, &output[tail..]].concat()).into()
 }

@@ -7,8 +7,8 @@ use std::{
 
 use foldhash::HashMap;
 use rockrun_record::{
-    Attempt, Case, CaseId, Comparison, Difference, Gpu, Likeness, Outcome, Part, Problem, Process, Record, Status,
-    Stop, Verdict,
+    Attempt, Case, CaseId, Comparison, Difference, Gpu, Likeness, Outcome, Part, Problem, Process,
+    Record, Status, Stop, Verdict,
 };
 use rockrun_sandbox::Level;
 use serde::{Serialize, Serializer};
@@ -130,7 +130,11 @@ struct JsonReplay<'a> {
 
 impl<'a> From<&'a Comparison> for JsonReplay<'a> {
     fn from(comparison: &'a Comparison) -> Self {
-        Self { replay: comparison.likeness, replay_rounds: &comparison.rounds, replay_details: &comparison.details }
+        Self {
+            replay: comparison.likeness,
+            replay_rounds: &comparison.rounds,
+            replay_details: &comparison.details,
+        }
     }
 }
 
@@ -154,15 +158,30 @@ impl<'a> JsonRun<'a> {
             seed: header.seed,
             started: header.started,
             selection: &header.selection,
-            counts: record.counts().present().map(|(status, count)| (status.name(), count)).collect(),
+            counts: record
+                .counts()
+                .present()
+                .map(|(status, count)| (status.name(), count))
+                .collect(),
             replay_of: header.replay_of.map(|digest| digest.to_string()),
             altered: &header.altered,
             host_differences,
             hosts: record.parts.iter().map(JsonHost::new).collect(),
-            processes: record.processes.iter().map(|process| JsonProcess::new(record, process)).collect(),
+            processes: record
+                .processes
+                .iter()
+                .map(|process| JsonProcess::new(record, process))
+                .collect(),
             notes: &record.notes,
-            errors: record.problems.iter().map(|problem| JsonError::new(record, problem, comparisons)).collect(),
-            cases: JsonCases { subject, comparisons: by_case },
+            errors: record
+                .problems
+                .iter()
+                .map(|problem| JsonError::new(record, problem, comparisons))
+                .collect(),
+            cases: JsonCases {
+                subject,
+                comparisons: by_case,
+            },
         }
     }
 }
@@ -178,7 +197,11 @@ impl<'a> JsonHost<'a> {
             cpu: &host.cpu,
             gpus: &host.gpus,
             sandbox: host.level,
-            libraries: host.libraries.iter().map(|(name, digest)| (name.as_str(), digest.to_string())).collect(),
+            libraries: host
+                .libraries
+                .iter()
+                .map(|(name, digest)| (name.as_str(), digest.to_string()))
+                .collect(),
             duration: part.duration.as_secs_f64(),
         }
     }
@@ -202,9 +225,12 @@ impl<'a> JsonProcess<'a> {
 
 impl<'a> JsonError<'a> {
     fn new(record: &'a Record, problem: &'a Problem, comparisons: &[Comparison]) -> Self {
-        let origin = problem.process.and_then(|process| record.process(process).start.origin);
-        let comparison =
-            comparisons.iter().find(|each| each.target.case.is_none() && Some(each.target.process) == origin);
+        let origin = problem
+            .process
+            .and_then(|process| record.process(process).start.origin);
+        let comparison = comparisons
+            .iter()
+            .find(|each| each.target.case.is_none() && Some(each.target.process) == origin);
         Self {
             suite: &record.plan.suites[problem.suite].name,
             message: &problem.message,
@@ -219,18 +245,26 @@ impl<'a> JsonCase<'a> {
     fn new(subject: &Subject, case: &Case<'a>, comparison: Option<&'a Comparison>) -> Self {
         let record = subject.record;
         let deciding = case.deciding_attempt();
-        let went_wrong =
-            deciding.is_some_and(|attempt| attempt.verdict.is_bad()) || case.status == Status::UnexpectedPass;
+        let went_wrong = deciding.is_some_and(|attempt| attempt.verdict.is_bad())
+            || case.status == Status::UnexpectedPass;
         let mut attempts = Vec::new();
         if went_wrong || case.attempts.len() > 1 {
             for attempt in case.attempts {
                 // The deciding attempt's output is given once, as the case's own.
                 let is_deciding = deciding.is_some_and(|deciding| std::ptr::eq(deciding, attempt));
-                let output = if is_deciding { String::new() } else { record.output(attempt) };
+                let output = if is_deciding {
+                    String::new()
+                } else {
+                    record.output(attempt)
+                };
                 attempts.push(JsonAttempt::new(attempt, output));
             }
         }
-        let replay_command = if went_wrong { Some(subject.replay_command(Some(case))) } else { None };
+        let replay_command = if went_wrong {
+            Some(subject.replay_command(Some(case)))
+        } else {
+            None
+        };
         let output = record.output_of(case);
         Self {
             suite: case.suite,
@@ -292,7 +326,11 @@ impl Formatter for LinePerCase {
         out.write_all(b"}")
     }
 
-    fn write_string_fragment<W: Write + ?Sized>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        out: &mut W,
+        fragment: &str,
+    ) -> io::Result<()> {
         if self.open_objects == 1 {
             self.after_cases_key = fragment == "cases";
         }
@@ -324,10 +362,24 @@ pub fn write_json(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
 
 #[test]
 fn only_the_cases_get_lines_of_their_own() {
-    let value = serde_json::json!({"a": [{"cases": [1]}], "cases": [{"b": [{}]}, {}], "d": ["cases"]});
+    let value =
+        serde_json::json!({"a": [{"cases": [1]}], "cases": [{"b": [{}]}, {}], "d": ["cases"]});
     let mut out = Vec::new();
-    value.serialize(&mut serde_json::Serializer::with_formatter(&mut out, LinePerCase::default())).unwrap();
+    value
+        .serialize(&mut serde_json::Serializer::with_formatter(
+            &mut out,
+            LinePerCase::default(),
+        ))
+        .unwrap();
     let text = String::from_utf8(out).unwrap();
     let lines: Vec<&str> = text.lines().collect();
-    assert_eq!(lines, [r#"{"a":[{"cases":[1]}],"cases":["#, r#"{"b":[{}]},"#, "{}", r#"],"d":["cases"]}"#]);
+    assert_eq!(
+        lines,
+        [
+            r#"{"a":[{"cases":[1]}],"cases":["#,
+            r#"{"b":[{}]},"#,
+            "{}",
+            r#"],"d":["cases"]}"#
+        ]
+    );
 }

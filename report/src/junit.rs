@@ -111,7 +111,9 @@ fn test_suites(record: &Record) -> BTreeMap<&str, TestSuite<'_>> {
         }
     }
     for problem in &record.problems {
-        let suite = suites.entry(&record.plan.suites[problem.suite].name).or_default();
+        let suite = suites
+            .entry(&record.plan.suites[problem.suite].name)
+            .or_default();
         suite.problems.push(problem);
         suite.errors += 1;
     }
@@ -143,22 +145,35 @@ fn write_suite(xml: &mut Xml, subject: &Subject, name: &str, suite: &TestSuite) 
         let title = format!("(outside any case, {number})");
         let output = record.problem_output(problem);
         open(xml, "testcase", &[("name", &title), ("classname", name)])?;
-        write_result(xml, ResultElement::Error, "error", &problem.message, &output)?;
+        write_result(
+            xml,
+            ResultElement::Error,
+            "error",
+            &problem.message,
+            &output,
+        )?;
         close(xml, "testcase")?;
     }
     close(xml, "testsuite")
 }
 
 fn write_property(xml: &mut Xml, name: &str, value: &str) -> io::Result<()> {
-    xml.create_element("property").with_attributes([("name", name), ("value", value)]).write_empty()?;
+    xml.create_element("property")
+        .with_attributes([("name", name), ("value", value)])
+        .write_empty()?;
     Ok(())
 }
 
 fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
-    let attributes =
-        [("name", &*printable(case.name)), ("classname", &printable(case.suite)), ("time", &seconds(case.duration()))];
+    let attributes = [
+        ("name", &*printable(case.name)),
+        ("classname", &printable(case.suite)),
+        ("time", &seconds(case.duration())),
+    ];
     let Some(element) = ResultElement::of(case) else {
-        xml.create_element("testcase").with_attributes(attributes).write_empty()?;
+        xml.create_element("testcase")
+            .with_attributes(attributes)
+            .write_empty()?;
         return Ok(());
     };
     let mut text = subject.record.output_of(case);
@@ -174,7 +189,13 @@ fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
     close(xml, "testcase")
 }
 
-fn write_result(xml: &mut Xml, element: ResultElement, kind: &str, message: &str, text: &str) -> io::Result<()> {
+fn write_result(
+    xml: &mut Xml,
+    element: ResultElement,
+    kind: &str,
+    message: &str,
+    text: &str,
+) -> io::Result<()> {
     xml.create_element(element.name())
         .with_attributes([("type", kind), ("message", &printable(message))])
         .write_text_content(BytesText::new(&printable_lines(text)))?;

@@ -55,7 +55,11 @@ pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<
 fn failure(subject: &Subject, group: &Group, new: &HashSet<CaseId>) -> Markup {
     let case = subject.record.case(group.cases[0]);
     // A name that is cut short would replay the wrong cases, so a long one is left out.
-    let named = if case.name.len() <= LINE { Some(&case) } else { None };
+    let named = if case.name.len() <= LINE {
+        Some(&case)
+    } else {
+        None
+    };
     html! {
         details {
             summary {

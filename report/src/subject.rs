@@ -1,6 +1,8 @@
 //! What a report is about.
 
-use rockrun_record::{Case, CaseId, Comparison, Difference, Expression, Record, RunDiff, shell_word};
+use rockrun_record::{
+    Case, CaseId, Comparison, Difference, Expression, Record, RunDiff, shell_word,
+};
 use rockrun_registry::Digest;
 
 /// A run, with what a report may add to it.
@@ -16,12 +18,21 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn new(digest: Option<Digest>, record: &'a Record) -> Self {
-        Self { digest, record, replay: None, since: None }
+        Self {
+            digest,
+            record,
+            replay: None,
+            since: None,
+        }
     }
 
     /// The cases that did not fail in the earlier run.
     pub(crate) fn new_failures(&self) -> foldhash::HashSet<CaseId> {
-        self.since.iter().flat_map(|(_, diff)| &diff.new_failures).map(|case| case.id).collect()
+        self.since
+            .iter()
+            .flat_map(|(_, diff)| &diff.new_failures)
+            .map(|case| case.id)
+            .collect()
     }
 
     /// The command that replays a case, or with none, all that went wrong. The hash is whole, since
@@ -41,6 +52,7 @@ impl<'a> Subject<'a> {
 
     /// The run's hash; or, until it has been stored, the word that the manual has for one.
     pub fn run_name(&self) -> String {
-        self.digest.map_or_else(|| "RUN".into(), |digest| digest.to_string())
+        self.digest
+            .map_or_else(|| "RUN".into(), |digest| digest.to_string())
     }
 }

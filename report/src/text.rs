@@ -21,9 +21,12 @@ pub fn printable_lines(text: &str) -> Cow<'_, str> {
 }
 
 fn escape_controls<'t>(text: &'t str, kept: &[char]) -> Cow<'t, str> {
-    let is_unsafe = |c: char| (c.is_control() && !kept.contains(&c)) || matches!(c, '\u{fffe}' | '\u{ffff}');
+    let is_unsafe =
+        |c: char| (c.is_control() && !kept.contains(&c)) || matches!(c, '\u{fffe}' | '\u{ffff}');
     // Unlike `all`, a fold has no early exit, so the compiler vectorises this usual case.
-    let is_plain = text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
+    let is_plain = text
+        .bytes()
+        .fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~'));
     if is_plain || !text.contains(is_unsafe) {
         return text.into();
     }
@@ -57,5 +60,6 @@ pub fn seconds(duration: Duration) -> String {
 
 /// A time, given in seconds since 1970.
 pub fn date(time: u64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(250_000_000_000))).to_string()
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(250_000_000_000)))
+        .to_string()
 }

@@ -48,17 +48,29 @@ impl<'a> Checkouts<'a> {
         let mut shared_needs = HashMap::<Workspace, BTreeSet<ArtifactId>>::default();
         for (id, suite) in SuiteId::enumerate(&open.bundle.suites) {
             if let Some(workspace) = open.order.workspace[id] {
-                shared_needs.entry(workspace).or_default().extend(&suite.needs);
+                shared_needs
+                    .entry(workspace)
+                    .or_default()
+                    .extend(&suite.needs);
             }
         }
-        Self { fetcher, open, sandbox, shared_needs, made: Mutex::default() }
+        Self {
+            fetcher,
+            open,
+            sandbox,
+            shared_needs,
+            made: Mutex::default(),
+        }
     }
 
     /// Fetches what these suites need now, so that no test starts unless all can.
     pub fn fetch(&self, suites: &[SuiteId]) -> Result<()> {
         let machine = &self.open.bundle.machine;
         if !machine.is_empty() && machine != std::env::consts::ARCH {
-            let message = format!("the bundle is built for {machine}, and this host is {}", std::env::consts::ARCH);
+            let message = format!(
+                "the bundle is built for {machine}, and this host is {}",
+                std::env::consts::ARCH
+            );
             return Err(Error::cannot_run(message));
         }
         for &suite in suites {
@@ -82,7 +94,9 @@ impl<'a> Checkouts<'a> {
             Base::Image { .. } if self.sandbox.level() != Level::Namespaces => {
                 return Err(self.sandbox.needs_namespaces("a base image").into());
             }
-            Base::Captured(tree) | Base::Image { tree, .. } => Some(self.get((Side::Base, vec![tree]))?),
+            Base::Captured(tree) | Base::Image { tree, .. } => {
+                Some(self.get((Side::Base, vec![tree]))?)
+            }
         };
         Ok(Files { tree, base })
     }
@@ -98,7 +112,10 @@ impl<'a> Checkouts<'a> {
     }
 
     fn check_out(&self, side: Side, mut layers: Vec<Digest>) -> Result<Checkout> {
-        let mut trees = layers.par_iter().map(|&layer| self.fetcher.get(layer)).collect::<Result<Vec<Tree>, _>>()?;
+        let mut trees = layers
+            .par_iter()
+            .map(|&layer| self.fetcher.get(layer))
+            .collect::<Result<Vec<Tree>, _>>()?;
         let mut tree = if trees.len() == 1 {
             trees.remove(0)
         } else {
@@ -111,7 +128,10 @@ impl<'a> Checkouts<'a> {
         let tree = Arc::new(tree);
         let (path, prepared) = thread::scope(|scope| {
             let preparing = scope.spawn(|| self.sandbox.prepare_for(&tree));
-            (self.fetcher.checkout(&tree, &layers), preparing.join().unwrap())
+            (
+                self.fetcher.checkout(&tree, &layers),
+                preparing.join().unwrap(),
+            )
         });
         prepared.doing(|| "prepare the sandbox")?;
         Ok(Checkout { tree, path: path? })
@@ -120,9 +140,22 @@ impl<'a> Checkouts<'a> {
 
 fn patched(tree: &Tree, patch: &Tree, side: Side) -> Result<Tree> {
     let folder = side.patch_folder();
-    let moved_up =
-        |entry: &TreeEntry| TreeEntry { path: entry.path[folder.len() + 1..].into(), node: entry.node.clone() };
-    let swapped_in = Tree::new(patch.under(folder.as_bytes()).iter().map(moved_up).collect())?;
-    let kept = tree.entries().iter().filter(|entry| swapped_in.get(&entry.path).is_none());
-    Ok(Tree::new(kept.chain(swapped_in.entries()).cloned().collect())?)
+    let moved_up = |entry: &TreeEntry| TreeEntry {
+        path: entry.path[folder.len() + 1..].into(),
+        node: entry.node.clone(),
+    };
+    let swapped_in = Tree::new(
+        patch
+            .under(folder.as_bytes())
+            .iter()
+            .map(moved_up)
+            .collect(),
+    )?;
+    let kept = tree
+        .entries()
+        .iter()
+        .filter(|entry| swapped_in.get(&entry.path).is_none());
+    Ok(Tree::new(
+        kept.chain(swapped_in.entries()).cloned().collect(),
+    )?)
 }

@@ -1,4 +1,5 @@
-//! Carries the dispatcher's decisions out: a thread for each process, and one stream of events back.
+//! Carries the dispatcher's decisions out: a thread for each process, and one stream of events
+//! back.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
@@ -27,7 +28,8 @@ use crate::{
 pub(crate) trait Workload {
     fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe>;
 
-    /// Is asked before each batch starts, and may find that the batch's suite has other cases than were planned.
+    /// Is asked before each batch starts, and may find that the batch's suite has other cases than
+    /// were planned.
     fn revise(&mut self, _journal: &mut Journal, _batch: &Batch) -> Result<Option<Revision>> {
         Ok(None)
     }
@@ -73,7 +75,8 @@ struct Driver<'e, 'scope, 'env> {
 }
 
 impl Engine<'_> {
-    /// Runs until nothing is left, or until it must stop; and ends the journal. Whatever goes wrong becomes the run's reason for stopping.
+    /// Runs until nothing is left, or until it must stop; and ends the journal. Whatever goes wrong
+    /// becomes the run's reason for stopping.
     pub fn drive(self) {
         let testbed = self.testbed;
         let stopping = AtomicBool::new(false);
@@ -121,7 +124,10 @@ impl Driver<'_, '_, '_> {
         if self.stop.is_none() {
             self.stop = self.shortage().map(Stop::CannotRun);
         }
-        let finished = vec![Event::Finished { duration: self.engine.began.elapsed(), stop: self.stop }];
+        let finished = vec![Event::Finished {
+            duration: self.engine.began.elapsed(),
+            stop: self.stop,
+        }];
         // If this does not reach the disk, storing the run tries again and reports it.
         let _ = self.engine.journal.write(finished);
         self.engine.journal.record.settle();
@@ -130,14 +136,20 @@ impl Driver<'_, '_, '_> {
 
     /// The first reason stands, unless it is only `--fail-fast`.
     fn stop_for(&mut self, reason: Stop) {
-        if self.stop.as_ref().is_none_or(|stop| *stop == Stop::FailFast) {
+        if self
+            .stop
+            .as_ref()
+            .is_none_or(|stop| *stop == Stop::FailFast)
+        {
             self.stop = Some(reason);
         }
         self.stopping.store(true, Ordering::Relaxed);
     }
 
     fn write(&mut self, events: Vec<Event>) {
-        self.engine.observer.events(&self.engine.journal.record, &events);
+        self.engine
+            .observer
+            .events(&self.engine.journal.record, &events);
         if let Err(why) = self.engine.journal.write(events) {
             self.stop_for(Stop::CannotRun(why.to_string()));
         }
@@ -145,7 +157,13 @@ impl Driver<'_, '_, '_> {
 
     fn start_batches(&mut self) {
         while self.stop.is_none() {
-            let Some(batch) = self.engine.dispatcher.next(self.engine.began.elapsed().as_secs_f64()) else { return };
+            let Some(batch) = self
+                .engine
+                .dispatcher
+                .next(self.engine.began.elapsed().as_secs_f64())
+            else {
+                return;
+            };
             if let Err(error) = self.start(&batch) {
                 self.abandon(&batch, error.message);
             }
@@ -153,12 +171,16 @@ impl Driver<'_, '_, '_> {
     }
 
     fn abandon(&mut self, batch: &Batch, why: String) {
-        self.engine.dispatcher.finish(batch, &Results::default(), &|_, _| None);
+        self.engine
+            .dispatcher
+            .finish(batch, &Results::default(), &|_, _| None);
         self.stop_for(Stop::CannotRun(self.testbed.secrets.masked(why)));
     }
 
     fn start(&mut self, batch: &Batch) -> Result<()> {
-        if let Some(Revision { queues, mut events }) = self.engine.workload.revise(self.engine.journal, batch)? {
+        if let Some(Revision { queues, mut events }) =
+            self.engine.workload.revise(self.engine.journal, batch)?
+        {
             let consequences = self.engine.dispatcher.replace_stage(batch, queues);
             events.extend(self.notes_on_blocked(&consequences));
             self.write(events);
@@ -180,28 +202,67 @@ impl Driver<'_, '_, '_> {
         let sender = self.sender.clone();
         let work = move || {
             // If nobody listens, the run has stopped already.
-            let done = catch_panic(|| worker.run(&|events| drop(sender.send(Message::Events(process, events)))));
+            let done = catch_panic(|| {
+                worker.run(&|events| drop(sender.send(Message::Events(process, events))))
+            });
             let _ = sender.send(Message::Done(process, done));
         };
-        thread::Builder::new().spawn_scoped(self.scope, work).doing(|| "start a thread")?;
-        let Batch { suite, round, cases, allocation, origin, .. } = batch.clone();
-        let devices = allocation.devices.iter().map(|&at| self.testbed.host.devices[at].gpu.id.clone()).collect();
-        self.write(vec![Event::Started(Start { suite, cases, round, slot: allocation.slot, devices, at, origin })]);
-        self.running.insert(process, Running { batch: batch.clone(), results: Results::default() });
+        thread::Builder::new()
+            .spawn_scoped(self.scope, work)
+            .doing(|| "start a thread")?;
+        let Batch {
+            suite,
+            round,
+            cases,
+            allocation,
+            origin,
+            ..
+        } = batch.clone();
+        let devices = allocation
+            .devices
+            .iter()
+            .map(|&at| self.testbed.host.devices[at].gpu.id.clone())
+            .collect();
+        self.write(vec![Event::Started(Start {
+            suite,
+            cases,
+            round,
+            slot: allocation.slot,
+            devices,
+            at,
+            origin,
+        })]);
+        self.running.insert(
+            process,
+            Running {
+                batch: batch.clone(),
+                results: Results::default(),
+            },
+        );
         Ok(())
     }
 
     fn take_events(&mut self, process: ProcessId, events: Vec<Event>) {
         let Running { batch, results } = self.running.get_mut(&process).expect("it is running");
-        let Engine { dispatcher, journal, fail_fast, .. } = &self.engine;
+        let Engine {
+            dispatcher,
+            journal,
+            fail_fast,
+            ..
+        } = &self.engine;
         let retries = |case, verdict| journal.record.plan.decision(case).retries_after(verdict);
         let mut ends_the_run = false;
         for event in &events {
             match event {
                 Event::Attempt(attempt) => {
                     results.verdicts.push((attempt.case, attempt.verdict));
-                    ends_the_run |=
-                        *fail_fast && dispatcher.is_final_failure(batch.round, attempt.case, attempt.verdict, &retries);
+                    ends_the_run |= *fail_fast
+                        && dispatcher.is_final_failure(
+                            batch.round,
+                            attempt.case,
+                            attempt.verdict,
+                            &retries,
+                        );
                 }
                 Event::Problem(_) => {
                     results.has_error = true;
@@ -225,7 +286,12 @@ impl Driver<'_, '_, '_> {
         let mut events = Vec::new();
         if let Err(message) = self.read_resource_file(batch.suite, done.workspace) {
             let message = self.testbed.secrets.masked(message);
-            events.push(Event::Problem(Problem { suite: batch.suite, process: Some(process), message, output: None }));
+            events.push(Event::Problem(Problem {
+                suite: batch.suite,
+                process: Some(process),
+                message,
+                output: None,
+            }));
         }
         results.startup = done.end.startup.as_secs_f64();
         results.duration = done.end.duration.as_secs_f64();
@@ -234,11 +300,21 @@ impl Driver<'_, '_, '_> {
         let consequences = self
             .engine
             .dispatcher
-            .finish(&batch, &results, &|case, verdict| plan.decision(case).retries_after(verdict));
-        events.push(Event::Ended { process, end: done.end });
+            .finish(&batch, &results, &|case, verdict| {
+                plan.decision(case).retries_after(verdict)
+            });
+        events.push(Event::Ended {
+            process,
+            end: done.end,
+        });
         for (at, why) in done.faults {
             let device = self.testbed.host.devices[at].gpu.id.clone();
-            events.push(Event::DeviceLost { process, device, why, voided: consequences.voided.clone() });
+            events.push(Event::DeviceLost {
+                process,
+                device,
+                why,
+                voided: consequences.voided.clone(),
+            });
         }
         events.extend(done.notes.into_iter().map(Event::Note));
         events.extend(self.notes_on_blocked(&consequences));
@@ -246,9 +322,15 @@ impl Driver<'_, '_, '_> {
     }
 
     /// Takes the resources that a suite's process has described, if it is one that does.
-    fn read_resource_file(&mut self, suite: SuiteId, workspace: Option<Workspace>) -> Result<(), String> {
+    fn read_resource_file(
+        &mut self,
+        suite: SuiteId,
+        workspace: Option<Workspace>,
+    ) -> Result<(), String> {
         let path = &self.testbed.suite(suite).schedule.resource_file;
-        let (Some(path), Some(workspace)) = (path, workspace) else { return Ok(()) };
+        let (Some(path), Some(workspace)) = (path, workspace) else {
+            return Ok(());
+        };
         let bytes = self.testbed.sandbox.read_shared(workspace, path);
         let file = bytes.and_then(|bytes| Ok(serde_json::from_slice::<ResourceFile>(&bytes)?));
         let file = file.map_err(|why| format!("cannot read the resource file {path}: {why}"))?;
@@ -260,9 +342,18 @@ impl Driver<'_, '_, '_> {
         // Only a run's stages have set-ups, and those stages are its suites.
         let name = |stage: StageId| self.testbed.suite(SuiteId(stage.0)).case_name();
         let note = |blocked: &Blocked| {
-            format!("{} did not run, since its set-up {} failed", name(blocked.stage), name(blocked.by))
+            format!(
+                "{} did not run, since its set-up {} failed",
+                name(blocked.stage),
+                name(blocked.by)
+            )
         };
-        consequences.blocked.iter().map(note).map(Event::Note).collect()
+        consequences
+            .blocked
+            .iter()
+            .map(note)
+            .map(Event::Note)
+            .collect()
     }
 
     /// Why work is left with nothing running, or why the host is no longer to be trusted.
@@ -273,7 +364,10 @@ impl Driver<'_, '_, '_> {
         }
         let needs = self.engine.dispatcher.stranded()?;
         Some(if needs.gpus > usable {
-            format!("cases that need {} GPUs remain, and only {usable} can still be used", needs.gpus)
+            format!(
+                "cases that need {} GPUs remain, and only {usable} can still be used",
+                needs.gpus
+            )
         } else {
             "cases remain that ask for more resources than the resource file has".into()
         })

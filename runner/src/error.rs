@@ -24,15 +24,25 @@ pub struct Error {
 
 impl Error {
     pub fn input(message: impl Display) -> Self {
-        Self { kind: ErrorKind::Input, message: message.to_string(), hint: None }
+        Self {
+            kind: ErrorKind::Input,
+            message: message.to_string(),
+            hint: None,
+        }
     }
 
     pub fn cannot_run(message: impl Display) -> Self {
-        Self { kind: ErrorKind::CannotRun, ..Self::input(message) }
+        Self {
+            kind: ErrorKind::CannotRun,
+            ..Self::input(message)
+        }
     }
 
     pub fn hint(self, hint: impl Display) -> Self {
-        Self { hint: Some(hint.to_string()), ..self }
+        Self {
+            hint: Some(hint.to_string()),
+            ..self
+        }
     }
 }
 
@@ -40,9 +50,8 @@ impl From<registry::Error> for Error {
     fn from(error: registry::Error) -> Self {
         match error {
             registry::Error::Invalid(_) => Self::input(error),
-            registry::Error::Corrupt { .. } => {
-                Self::cannot_run(error).hint("pack it again, or `rockrun push --repair` it from a sound copy")
-            }
+            registry::Error::Corrupt { .. } => Self::cannot_run(error)
+                .hint("pack it again, or `rockrun push --repair` it from a sound copy"),
             registry::Error::TooNew { .. } => Self::cannot_run(error).hint("upgrade rockrun"),
             _ => Self::cannot_run(error),
         }
@@ -52,7 +61,11 @@ impl From<registry::Error> for Error {
 impl From<rockrun_bundler::Error> for Error {
     fn from(error: rockrun_bundler::Error) -> Self {
         match error {
-            rockrun_bundler::Error::Input { message, hint } => Self { kind: ErrorKind::Input, message, hint },
+            rockrun_bundler::Error::Input { message, hint } => Self {
+                kind: ErrorKind::Input,
+                message,
+                hint,
+            },
             rockrun_bundler::Error::Registry(error) => error.into(),
         }
     }
@@ -71,22 +84,38 @@ impl From<rockrun_record::Error> for Error {
         let hint = error.hint().map(Into::into);
         match error {
             Registry(error) => error.into(),
-            NotARun(_) | NotAShard(_) => Self { hint, ..Self::input(error) },
-            _ => Self { hint, ..Self::cannot_run(error) },
+            NotARun(_) | NotAShard(_) => Self {
+                hint,
+                ..Self::input(error)
+            },
+            _ => Self {
+                hint,
+                ..Self::cannot_run(error)
+            },
         }
     }
 }
 
 impl From<rockrun_sandbox::Error> for Error {
     fn from(error: rockrun_sandbox::Error) -> Self {
-        Self { hint: error.hint(), ..Self::cannot_run(error) }
+        Self {
+            hint: error.hint(),
+            ..Self::cannot_run(error)
+        }
     }
 }
 
-/// Runs `work`, and makes an error of a panic. The standard library also panics when it cannot start a thread.
+/// Runs `work`, and makes an error of a panic. The standard library also panics when it cannot
+/// start a thread.
 pub fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::cannot_run(format!("rockrun itself failed: {}", message.unwrap_or("a thread panicked"))))
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(Error::cannot_run(format!(
+            "rockrun itself failed: {}",
+            message.unwrap_or("a thread panicked")
+        )))
     })
 }

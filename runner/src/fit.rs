@@ -12,11 +12,19 @@ pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> N
     let suite = testbed.suite(id);
     let schedule = &suite.schedule;
     let is_ruled = |wanted: Action| decision.actions().any(|action| *action == wanted);
-    let requests =
-        |group: &Vec<Resource>| group.iter().map(|resource| (resource.kind.clone(), resource.slots)).collect();
+    let requests = |group: &Vec<Resource>| {
+        group
+            .iter()
+            .map(|resource| (resource.kind.clone(), resource.slots))
+            .collect()
+    };
     Needs {
         slots: schedule.extra_slots,
-        gpus: if testbed.setup.no_gpu { 0 } else { gpus_wanted(suite, decision, testbed.host.devices.len()) },
+        gpus: if testbed.setup.no_gpu {
+            0
+        } else {
+            gpus_wanted(suite, decision, testbed.host.devices.len())
+        },
         serial: schedule.serial || is_ruled(Action::Serial),
         exclusive: is_ruled(Action::ExclusiveGpu),
         locks: schedule.locks.clone(),
@@ -24,7 +32,8 @@ pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> N
     }
 }
 
-/// By the last ruling, or else by the suite. Otherwise one for each resource group of GPUs, as far as the host has them.
+/// By the last ruling, or else by the suite. Otherwise one for each resource group of GPUs, as far
+/// as the host has them.
 fn gpus_wanted(suite: &Suite, decision: &Decision, available: usize) -> u32 {
     for action in decision.actions().rev() {
         if let Action::Gpus(count) = action {
@@ -34,12 +43,23 @@ fn gpus_wanted(suite: &Suite, decision: &Decision, available: usize) -> u32 {
     if let Some(count) = suite.gpus {
         return count;
     }
-    let groups = suite.schedule.resources.iter().filter(|group| group.iter().any(Resource::is_gpu)).count();
+    let groups = suite
+        .schedule
+        .resources
+        .iter()
+        .filter(|group| group.iter().any(Resource::is_gpu))
+        .count();
     available.min(groups.max(1)) as u32
 }
 
-/// Refuses a host that lacks the GPUs that the plan, or a suite that could not be listed, calls for.
-pub(crate) fn check_host(testbed: &Testbed, plan: &Plan, unlisted: &[SuiteId], arch: Option<&str>) -> Result<()> {
+/// Refuses a host that lacks the GPUs that the plan, or a suite that could not be listed, calls
+/// for.
+pub(crate) fn check_host(
+    testbed: &Testbed,
+    plan: &Plan,
+    unlisted: &[SuiteId],
+    arch: Option<&str>,
+) -> Result<()> {
     let host = &testbed.host;
     if let (Some(arch), Some(device)) = (arch, host.devices.first())
         && !arch_matches(arch, &device.gpu.arch)
@@ -49,9 +69,18 @@ pub(crate) fn check_host(testbed: &Testbed, plan: &Plan, unlisted: &[SuiteId], a
             device.gpu.arch
         )));
     }
-    let check =
-        |suite, decision: &Decision| check_gpus(host, testbed.suite(suite), needs_of(testbed, suite, decision).gpus);
-    let planned: BTreeSet<_> = plan.cases.iter().map(|case| (case.suite, case.decision)).collect();
+    let check = |suite, decision: &Decision| {
+        check_gpus(
+            host,
+            testbed.suite(suite),
+            needs_of(testbed, suite, decision).gpus,
+        )
+    };
+    let planned: BTreeSet<_> = plan
+        .cases
+        .iter()
+        .map(|case| (case.suite, case.decision))
+        .collect();
     for (suite, decision) in planned {
         let decision = &plan.decisions[decision];
         // With no GPU at all, a policy that skips what needs one must not turn a dead host green.
@@ -71,14 +100,22 @@ pub(crate) fn check_gpus(host: &Host, suite: &Suite, wanted: u32) -> Result<()> 
     }
     let name = &suite.name;
     let Some(device) = host.devices.first() else {
-        let why = host.obstacles.first().map(|obstacle| format!(" ({})", obstacle.problem)).unwrap_or_default();
-        let message = format!("the suite `{name}` needs a GPU, and this host has none that can be used{why}");
-        return Err(
-            Error::cannot_run(message).hint("`rockrun host` says what was found; --no-gpu runs the suite without one")
-        );
+        let why = host
+            .obstacles
+            .first()
+            .map(|obstacle| format!(" ({})", obstacle.problem))
+            .unwrap_or_default();
+        let message =
+            format!("the suite `{name}` needs a GPU, and this host has none that can be used{why}");
+        return Err(Error::cannot_run(message)
+            .hint("`rockrun host` says what was found; --no-gpu runs the suite without one"));
     };
     if !device.can_run(suite) {
-        let built_for = if suite.targets.is_empty() { &suite.backends } else { &suite.targets };
+        let built_for = if suite.targets.is_empty() {
+            &suite.backends
+        } else {
+            &suite.targets
+        };
         let message = format!(
             "the suite `{name}` is built for {}, and this host's GPU is {}",
             built_for.join(", "),
@@ -87,8 +124,13 @@ pub(crate) fn check_gpus(host: &Host, suite: &Suite, wanted: u32) -> Result<()> 
         return Err(Error::cannot_run(message));
     }
     if wanted as usize > host.devices.len() {
-        let message = format!("the suite `{name}` needs {wanted} GPUs, and this host has {}", host.devices.len());
-        let hint = format!("leave it out with -k, or skip it by a rule with when = {{ gpus = \"<{wanted}\" }}");
+        let message = format!(
+            "the suite `{name}` needs {wanted} GPUs, and this host has {}",
+            host.devices.len()
+        );
+        let hint = format!(
+            "leave it out with -k, or skip it by a rule with when = {{ gpus = \"<{wanted}\" }}"
+        );
         return Err(Error::cannot_run(message).hint(hint));
     }
     Ok(())

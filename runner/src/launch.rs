@@ -1,12 +1,16 @@
-//! What a suite's processes are started with. Nothing is inherited: the environment is built from nothing.
+//! What a suite's processes are started with. Nothing is inherited: the environment is built from
+//! nothing.
 //!
-//! A [`Launch`] holds for any host, and is stored. An [`Invocation`] adds this host's GPUs, folders and secrets.
+//! A [`Launch`] holds for any host, and is stored. An [`Invocation`] adds this host's GPUs, folders
+//! and secrets.
 
 use std::{collections::BTreeMap, path::Path};
 
 use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Suite, SuiteId};
 use rockrun_record::{Action, Channel, Decision, Launch};
-use rockrun_sandbox::{DRIVER, HOME, Invocation, Level, OUTPUT, PORT, ProcessFolder, TMP, USER_NAME, View, Workspace};
+use rockrun_sandbox::{
+    DRIVER, HOME, Invocation, Level, OUTPUT, PORT, ProcessFolder, TMP, USER_NAME, View, Workspace,
+};
 
 use crate::{
     Result, Variables, framework,
@@ -36,7 +40,14 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     if let Base::Image { env: of_image, .. } = &testbed.bundle().base {
         env.extend(of_image.iter().cloned());
     }
-    change(&mut env, "PATH", EnvOp::Prepend { value: format!("{ROOT}/bin"), separator: ":".into() });
+    change(
+        &mut env,
+        "PATH",
+        EnvOp::Prepend {
+            value: format!("{ROOT}/bin"),
+            separator: ":".into(),
+        },
+    );
     for of_suite in &suite.env {
         of_suite.apply(&mut env);
     }
@@ -45,9 +56,15 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
             env.insert(name.clone(), value.clone());
         }
     }
-    // What the user gives of an allocation has already chosen the GPUs, and would mean others in the sandbox.
+    // What the user gives of an allocation has already chosen the GPUs, and would mean others in
+    // the sandbox.
     let Variables { recorded, passed } = &testbed.setup.variables;
-    env.extend(recorded.clone().into_iter().filter(|(name, _)| !is_allocation_variable(name)));
+    env.extend(
+        recorded
+            .clone()
+            .into_iter()
+            .filter(|(name, _)| !is_allocation_variable(name)),
+    );
     for folder in &suite.library_path {
         append_path(&mut env, "LD_LIBRARY_PATH", format!("{ROOT}/{folder}"));
     }
@@ -55,9 +72,17 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     append_path(&mut env, "PATH", DRIVER.into());
 
     let mut launch = Launch {
-        argv: suite.command.iter().map(|word| word.replace(ARCH, &testbed.target)).collect(),
+        argv: suite
+            .command
+            .iter()
+            .map(|word| word.replace(ARCH, &testbed.target))
+            .collect(),
         env,
-        passed: passed.keys().filter(|name| !is_allocation_variable(name)).cloned().collect(),
+        passed: passed
+            .keys()
+            .filter(|name| !is_allocation_variable(name))
+            .cloned()
+            .collect(),
         cwd: suite.cwd.clone(),
         ..Launch::default()
     };
@@ -69,7 +94,10 @@ fn fixed_variables(suite: &Suite, seed: u64) -> Env {
     let fixed = [
         ("HOME", HOME),
         ("LANG", "C.UTF-8"),
-        ("LLVM_PROFILE_FILE", &format!("{OUTPUT}/coverage/%p-%m.profraw")),
+        (
+            "LLVM_PROFILE_FILE",
+            &format!("{OUTPUT}/coverage/%p-%m.profraw"),
+        ),
         ("LOGNAME", USER_NAME),
         ("PATH", PATH),
         ("PWD", &suite.cwd),
@@ -82,15 +110,28 @@ fn fixed_variables(suite: &Suite, seed: u64) -> Env {
         ("TZ", "UTC"),
         ("USER", USER_NAME),
     ];
-    fixed.map(|(name, value)| (name.into(), value.into())).into()
+    fixed
+        .map(|(name, value)| (name.into(), value.into()))
+        .into()
 }
 
 fn change(env: &mut Env, name: &str, op: EnvOp) {
-    EnvChange { name: name.into(), op }.apply(env);
+    EnvChange {
+        name: name.into(),
+        op,
+    }
+    .apply(env);
 }
 
 fn append_path(env: &mut Env, name: &str, folder: String) {
-    change(env, name, EnvOp::Append { value: folder, separator: ":".into() });
+    change(
+        env,
+        name,
+        EnvOp::Append {
+            value: folder,
+            separator: ":".into(),
+        },
+    );
 }
 
 pub(crate) fn invocation_of<'a>(
@@ -126,7 +167,9 @@ pub(crate) fn invocation_of<'a>(
 
 fn add_passed_variables(env: &mut Env, names: &[String], variables: &Variables) {
     for name in names {
-        let Some(given) = variables.get(name) else { continue };
+        let Some(given) = variables.get(name) else {
+            continue;
+        };
         let value = match env.get(name) {
             // The user's folders come first in a search path, and rockrun's own are still needed.
             Some(own) if SEARCH_PATHS.contains(&name.as_str()) => format!("{given}:{own}"),
@@ -143,14 +186,23 @@ fn assign_gpus(env: &mut Env, testbed: &Testbed, devices: &[DeviceId]) {
             env.entry(name.into()).or_insert_with(|| value.into());
         }
     }
-    let gets_ids = env.values().any(|value| value.contains(&gpu_id_placeholder(0)));
+    let gets_ids = env
+        .values()
+        .any(|value| value.contains(&gpu_id_placeholder(0)));
     let ids = if testbed.sandbox.level() == Level::Namespaces {
-        (0..devices.len()).map(|number| number.to_string()).collect()
+        (0..devices.len())
+            .map(|number| number.to_string())
+            .collect()
     } else {
         // Every GPU is in sight, so the runtimes' own variables must do the choosing.
         let limit = testbed.host.limit_to(devices, gets_ids);
         env.retain(|name, _| !is_allocation_variable(name));
-        env.extend(limit.variables.into_iter().map(|(name, value)| (name.to_owned(), value)));
+        env.extend(
+            limit
+                .variables
+                .into_iter()
+                .map(|(name, value)| (name.to_owned(), value)),
+        );
         limit.ids
     };
     if gets_ids {

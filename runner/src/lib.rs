@@ -1,4 +1,5 @@
-//! Finds GPUs, and plans, runs and replays the tests of a bundle. Each step is a value that the next one takes:
+//! Finds GPUs, and plans, runs and replays the tests of a bundle. Each step is a value that the
+//! next one takes:
 //!
 //! ```text
 //! OpenBundle → Testbed → Listings → Planned → Queue → Batch → Event → Record

@@ -30,7 +30,13 @@ impl OpenBundle {
         }
         fetcher.require_signature(digest)?;
         let bundle: Bundle = object.decode()?;
-        Ok(Self { digest, order: Order::new(&bundle.suites), bundle, patch, _pin: pin })
+        Ok(Self {
+            digest,
+            order: Order::new(&bundle.suites),
+            bundle,
+            patch,
+            _pin: pin,
+        })
     }
 
     pub fn with_patch(self, patch: Option<Digest>) -> Self {

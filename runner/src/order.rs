@@ -32,7 +32,12 @@ impl<'a> ByName<'a> {
     }
 
     fn find(&self, names: &[String]) -> Vec<SuiteId> {
-        names.iter().filter_map(|name| self.0.get(name.as_str())).flatten().copied().collect()
+        names
+            .iter()
+            .filter_map(|name| self.0.get(name.as_str()))
+            .flatten()
+            .copied()
+            .collect()
     }
 }
 
@@ -63,7 +68,9 @@ impl Order {
             after.sort_unstable();
             after.dedup();
             order.after.push(after);
-            order.brings.push([set_up_by.clone(), cleaning_up.find(&schedule.requires)].concat());
+            order
+                .brings
+                .push([set_up_by.clone(), cleaning_up.find(&schedule.requires)].concat());
             order.set_up_by.push(set_up_by);
         }
         order.workspace = workspaces(&order.after);
@@ -83,11 +90,16 @@ impl Order {
         for (after, &own_runs) in order.after.iter_mut().zip(runs) {
             after.retain(|other| own_runs && runs[other.index()]);
         }
-        let stuck: Vec<&str> = never_ready(&order.after).map(|id| suites[id.index()].case_name()).collect();
+        let stuck: Vec<&str> = never_ready(&order.after)
+            .map(|id| suites[id.index()].case_name())
+            .collect();
         if stuck.is_empty() {
             Ok(order)
         } else {
-            Err(Error::input(format!("tests depend on one another in a cycle: {}", some_of(&stuck))))
+            Err(Error::input(format!(
+                "tests depend on one another in a cycle: {}",
+                some_of(&stuck)
+            )))
         }
     }
 }
@@ -101,7 +113,9 @@ fn never_ready(after: &[Vec<SuiteId>]) -> impl Iterator<Item = SuiteId> {
             followers[other].push(id);
         }
     }
-    let mut ready: Vec<SuiteId> = SuiteId::all(after.len()).filter(|&id| waiting_for[id] == 0).collect();
+    let mut ready: Vec<SuiteId> = SuiteId::all(after.len())
+        .filter(|&id| waiting_for[id] == 0)
+        .collect();
     while let Some(done) = ready.pop() {
         for &id in &followers[done] {
             waiting_for[id] -= 1;
@@ -134,5 +148,7 @@ fn workspaces(after: &[Vec<SuiteId>]) -> Vec<Option<Workspace>> {
             parents[own_root.max(other_root)] = own_root.min(other_root);
         }
     }
-    SuiteId::all(after.len()).map(|id| is_joined[id].then(|| Workspace(root(&mut parents, id).0))).collect()
+    SuiteId::all(after.len())
+        .map(|id| is_joined[id].then(|| Workspace(root(&mut parents, id).0)))
+        .collect()
 }

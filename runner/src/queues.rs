@@ -15,17 +15,32 @@ use crate::{
     timings::Timings,
 };
 
-/// A binary that CTest runs whole is split only if it has more cases than this, or has taken more seconds.
+/// A binary that CTest runs whole is split only if it has more cases than this, or has taken more
+/// seconds.
 const FEW: usize = 200;
 const QUICK: f32 = 2.0;
 
-/// Cases that have only ever run together may depend on that, so they stay together where little is lost by it.
+/// Cases that have only ever run together may depend on that, so they stay together where little is
+/// lost by it.
 fn stays_whole(suite: &Suite, queue: &Queue, members: &[Member], found: &Discovered) -> bool {
-    let is_unfiltered_entry = matches!(suite.entries[..], [Entry { standby: Some(_), .. }]);
-    let is_complete =
-        members.len() == found.enabled && members.iter().all(|case| !case.flags.contains(CaseFlags::DISABLED));
+    let is_unfiltered_entry = matches!(
+        suite.entries[..],
+        [Entry {
+            standby: Some(_),
+            ..
+        }]
+    );
+    let is_complete = members.len() == found.enabled
+        && members
+            .iter()
+            .all(|case| !case.flags.contains(CaseFlags::DISABLED));
     let is_small = members.len() <= FEW.min(queue.max_batch)
-        && queue.work.iter().filter_map(|work| work.estimate).sum::<f32>() <= QUICK;
+        && queue
+            .work
+            .iter()
+            .filter_map(|work| work.estimate)
+            .sum::<f32>()
+            <= QUICK;
     is_unfiltered_entry && is_complete && is_small && suite.backends.is_empty()
 }
 
@@ -40,7 +55,11 @@ pub(crate) fn queues_for(
     let mut queues = sort_into_queues(testbed, plan, cases, timings);
     let mut later_rounds = Vec::new();
     for queue in &mut queues {
-        let members: Vec<Member> = queue.work.iter().map(|work| Member::of(plan, work.case)).collect();
+        let members: Vec<Member> = queue
+            .work
+            .iter()
+            .map(|work| Member::of(plan, work.case))
+            .collect();
         let suite = testbed.suite(queue.suite);
         let found = &listings[queue.suite];
         queue.cost_per_pair = framework::of(suite).cost_per_pair(&members, &found.listing);
@@ -48,7 +67,10 @@ pub(crate) fn queues_for(
             queue.whole = Some(members.len());
         }
         for round in 1..plan.suites[queue.suite].rounds {
-            later_rounds.push(Queue { round, ..queue.clone() });
+            later_rounds.push(Queue {
+                round,
+                ..queue.clone()
+            });
         }
     }
     queues.extend(later_rounds);
@@ -71,14 +93,22 @@ impl<'a> Treatment<'a> {
         Self {
             suite,
             needs: needs_of(testbed, suite, decision),
-            is_isolated: testbed.suite(suite).isolate || decision.actions().any(|action| *action == Action::Isolate),
-            variables: decision.actions().filter(|action| matches!(action, Action::Env { .. })).collect(),
+            is_isolated: testbed.suite(suite).isolate
+                || decision.actions().any(|action| *action == Action::Isolate),
+            variables: decision
+                .actions()
+                .filter(|action| matches!(action, Action::Env { .. }))
+                .collect(),
             is_known_failure: decision.known_failure().is_some(),
         }
     }
 
     fn empty_queue(&self, testbed: &Testbed) -> Queue {
-        let mut max_batch = if self.is_isolated { 1 } else { framework::of(testbed.suite(self.suite)).max_batch() };
+        let mut max_batch = if self.is_isolated {
+            1
+        } else {
+            framework::of(testbed.suite(self.suite)).max_batch()
+        };
         if !testbed.sandbox.allows_connections() {
             // With no event stream, only its closing report shows that a process ended well.
             max_batch = max_batch.min(framework::MAX_REPORTED);
@@ -101,27 +131,42 @@ fn sort_into_queues(
 ) -> Vec<Queue> {
     let mut queues: Vec<Queue> = Vec::new();
     let mut by_treatment = HashMap::default();
-    // Most cases share their suite and decision with many others, so what follows from those is worked out once.
+    // Most cases share their suite and decision with many others, so what follows from those is
+    // worked out once.
     let mut by_decision = HashMap::default();
     for id in cases {
         let case = plan.cases[id];
-        let (queue, framework, remembered) = *by_decision.entry((case.suite, case.decision)).or_insert_with(|| {
-            let treatment = Treatment::of(testbed, case.suite, plan.decision(id));
-            let queue = *by_treatment.entry(treatment).or_insert_with_key(|treatment| {
-                queues.push(treatment.empty_queue(testbed));
-                queues.len() - 1
+        let (queue, framework, remembered) = *by_decision
+            .entry((case.suite, case.decision))
+            .or_insert_with(|| {
+                let treatment = Treatment::of(testbed, case.suite, plan.decision(id));
+                let queue = *by_treatment
+                    .entry(treatment)
+                    .or_insert_with_key(|treatment| {
+                        queues.push(treatment.empty_queue(testbed));
+                        queues.len() - 1
+                    });
+                let suite = testbed.suite(case.suite);
+                (queue, framework::of(suite), timings.of(suite))
             });
-            let suite = testbed.suite(case.suite);
-            (queue, framework::of(suite), timings.of(suite))
-        });
         let work = &mut queues[queue].work;
         let fixture = |id| framework.fixture(plan.name(id));
-        let follows = work.last().is_some_and(|last| fixture(last.case) == fixture(id));
-        work.push(Work { case: id, estimate: remembered.map(|timings| timings.of_case(plan.name(id))), follows });
+        let follows = work
+            .last()
+            .is_some_and(|last| fixture(last.case) == fixture(id));
+        work.push(Work {
+            case: id,
+            estimate: remembered.map(|timings| timings.of_case(plan.name(id))),
+            follows,
+        });
     }
     queues
 }
 
 pub(crate) fn capacity_of(testbed: &Testbed) -> Capacity {
-    Capacity::new(testbed.jobs(), testbed.host.devices.len(), testbed.setup.per_gpu)
+    Capacity::new(
+        testbed.jobs(),
+        testbed.host.devices.len(),
+        testbed.setup.per_gpu,
+    )
 }

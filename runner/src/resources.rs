@@ -23,9 +23,16 @@ struct ResourceEntry {
 impl ResourceFile {
     pub fn pool(self) -> BTreeMap<String, BTreeMap<String, u32>> {
         let slots = |entries: Vec<ResourceEntry>| {
-            entries.into_iter().map(|entry| (entry.id, entry.slots.unwrap_or(1))).collect()
+            entries
+                .into_iter()
+                .map(|entry| (entry.id, entry.slots.unwrap_or(1)))
+                .collect()
         };
-        self.local.into_iter().flatten().map(|(kind, entries)| (kind, slots(entries))).collect()
+        self.local
+            .into_iter()
+            .flatten()
+            .map(|(kind, entries)| (kind, slots(entries)))
+            .collect()
     }
 }
 
@@ -38,14 +45,18 @@ pub(crate) fn gpu_id_placeholder(position: usize) -> String {
 /// process's GPUs; with neither, CTest says nothing.
 pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, allocation: &Allocation) {
     let groups = &suite.schedule.resources;
-    let only_gpus = !allocation.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
+    let only_gpus =
+        !allocation.devices.is_empty() && groups.iter().flatten().all(|resource| resource.is_gpu());
     if groups.is_empty()
         || (allocation.resources.is_empty() && !only_gpus)
         || launch.env.contains_key("CTEST_RESOURCE_GROUP_COUNT")
     {
         return;
     }
-    launch.env.insert("CTEST_RESOURCE_GROUP_COUNT".into(), groups.len().to_string());
+    launch.env.insert(
+        "CTEST_RESOURCE_GROUP_COUNT".into(),
+        groups.len().to_string(),
+    );
     let mut ids = allocation.resources.iter();
     for (number, group) in groups.iter().enumerate() {
         let mut kinds = BTreeMap::<&str, Vec<String>>::new();
@@ -57,12 +68,20 @@ pub(crate) fn describe_resources(launch: &mut Launch, suite: &Suite, allocation:
             } else {
                 from_file.cloned().unwrap_or_default()
             };
-            kinds.entry(&resource.kind).or_default().push(format!("id:{id},slots:{}", resource.slots));
+            kinds
+                .entry(&resource.kind)
+                .or_default()
+                .push(format!("id:{id},slots:{}", resource.slots));
         }
         let variable = format!("CTEST_RESOURCE_GROUP_{number}");
         for (kind, given) in &kinds {
-            launch.env.insert(format!("{variable}_{}", kind.to_uppercase()), given.join(";"));
+            launch.env.insert(
+                format!("{variable}_{}", kind.to_uppercase()),
+                given.join(";"),
+            );
         }
-        launch.env.insert(variable, kinds.into_keys().collect::<Vec<_>>().join(","));
+        launch
+            .env
+            .insert(variable, kinds.into_keys().collect::<Vec<_>>().join(","));
     }
 }

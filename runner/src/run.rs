@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
-use rockrun_record::{Capture, Concluded, Decision, Event, Header, Importance, Journal, Log, Plan, Problem, Secrets};
+use rockrun_record::{
+    Capture, Concluded, Decision, Event, Header, Importance, Journal, Log, Plan, Problem, Secrets,
+};
 use rockrun_registry::{Digest, IoResultExt};
 
 use crate::{
@@ -33,12 +35,22 @@ pub struct RunOptions<'a> {
 pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Concluded> {
     let (testbed, mut listings) = testbed_for(setup, bundle, &options.plan)?;
     let began = Instant::now();
-    let Planned { plan, unlisted, notes, order, decider } = plan(&testbed, &options.plan, &mut listings)?;
+    let Planned {
+        plan,
+        unlisted,
+        notes,
+        order,
+        decider,
+    } = plan(&testbed, &options.plan, &mut listings)?;
     let unlisted_suites: Vec<SuiteId> = unlisted.iter().map(|unlisted| unlisted.suite).collect();
     check_host(&testbed, &plan, &unlisted_suites, options.plan.arch)?;
 
     let shard = options.plan.shard.index;
-    let suites = Vec::from_iter(plan.runnable(shard).map(|id| plan.cases[id].suite).collect::<BTreeSet<_>>());
+    let suites = Vec::from_iter(
+        plan.runnable(shard)
+            .map(|id| plan.cases[id].suite)
+            .collect::<BTreeSet<_>>(),
+    );
     testbed.checkouts.fetch(&suites)?;
     let mut journal = begin_journal(&testbed, options, plan, &suites)?;
     record_planning(&testbed, &mut journal, notes, unlisted)?;
@@ -67,21 +79,35 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
 
     let mut concluded = journal.finish(store);
     if let Err(why) = timings.update(store, testbed.bundle(), &concluded.record) {
-        concluded.record.notes.push(format!("this run's timings are not remembered: {why}"));
+        concluded
+            .record
+            .notes
+            .push(format!("this run's timings are not remembered: {why}"));
     }
     Ok(concluded)
 }
 
-fn begin_journal(testbed: &Testbed, options: &RunOptions, plan: Plan, suites: &[SuiteId]) -> Result<Journal> {
+fn begin_journal(
+    testbed: &Testbed,
+    options: &RunOptions,
+    plan: Plan,
+    suites: &[SuiteId],
+) -> Result<Journal> {
     let header = Header {
         seed: options.plan.seed,
-        selection: testbed.secrets.conceal(&options.plan.selection.to_string()).into_owned(),
+        selection: testbed
+            .secrets
+            .conceal(&options.plan.selection.to_string())
+            .into_owned(),
         shard: options.plan.shard,
         group: options.group.clone(),
         allow_flaky: options.allow_flaky,
         ..testbed.header(suites)?
     };
-    let attempts = plan.runnable(header.shard.index).map(|id| u64::from(plan.suite(id).rounds)).sum();
+    let attempts = plan
+        .runnable(header.shard.index)
+        .map(|id| u64::from(plan.suite(id).rounds))
+        .sum();
     let journal = Journal::create(testbed.setup.fetcher.store, header, Arc::new(plan))?;
     testbed.setup.observer.begin(&journal.record, attempts);
     Ok(journal)
@@ -101,11 +127,26 @@ fn record_planning(
     Ok(journal.write(events)?)
 }
 
-fn problem_of(Unlisted { suite, message, printed }: Unlisted, secrets: &Secrets, log: &Log) -> Result<Event> {
+fn problem_of(
+    Unlisted {
+        suite,
+        message,
+        printed,
+    }: Unlisted,
+    secrets: &Secrets,
+    log: &Log,
+) -> Result<Event> {
     let mut capture = Capture::new(secrets);
     capture.write(&printed);
-    let output = capture.store(log, Importance::Failure).doing(|| "write the log")?;
-    Ok(Event::Problem(Problem { suite, process: None, message, output }))
+    let output = capture
+        .store(log, Importance::Failure)
+        .doing(|| "write the log")?;
+    Ok(Event::Problem(Problem {
+        suite,
+        process: None,
+        message,
+        output,
+    }))
 }
 
 /// A run's batches, which come from its plan.
@@ -129,7 +170,8 @@ impl Planning<'_> {
             if self.order.may_change_cases(suite, &testbed.bundle().suites) {
                 self.to_list_again.insert(suite);
             } else {
-                self.listings.forget_unless_needed(testbed.bundle(), suite, &testbed.secrets);
+                self.listings
+                    .forget_unless_needed(testbed.bundle(), suite, &testbed.secrets);
             }
             let startup = match self.timings.of(testbed.suite(suite)) {
                 Some(remembered) => remembered.startup.into(),
@@ -144,7 +186,13 @@ impl Planning<'_> {
                 set_up_by: as_stages(&self.order.set_up_by[suite]),
             })
             .collect();
-        let queues = queues_for(testbed, plan, plan.runnable(self.options.shard.index), self.timings, &self.listings);
+        let queues = queues_for(
+            testbed,
+            plan,
+            plan.runnable(self.options.shard.index),
+            self.timings,
+            &self.listings,
+        );
         Dispatcher::new(queues, stages, paces, capacity_of(testbed))
     }
 }
@@ -152,7 +200,12 @@ impl Planning<'_> {
 impl Workload for Planning<'_> {
     fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe> {
         Ok(Recipe {
-            launch: launch_of(self.testbed, batch.suite, plan.decision(batch.cases[0]), self.options.seed),
+            launch: launch_of(
+                self.testbed,
+                batch.suite,
+                plan.decision(batch.cases[0]),
+                self.options.seed,
+            ),
             select_from: Some(self.listings[batch.suite].listing.clone()),
             workspace: self.order.workspace[batch.suite],
             stop_after: HashSet::default(),
@@ -166,7 +219,13 @@ impl Workload for Planning<'_> {
             return Ok(None);
         }
         let launch = launch_of(testbed, suite, &Decision::default(), self.options.seed);
-        let found = list_suite(testbed, suite, launch, &batch.allocation.devices, self.order.workspace[suite])?;
+        let found = list_suite(
+            testbed,
+            suite,
+            launch,
+            &batch.allocation.devices,
+            self.order.workspace[suite],
+        )?;
         let is_unchanged = found.failure.is_none() && found.listing == self.listings[suite].listing;
         if is_unchanged || testbed.setup.is_interrupted() {
             return Ok(None);
@@ -175,14 +234,22 @@ impl Workload for Planning<'_> {
             Ok(fresh) => fresh,
             Err(unlisted) => {
                 let problem = problem_of(unlisted, &testbed.secrets, &journal.log)?;
-                return Ok(Some(Revision { queues: Vec::new(), events: vec![problem] }));
+                return Ok(Some(Revision {
+                    queues: Vec::new(),
+                    events: vec![problem],
+                }));
             }
         };
         self.listings.set(suite, found);
         journal.replace_plan(journal.record.plan.revised(suite, &fresh)?)?;
         let plan = &journal.record.plan;
-        let cases = plan.runnable(self.options.shard.index).filter(|&id| plan.cases[id].suite == suite);
+        let cases = plan
+            .runnable(self.options.shard.index)
+            .filter(|&id| plan.cases[id].suite == suite);
         let queues = queues_for(testbed, plan, cases, self.timings, &self.listings);
-        Ok(Some(Revision { queues, events: Vec::new() }))
+        Ok(Some(Revision {
+            queues,
+            events: Vec::new(),
+        }))
     }
 }

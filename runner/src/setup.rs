@@ -54,7 +54,10 @@ impl<'a> Setup<'a> {
     /// Finds the GPUs that the user allows.
     pub fn detect(&self) -> Result<Host> {
         if self.no_gpu {
-            return Ok(Host { root: self.surroundings.root.clone(), ..Host::default() });
+            return Ok(Host {
+                root: self.surroundings.root.clone(),
+                ..Host::default()
+            });
         }
         let mut around = self.surroundings.clone();
         around.env.extend(self.variables.recorded.clone());
@@ -63,21 +66,31 @@ impl<'a> Setup<'a> {
 
         let mut left_out = Vec::new();
         for word in &self.exclude_gpus {
-            let by_number = word.parse().ok().and_then(|number: usize| host.devices.get(number));
-            let Some(device) = by_number.or_else(|| host.devices.iter().find(|device| device.gpu.id == *word)) else {
+            let by_number = word
+                .parse()
+                .ok()
+                .and_then(|number: usize| host.devices.get(number));
+            let Some(device) =
+                by_number.or_else(|| host.devices.iter().find(|device| device.gpu.id == *word))
+            else {
                 return Err(
-                    Error::input(format!("there is no GPU `{word}` to leave out")).hint("`rockrun host` lists them")
+                    Error::input(format!("there is no GPU `{word}` to leave out"))
+                        .hint("`rockrun host` lists them"),
                 );
             };
             left_out.push(device.gpu.id.clone());
         }
-        host.devices.retain(|device| !left_out.contains(&device.gpu.id));
+        host.devices
+            .retain(|device| !left_out.contains(&device.gpu.id));
         Ok(host)
     }
 
     /// A sandbox at the level that a run would get.
     pub fn probe_sandbox(&self) -> Result<Sandbox> {
-        let settings = Settings { permissions: self.permissions.clone(), ..Settings::default() };
+        let settings = Settings {
+            permissions: self.permissions.clone(),
+            ..Settings::default()
+        };
         Ok(Sandbox::new(self.fetcher.store.scratch("tmp")?, settings)?)
     }
 

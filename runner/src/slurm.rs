@@ -61,7 +61,11 @@ impl JobArray {
     /// The total is in the command, since an array that is submitted again has fewer tasks.
     fn script(&self) -> String {
         let words: Vec<String> = self.command.iter().map(|word| shell_word(word)).collect();
-        format!("exec {} --shard \"$SLURM_ARRAY_TASK_ID\"/{}", words.join(" "), self.shards)
+        format!(
+            "exec {} --shard \"$SLURM_ARRAY_TASK_ID\"/{}",
+            words.join(" "),
+            self.shards
+        )
     }
 }
 
@@ -71,11 +75,15 @@ impl Slurm<'_> {
         std::fs::create_dir_all(self.logs)
             .map_err(|why| Error::input(format!("cannot create {}: {why}", self.logs.display())))?;
         let outcomes = Mutex::new(Vec::from_iter(arrays.iter().map(|_| Ok(()))));
-        in_parallel(arrays.iter().enumerate().collect(), arrays.len(), |(at, array)| -> Result<()> {
-            let outcome = self.complete(array);
-            outcomes.lock().unwrap()[at] = outcome;
-            Ok(())
-        })?;
+        in_parallel(
+            arrays.iter().enumerate().collect(),
+            arrays.len(),
+            |(at, array)| -> Result<()> {
+                let outcome = self.complete(array);
+                outcomes.lock().unwrap()[at] = outcome;
+                Ok(())
+            },
+        )?;
         Ok(outcomes.into_inner().unwrap())
     }
 
@@ -108,20 +116,33 @@ impl Slurm<'_> {
         let tasks: Vec<String> = shards.iter().map(u32::to_string).collect();
         let mut sbatch = Command::new("sbatch");
         sbatch.args(["--wait", "--parsable", "--export=ALL"]);
-        sbatch.args(["--job-name", &array.group.to_string(), "--array", &tasks.join(",")]);
+        sbatch.args([
+            "--job-name",
+            &array.group.to_string(),
+            "--array",
+            &tasks.join(","),
+        ]);
         sbatch.arg("--output").arg(self.logs.join("%x-%A-%a.log"));
-        sbatch.args(&array.sbatch_options).args(["--wrap", &array.script()]);
+        sbatch
+            .args(&array.sbatch_options)
+            .args(["--wrap", &array.script()]);
         for (name, value) in self.variables {
             match value {
                 Some(value) => sbatch.env(name, value),
                 None => sbatch.env_remove(name),
             };
         }
-        let output = sbatch.output().map_err(|why| Error::cannot_run(format!("cannot run sbatch: {why}")))?;
+        let output = sbatch
+            .output()
+            .map_err(|why| Error::cannot_run(format!("cannot run sbatch: {why}")))?;
         // Its exit status is that of the tasks, so only a job's id shows that it was accepted.
         if output.stdout.is_empty() {
             let why = String::from_utf8_lossy(&output.stderr);
-            return Err(Error::cannot_run(format!("sbatch refused the jobs of {}: {}", array.group, why.trim_end())));
+            return Err(Error::cannot_run(format!(
+                "sbatch refused the jobs of {}: {}",
+                array.group,
+                why.trim_end()
+            )));
         }
         Ok(())
     }

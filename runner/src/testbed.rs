@@ -1,4 +1,5 @@
-//! A bundle on this host, with all that starting its processes takes. Nothing in it changes once it is made.
+//! A bundle on this host, with all that starting its processes takes. Nothing in it changes once it
+//! is made.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -36,7 +37,12 @@ pub(crate) struct Testbed<'a> {
 
 impl<'a> Testbed<'a> {
     /// `limits` are those of a recorded run, or none for the defaults.
-    pub fn new(setup: &'a Setup<'a>, open: OpenBundle, gpus: GpuChoice, limits: &[Limit]) -> Result<Self> {
+    pub fn new(
+        setup: &'a Setup<'a>,
+        open: OpenBundle,
+        gpus: GpuChoice,
+        limits: &[Limit],
+    ) -> Result<Self> {
         let (host, sandbox) = thread::scope(|scope| {
             let detecting = scope.spawn(|| setup.detect());
             let sandbox = make_sandbox(setup, &open.bundle, limits);
@@ -67,22 +73,33 @@ impl<'a> Testbed<'a> {
     /// How many processes run at once.
     pub fn jobs(&self) -> u32 {
         let on_gpus = self.host.devices.len() as u32 * self.setup.per_gpu;
-        self.setup.jobs.unwrap_or_else(|| host::cores().max(on_gpus))
+        self.setup
+            .jobs
+            .unwrap_or_else(|| host::cores().max(on_gpus))
     }
 
     /// Whether the suite's programs load this host's libraries, and not those of a base.
     pub fn uses_host_userland(&self, suite: SuiteId) -> Result<bool> {
-        Ok(self.sandbox.level() != Level::Namespaces || self.checkouts.files_of(suite)?.base.is_none())
+        Ok(self.sandbox.level() != Level::Namespaces
+            || self.checkouts.files_of(suite)?.base.is_none())
     }
 
     /// The header of a whole run of these suites, with no options.
     pub fn header(&self, suites: &[SuiteId]) -> Result<Header> {
         let permissions = &self.setup.permissions;
         Ok(Header {
-            mounts: permissions.mounts.iter().map(|mount| mount.target.display().to_string()).collect(),
+            mounts: permissions
+                .mounts
+                .iter()
+                .map(|mount| mount.target.display().to_string())
+                .collect(),
             network: permissions.network,
             patch: self.open.patch,
-            ..Header::new(self.open.digest, self.bundle().name.clone(), self.facts(suites)?)
+            ..Header::new(
+                self.open.digest,
+                self.bundle().name.clone(),
+                self.facts(suites)?,
+            )
         })
     }
 
@@ -90,14 +107,24 @@ impl<'a> Testbed<'a> {
         let used = self.host_libraries(suites)?;
         let digests = self.setup.fetcher.store.digests_of(used.values())?;
         let libraries = used.into_keys().zip(digests).collect();
-        Ok(host::facts(self.host.gpus(), self.sandbox.level(), self.sandbox.limits().to_vec(), libraries))
+        Ok(host::facts(
+            self.host.gpus(),
+            self.sandbox.level(),
+            self.sandbox.limits().to_vec(),
+            libraries,
+        ))
     }
 
     /// The files that these suites take from this host, by name.
     fn host_libraries(&self, suites: &[SuiteId]) -> Result<BTreeMap<String, PathBuf>> {
         let mut used = BTreeMap::new();
         for (name, path) in self.sandbox.host_files() {
-            if self.host.devices.iter().any(|device| device.driver_library() == Some(name)) {
+            if self
+                .host
+                .devices
+                .iter()
+                .any(|device| device.driver_library() == Some(name))
+            {
                 used.insert(name.clone(), path.clone());
             }
         }
@@ -105,14 +132,20 @@ impl<'a> Testbed<'a> {
         for &suite in suites {
             if self.uses_host_userland(suite)? {
                 let checkout = self.checkouts.files_of(suite)?.tree;
-                let (_, names) = programs.entry(checkout.path.clone()).or_insert((checkout, BTreeSet::new()));
+                let (_, names) = programs
+                    .entry(checkout.path.clone())
+                    .or_insert((checkout, BTreeSet::new()));
                 names.insert(&self.suite(suite).command[0]);
             }
         }
         let libraries = HostLibraries::new(Vec::new());
         for (checkout, names) in programs.values() {
             let on_disk = Box::new(|path: &[u8]| Some(checkout.path.join(path.to_path().ok()?)));
-            let view = TreeView { tree: &checkout.tree, on_disk, aliases: self.bundle().aliases.clone() };
+            let view = TreeView {
+                tree: &checkout.tree,
+                on_disk,
+                aliases: self.bundle().aliases.clone(),
+            };
             let linker = Linker::new(view, &libraries);
             for name in names {
                 used.extend(linker.host_files(name));
@@ -125,9 +158,12 @@ impl<'a> Testbed<'a> {
 fn make_sandbox(setup: &Setup, bundle: &Bundle, limits: &[Limit]) -> Result<Sandbox> {
     let store = setup.fetcher.store;
     if store.forbids_programs() {
-        let message =
-            format!("the local store {} is on a file system that is mounted `noexec`", store.path().display());
-        return Err(Error::cannot_run(message).hint("set ROCKRUN_HOME to a folder from which programs can run"));
+        let message = format!(
+            "the local store {} is on a file system that is mounted `noexec`",
+            store.path().display()
+        );
+        return Err(Error::cannot_run(message)
+            .hint("set ROCKRUN_HOME to a folder from which programs can run"));
     }
     let settings = Settings {
         permissions: setup.permissions.clone(),

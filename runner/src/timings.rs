@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 
-const FORMAT: NoteFormat = NoteFormat { kind: *b"time", version: 1 };
+const FORMAT: NoteFormat = NoteFormat {
+    kind: *b"time",
+    version: 1,
+};
 
 /// Quicker cases are remembered only as their suite's average.
 const NOTABLE_MICROSECONDS: u64 = 1_000;
@@ -28,7 +31,11 @@ pub(crate) struct SuiteTimings {
 
 /// A hash of a case that is the same on every host.
 pub(crate) fn case_key(suite: &str, name: &str) -> u64 {
-    let hash = blake3::Hasher::new().update(suite.as_bytes()).update(b"\0").update(name.as_bytes()).finalize();
+    let hash = blake3::Hasher::new()
+        .update(suite.as_bytes())
+        .update(b"\0")
+        .update(name.as_bytes())
+        .finalize();
     u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
 }
 
@@ -46,11 +53,18 @@ impl SuiteTimings {
         if self.notable.is_empty() {
             return self.usual;
         }
-        self.notable.get(&case_key("", name)).copied().unwrap_or(self.usual)
+        self.notable
+            .get(&case_key("", name))
+            .copied()
+            .unwrap_or(self.usual)
     }
 
     fn learn(&mut self, measured: Measured) {
-        let notable_time: f64 = measured.notable.iter().map(|(_, time)| f64::from(*time)).sum();
+        let notable_time: f64 = measured
+            .notable
+            .iter()
+            .map(|(_, time)| f64::from(*time))
+            .sum();
         let usual = if measured.quick == 0 {
             notable_time / measured.notable.len() as f64
         } else {
@@ -89,7 +103,9 @@ fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
             if attempt.microseconds < NOTABLE_MICROSECONDS {
                 measured.quick += 1;
             } else {
-                measured.notable.push((case_key("", case.name), attempt.microseconds as f32 / 1e6));
+                measured
+                    .notable
+                    .push((case_key("", case.name), attempt.microseconds as f32 / 1e6));
             }
         }
     }
@@ -112,7 +128,10 @@ impl Timings {
         for (suite, measured) in measure(record) {
             let ran_a_case = measured.quick > 0 || !measured.notable.is_empty();
             if measured.processes > 0 && ran_a_case {
-                self.0.entry(suite_key(&bundle.suites[suite])).or_default().learn(measured);
+                self.0
+                    .entry(suite_key(&bundle.suites[suite]))
+                    .or_default()
+                    .learn(measured);
             }
         }
         let current: foldhash::HashSet<u64> = bundle.suites.iter().map(suite_key).collect();

@@ -8,15 +8,21 @@ use rockrun_policy::sdk::{
     Action, {self},
 };
 use rockrun_record::{
-    Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, Outcome, Plan, PlannedSuite, Problem, ProcessId,
-    Record, Ruling, Shard, Start, Stop, TagSetId, Verdict,
+    Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, Outcome, Plan, PlannedSuite,
+    Problem, ProcessId, Record, Ruling, Shard, Start, Stop, TagSetId, Verdict,
 };
 use rockrun_sandbox::Level;
 
 use crate::dispatch::{Batch, Capacity, Dispatcher, Needs, Queue, Results, Stage, Work};
 
 const SHARDS: u32 = 2;
-const BAD: [Verdict; 5] = [Verdict::Failed, Verdict::Crashed, Verdict::TimedOut, Verdict::Unclear, Verdict::Skipped];
+const BAD: [Verdict; 5] = [
+    Verdict::Failed,
+    Verdict::Crashed,
+    Verdict::TimedOut,
+    Verdict::Unclear,
+    Verdict::Skipped,
+];
 
 /// What one process did, as the simulation knows it.
 struct Truth {
@@ -32,35 +38,67 @@ struct ShardRun {
 
 fn random_plan(rng: &mut Rng) -> Plan {
     let mut plan = Plan::default();
-    plan.suites.push(PlannedSuite { name: "s".into(), rounds: rng.u32(1..3) });
+    plan.suites.push(PlannedSuite {
+        name: "s".into(),
+        rounds: rng.u32(1..3),
+    });
     plan.tag_sets.push(Vec::new());
     for id in 0..rng.u32(2..6) {
         let action = match rng.u8(..8) {
             0 => Some(Action::AllowFlaky),
-            1 => Some(Action::KnownFailure { crash: rng.bool(), timeout: rng.bool(), flaky: rng.bool() }),
+            1 => Some(Action::KnownFailure {
+                crash: rng.bool(),
+                timeout: rng.bool(),
+                flaky: rng.bool(),
+            }),
             _ => None,
         };
-        let rulings = action.into_iter().map(|action| Ruling::from(sdk::Ruling::new(action, "why"))).collect();
-        plan.decisions.push(Decision { retries: rng.u32(..3), rulings, ..Decision::default() });
-        plan.push(&format!("c{id}"), SuiteId(0), DecisionId(id), TagSetId(0), CaseFlags::default()).unwrap();
+        let rulings = action
+            .into_iter()
+            .map(|action| Ruling::from(sdk::Ruling::new(action, "why")))
+            .collect();
+        plan.decisions.push(Decision {
+            retries: rng.u32(..3),
+            rulings,
+            ..Decision::default()
+        });
+        plan.push(
+            &format!("c{id}"),
+            SuiteId(0),
+            DecisionId(id),
+            TagSetId(0),
+            CaseFlags::default(),
+        )
+        .unwrap();
         plan.cases[id as usize].shard = id % SHARDS;
     }
     plan
 }
 
 fn random_results(rng: &mut Rng, batch: &Batch) -> Results {
-    let mut results = Results { has_error: rng.u8(..12) == 0, ..Results::default() };
+    let mut results = Results {
+        has_error: rng.u8(..12) == 0,
+        ..Results::default()
+    };
     for &case in &batch.cases {
         if results.has_error && rng.u8(..4) == 0 {
             break;
         }
-        let verdict = if rng.u8(..4) == 0 { rng.choice(BAD).unwrap() } else { Verdict::Passed };
+        let verdict = if rng.u8(..4) == 0 {
+            rng.choice(BAD).unwrap()
+        } else {
+            Verdict::Passed
+        };
         results.verdicts.push((case, verdict));
         if matches!(verdict, Verdict::Crashed | Verdict::TimedOut) {
             break;
         }
     }
-    let is_suspect = results.has_error || results.verdicts.iter().any(|(_, verdict)| *verdict != Verdict::Passed);
+    let is_suspect = results.has_error
+        || results
+            .verdicts
+            .iter()
+            .any(|(_, verdict)| *verdict != Verdict::Passed);
     if is_suspect && rng.u8(..3) == 0 {
         results.lost = batch.allocation.devices.clone();
     }
@@ -68,12 +106,36 @@ fn random_results(rng: &mut Rng, batch: &Batch) -> Results {
 }
 
 fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
-    let work: Vec<Work> = plan.runnable(header.shard.index).map(|case| Work { case, ..Work::default() }).collect();
-    let needs = Needs { gpus: 1, ..Needs::default() };
-    let queue = |round| Queue { round, needs: needs.clone(), max_batch: 3, work: work.clone(), ..Queue::default() };
+    let work: Vec<Work> = plan
+        .runnable(header.shard.index)
+        .map(|case| Work {
+            case,
+            ..Work::default()
+        })
+        .collect();
+    let needs = Needs {
+        gpus: 1,
+        ..Needs::default()
+    };
+    let queue = |round| Queue {
+        round,
+        needs: needs.clone(),
+        max_batch: 3,
+        work: work.clone(),
+        ..Queue::default()
+    };
     let queues = (0..plan.suites[0].rounds).map(queue).collect();
-    let mut dispatcher = Dispatcher::new(queues, vec![Stage::default()], Default::default(), Capacity::new(1, 3, 1));
-    let mut run = ShardRun { header, events: Vec::new(), processes: Vec::new() };
+    let mut dispatcher = Dispatcher::new(
+        queues,
+        vec![Stage::default()],
+        Default::default(),
+        Capacity::new(1, 3, 1),
+    );
+    let mut run = ShardRun {
+        header,
+        events: Vec::new(),
+        processes: Vec::new(),
+    };
     while let Some(batch) = dispatcher.next(0.0) {
         if rng.u8(..40) == 0 {
             // rockrun is killed.
@@ -110,8 +172,9 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
                 output: None,
             }));
         }
-        let consequences =
-            dispatcher.finish(&batch, &results, &|case, verdict| plan.decision(case).retries_after(verdict));
+        let consequences = dispatcher.finish(&batch, &results, &|case, verdict| {
+            plan.decision(case).retries_after(verdict)
+        });
         if !results.lost.is_empty() {
             run.events.push(Event::DeviceLost {
                 process,
@@ -123,13 +186,20 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
         run.processes.push(Truth { batch, results });
     }
     let stop = (dispatcher.capacity.usable_gpus() == 0).then(|| Stop::CannotRun("no GPU".into()));
-    run.events.push(Event::Finished { duration: Duration::ZERO, stop });
+    run.events.push(Event::Finished {
+        duration: Duration::ZERO,
+        stop,
+    });
     run
 }
 
 impl ShardRun {
     fn record(&self, plan: &Arc<Plan>) -> Record {
-        let mut record = Record::new(plan.clone(), self.header.clone(), std::fs::File::open("/dev/null").unwrap());
+        let mut record = Record::new(
+            plan.clone(),
+            self.header.clone(),
+            std::fs::File::open("/dev/null").unwrap(),
+        );
         for event in &self.events {
             record.apply(event.clone()).unwrap();
         }
@@ -139,7 +209,9 @@ impl ShardRun {
 
     /// What a case came to after process `at`, in the same round.
     fn reruns(&self, at: usize, case: CaseId) -> Vec<Verdict> {
-        let later = self.processes[at + 1..].iter().filter(|later| later.batch.round == self.processes[at].batch.round);
+        let later = self.processes[at + 1..]
+            .iter()
+            .filter(|later| later.batch.round == self.processes[at].batch.round);
         later
             .flat_map(|later| &later.results.verdicts)
             .filter(|(own, _)| *own == case)
@@ -147,16 +219,27 @@ impl ShardRun {
             .collect()
     }
 
-    /// Something bad that neither a rerun nor a rule excuses. This is the rule itself, written without the record.
-    /// With `is_finished` false, a case that was still to run again is left for a later run of the shard to settle.
+    /// Something bad that neither a rerun nor a rule excuses. This is the rule itself, written
+    /// without the record. With `is_finished` false, a case that was still to run again is left for
+    /// a later run of the shard to settle.
     fn unexcused(&self, plan: &Plan) -> Option<String> {
         let is_finished = matches!(self.events.last(), Some(Event::Finished { stop: None, .. }));
         for (at, Truth { batch, results }) in self.processes.iter().enumerate() {
             let lost_gpu = !results.lost.is_empty();
-            if results.has_error && !(lost_gpu && batch.cases.iter().all(|&case| !self.reruns(at, case).is_empty())) {
+            if results.has_error
+                && !(lost_gpu
+                    && batch
+                        .cases
+                        .iter()
+                        .all(|&case| !self.reruns(at, case).is_empty()))
+            {
                 return Some(format!("the error of process {at}"));
             }
-            for &(case, verdict) in results.verdicts.iter().filter(|(_, verdict)| verdict.is_bad()) {
+            for &(case, verdict) in results
+                .verdicts
+                .iter()
+                .filter(|(_, verdict)| verdict.is_bad())
+            {
                 let decision = plan.decision(case);
                 let reruns = self.reruns(at, case);
                 let by_rule = decision.known_failure().is_some_and(|known| match verdict {
@@ -166,8 +249,9 @@ impl ShardRun {
                 });
                 let on_another_gpu = lost_gpu && (!reruns.is_empty() || !is_finished);
                 let was_a_skip = verdict == Verdict::Unclear && reruns.contains(&Verdict::Skipped);
-                let ended_well =
-                    reruns.iter().any(|&rerun| rerun == Verdict::Passed || decision.known_failure().is_some());
+                let ended_well = reruns
+                    .iter()
+                    .any(|&rerun| rerun == Verdict::Passed || decision.known_failure().is_some());
                 let as_flaky = (self.header.allow_flaky || decision.allows_flaky()) && ended_well;
                 if !(by_rule || on_another_gpu || was_a_skip || as_flaky) {
                     return Some(format!("{verdict:?} of case {case} in process {at}"));
@@ -189,7 +273,10 @@ fn a_run_or_a_merge_passes_only_if_a_rerun_or_a_rule_excuses_all_that_went_wrong
         // A shard may run twice.
         for index in (0..SHARDS + rng.u32(..2)).map(|number| number % SHARDS) {
             let header = Header {
-                shard: Shard { index, total: SHARDS },
+                shard: Shard {
+                    index,
+                    total: SHARDS,
+                },
                 allow_flaky: rng.bool(),
                 ..Header::new(Default::default(), "b".into(), host.clone())
             };
@@ -206,21 +293,41 @@ fn a_run_or_a_merge_passes_only_if_a_rerun_or_a_rule_excuses_all_that_went_wrong
             let outcome = shard.record(&plan).outcome();
             if outcome == Outcome::Passed || merged.outcome() == Outcome::Passed {
                 assert_eq!(shard.unexcused(&plan), None, "seed {seed}");
-                assert_ne!(outcome, Outcome::Failed, "seed {seed}: the merge is greener than a shard");
-                passes_despite_trouble += usize::from(shard.processes.iter().any(|process| process.results.has_error));
+                assert_ne!(
+                    outcome,
+                    Outcome::Failed,
+                    "seed {seed}: the merge is greener than a shard"
+                );
+                passes_despite_trouble += usize::from(
+                    shard
+                        .processes
+                        .iter()
+                        .any(|process| process.results.has_error),
+                );
             }
         }
         if merged.outcome() == Outcome::Passed {
-            for (case, round) in plan.ids().flat_map(|case| (0..plan.suites[0].rounds).map(move |round| (case, round)))
+            for (case, round) in plan
+                .ids()
+                .flat_map(|case| (0..plan.suites[0].rounds).map(move |round| (case, round)))
             {
-                let mut processes =
-                    shards.iter().flat_map(|shard| &shard.processes).filter(|process| process.batch.round == round);
+                let mut processes = shards
+                    .iter()
+                    .flat_map(|shard| &shard.processes)
+                    .filter(|process| process.batch.round == round);
                 assert!(
-                    processes.any(|process| process.results.verdicts.iter().any(|(own, _)| *own == case)),
+                    processes.any(|process| process
+                        .results
+                        .verdicts
+                        .iter()
+                        .any(|(own, _)| *own == case)),
                     "seed {seed}"
                 );
             }
         }
     }
-    assert!(passes_despite_trouble > 100, "only {passes_despite_trouble} errors were excused");
+    assert!(
+        passes_despite_trouble > 100,
+        "only {passes_despite_trouble} errors were excused"
+    );
 }

@@ -1,4 +1,5 @@
-//! What one process's thread does: build the launch, follow the process, keep its files, and check its GPUs.
+//! What one process's thread does: build the launch, follow the process, keep its files, and check
+//! its GPUs.
 
 use std::{
     cell::Cell,
@@ -10,7 +11,8 @@ use std::{
 
 use foldhash::HashSet;
 use rockrun_record::{
-    CaseFlags, CaseId, End, Event, KeptFiles, LAUNCH, Launch, Log, Plan, ProcessId, Secrets, Verdict,
+    CaseFlags, CaseId, End, Event, KeptFiles, LAUNCH, Launch, Log, Plan, ProcessId, Secrets,
+    Verdict,
 };
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Workspace};
@@ -62,33 +64,58 @@ pub(crate) struct Done {
 impl Worker<'_> {
     pub fn run(&self, send: &dyn Fn(Vec<Event>)) -> Result<Done> {
         let secrets = &self.testbed.secrets;
-        let planned: Vec<Member> = self.batch.cases.iter().map(|&id| Member::of(&self.plan, id)).collect();
+        let planned: Vec<Member> = self
+            .batch
+            .cases
+            .iter()
+            .map(|&id| Member::of(&self.plan, id))
+            .collect();
         let real_names = real_names(&planned, secrets);
         let listed = self.recipe.select_from.as_deref();
 
         // A filter made from names that hold a secret must not be stored.
-        let has_secret = !real_names.is_empty() || listed.is_some_and(|listed| listed.has_secret(secrets));
+        let has_secret =
+            !real_names.is_empty() || listed.is_some_and(|listed| listed.has_secret(secrets));
         let concealed_launch = has_secret.then(|| self.launch(&planned, Some(&Listing::default())));
         let members = with_real_names(planned, &real_names);
         let launch = self.launch(&members, listed);
-        let stored = self.log.append(&LAUNCH.encode(concealed_launch.as_ref().unwrap_or(&launch)));
-        send(vec![Event::Launched { process: self.process, launch: stored.doing(|| "write the log")? }]);
+        let stored = self
+            .log
+            .append(&LAUNCH.encode(concealed_launch.as_ref().unwrap_or(&launch)));
+        send(vec![Event::Launched {
+            process: self.process,
+            launch: stored.doing(|| "write the log")?,
+        }]);
 
         let news = News::new(&self.recipe.stop_after);
         let executed = self.execute(&launch, &members, &news, send)?;
         let notes = self.kept_files.keep(self.process, secrets);
         let faults = self.faults(&executed, &news);
-        Ok(Done { end: executed.end, workspace: self.recipe.workspace, faults, notes })
+        Ok(Done {
+            end: executed.end,
+            workspace: self.recipe.workspace,
+            faults,
+            notes,
+        })
     }
 
-    fn execute(&self, launch: &Launch, members: &[Member], news: &News, send: &dyn Fn(Vec<Event>)) -> Result<Executed> {
+    fn execute(
+        &self,
+        launch: &Launch,
+        members: &[Member],
+        news: &News,
+        send: &dyn Fn(Vec<Event>),
+    ) -> Result<Executed> {
         let testbed = self.testbed;
         let suite = testbed.suite(self.batch.suite);
         let placement = Placement {
             suite: self.batch.suite,
             workspace: self.recipe.workspace,
             devices: &self.batch.allocation.devices,
-            folder: &testbed.sandbox.new_folder().doing(|| "run a test process")?,
+            folder: &testbed
+                .sandbox
+                .new_folder()
+                .doing(|| "run a test process")?,
             output: &self.kept_files.written_by(self.process),
         };
         let job = Job {
@@ -106,7 +133,9 @@ impl Worker<'_> {
             startup_timeout: testbed.setup.startup_timeout,
             interrupt: testbed.setup.interrupt,
             should_stop: &|| {
-                self.stopping.load(Ordering::Relaxed) || news.has_enough() || testbed.setup.is_interrupted()
+                self.stopping.load(Ordering::Relaxed)
+                    || news.has_enough()
+                    || testbed.setup.is_interrupted()
             },
             emit: &mut |events| send(news.take_in(events)),
         };
@@ -166,14 +195,19 @@ struct News<'a> {
 
 impl<'a> News<'a> {
     fn new(stop_after: &'a HashSet<CaseId>) -> Self {
-        Self { stop_after, ended: Cell::new(0), all_passed: Cell::new(true) }
+        Self {
+            stop_after,
+            ended: Cell::new(0),
+            all_passed: Cell::new(true),
+        }
     }
 
     fn has_enough(&self) -> bool {
         !self.stop_after.is_empty() && self.ended.get() == self.stop_after.len()
     }
 
-    /// Returns the events that are to be recorded. What comes after the last wanted case is a matter of timing.
+    /// Returns the events that are to be recorded. What comes after the last wanted case is a
+    /// matter of timing.
     fn take_in(&self, mut events: Vec<Event>) -> Vec<Event> {
         events.retain(|event| {
             if !is_good_news(event) {
@@ -189,13 +223,22 @@ impl<'a> News<'a> {
     }
 }
 
-/// The real name of each case whose name in the plan has placeholders for secrets, with its position.
+/// The real name of each case whose name in the plan has placeholders for secrets, with its
+/// position.
 pub(crate) fn real_names(members: &[Member], secrets: &Secrets) -> Vec<(usize, String)> {
-    let concealed = members.iter().enumerate().filter(|(_, case)| case.flags.contains(CaseFlags::CONCEALED));
-    concealed.map(|(at, case)| (at, secrets.reveal(case.name))).collect()
+    let concealed = members
+        .iter()
+        .enumerate()
+        .filter(|(_, case)| case.flags.contains(CaseFlags::CONCEALED));
+    concealed
+        .map(|(at, case)| (at, secrets.reveal(case.name)))
+        .collect()
 }
 
-pub(crate) fn with_real_names<'a>(mut members: Vec<Member<'a>>, names: &'a [(usize, String)]) -> Vec<Member<'a>> {
+pub(crate) fn with_real_names<'a>(
+    mut members: Vec<Member<'a>>,
+    names: &'a [(usize, String)],
+) -> Vec<Member<'a>> {
     for (at, name) in names {
         members[*at].name = name;
     }

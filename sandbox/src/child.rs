@@ -28,7 +28,13 @@ impl Child {
     ) -> io::Result<(Self, Vec<OwnedFd>)> {
         send(&socket, request, descriptors)?;
         match receive(&socket)? {
-            (Reply::Ready, descriptors) => Ok((Self { socket, listener: None }, descriptors)),
+            (Reply::Ready, descriptors) => Ok((
+                Self {
+                    socket,
+                    listener: None,
+                },
+                descriptors,
+            )),
             (other, _) => Err(other.into()),
         }
     }

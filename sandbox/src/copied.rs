@@ -28,8 +28,15 @@ const COPY_BYTES: u64 = 64 << 20;
 const COPY_ENTRIES: usize = 2_000;
 
 /// What any process may read of the host besides its userland.
-const SYSTEM: [&str; 7] =
-    ["/proc", "/sys", "/etc/passwd", "/etc/group", "/etc/nsswitch.conf", "/etc/hosts", "/etc/localtime"];
+const SYSTEM: [&str; 7] = [
+    "/proc",
+    "/sys",
+    "/etc/passwd",
+    "/etc/group",
+    "/etc/nsswitch.conf",
+    "/etc/hosts",
+    "/etc/localtime",
+];
 
 pub(crate) struct Copies {
     scratch: PathBuf,
@@ -92,7 +99,11 @@ fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
 
 impl Copies {
     pub fn new(scratch: &Path) -> Self {
-        Self { scratch: scratch.to_owned(), workspaces: Mutex::default(), extras: Mutex::default() }
+        Self {
+            scratch: scratch.to_owned(),
+            workspaces: Mutex::default(),
+            extras: Mutex::default(),
+        }
     }
 
     pub fn workspace_folder(&self, workspace: Workspace) -> PathBuf {
@@ -152,8 +163,10 @@ fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
     for entry in base.tree.entries() {
         let path = entry.path.to_string();
         let (parent, name) = path.rsplit_once('/').unwrap_or_default();
-        let is_library =
-            name.starts_with("lib") && name.contains(".so") && !parent.ends_with("gconv") && !is_glibc(name);
+        let is_library = name.starts_with("lib")
+            && name.contains(".so")
+            && !parent.ends_with("gconv")
+            && !is_glibc(name);
         let is_missing = (is_library && !host.candidates(name).any(|path| path.exists()))
             || (parent == "usr/bin" && !Path::new("/").join(&path).exists());
         if is_missing {
@@ -177,7 +190,10 @@ impl ProcessPaths {
         // Aliases go first, and by way of a placeholder, since the store may itself lie under one.
         for alias in settings.aliases.iter().rev() {
             let inside = format!("{ROOT}/{}", alias.inside);
-            replacements.push((alias.outside.clone(), inside.trim_end_matches('/').to_owned()));
+            replacements.push((
+                alias.outside.clone(),
+                inside.trim_end_matches('/').to_owned(),
+            ));
         }
         let paths = [
             (ROOT, &*self.tree),
@@ -238,7 +254,10 @@ impl ProcessPaths {
     fn writable(&self, settings: &Settings, view: &View) -> Vec<HostPath> {
         let own = [&*self.tree, &self.tmp, &self.home, &self.io, view.output];
         let mut list: Vec<HostPath> = own.iter().map(HostPath::from).collect();
-        for path in host_files::DEVICES.into_iter().chain(["/dev/ptmx", "/dev/shm"]) {
+        for path in host_files::DEVICES
+            .into_iter()
+            .chain(["/dev/ptmx", "/dev/shm"])
+        {
             allow(&mut list, path.as_ref(), &settings.permissions.private);
         }
         // Landlock cannot hide a node, and a runtime that is refused one gives up on all.
@@ -251,7 +270,9 @@ impl ProcessPaths {
 
 /// Adds `path` to `list`. If something private lies in it, adds the rest of its content instead.
 fn allow(list: &mut Vec<HostPath>, path: &Path, private: &[PathBuf]) {
-    let Ok(real) = path.canonicalize() else { return };
+    let Ok(real) = path.canonicalize() else {
+        return;
+    };
     if !private.iter().any(|hidden| hidden.starts_with(&real)) {
         list.push((&real).into());
     } else if !private.contains(&real) {

@@ -12,10 +12,19 @@ pub enum Error {
     NoHelper(io::Error),
     #[error("namespaces are refused: {0}")]
     NamespacesRefused(io::Error),
-    #[error("tests cannot be confined: this kernel has no Landlock{}", clause(", and namespaces are refused", refusal))]
+    #[error(
+        "tests cannot be confined: this kernel has no Landlock{}",
+        clause(", and namespaces are refused", refusal)
+    )]
     NoLandlock { refusal: Option<String> },
-    #[error("{what} needs the namespace sandbox{}", clause(", which this host refuses", refusal))]
-    NeedsNamespaces { what: String, refusal: Option<String> },
+    #[error(
+        "{what} needs the namespace sandbox{}",
+        clause(", which this host refuses", refusal)
+    )]
+    NeedsNamespaces {
+        what: String,
+        refusal: Option<String>,
+    },
 }
 
 fn clause(start: &str, refusal: &Option<String>) -> String {

@@ -47,7 +47,12 @@ impl ProcessFolder {
     pub fn make_fifo(&self, name: &str) -> io::Result<File> {
         let path = self.0.join("io").join(name);
         rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
-        Ok(rustix::fs::open(&path, OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(rustix::fs::open(
+            &path,
+            OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 
     /// A file that the process wrote in `io`.
@@ -62,7 +67,10 @@ impl ProcessFolder {
     }
 
     pub fn printed(&self) -> io::Result<BufReader<File>> {
-        Ok(BufReader::with_capacity(1 << 16, File::open(self.printed_path())?))
+        Ok(BufReader::with_capacity(
+            1 << 16,
+            File::open(self.printed_path())?,
+        ))
     }
 }
 
@@ -76,5 +84,10 @@ impl Drop for ProcessFolder {
 /// Opens a file in a folder that a process could write: no link leads out of it, and a FIFO does
 /// not block.
 pub(crate) fn open_untrusted(folder: &Dir, path: &Path) -> io::Result<File> {
-    Ok(folder.open_with(path, OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK))?.into_std())
+    Ok(folder
+        .open_with(
+            path,
+            OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK),
+        )?
+        .into_std())
 }

@@ -43,8 +43,15 @@ impl Forker {
         let (socket, theirs) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("rockrun").arg(HELPER_ARGUMENT).env_clear();
-        let process = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        Ok(Self { process, socket: Mutex::new(socket) })
+        let process = command
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self {
+            process,
+            socket: Mutex::new(socket),
+        })
     }
 
     /// Puts `request` to a new helper. With no `output`, it shares this process's.
@@ -61,7 +68,11 @@ impl Forker {
             Some(output) => [output.as_fd(); 2],
             None => [stdout.as_fd(), stderr.as_fd()],
         };
-        send(&self.socket.lock().unwrap(), &(), &[theirs.as_fd(), out, err])?;
+        send(
+            &self.socket.lock().unwrap(),
+            &(),
+            &[theirs.as_fd(), out, err],
+        )?;
         drop((theirs, output));
         Child::ask(socket, request, descriptors)
     }
@@ -69,9 +80,17 @@ impl Forker {
 
 impl Drop for Forker {
     fn drop(&mut self) {
-        let mut socket = &*self.socket.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let closed = socket.shutdown(Shutdown::Write).and_then(|()| socket.set_read_timeout(Some(LINGER)));
-        if closed.and_then(|()| io::copy(&mut socket, &mut io::sink())).is_ok() {
+        let mut socket = &*self
+            .socket
+            .get_mut()
+            .unwrap_or_else(|poisoned| poisoned.into_inner());
+        let closed = socket
+            .shutdown(Shutdown::Write)
+            .and_then(|()| socket.set_read_timeout(Some(LINGER)));
+        if closed
+            .and_then(|()| io::copy(&mut socket, &mut io::sink()))
+            .is_ok()
+        {
             let _ = self.process.wait();
         }
     }
@@ -97,15 +116,22 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
     let requests = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut helpers = HashSet::new();
     loop {
-        let mut watched = [PollFd::new(&requests, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        let mut watched = [
+            PollFd::new(&requests, PollFlags::IN),
+            PollFd::new(&children, PollFlags::IN),
+        ];
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
         let _ = rustix::io::read(&children, &mut [0; 1024]);
         reap(&mut helpers, WaitOptions::NOHANG);
         if watched[0].revents().is_empty() {
             continue;
         }
-        let Ok(((), descriptors)) = receive(&requests) else { break };
-        let Ok([socket, out, err]) = <[OwnedFd; 3]>::try_from(descriptors) else { continue };
+        let Ok(((), descriptors)) = receive(&requests) else {
+            break;
+        };
+        let Ok([socket, out, err]) = <[OwnedFd; 3]>::try_from(descriptors) else {
+            continue;
+        };
         match sys::fork() {
             Ok(Some(helper)) => {
                 helpers.insert(helper);
@@ -117,7 +143,11 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
                 return Ok(Some(socket.into()));
             }
             Err(why) => {
-                let _ = send(&socket.into(), &Reply::Failed(format!("cannot start a process: {why}")), &[]);
+                let _ = send(
+                    &socket.into(),
+                    &Reply::Failed(format!("cannot start a process: {why}")),
+                    &[],
+                );
             }
         }
     }
@@ -138,7 +168,10 @@ fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
     }
     if may_have_orphans {
         // An orphan that dies leaves its children to this process, so the next call kills those.
-        for orphan in helper::children().into_iter().filter(|pid| !helpers.contains(pid)) {
+        for orphan in helper::children()
+            .into_iter()
+            .filter(|pid| !helpers.contains(pid))
+        {
             let _ = kill_process(orphan, Signal::KILL);
         }
     }

@@ -58,15 +58,39 @@ const CALLS: &[(c_long, Names, Effect)] = &[
     (libc::SYS_fchmodat, Names::At(None), Effect::Chmod(2)),
     (FCHMODAT2, Names::At(Some(3)), Effect::Chmod(2)),
     (libc::SYS_fchown, Names::Descriptor, Effect::OtherMetadata),
-    (libc::SYS_fchownat, Names::At(Some(4)), Effect::OtherMetadata),
-    (libc::SYS_utimensat, Names::At(Some(3)), Effect::OtherMetadata),
+    (
+        libc::SYS_fchownat,
+        Names::At(Some(4)),
+        Effect::OtherMetadata,
+    ),
+    (
+        libc::SYS_utimensat,
+        Names::At(Some(3)),
+        Effect::OtherMetadata,
+    ),
     (libc::SYS_setxattr, Names::Path, Effect::OtherMetadata),
-    (libc::SYS_lsetxattr, Names::PathNoFollow, Effect::OtherMetadata),
-    (libc::SYS_fsetxattr, Names::Descriptor, Effect::OtherMetadata),
+    (
+        libc::SYS_lsetxattr,
+        Names::PathNoFollow,
+        Effect::OtherMetadata,
+    ),
+    (
+        libc::SYS_fsetxattr,
+        Names::Descriptor,
+        Effect::OtherMetadata,
+    ),
     (SETXATTRAT, Names::At(Some(2)), Effect::OtherMetadata),
     (libc::SYS_removexattr, Names::Path, Effect::OtherMetadata),
-    (libc::SYS_lremovexattr, Names::PathNoFollow, Effect::OtherMetadata),
-    (libc::SYS_fremovexattr, Names::Descriptor, Effect::OtherMetadata),
+    (
+        libc::SYS_lremovexattr,
+        Names::PathNoFollow,
+        Effect::OtherMetadata,
+    ),
+    (
+        libc::SYS_fremovexattr,
+        Names::Descriptor,
+        Effect::OtherMetadata,
+    ),
     (REMOVEXATTRAT, Names::At(Some(2)), Effect::OtherMetadata),
     #[cfg(target_arch = "x86_64")]
     (libc::SYS_unlink, Names::PathNoFollow, Effect::Unlink),
@@ -120,13 +144,26 @@ struct NamedFile {
 impl NamedFile {
     fn new(names: Names, arguments: [u64; 6]) -> Self {
         match names {
-            Names::Descriptor => Self { folder: arguments[0] as i32, path_address: 0, follows_symlink: true },
-            Names::Path => Self { folder: AT_FDCWD, path_address: arguments[0], follows_symlink: true },
-            Names::PathNoFollow => Self { folder: AT_FDCWD, path_address: arguments[0], follows_symlink: false },
+            Names::Descriptor => Self {
+                folder: arguments[0] as i32,
+                path_address: 0,
+                follows_symlink: true,
+            },
+            Names::Path => Self {
+                folder: AT_FDCWD,
+                path_address: arguments[0],
+                follows_symlink: true,
+            },
+            Names::PathNoFollow => Self {
+                folder: AT_FDCWD,
+                path_address: arguments[0],
+                follows_symlink: false,
+            },
             Names::At(flags) => Self {
                 folder: arguments[0] as i32,
                 path_address: arguments[1],
-                follows_symlink: flags.is_none_or(|at| arguments[at] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0),
+                follows_symlink: flags
+                    .is_none_or(|at| arguments[at] as i32 & libc::AT_SYMLINK_NOFOLLOW == 0),
             },
         }
     }
@@ -135,7 +172,11 @@ impl NamedFile {
     fn open(&self, process: u32) -> io::Result<OwnedFd> {
         let path = read_path(process, self.path_address)?;
         let own = PathBuf::from(format!("/proc/{process}"));
-        let start = if self.folder == AT_FDCWD { own.join("cwd") } else { own.join(format!("fd/{}", self.folder)) };
+        let start = if self.folder == AT_FDCWD {
+            own.join("cwd")
+        } else {
+            own.join(format!("fd/{}", self.folder))
+        };
         let mut flags = OFlags::PATH | OFlags::CLOEXEC;
         if path.as_os_str().is_empty() {
             return Ok(rustix::fs::open(start, flags, Mode::empty())?);
@@ -157,47 +198,75 @@ impl Guard {
             .filter_map(|path| path.get().canonicalize().ok())
             .filter(|path| path.is_dir())
             .collect();
-        let has_real_tmp = writable.iter().any(|folder| Path::new("/tmp").starts_with(folder));
+        let has_real_tmp = writable
+            .iter()
+            .any(|folder| Path::new("/tmp").starts_with(folder));
         let tmp = match &allowed.tmp {
             Some(folder) if !has_real_tmp => Some(File::open(folder.get())?),
             _ => None,
         };
-        Ok(Self { listener, writable, tmp })
+        Ok(Self {
+            listener,
+            writable,
+            tmp,
+        })
     }
 
     /// Answers one call. If its process has died meanwhile, there is nothing to do.
     pub fn serve(&self) {
-        let Ok(call) = sys::next_call(self.listener.as_fd()) else { return };
-        let known = CALLS.iter().find(|(number, ..)| *number == c_long::from(call.data.nr));
+        let Ok(call) = sys::next_call(self.listener.as_fd()) else {
+            return;
+        };
+        let known = CALLS
+            .iter()
+            .find(|(number, ..)| *number == c_long::from(call.data.nr));
         let judged = match known {
             Some(&(_, names, effect)) => self.judge(call.pid, call.data.args, names, effect),
             None => Ok(Answer::Proceed),
         };
-        let answer = judged.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES)));
+        let answer =
+            judged.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES)));
         let _ = sys::answer_call(self.listener.as_fd(), call.id, answer);
     }
 
-    fn judge(&self, process: u32, arguments: [u64; 6], names: Names, effect: Effect) -> io::Result<Answer> {
+    fn judge(
+        &self,
+        process: u32,
+        arguments: [u64; 6],
+        names: Names,
+        effect: Effect,
+    ) -> io::Result<Answer> {
         let named = NamedFile::new(names, arguments);
         if !matches!(effect, Effect::Open(_) | Effect::Unlink) {
             return self.judge_metadata_change(&named.open(process)?, arguments, effect);
         }
         // Whatever is let through here, Landlock still judges.
-        let Ok(path) = read_path(process, named.path_address) else { return Ok(Answer::Proceed) };
+        let Ok(path) = read_path(process, named.path_address) else {
+            return Ok(Answer::Proceed);
+        };
         if let Effect::Open(at) = effect {
             let flags = arguments[at] as i32;
             if names_a_thread(&path) && flags & libc::O_ACCMODE != libc::O_RDONLY {
                 let nowhere = File::options().read(true).write(true).open("/dev/null")?;
-                return Ok(Answer::Give { file: nowhere.into(), close_on_exec: flags & libc::O_CLOEXEC != 0 });
+                return Ok(Answer::Give {
+                    file: nowhere.into(),
+                    close_on_exec: flags & libc::O_CLOEXEC != 0,
+                });
             }
         }
         self.in_tmp(&path, arguments, effect)
     }
 
-    fn judge_metadata_change(&self, file: &OwnedFd, arguments: [u64; 6], effect: Effect) -> io::Result<Answer> {
+    fn judge_metadata_change(
+        &self,
+        file: &OwnedFd,
+        arguments: [u64; 6],
+        effect: Effect,
+    ) -> io::Result<Answer> {
         let handle = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
         let real = handle.read_link()?;
-        let is_nameless = !real.is_absolute() || real.as_os_str().as_bytes().starts_with(b"/memfd:");
+        let is_nameless =
+            !real.is_absolute() || real.as_os_str().as_bytes().starts_with(b"/memfd:");
         if !is_nameless && !self.writable.iter().any(|folder| real.starts_with(folder)) {
             return Ok(Answer::Fail(libc::EPERM));
         }
@@ -214,12 +283,16 @@ impl Guard {
         if path.parent() != Some("/tmp".as_ref()) {
             return Ok(Answer::Proceed);
         }
-        let (Some(tmp), Some(name)) = (&self.tmp, path.file_name()) else { return Ok(Answer::Proceed) };
+        let (Some(tmp), Some(name)) = (&self.tmp, path.file_name()) else {
+            return Ok(Answer::Proceed);
+        };
         let exists = rustix::fs::statat(tmp, name, AtFlags::SYMLINK_NOFOLLOW)
             .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file());
         match effect {
             Effect::Open(at)
-                if exists || (arguments[at] as i32 & libc::O_CREAT != 0 && path.symlink_metadata().is_err()) =>
+                if exists
+                    || (arguments[at] as i32 & libc::O_CREAT != 0
+                        && path.symlink_metadata().is_err()) =>
             {
                 let flags = OFlags::from_bits_retain(arguments[at] as u32);
                 let file = rustix::fs::openat(
@@ -228,7 +301,10 @@ impl Guard {
                     flags | OFlags::NOFOLLOW | OFlags::NONBLOCK,
                     Mode::from(arguments[at + 1] as u32 & 0o755),
                 )?;
-                Ok(Answer::Give { file, close_on_exec: flags.contains(OFlags::CLOEXEC) })
+                Ok(Answer::Give {
+                    file,
+                    close_on_exec: flags.contains(OFlags::CLOEXEC),
+                })
             }
             Effect::Unlink if exists => {
                 rustix::fs::unlinkat(tmp, name, AtFlags::empty())?;

@@ -27,7 +27,9 @@ use crate::{
 
 /// Answers the one request that comes on `socket`.
 pub(crate) fn help(socket: &UnixStream) -> ExitCode {
-    let Err(why) = serve(socket) else { return ExitCode::SUCCESS };
+    let Err(why) = serve(socket) else {
+        return ExitCode::SUCCESS;
+    };
     // If nobody is listening, nobody needs to know.
     let _ = send(socket, &Reply::Failed(why.to_string()), &[]);
     ExitCode::FAILURE
@@ -51,7 +53,11 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         Request::Signal(_) => return Ok(()),
     };
     let is_interactive = program.as_ref().is_some_and(|program| program.interactive);
-    let terminal = if is_interactive { descriptors.pop() } else { None };
+    let terminal = if is_interactive {
+        descriptors.pop()
+    } else {
+        None
+    };
     if terminal.is_none() {
         rustix::process::setsid()?;
     }
@@ -72,12 +78,26 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     drop(descriptors);
     rustix::process::set_child_subreaper(Some(getpid()))?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let allowed = if let Confinement::Landlock(allowed) = &confinement { Some(allowed) } else { None };
+    let allowed = if let Confinement::Landlock(allowed) = &confinement {
+        Some(allowed)
+    } else {
+        None
+    };
     let restriction = allowed.map(landlock::Restriction::new).transpose()?;
-    send(socket, &Reply::Ready, listener.take().as_ref().map(AsFd::as_fd).as_slice())?;
-    let Some(program) = program else { return Ok(()) };
+    send(
+        socket,
+        &Reply::Ready,
+        listener.take().as_ref().map(AsFd::as_fd).as_slice(),
+    )?;
+    let Some(program) = program else {
+        return Ok(());
+    };
     let (from_child, to_helper) = UnixStream::pair()?;
-    let ending = match start(&program, terminal, restriction.map(|restriction| (restriction, to_helper))) {
+    let ending = match start(
+        &program,
+        terminal,
+        restriction.map(|restriction| (restriction, to_helper)),
+    ) {
         Ok(pid) => {
             let mut guard = None;
             if let Some(allowed) = allowed {
@@ -101,7 +121,11 @@ fn report_ending(socket: &UnixStream, ending: Ending) -> io::Result<()> {
     // Leaving closes the socket too, but only once the kernel has taken the namespaces down, which
     // takes milliseconds.
     let is_alone = matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD));
-    if is_alone { socket.shutdown(Shutdown::Both) } else { Ok(()) }
+    if is_alone {
+        socket.shutdown(Shutdown::Both)
+    } else {
+        Ok(())
+    }
 }
 
 /// Whose fault it is that a program did not start.
@@ -114,9 +138,15 @@ impl NotStarted {
     fn new(action: String, cause: io::Error) -> Self {
         let message = format!("cannot {action}: {cause}");
         match cause.raw_os_error() {
-            Some(libc::EAGAIN | libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC | libc::EIO) | None => {
-                Self::Host(message)
-            }
+            Some(
+                libc::EAGAIN
+                | libc::ENOMEM
+                | libc::EMFILE
+                | libc::ENFILE
+                | libc::ENOSPC
+                | libc::EIO,
+            )
+            | None => Self::Host(message),
             Some(_) => Self::Program(message),
         }
     }
@@ -127,12 +157,22 @@ fn start(
     terminal: Option<OwnedFd>,
     mut restriction: Option<(landlock::Restriction, UnixStream)>,
 ) -> Result<Pid, NotStarted> {
-    std::env::set_current_dir(&program.cwd).map_err(|why| NotStarted::new(format!("enter {}", program.cwd), why))?;
-    if let Some(path) = program.required.iter().find(|path| !std::path::Path::new(path).exists()) {
-        return Err(NotStarted::Program(format!("the required file {path} is missing")));
+    std::env::set_current_dir(&program.cwd)
+        .map_err(|why| NotStarted::new(format!("enter {}", program.cwd), why))?;
+    if let Some(path) = program
+        .required
+        .iter()
+        .find(|path| !std::path::Path::new(path).exists())
+    {
+        return Err(NotStarted::Program(format!(
+            "the required file {path} is missing"
+        )));
     }
     let mut command = Command::new(&program.argv[0]);
-    command.args(&program.argv[1..]).env_clear().envs(program.env.iter().cloned());
+    command
+        .args(&program.argv[1..])
+        .env_clear()
+        .envs(program.env.iter().cloned());
     command.stdin(terminal.map_or_else(Stdio::null, Stdio::from));
     let limits = program.limits.clone();
     let interactive = program.interactive;
@@ -150,7 +190,9 @@ fn start(
         if let Some((restriction, helper)) = restriction.take() {
             send(&helper, &(), &[restriction.apply()?.as_fd()])?;
         }
-        Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+        Ok(rustix::process::set_parent_process_death_signal(Some(
+            Signal::KILL,
+        ))?)
     });
     command
         .spawn()
@@ -159,14 +201,25 @@ fn start(
 }
 
 /// Reaps orphans and passes signals on, until the program's first process ends.
-fn supervise(program: Pid, socket: &UnixStream, children: &OwnedFd, guard: Option<Guard>) -> io::Result<Ending> {
+fn supervise(
+    program: Pid,
+    socket: &UnixStream,
+    children: &OwnedFd,
+    guard: Option<Guard>,
+) -> io::Result<Ending> {
     let mut is_listening = true;
     loop {
         // `children` fills the slot of a source that is absent, and that slot's events are ignored.
-        let requests = if is_listening { socket.as_fd() } else { children.as_fd() };
-        let calls = guard.as_ref().map_or(children.as_fd(), |guard| guard.listener.as_fd());
-        let mut watched =
-            [children.as_fd(), requests, calls].map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        let requests = if is_listening {
+            socket.as_fd()
+        } else {
+            children.as_fd()
+        };
+        let calls = guard
+            .as_ref()
+            .map_or(children.as_fd(), |guard| guard.listener.as_fd());
+        let mut watched = [children.as_fd(), requests, calls]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
         let [_, requests, calls] = &watched;
         if let Some(guard) = &guard
@@ -200,10 +253,20 @@ pub(crate) fn children() -> Vec<Pid> {
     let child = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = fs::read(entry.path().join("stat")).ok()?;
-        let parent = String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.to_owned();
+        let parent = String::from_utf8_lossy(&stat)
+            .rsplit_once(") ")?
+            .1
+            .split(' ')
+            .nth(1)?
+            .to_owned();
         if parent == own { Some(pid) } else { None }
     };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(child)
+        .collect()
 }
 
 /// As a subreaper, this process inherits the children of each process that it kills.

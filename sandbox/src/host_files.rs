@@ -26,15 +26,32 @@ const ETC: [&str; 17] = [
 ];
 
 /// What reaching the network takes.
-pub(crate) const NETWORK: [&str; 5] =
-    ["/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust"];
+pub(crate) const NETWORK: [&str; 5] = [
+    "/etc/resolv.conf",
+    "/etc/hosts",
+    "/etc/ssl/certs",
+    "/etc/pki/tls/certs",
+    "/etc/pki/ca-trust",
+];
 
-pub(crate) const DEVICES: [&str; 6] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+pub(crate) const DEVICES: [&str; 6] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+];
 
 pub(crate) fn children(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    let mut paths: Vec<PathBuf> =
-        folder.as_ref().read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    let mut paths: Vec<PathBuf> = folder
+        .as_ref()
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect();
     paths.sort();
     paths
 }
@@ -43,8 +60,18 @@ pub(crate) fn children(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 pub(crate) fn userland() -> Vec<PathBuf> {
     let listed = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        ETC.iter().any(|shown| shown.strip_suffix('*').map_or(name == *shown, |prefix| name.starts_with(prefix)))
+        ETC.iter().any(|shown| {
+            shown
+                .strip_suffix('*')
+                .map_or(name == *shown, |prefix| name.starts_with(prefix))
+        })
     };
     let etc = children("/etc").into_iter().filter(listed);
-    PROGRAMS.into_iter().map(PathBuf::from).chain(children("/opt")).chain(etc).filter(|path| path.exists()).collect()
+    PROGRAMS
+        .into_iter()
+        .map(PathBuf::from)
+        .chain(children("/opt"))
+        .chain(etc)
+        .filter(|path| path.exists())
+        .collect()
 }

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, io, os::fd::OwnedFd};
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError,
-    RulesetStatus, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, path_beneath_rules,
 };
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen::Dword, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen::Dword, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule,
 };
 
 use crate::{
@@ -33,15 +34,23 @@ pub(crate) struct Restriction {
 
 fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
     let paths = |list: &[HostPath]| list.iter().map(HostPath::get).collect::<Vec<_>>();
-    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?;
+    let mut ruleset = Ruleset::default()
+        .handle_access(AccessFs::from_all(KNOWN))?
+        .scope(Scope::from_all(KNOWN))?;
     if !allowed.network {
         ruleset = ruleset.handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?;
     }
     let mut rules = ruleset
         .create()?
-        .add_rules(path_beneath_rules(paths(&allowed.read), AccessFs::from_read(KNOWN)))?
+        .add_rules(path_beneath_rules(
+            paths(&allowed.read),
+            AccessFs::from_read(KNOWN),
+        ))?
         .add_rules(path_beneath_rules(paths(&allowed.list), AccessFs::ReadDir))?
-        .add_rules(path_beneath_rules(paths(&allowed.write), AccessFs::from_all(KNOWN)))?;
+        .add_rules(path_beneath_rules(
+            paths(&allowed.write),
+            AccessFs::from_all(KNOWN),
+        ))?;
     if let Some(port) = allowed.port
         && !allowed.network
     {
@@ -55,15 +64,27 @@ fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
     let argument = |at, op, value: i32| SeccompCondition::new(at, Dword, op, value as u64);
     // io_uring would go around this filter, and key rings are shared with the user's other
     // processes.
-    let mut denied: BTreeMap<i64, Vec<SeccompRule>> =
-        [libc::SYS_io_uring_setup, libc::SYS_keyctl, libc::SYS_add_key, libc::SYS_request_key]
-            .map(|call| (call, Vec::new()))
-            .into();
+    let mut denied: BTreeMap<i64, Vec<SeccompRule>> = [
+        libc::SYS_io_uring_setup,
+        libc::SYS_keyctl,
+        libc::SYS_add_key,
+        libc::SYS_request_key,
+    ]
+    .map(|call| (call, Vec::new()))
+    .into();
     if !allowed.network {
-        let remote =
-            || [libc::AF_UNIX, libc::AF_NETLINK].map(|family| argument(0, SeccompCmpOp::Ne, family)).into_iter();
-        let other_than =
-            |at, op, value| SeccompRule::new(remote().chain([argument(at, op, value)]).collect::<Result<_, _>>()?);
+        let remote = || {
+            [libc::AF_UNIX, libc::AF_NETLINK]
+                .map(|family| argument(0, SeccompCmpOp::Ne, family))
+                .into_iter()
+        };
+        let other_than = |at, op, value| {
+            SeccompRule::new(
+                remote()
+                    .chain([argument(at, op, value)])
+                    .collect::<Result<_, _>>()?,
+            )
+        };
         // Landlock judges plain TCP alone: not datagrams, not other protocols, and not Fast Open.
         let sockets = match version {
             PORTS.. => vec![
@@ -74,30 +95,57 @@ fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
             _ => vec![SeccompRule::new(remote().collect::<Result<_, _>>()?)?],
         };
         denied.insert(libc::SYS_socket, sockets);
-        for (call, flags) in [(libc::SYS_sendto, 3), (libc::SYS_sendmsg, 2), (libc::SYS_sendmmsg, 3)] {
-            let fast_open = argument(flags, SeccompCmpOp::MaskedEq(libc::MSG_FASTOPEN as u64), libc::MSG_FASTOPEN)?;
+        for (call, flags) in [
+            (libc::SYS_sendto, 3),
+            (libc::SYS_sendmsg, 2),
+            (libc::SYS_sendmmsg, 3),
+        ] {
+            let fast_open = argument(
+                flags,
+                SeccompCmpOp::MaskedEq(libc::MSG_FASTOPEN as u64),
+                libc::MSG_FASTOPEN,
+            )?;
             denied.insert(call, vec![SeccompRule::new(vec![fast_open])?]);
         }
     }
     if version < TRUNCATE {
-        let reads_and_truncates =
-            argument(2, SeccompCmpOp::MaskedEq((libc::O_ACCMODE | libc::O_TRUNC) as u64), libc::O_TRUNC)?;
+        let reads_and_truncates = argument(
+            2,
+            SeccompCmpOp::MaskedEq((libc::O_ACCMODE | libc::O_TRUNC) as u64),
+            libc::O_TRUNC,
+        )?;
         denied.insert(libc::SYS_truncate, Vec::new());
-        denied.insert(libc::SYS_openat, vec![SeccompRule::new(vec![reads_and_truncates])?]);
+        denied.insert(
+            libc::SYS_openat,
+            vec![SeccompRule::new(vec![reads_and_truncates])?],
+        );
     }
     let refuse = SeccompAction::Errno(libc::EACCES as u32);
-    SeccompFilter::new(denied, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
+    SeccompFilter::new(
+        denied,
+        SeccompAction::Allow,
+        refuse,
+        std::env::consts::ARCH.try_into()?,
+    )?
+    .try_into()
 }
 
 /// A filter that hands the guard its calls.
 fn guarded() -> Result<BpfProgram, seccompiler::BackendError> {
-    let calls = guard::guarded_calls().map(|call| (call, Vec::new())).collect();
-    let filter =
-        SeccompFilter::new(calls, SeccompAction::Allow, SeccompAction::Trace(0), std::env::consts::ARCH.try_into()?)?;
+    let calls = guard::guarded_calls()
+        .map(|call| (call, Vec::new()))
+        .collect();
+    let filter = SeccompFilter::new(
+        calls,
+        SeccompAction::Allow,
+        SeccompAction::Trace(0),
+        std::env::consts::ARCH.try_into()?,
+    )?;
     let mut program: BpfProgram = filter.try_into()?;
     // seccompiler has no name for this action.
     for instruction in &mut program {
-        if u32::from(instruction.code) == libc::BPF_RET && instruction.k == libc::SECCOMP_RET_TRACE {
+        if u32::from(instruction.code) == libc::BPF_RET && instruction.k == libc::SECCOMP_RET_TRACE
+        {
             instruction.k = libc::SECCOMP_RET_USER_NOTIF;
         }
     }
@@ -108,17 +156,34 @@ impl Restriction {
     pub fn new(allowed: &Allowed) -> io::Result<Self> {
         let filter = filter(allowed).map_err(io::Error::other)?;
         let guarded = guarded().map_err(io::Error::other)?;
-        Ok(Self { rules: rules(allowed).map_err(io::Error::other)?, filter, guarded })
+        Ok(Self {
+            rules: rules(allowed).map_err(io::Error::other)?,
+            filter,
+            guarded,
+        })
     }
 
     /// Confines this process for good, and returns what its guard listens on. Root keeps its user
     /// id, and loses every capability.
     pub fn apply(self) -> io::Result<OwnedFd> {
-        if self.rules.restrict_self().map_err(io::Error::other)?.ruleset == RulesetStatus::NotEnforced {
+        if self
+            .rules
+            .restrict_self()
+            .map_err(io::Error::other)?
+            .ruleset
+            == RulesetStatus::NotEnforced
+        {
             return Err(io::Error::other("this kernel does not enforce Landlock"));
         }
         let none = CapabilitySet::empty();
-        rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        rustix::thread::set_capabilities(
+            None,
+            CapabilitySets {
+                effective: none,
+                permitted: none,
+                inheritable: none,
+            },
+        )?;
         seccompiler::apply_filter(&self.filter).map_err(io::Error::other)?;
         sys::listen_to_calls(&self.guarded)
     }

@@ -17,15 +17,60 @@ struct Wanted {
 
 /// The defaults. The stack is kept small, since one of 256 MB or more would move libraries.
 const WANTED: [Wanted; 9] = [
-    Wanted { name: "stack", resource: Resource::Stack, soft: Some(8 << 20), hard: None },
-    Wanted { name: "core files", resource: Resource::Core, soft: Some(0), hard: Some(0) },
-    Wanted { name: "open files", resource: Resource::Nofile, soft: Some(1 << 16), hard: Some(1 << 16) },
-    Wanted { name: "locked memory", resource: Resource::Memlock, soft: None, hard: None },
-    Wanted { name: "address space", resource: Resource::As, soft: None, hard: None },
-    Wanted { name: "data", resource: Resource::Data, soft: None, hard: None },
-    Wanted { name: "file size", resource: Resource::Fsize, soft: None, hard: None },
-    Wanted { name: "CPU time", resource: Resource::Cpu, soft: None, hard: None },
-    Wanted { name: "processes", resource: Resource::Nproc, soft: None, hard: None },
+    Wanted {
+        name: "stack",
+        resource: Resource::Stack,
+        soft: Some(8 << 20),
+        hard: None,
+    },
+    Wanted {
+        name: "core files",
+        resource: Resource::Core,
+        soft: Some(0),
+        hard: Some(0),
+    },
+    Wanted {
+        name: "open files",
+        resource: Resource::Nofile,
+        soft: Some(1 << 16),
+        hard: Some(1 << 16),
+    },
+    Wanted {
+        name: "locked memory",
+        resource: Resource::Memlock,
+        soft: None,
+        hard: None,
+    },
+    Wanted {
+        name: "address space",
+        resource: Resource::As,
+        soft: None,
+        hard: None,
+    },
+    Wanted {
+        name: "data",
+        resource: Resource::Data,
+        soft: None,
+        hard: None,
+    },
+    Wanted {
+        name: "file size",
+        resource: Resource::Fsize,
+        soft: None,
+        hard: None,
+    },
+    Wanted {
+        name: "CPU time",
+        resource: Resource::Cpu,
+        soft: None,
+        hard: None,
+    },
+    Wanted {
+        name: "processes",
+        resource: Resource::Nproc,
+        soft: None,
+        hard: None,
+    },
 ];
 
 fn lower(a: Option<u64>, b: Option<u64>) -> Option<u64> {
@@ -36,21 +81,44 @@ impl Limit {
     /// As near to `recorded`, or else to the defaults, as this process is allowed.
     pub fn granted(recorded: &[Self]) -> Vec<Self> {
         // Device runtimes pin much memory. Only root can lift the limit.
-        let _ = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None });
-        let grant = |Wanted { name, resource, soft, hard }| {
+        let _ = setrlimit(
+            Resource::Memlock,
+            Rlimit {
+                current: None,
+                maximum: None,
+            },
+        );
+        let grant = |Wanted {
+                         name,
+                         resource,
+                         soft,
+                         hard,
+                     }| {
             let (soft, hard) = match recorded.iter().find(|limit| limit.name == name) {
                 Some(limit) => (limit.soft, limit.hard),
                 None => (soft, hard),
             };
             let hard = lower(hard, getrlimit(resource).maximum);
-            Self { name: name.into(), soft: lower(soft, hard), hard }
+            Self {
+                name: name.into(),
+                soft: lower(soft, hard),
+                hard,
+            }
         };
         WANTED.map(grant).into()
     }
 
     pub(crate) fn apply(&self) -> io::Result<()> {
-        let Some(wanted) = WANTED.iter().find(|wanted| wanted.name == self.name) else { return Ok(()) };
-        Ok(setrlimit(wanted.resource, Rlimit { current: self.soft, maximum: self.hard })?)
+        let Some(wanted) = WANTED.iter().find(|wanted| wanted.name == self.name) else {
+            return Ok(());
+        };
+        Ok(setrlimit(
+            wanted.resource,
+            Rlimit {
+                current: self.soft,
+                maximum: self.hard,
+            },
+        )?)
     }
 }
 

@@ -32,11 +32,19 @@ fn step<T>(action: impl Display, result: Result<T, impl Into<io::Error>>) -> io:
 
 fn mount(kind: &str, target: &Path, flags: MountFlags, options: &str) -> io::Result<()> {
     let options = CString::new(options)?;
-    step(format_args!("mount {kind}"), rustix::mount::mount(kind, target, kind, flags | MountFlags::NOSUID, &*options))
+    step(
+        format_args!("mount {kind}"),
+        rustix::mount::mount(kind, target, kind, flags | MountFlags::NOSUID, &*options),
+    )
 }
 
 fn mount_memory(target: &Path, mode: u32) -> io::Result<()> {
-    mount("tmpfs", target, MountFlags::NODEV, &format!("mode={mode:o},nr_inodes=0"))
+    mount(
+        "tmpfs",
+        target,
+        MountFlags::NODEV,
+        &format!("mode={mode:o},nr_inodes=0"),
+    )
 }
 
 /// Makes the namespaces that every process of a run starts from. Returns them, and the tmpfs at
@@ -44,7 +52,10 @@ fn mount_memory(target: &Path, mode: u32) -> io::Result<()> {
 pub(crate) fn prepare(path: &Path) -> io::Result<[File; 3]> {
     let user = rustix::process::geteuid().as_raw();
     let group = rustix::process::getegid().as_raw();
-    step("create a user namespace", sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS))?;
+    step(
+        "create a user namespace",
+        sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS),
+    )?;
     // The supplementary groups stay in force, and with them access to device nodes.
     let maps = [
         ("setgroups", "deny".into()),
@@ -52,49 +63,86 @@ pub(crate) fn prepare(path: &Path) -> io::Result<[File; 3]> {
         ("gid_map", format!("{USER_ID} {group} 1")),
     ];
     for (name, line) in maps {
-        step("map the user", fs::write(format!("/proc/self/{name}"), line))?;
+        step(
+            "map the user",
+            fs::write(format!("/proc/self/{name}"), line),
+        )?;
     }
     step(
         "change mounts",
-        rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC),
+        rustix::mount::mount_change(
+            "/",
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        ),
     )?;
     mount_memory(path, 0o700)?;
-    Ok([File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/mnt")?, File::open(path)?])
+    Ok([
+        File::open("/proc/self/ns/user")?,
+        File::open("/proc/self/ns/mnt")?,
+        File::open(path)?,
+    ])
 }
 
 pub(crate) fn join(namespaces: &[OwnedFd]) -> io::Result<()> {
-    for (handle, kind) in namespaces.iter().zip([LinkNameSpaceType::User, LinkNameSpaceType::Mount]) {
-        step("join the run's namespaces", move_into_link_name_space(handle.as_fd(), Some(kind)))?;
+    for (handle, kind) in namespaces
+        .iter()
+        .zip([LinkNameSpaceType::User, LinkNameSpaceType::Mount])
+    {
+        step(
+            "join the run's namespaces",
+            move_into_link_name_space(handle.as_fd(), Some(kind)),
+        )?;
     }
     Ok(())
 }
 
 pub(crate) fn separate(layout: &Mounts) -> io::Result<()> {
-    let mut flags = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    let mut flags =
+        UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
     flags.set(UnshareFlags::NEWNET, layout.own_network);
     step("create namespaces", sys::unshare(flags))
 }
 
 pub(crate) fn mount_overlay(overlay: &Overlay) -> io::Result<()> {
-    let [upper, work, merged] = ["upper", "work", "merged"].map(|name| overlay.changes.get().join(name));
+    let [upper, work, merged] =
+        ["upper", "work", "merged"].map(|name| overlay.changes.get().join(name));
     for folder in [&upper, &work, &merged] {
         fs::create_dir_all(folder)?;
     }
     rustix::fs::utimensat(CWD, &upper, &fixed_times(), AtFlags::empty())?;
     // Going by descriptor keeps commas and colons in paths out of the options.
-    let paths = [upper, work].into_iter().chain(overlay.lower.iter().map(|path| path.get()));
+    let paths = [upper, work]
+        .into_iter()
+        .chain(overlay.lower.iter().map(|path| path.get()));
     let folders = paths.map(File::open).collect::<io::Result<Vec<_>>>()?;
-    let names: Vec<String> = folders.iter().map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd())).collect();
+    let names: Vec<String> = folders
+        .iter()
+        .map(|folder| format!("/proc/self/fd/{}", folder.as_raw_fd()))
+        .collect();
     let volatile = if overlay.on_disk { ",volatile" } else { "" };
-    let options =
-        format!("userxattr,upperdir={},workdir={},lowerdir={}{volatile}", names[0], names[1], names[2..].join(":"));
-    mount("overlay", &merged, MountFlags::NODEV | MountFlags::NOATIME, &options)
+    let options = format!(
+        "userxattr,upperdir={},workdir={},lowerdir={}{volatile}",
+        names[0],
+        names[1],
+        names[2..].join(":")
+    );
+    mount(
+        "overlay",
+        &merged,
+        MountFlags::NODEV | MountFlags::NOATIME,
+        &options,
+    )
 }
 
 /// Clones the mounts at `source`, to be attached elsewhere.
 fn detach(source: &Path) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    step(format_args!("bind {}", source.display()), rustix::mount::open_tree(CWD, source, flags))
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    step(
+        format_args!("bind {}", source.display()),
+        rustix::mount::open_tree(CWD, source, flags),
+    )
 }
 
 fn detach_read_only(source: &Path) -> io::Result<OwnedFd> {
@@ -130,19 +178,31 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
     let mut sources = Vec::new();
     for (_, action) in &layout.steps {
         sources.push(match action {
-            Step::Bind { source, writable: true } => Some(detach(&source.get())?),
-            Step::Bind { source, writable: false } => Some(detach_read_only(&source.get())?),
+            Step::Bind {
+                source,
+                writable: true,
+            } => Some(detach(&source.get())?),
+            Step::Bind {
+                source,
+                writable: false,
+            } => Some(detach_read_only(&source.get())?),
             _ => None,
         });
     }
 
     std::env::set_current_dir(&root)?;
     step("change the root", rustix::process::pivot_root(".", "."))?;
-    step("drop the old root", rustix::mount::unmount(".", UnmountFlags::DETACH))?;
+    step(
+        "drop the old root",
+        rustix::mount::unmount(".", UnmountFlags::DETACH),
+    )?;
     std::env::set_current_dir("/")?;
     for ((target, action), source) in layout.steps.iter().zip(sources) {
         let target = target.get();
-        step(format_args!("set up {}", target.display()), perform(&target, action, source))?;
+        step(
+            format_args!("set up {}", target.display()),
+            perform(&target, action, source),
+        )?;
     }
     // `/proc` comes last, since its magic links lead wherever this process has a descriptor.
     attach(&proc, "/proc".as_ref())?;
@@ -151,7 +211,10 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
     if layout.own_network {
         step("bring loopback up", sys::raise_loopback())?;
     }
-    layout.listen.map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port))).transpose()
+    layout
+        .listen
+        .map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)))
+        .transpose()
 }
 
 /// A fresh `/proc`, with its dangerous parts read-only.
@@ -179,7 +242,12 @@ fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<
         }
         Step::Terminals => {
             fs::create_dir_all(target)?;
-            mount("devpts", target, MountFlags::NOEXEC, "ptmxmode=0666,mode=620")
+            mount(
+                "devpts",
+                target,
+                MountFlags::NOEXEC,
+                "ptmxmode=0666,mode=620",
+            )
         }
         Step::Folder => fs::create_dir_all(target),
         Step::Symlink(to) => std::os::unix::fs::symlink(to.get(), target),
@@ -187,7 +255,12 @@ fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<
             // An image may have a dangling link there.
             let _ = fs::remove_file(target);
             fs::write(target, text)?;
-            Ok(rustix::fs::utimensat(CWD, target, &fixed_times(), AtFlags::empty())?)
+            Ok(rustix::fs::utimensat(
+                CWD,
+                target,
+                &fixed_times(),
+                AtFlags::empty(),
+            )?)
         }
     }
 }

@@ -13,8 +13,8 @@ use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::Tree;
 
 use crate::{
-    Checkout, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Settings, Stdio, TMP, USER_ID, USER_NAME,
-    View, Workspace,
+    Checkout, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Settings, Stdio, TMP,
+    USER_ID, USER_NAME, View, Workspace,
     forker::Forker,
     host_files,
     placeholders::Placeholders,
@@ -39,7 +39,11 @@ const PATHS: [(&str, &str); 6] = [
 pub(crate) const PORT: u16 = 61_717;
 
 pub(crate) fn placeholders() -> Placeholders {
-    Placeholders(PATHS.map(|(from, to)| (from.to_owned(), to.to_owned())).into())
+    Placeholders(
+        PATHS
+            .map(|(from, to)| (from.to_owned(), to.to_owned()))
+            .into(),
+    )
 }
 
 fn path_of(placeholder: &str) -> PathBuf {
@@ -67,18 +71,31 @@ impl Namespaces {
         fs::create_dir(&memory_path)?;
         let (_, mut handles) = forker.ask(&Request::Prepare((&memory_path).into()), &[], None)?;
 
-        let memory = Dir::from(handles.pop().ok_or_else(|| io::Error::other("the helper returned no namespaces"))?);
+        let memory = Dir::from(
+            handles
+                .pop()
+                .ok_or_else(|| io::Error::other("the helper returned no namespaces"))?,
+        );
         memory.create_dir("staging")?;
         memory.create_dir("empty")?;
-        let has_attributes =
-            rustix::fs::fsetxattr(&memory, "user.rockrun", b"", rustix::fs::XattrFlags::empty()).is_ok();
+        let has_attributes = rustix::fs::fsetxattr(
+            &memory,
+            "user.rockrun",
+            b"",
+            rustix::fs::XattrFlags::empty(),
+        )
+        .is_ok();
         let namespaces = Self {
             handles,
             forker,
             listing_order: skeleton::listing_order(&memory)?,
             memory,
             memory_path,
-            disk: if has_attributes { None } else { Some(scratch.to_owned()) },
+            disk: if has_attributes {
+                None
+            } else {
+                Some(scratch.to_owned())
+            },
             skeletons: Mutex::default(),
             workspaces: Mutex::default(),
         };
@@ -95,11 +112,18 @@ impl Namespaces {
             staging: (&self.staging()).into(),
             root: (&overlay.changes.get().join("merged")).into(),
             overlays: vec![overlay],
-            steps: vec![((&"/dev/pts").into(), Step::Terminals), bind_read_only("/sys", "/sys")],
+            steps: vec![
+                ((&"/dev/pts").into(), Step::Terminals),
+                bind_read_only("/sys", "/sys"),
+            ],
             own_network: true,
             listen: None,
         };
-        self.forker.ask(&Request::Start(Confinement::Namespaces(trial), None), &self.handles(), None)?;
+        self.forker.ask(
+            &Request::Start(Confinement::Namespaces(trial), None),
+            &self.handles(),
+            None,
+        )?;
         Ok(())
     }
 
@@ -129,7 +153,12 @@ impl Namespaces {
 
     /// An overlay for one process, whose own folder on disk is `folder`.
     fn overlay(&self, lower: &[PathBuf], folder: &Path, name: &str) -> Overlay {
-        let changes = if self.disk.is_some() { folder.to_owned() } else { self.staging() }.join(name);
+        let changes = if self.disk.is_some() {
+            folder.to_owned()
+        } else {
+            self.staging()
+        }
+        .join(name);
         Overlay {
             lower: lower.iter().map(HostPath::from).collect(),
             changes: (&changes).into(),
@@ -143,8 +172,12 @@ impl Namespaces {
         let changes = self.disk.as_ref().unwrap_or(&self.memory_path).join(&name);
         let mut mounted = self.workspaces.lock().unwrap();
         if !mounted.contains(&workspace) {
-            let overlay = Overlay { changes: (&changes).into(), ..self.overlay(&self.layers(tree)?, &changes, "") };
-            self.forker.ask(&Request::Share(overlay), &self.handles(), None)?;
+            let overlay = Overlay {
+                changes: (&changes).into(),
+                ..self.overlay(&self.layers(tree)?, &changes, "")
+            };
+            self.forker
+                .ask(&Request::Share(overlay), &self.handles(), None)?;
             self.changes()?.create_dir(format!("{name}/tmp"))?;
             mounted.insert(workspace);
         }
@@ -160,7 +193,8 @@ impl Namespaces {
 
     /// The files that a workspace's processes have written.
     pub fn shared_changes(&self, workspace: Workspace) -> io::Result<Dir> {
-        self.changes()?.open_dir(format!("{}/upper", workspace.folder_name()))
+        self.changes()?
+            .open_dir(format!("{}/upper", workspace.folder_name()))
     }
 
     /// Lays out the root file system of one process.
@@ -179,9 +213,15 @@ impl Namespaces {
         let (tree, tmp) = match view.workspace {
             Some(workspace) => {
                 let folder = self.workspace(workspace, &view.files.tree)?;
-                (folder.join("merged"), bind_writable(folder.join("tmp"), "/tmp"))
+                (
+                    folder.join("merged"),
+                    bind_writable(folder.join("tmp"), "/tmp"),
+                )
             }
-            None => (add_overlay(&view.files.tree, "tree")?, at("/tmp", Step::Memory(0o1777))),
+            None => (
+                add_overlay(&view.files.tree, "tree")?,
+                at("/tmp", Step::Memory(0o1777)),
+            ),
         };
 
         let mut steps = Vec::from(identity());
@@ -203,7 +243,10 @@ impl Namespaces {
         }
         steps.extend(dev(view));
         for alias in &settings.aliases {
-            steps.push(at(&alias.outside, Step::Alias(format!("{TREE}/{}", alias.inside))));
+            steps.push(at(
+                &alias.outside,
+                Step::Alias(format!("{TREE}/{}", alias.inside)),
+            ));
         }
         steps.push(bind_read_only("/sys", "/sys"));
         steps.extend(granted(&settings.permissions));
@@ -223,11 +266,23 @@ fn at(target: impl AsRef<Path>, step: Step) -> (HostPath, Step) {
 }
 
 fn bind_read_only(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
-    at(target, Step::Bind { source: (&source).into(), writable: false })
+    at(
+        target,
+        Step::Bind {
+            source: (&source).into(),
+            writable: false,
+        },
+    )
 }
 
 fn bind_writable(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
-    at(target, Step::Bind { source: (&source).into(), writable: true })
+    at(
+        target,
+        Step::Bind {
+            source: (&source).into(),
+            writable: true,
+        },
+    )
 }
 
 fn symlink(path: impl AsRef<Path>, to: impl AsRef<Path>) -> (HostPath, Step) {
@@ -244,10 +299,19 @@ fn identity() -> [(HostPath, Step); 5] {
     );
     [
         ("/etc/passwd", passwd),
-        ("/etc/group", format!("root:x:0:\n{USER_NAME}:x:{USER_ID}:\nnogroup:x:65534:\n")),
-        ("/etc/hosts", format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n")),
+        (
+            "/etc/group",
+            format!("root:x:0:\n{USER_NAME}:x:{USER_ID}:\nnogroup:x:65534:\n"),
+        ),
+        (
+            "/etc/hosts",
+            format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"),
+        ),
         ("/etc/hostname", format!("{HOST_NAME}\n")),
-        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".into()),
+        (
+            "/etc/nsswitch.conf",
+            "passwd: files\ngroup: files\nhosts: files dns\n".into(),
+        ),
     ]
     .map(|(path, text)| at(path, Step::File(text)))
 }
@@ -261,11 +325,17 @@ fn host_userland(settings: &Settings, root: &Path) -> Vec<(HostPath, Step)> {
         match path.read_link() {
             // A mount point cannot be made in a read-only folder, so its children are shown one by
             // one.
-            Err(_) if path.is_dir() && lacks_mount_point(&path, &settings.aliases) && !private.contains(&path) => {
+            Err(_)
+                if path.is_dir()
+                    && lacks_mount_point(&path, &settings.aliases)
+                    && !private.contains(&path) =>
+            {
                 paths.extend(host_files::children(&path));
             }
             Ok(_) if !path.exists() => {}
-            Ok(to) if path.parent() == Some("/".as_ref()) => steps.push(symlink(under(root, &path), to)),
+            Ok(to) if path.parent() == Some("/".as_ref()) => {
+                steps.push(symlink(under(root, &path), to))
+            }
             _ => {
                 steps.push(bind_read_only(&path, under(root, &path)));
                 let real = path.canonicalize().unwrap_or_default();
@@ -291,15 +361,23 @@ fn lacks_mount_point(folder: &Path, aliases: &[Alias]) -> bool {
 /// A fresh `/dev`. A device is hidden by leaving its node out, since some runtimes, such as ROCm,
 /// give up on all devices if one is merely forbidden.
 fn dev(view: &View) -> Vec<(HostPath, Step)> {
-    let mut steps =
-        vec![at("/dev", Step::Memory(0o755)), at("/dev/shm", Step::Memory(0o1777)), at("/dev/pts", Step::Terminals)];
+    let mut steps = vec![
+        at("/dev", Step::Memory(0o755)),
+        at("/dev/shm", Step::Memory(0o1777)),
+        at("/dev/pts", Step::Terminals),
+    ];
     for node in host_files::DEVICES {
         if Path::new(node).exists() {
             steps.push(bind_read_only(node, node));
         }
     }
-    let links =
-        [("ptmx", "pts/ptmx"), ("fd", "/proc/self/fd"), ("stdin", "fd/0"), ("stdout", "fd/1"), ("stderr", "fd/2")];
+    let links = [
+        ("ptmx", "pts/ptmx"),
+        ("fd", "/proc/self/fd"),
+        ("stdin", "fd/0"),
+        ("stdout", "fd/1"),
+        ("stderr", "fd/2"),
+    ];
     for (name, to) in links {
         steps.push(symlink(Path::new("/dev").join(name), to));
     }
@@ -323,7 +401,13 @@ fn granted(permissions: &Permissions) -> Vec<(HostPath, Step)> {
         }
     }
     for mount in &permissions.mounts {
-        steps.push(at(&mount.target, Step::Bind { source: (&mount.source).into(), writable: mount.writable }));
+        steps.push(at(
+            &mount.target,
+            Step::Bind {
+                source: (&mount.source).into(),
+                writable: mount.writable,
+            },
+        ));
     }
     steps
 }

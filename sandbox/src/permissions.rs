@@ -55,7 +55,10 @@ impl FromStr for Mount {
     /// `SOURCE[:TARGET][:ro|:rw]`
     fn from_str(text: &str) -> Result<Self, String> {
         let writable = text.ends_with(":rw");
-        let paths = text.strip_suffix(":rw").or(text.strip_suffix(":ro")).unwrap_or(text);
+        let paths = text
+            .strip_suffix(":rw")
+            .or(text.strip_suffix(":ro"))
+            .unwrap_or(text);
         let (source, target) = match paths.split_once(":/") {
             Some((source, target)) => (source, Some(Path::new("/").join(target))),
             None => (paths, None),
@@ -63,6 +66,10 @@ impl FromStr for Mount {
         let source = std::path::absolute(source)
             .and_then(|path| path.metadata().map(|_| path))
             .map_err(|why| format!("{source}: {why}"))?;
-        Ok(Self { target: target.unwrap_or_else(|| source.clone()), source, writable })
+        Ok(Self {
+            target: target.unwrap_or_else(|| source.clone()),
+            source,
+            writable,
+        })
     }
 }

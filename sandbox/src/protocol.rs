@@ -15,8 +15,8 @@ use std::{
 use bstr::BString;
 use rockrun_registry::positional;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    recvmsg, sendmsg,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -129,7 +129,11 @@ pub(crate) struct Allowed {
     pub port: Option<u16>,
 }
 
-pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
+pub(crate) fn send(
+    mut socket: &UnixStream,
+    message: &impl Serialize,
+    descriptors: &[BorrowedFd],
+) -> io::Result<()> {
     let mut body = Vec::new();
     positional::append(&mut body, message);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
@@ -138,17 +142,32 @@ pub(crate) fn send(mut socket: &UnixStream, message: &impl Serialize, descriptor
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
     }
     let len = (body.len() as u32).to_le_bytes();
-    rustix::io::retry_on_intr(|| sendmsg(socket, &[IoSlice::new(&len)], &mut ancillary, SendFlags::NOSIGNAL))?;
+    rustix::io::retry_on_intr(|| {
+        sendmsg(
+            socket,
+            &[IoSlice::new(&len)],
+            &mut ancillary,
+            SendFlags::NOSIGNAL,
+        )
+    })?;
     socket.write_all(&body)
 }
 
-pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<(T, Vec<OwnedFd>)> {
+pub(crate) fn receive<T: DeserializeOwned>(
+    mut socket: &UnixStream,
+) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut len = [0; 4];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-    let received =
-        rustix::io::retry_on_intr(|| recvmsg(socket, &mut [IoSliceMut::new(&mut len)], &mut ancillary, flags))?;
+    let received = rustix::io::retry_on_intr(|| {
+        recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut len)],
+            &mut ancillary,
+            flags,
+        )
+    })?;
     if received.bytes < len.len() {
         return Err(io::Error::other("the sandbox's helper went away"));
     }
@@ -160,5 +179,8 @@ pub(crate) fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Resul
     }
     let mut body = vec![0; u32::from_le_bytes(len) as usize];
     socket.read_exact(&mut body)?;
-    Ok((positional::decode(&body, "a message").map_err(io::Error::other)?, descriptors))
+    Ok((
+        positional::decode(&body, "a message").map_err(io::Error::other)?,
+        descriptors,
+    ))
 }

@@ -59,7 +59,9 @@ impl Drop for RemovedOnDrop {
 
 /// Whether address randomisation can be turned off.
 pub fn can_fix_addresses() -> bool {
-    std::thread::spawn(sys::fix_addresses).join().is_ok_and(|result| result.is_ok())
+    std::thread::spawn(sys::fix_addresses)
+        .join()
+        .is_ok_and(|result| result.is_ok())
 }
 
 impl Sandbox {
@@ -79,11 +81,19 @@ impl Sandbox {
                 Err(why) => refusal = Some(why.to_string()),
             }
         }
-        let level = if namespaces.is_some() { Level::Namespaces } else { wanted.unwrap_or(Level::Landlock) };
+        let level = if namespaces.is_some() {
+            Level::Namespaces
+        } else {
+            wanted.unwrap_or(Level::Landlock)
+        };
         if level == Level::Landlock && sys::landlock_version() == 0 {
             return Err(Error::NoLandlock { refusal });
         }
-        let moved = settings.permissions.mounts.iter().find(|mount| mount.source != mount.target);
+        let moved = settings
+            .permissions
+            .mounts
+            .iter()
+            .find(|mount| mount.source != mount.target);
         if let Some(mount) = moved
             && namespaces.is_none()
         {
@@ -91,7 +101,17 @@ impl Sandbox {
             return Err(Error::NeedsNamespaces { what, refusal });
         }
         let copies = Copies::new(scratch.path());
-        Ok(Self { scratch, level, refusal, limits, settings, namespaces, copies, forker, folders: AtomicU32::new(0) })
+        Ok(Self {
+            scratch,
+            level,
+            refusal,
+            limits,
+            settings,
+            namespaces,
+            copies,
+            forker,
+            folders: AtomicU32::new(0),
+        })
     }
 
     pub fn level(&self) -> Level {
@@ -113,12 +133,17 @@ impl Sandbox {
 
     /// The error for something that this level cannot give.
     pub fn needs_namespaces(&self, what: impl fmt::Display) -> Error {
-        Error::NeedsNamespaces { what: what.to_string(), refusal: self.refusal.clone() }
+        Error::NeedsNamespaces {
+            what: what.to_string(),
+            refusal: self.refusal.clone(),
+        }
     }
 
     /// Whether a process can connect back to the supervisor.
     pub fn allows_connections(&self) -> bool {
-        self.level != Level::Landlock || self.settings.permissions.network || sys::landlock_version() >= landlock::PORTS
+        self.level != Level::Landlock
+            || self.settings.permissions.network
+            || sys::landlock_version() >= landlock::PORTS
     }
 
     /// Does what can be done once for all processes that use `tree`, while it is still being
@@ -146,10 +171,15 @@ impl Sandbox {
         };
         let tree = match &self.namespaces {
             Some(namespaces) => namespaces.shared_changes(workspace)?,
-            None => Dir::open_ambient_dir(self.copies.workspace_folder(workspace).join("tree"), ambient_authority())?,
+            None => Dir::open_ambient_dir(
+                self.copies.workspace_folder(workspace).join("tree"),
+                ambient_authority(),
+            )?,
         };
         let mut bytes = Vec::new();
-        open_untrusted(&tree, &inside)?.take(MAX_SHARED_FILE).read_to_end(&mut bytes)?;
+        open_untrusted(&tree, &inside)?
+            .take(MAX_SHARED_FILE)
+            .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -180,18 +210,36 @@ impl Sandbox {
             };
             (confinement, paths.placeholders(&self.settings, view))
         };
-        placeholders.0.push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
+        placeholders
+            .0
+            .push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
 
         let program = Program {
-            argv: invocation.argv.iter().map(|word| placeholders.expand(word)).collect(),
-            env: invocation.env.into_iter().map(|(name, value)| (name, placeholders.expand(&value))).collect(),
+            argv: invocation
+                .argv
+                .iter()
+                .map(|word| placeholders.expand(word))
+                .collect(),
+            env: invocation
+                .env
+                .into_iter()
+                .map(|(name, value)| (name, placeholders.expand(&value)))
+                .collect(),
             cwd: placeholders.expand(invocation.cwd),
-            required: invocation.required.iter().map(|path| placeholders.expand(path)).collect(),
+            required: invocation
+                .required
+                .iter()
+                .map(|path| placeholders.expand(path))
+                .collect(),
             limits: self.limits.clone(),
             interactive: matches!(stdio, Stdio::Terminal),
         };
         let terminal = io::stdin();
-        let mut descriptors = self.namespaces.as_ref().map(Namespaces::handles).unwrap_or_default();
+        let mut descriptors = self
+            .namespaces
+            .as_ref()
+            .map(Namespaces::handles)
+            .unwrap_or_default();
         let output = match stdio {
             Stdio::Captured(output) => Some(output),
             Stdio::Terminal => {
@@ -199,8 +247,11 @@ impl Sandbox {
                 None
             }
         };
-        let (mut child, mut returned) =
-            self.forker.ask(&Request::Start(confinement, Some(program)), &descriptors, output)?;
+        let (mut child, mut returned) = self.forker.ask(
+            &Request::Start(confinement, Some(program)),
+            &descriptors,
+            output,
+        )?;
         child.listener = listener.or(returned.pop().map(TcpListener::from));
         Ok(child)
     }

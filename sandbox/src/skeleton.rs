@@ -44,9 +44,18 @@ pub(crate) fn build(root: &Dir, tree: &Tree, order: ListingOrder) -> io::Result<
         listings
             .entry(folder)
             .or_default()
-            .extend(entries.iter().map(|entry| Listed { path: entry.path.as_bytes(), is_folder: false }));
+            .extend(entries.iter().map(|entry| Listed {
+                path: entry.path.as_bytes(),
+                is_folder: false,
+            }));
         if !folder.is_empty() {
-            listings.entry(split_path(folder).0).or_default().push(Listed { path: folder, is_folder: true });
+            listings
+                .entry(split_path(folder).0)
+                .or_default()
+                .push(Listed {
+                    path: folder,
+                    is_folder: true,
+                });
         }
     }
     for listing in listings.values_mut() {

@@ -1,4 +1,5 @@
-//! This crate's part of the stored format: what a run records of a sandbox. See [`fields!`] before changing it.
+//! This crate's part of the stored format: what a run records of a sandbox. See [`fields!`] before
+//! changing it.
 
 use rockrun_registry::{fields, variants};
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,11 @@ pub enum Level {
     Namespaces,
 }
 
-variants!(Level { 0: None, 1: Landlock, 2: Namespaces });
+variants!(Level {
+    0: None,
+    1: Landlock,
+    2: Namespaces
+});
 
 /// How a test's process ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +31,13 @@ pub enum Ending {
     Stopped,
 }
 
-variants!(Ending { 0: Exit(code), 1: Signal(number), 2: NotStarted(why), 3: TimedOut(why), 4: Stopped });
+variants!(Ending {
+    0: Exit(code),
+    1: Signal(number),
+    2: NotStarted(why),
+    3: TimedOut(why),
+    4: Stopped
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limit {
@@ -35,4 +46,8 @@ pub struct Limit {
     pub hard: Option<u64>,
 }
 
-fields!(Limit { 0: name, 1: soft, 2: hard });
+fields!(Limit {
+    0: name,
+    1: soft,
+    2: hard
+});

@@ -19,7 +19,11 @@ use rustix::{
 
 fn checked(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 pub(crate) fn unshare(flags: UnshareFlags) -> io::Result<()> {
@@ -34,7 +38,10 @@ pub(crate) fn fork() -> io::Result<Option<Pid>> {
 }
 
 /// Runs `prepare` in the child, just before it executes. Only the helper calls this.
-pub(crate) fn before_exec(command: &mut Command, prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+pub(crate) fn before_exec(
+    command: &mut Command,
+    prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+) {
     // SAFETY: the helper never starts a thread, so the child may do anything that its parent could.
     unsafe { command.pre_exec(prepare) };
 }
@@ -57,7 +64,11 @@ pub(crate) fn watch_children() -> io::Result<OwnedFd> {
         let mut set: libc::sigset_t = mem::zeroed();
         libc::sigemptyset(&mut set);
         libc::sigaddset(&mut set, libc::SIGCHLD);
-        Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK))? as i32))
+        Ok(OwnedFd::from_raw_fd(checked(libc::signalfd(
+            -1,
+            &set,
+            libc::SFD_CLOEXEC | libc::SFD_NONBLOCK,
+        ))? as i32))
     }
 }
 
@@ -73,7 +84,12 @@ pub(crate) fn forget_inheritance() {
         let mut set: libc::sigset_t = mem::zeroed();
         libc::sigemptyset(&mut set);
         libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
-        libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC);
+        libc::syscall(
+            libc::SYS_close_range,
+            3,
+            u32::MAX,
+            libc::CLOSE_RANGE_CLOEXEC,
+        );
     }
 }
 
@@ -86,7 +102,12 @@ pub(crate) fn fix_addresses() -> io::Result<()> {
 
 /// Makes a detached mount, and all under it, read-only.
 pub(crate) fn make_read_only(mount: BorrowedFd) -> io::Result<()> {
-    let attributes = libc::mount_attr { attr_set: libc::MOUNT_ATTR_RDONLY, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_RDONLY,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: 0,
+    };
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: both pointers outlive the call, and the size is the structure's own.
     let result = unsafe {
@@ -109,19 +130,28 @@ pub(crate) fn raise_loopback() -> io::Result<()> {
         let mut request: libc::ifreq = mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
         request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as _;
-        checked(libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request)).map(drop)
+        checked(libc::ioctl(
+            socket.as_raw_fd(),
+            libc::SIOCSIFFLAGS,
+            &request,
+        ))
+        .map(drop)
     }
 }
 
 /// The kernel's Landlock version; zero if it has none.
 pub(crate) fn landlock_version() -> u32 {
     // SAFETY: with a null pointer and this flag, the call only reports the version.
-    checked(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, 1) }).unwrap_or(0) as u32
+    checked(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0, 1) })
+        .unwrap_or(0) as u32
 }
 
 /// Installs a seccomp filter whose calls wait for an answer through the returned descriptor.
 pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_ptr().cast_mut().cast() };
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_ptr().cast_mut().cast(),
+    };
     // SAFETY: both crates' `sock_filter` is the kernel's, which only reads the program; and the
     // call returns a new descriptor.
     unsafe {
@@ -139,7 +169,12 @@ pub(crate) fn next_call(listener: BorrowedFd) -> io::Result<libc::seccomp_notif>
     // SAFETY: the kernel wants the structure zeroed, and fills it in.
     unsafe {
         let mut call = mem::zeroed();
-        checked(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).map(|_| call)
+        checked(libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_RECV,
+            &mut call,
+        ))
+        .map(|_| call)
     }
 }
 
@@ -157,22 +192,52 @@ pub(crate) enum Answer {
 }
 
 pub(crate) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::Result<()> {
-    let mut response = libc::seccomp_notif_resp { id, val: 0, error: 0, flags: 0 };
+    let mut response = libc::seccomp_notif_resp {
+        id,
+        val: 0,
+        error: 0,
+        flags: 0,
+    };
     match answer {
         Answer::Proceed => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
         Answer::Done => {}
         Answer::Fail(number) => response.error = -number,
-        Answer::Give { file, close_on_exec } => {
-            let newfd_flags = if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
-            let request =
-                libc::seccomp_notif_addfd { id, flags: 0, srcfd: file.as_raw_fd() as u32, newfd: 0, newfd_flags };
+        Answer::Give {
+            file,
+            close_on_exec,
+        } => {
+            let newfd_flags = if close_on_exec {
+                libc::O_CLOEXEC as u32
+            } else {
+                0
+            };
+            let request = libc::seccomp_notif_addfd {
+                id,
+                flags: 0,
+                srcfd: file.as_raw_fd() as u32,
+                newfd: 0,
+                newfd_flags,
+            };
             // SAFETY: the kernel only reads the request.
-            match checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }) {
+            match checked(unsafe {
+                libc::ioctl(
+                    listener.as_raw_fd(),
+                    libc::SECCOMP_IOCTL_NOTIF_ADDFD,
+                    &request,
+                )
+            }) {
                 Ok(number) => response.val = number,
                 Err(why) => response.error = -why.raw_os_error().unwrap_or(libc::EMFILE),
             }
         }
     }
     // SAFETY: the kernel only reads the response.
-    checked(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) }).map(drop)
+    checked(unsafe {
+        libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_SEND,
+            &response,
+        )
+    })
+    .map(drop)
 }

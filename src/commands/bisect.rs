@@ -38,7 +38,9 @@ impl Bisect {
         let setup = app.setup(&self.host)?;
         let selection = self.selection.selection();
         let history = app.fetcher().history(&self.tag)?;
-        let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), None);
+        let plan = self
+            .attempts
+            .options(&selection, self.selection.arch.as_deref(), None);
         let bundles: Vec<Digest> = history.iter().map(|entry| entry.digest).collect();
         let shown = |at: usize| format!("{} ({})", history[at].digest, date(history[at].time));
         terminal::status(format_args!(
@@ -49,13 +51,34 @@ impl Bisect {
         ));
         app.display.brief.store(true, Ordering::Relaxed);
         let seen = |at: usize, probe: &_| {
-            terminal::status(format_args!("{} {} {probe}", bundles[at].short(), date(history[at].time)))
+            terminal::status(format_args!(
+                "{} {} {probe}",
+                bundles[at].short(),
+                date(history[at].time)
+            ))
         };
-        match bisect(&setup, &bundles, &RunOptions { plan, group: None, fail_fast: false, allow_flaky: false }, seen)? {
+        match bisect(
+            &setup,
+            &bundles,
+            &RunOptions {
+                plan,
+                group: None,
+                fail_fast: false,
+                allow_flaky: false,
+            },
+            seen,
+        )? {
             Bisection::Found { good, bad, run } => {
-                out(format_args!("first bad bundle: {}\nlast good bundle: {}", shown(bad), shown(good)));
+                out(format_args!(
+                    "first bad bundle: {}\nlast good bundle: {}",
+                    shown(bad),
+                    shown(good)
+                ));
                 for at in good + 1..bad {
-                    out(format_args!("could not run, so may be the first: {}", shown(at)));
+                    out(format_args!(
+                        "could not run, so may be the first: {}",
+                        shown(at)
+                    ));
                 }
                 let fetcher = app.fetcher();
                 super::diff::print_bundles(&BundleDiff::new(
@@ -78,11 +101,19 @@ impl Bisect {
                 Ok(Exit::NothingRan)
             }
             Bisection::NeverPassed(at) => {
-                out(format_args!("it fails even in the oldest bundle that runs, {}", shown(at)));
+                out(format_args!(
+                    "it fails even in the oldest bundle that runs, {}",
+                    shown(at)
+                ));
                 Ok(Exit::Failed)
             }
-            Bisection::NoneRan => Err(Error::cannot_run("no bundle of the tag could run those cases")
-                .hint(format!("`rockrun list {}` shows the names of its cases", self.tag))),
+            Bisection::NoneRan => Err(Error::cannot_run(
+                "no bundle of the tag could run those cases",
+            )
+            .hint(format!(
+                "`rockrun list {}` shows the names of its cases",
+                self.tag
+            ))),
         }
     }
 }

@@ -31,9 +31,18 @@ fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
 }
 
 pub fn print_bundles(diff: &BundleDiff) {
-    let parts = [("files", &diff.files), ("suites", &diff.suites), ("policy", &diff.policy)];
+    let parts = [
+        ("files", &diff.files),
+        ("suites", &diff.suites),
+        ("policy", &diff.policy),
+    ];
     for (title, changes) in parts {
-        section(title, changes.iter().map(|(sign, name)| format!("{sign:7} {name}")));
+        section(
+            title,
+            changes
+                .iter()
+                .map(|(sign, name)| format!("{sign:7} {name}")),
+        );
     }
     if parts.iter().all(|(_, changes)| changes.is_empty()) {
         out("files, suites and policy are the same");
@@ -49,17 +58,30 @@ fn print_runs(before: &Record, after: &Record) {
     section(
         "slowdowns",
         diff.slowdowns.iter().map(|(case, took)| {
-            format!("{} {}: {} -> {}", case.suite, case.name, seconds(*took), seconds(case.deciding_time()))
+            format!(
+                "{} {}: {} -> {}",
+                case.suite,
+                case.name,
+                seconds(*took),
+                seconds(case.deciding_time())
+            )
         }),
     );
     section("host", diff.host.iter().map(ToString::to_string));
     let [old, new] = [before, after].map(|record| record.header().bundle);
     if old != new {
-        out(format_args!("the bundles differ: rockrun diff {} {}", old.short(), new.short()));
+        out(format_args!(
+            "the bundles differ: rockrun diff {} {}",
+            old.short(),
+            new.short()
+        ));
     }
     let errors = [before, after].map(|record| record.problems.len());
     if errors[0] != errors[1] {
-        out(format_args!("errors outside cases: {} -> {}", errors[0], errors[1]));
+        out(format_args!(
+            "errors outside cases: {} -> {}",
+            errors[0], errors[1]
+        ));
     }
     let failures = count(diff.new_failures.len(), "new failure");
     let added = count(diff.added, "case");

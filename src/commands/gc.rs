@@ -20,7 +20,12 @@ use crate::{
   rockrun gc --registry /srv/rockrun --keep 30 --older-than 90d   a registry")]
 pub struct Gc {
     /// Shrink the local store to this size, by dropping what was used least recently
-    #[arg(long, value_name = "SIZE", default_value = "20GB", conflicts_with = "registry_rule")]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        default_value = "20GB",
+        conflicts_with = "registry_rule"
+    )]
     max_size: ByteSize,
     /// Also drop local bundles and runs that the registry does not have; tags still keep theirs
     #[arg(long, conflicts_with = "registry_rule")]
@@ -46,19 +51,41 @@ struct RegistryRule {
 impl Gc {
     pub fn run(self, app: &App) -> Result<Exit> {
         let (freed, place) = match self.rule {
-            RegistryRule { keep: None, older_than: None } => {
-                let freed = collect_store(&app.fetcher(), self.max_size.as_u64(), self.only_copies, self.dry_run)?;
+            RegistryRule {
+                keep: None,
+                older_than: None,
+            } => {
+                let freed = collect_store(
+                    &app.fetcher(),
+                    self.max_size.as_u64(),
+                    self.only_copies,
+                    self.dry_run,
+                )?;
                 (freed, "the local store".into())
             }
             RegistryRule { keep, older_than } => {
                 let registry = app.registry()?;
-                let retention = Retention { count: keep, age: older_than };
-                (collect_registry(registry, retention, self.dry_run)?, registry.to_string())
+                let retention = Retention {
+                    count: keep,
+                    age: older_than,
+                };
+                (
+                    collect_registry(registry, retention, self.dry_run)?,
+                    registry.to_string(),
+                )
             }
         };
-        let [removed, free] = if self.dry_run { ["would remove", "would free"] } else { ["removed", "freed"] };
+        let [removed, free] = if self.dry_run {
+            ["would remove", "would free"]
+        } else {
+            ["removed", "freed"]
+        };
         terminal::lines(freed.roots.iter().map(|root| format!("{removed} {root}")));
-        out(format_args!("{free} {} in {place}, leaving {}", bytes(freed.bytes), bytes(freed.left)));
+        out(format_args!(
+            "{free} {} in {place}, leaving {}",
+            bytes(freed.bytes),
+            bytes(freed.left)
+        ));
         if freed.only_copies > 0 && freed.left > self.max_size.as_u64() {
             terminal::note(format_args!(
                 "{} bundles and runs stay because no other copy is known; push them, or pass --only-copies",

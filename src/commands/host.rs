@@ -35,9 +35,15 @@ impl Host {
         let setup = app.setup(&self.host)?;
         let host = setup.detect()?;
         let sandbox = setup.probe_sandbox();
-        let exit = if sandbox.is_ok() { Exit::Success } else { Exit::CouldNotRun };
+        let exit = if sandbox.is_ok() {
+            Exit::Success
+        } else {
+            Exit::CouldNotRun
+        };
         if self.json {
-            let level = sandbox.as_ref().map_or(Level::None, |sandbox| sandbox.level());
+            let level = sandbox
+                .as_ref()
+                .map_or(Level::None, |sandbox| sandbox.level());
             out(format_args!(
                 "{:#}",
                 serde_json::json!({"gpus": host.gpus(), "sandbox": level, "obstacles": host.obstacles})
@@ -49,13 +55,18 @@ impl Host {
             print_gpu(number, gpu);
         }
         for obstacle in &host.obstacles {
-            out(format_args!("  problem: {}\n  fix: {}", obstacle.problem, obstacle.fix));
+            out(format_args!(
+                "  problem: {}\n  fix: {}",
+                obstacle.problem, obstacle.fix
+            ));
         }
         match sandbox {
             Ok(sandbox) => {
                 out(format_args!("sandbox: {}", sandbox.level()));
                 if let Some(why) = sandbox.refusal() {
-                    out(format_args!("  problem: namespaces are refused: {why}\n  fix: {NAMESPACE_FIX}"));
+                    out(format_args!(
+                        "  problem: namespaces are refused: {why}\n  fix: {NAMESPACE_FIX}"
+                    ));
                 }
                 if !host.devices.is_empty() {
                     check_locked_memory(&sandbox);
@@ -72,8 +83,16 @@ impl Host {
 }
 
 fn print_gpu(number: usize, gpu: &Gpu) {
-    let memory = if gpu.memory > 0 { format!(", {}", bytes(gpu.memory)) } else { String::new() };
-    let firmware = if gpu.firmware.is_empty() { String::new() } else { format!(", firmware {}", gpu.firmware) };
+    let memory = if gpu.memory > 0 {
+        format!(", {}", bytes(gpu.memory))
+    } else {
+        String::new()
+    };
+    let firmware = if gpu.firmware.is_empty() {
+        String::new()
+    } else {
+        format!(", firmware {}", gpu.firmware)
+    };
     out(format_args!(
         "  {number} {}: {}, {} (family {}){memory}, driver {}{firmware}",
         gpu.id,
@@ -85,11 +104,19 @@ fn print_gpu(number: usize, gpu: &Gpu) {
 }
 
 fn check_locked_memory(sandbox: &Sandbox) {
-    let locked = sandbox.limits().iter().find(|limit| limit.name == LOCKED_MEMORY);
+    let locked = sandbox
+        .limits()
+        .iter()
+        .find(|limit| limit.name == LOCKED_MEMORY);
     if let Some(limit) = locked.and_then(|limit| limit.soft)
         && limit < ENOUGH_LOCKED_MEMORY
     {
-        out(format_args!("  problem: tests can lock only {} of memory, which some GPU runtimes outgrow", bytes(limit)));
-        out("  fix: raise `memlock` in /etc/security/limits.conf, or pass `--ulimit memlock=-1` to Docker");
+        out(format_args!(
+            "  problem: tests can lock only {} of memory, which some GPU runtimes outgrow",
+            bytes(limit)
+        ));
+        out(
+            "  fix: raise `memlock` in /etc/security/limits.conf, or pass `--ulimit memlock=-1` to Docker",
+        );
     }
 }

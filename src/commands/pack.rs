@@ -89,13 +89,20 @@ impl CtestArgs {
 
     fn pack(&self, app: &App, project: Project) -> Result<Packed> {
         let began = Instant::now();
-        let packed = self.packer(app, &environment::credentials()).pack(project)?;
+        let packed = self
+            .packer(app, &environment::credentials())
+            .pack(project)?;
         app.display.clear();
         for note in &packed.notes {
             terminal::status(note);
         }
-        let names: std::collections::BTreeSet<_> =
-            packed.bundle.suites.iter().filter(|suite| !suite.is_standby).map(|suite| &suite.name).collect();
+        let names: std::collections::BTreeSet<_> = packed
+            .bundle
+            .suites
+            .iter()
+            .filter(|suite| !suite.is_standby)
+            .map(|suite| &suite.name)
+            .collect();
         let suites = count(names.len(), "suite");
         let files = count(packed.files, "file");
         terminal::status(format_args!(
@@ -112,13 +119,14 @@ impl Pack {
     fn project(&self) -> Result<Project> {
         Ok(match &self.inputs[..] {
             [] if !Path::new(CONFIG).exists() => {
-                return Err(
-                    Error::input("there is no rockrun.toml here").hint("name what to pack, as in `rockrun pack build`")
-                );
+                return Err(Error::input("there is no rockrun.toml here")
+                    .hint("name what to pack, as in `rockrun pack build`"));
             }
             [] => Project::read(CONFIG.as_ref()),
             [file] if file.to_ascii_lowercase().ends_with(".toml") => Project::read(file.as_ref()),
-            [folder] if Path::new(folder).join(CONFIG).is_file() => Project::read(&Path::new(folder).join(CONFIG)),
+            [folder] if Path::new(folder).join(CONFIG).is_file() => {
+                Project::read(&Path::new(folder).join(CONFIG))
+            }
             inputs => Project::infer(inputs),
         }?)
     }
@@ -126,16 +134,22 @@ impl Pack {
     /// The policy that `--from` applies. An input can only say what that is, since no artifact is
     /// read.
     fn policy_for_repacking(&self, from_options: Option<PolicySource>) -> Result<PolicySource> {
-        let is_project =
-            |input: &str| input.to_ascii_lowercase().ends_with(".toml") || Path::new(input).join(CONFIG).is_file();
+        let is_project = |input: &str| {
+            input.to_ascii_lowercase().ends_with(".toml") || Path::new(input).join(CONFIG).is_file()
+        };
         let policy = match (from_options, &self.inputs[..]) {
             (Some(policy), []) => policy,
-            (None, [rules]) if rules.ends_with("rules.toml") => PolicySource::Rules(Some(rules.into())),
+            (None, [rules]) if rules.ends_with("rules.toml") => {
+                PolicySource::Rules(Some(rules.into()))
+            }
             (None, []) if !Path::new(CONFIG).exists() => PolicySource::Rules(None),
             (None, []) => self.project()?.policy,
             (None, [project]) if is_project(project) => self.project()?.policy,
             _ => {
-                let message = format!("--from changes only the policy, so it cannot pack {}", self.inputs.join(" "));
+                let message = format!(
+                    "--from changes only the policy, so it cannot pack {}",
+                    self.inputs.join(" ")
+                );
                 return Err(Error::input(message).hint("leave --from out to pack new files"));
             }
         };
@@ -150,7 +164,10 @@ impl Pack {
         let local: &dyn Remote = app.store.registry();
         let _not_collected = local.hold()?;
         let policy = match (&self.module, &self.rules) {
-            (Some(module), _) => Some(PolicySource::Module { module: module.clone(), settings: self.settings.clone() }),
+            (Some(module), _) => Some(PolicySource::Module {
+                module: module.clone(),
+                settings: self.settings.clone(),
+            }),
             (None, Some(rules)) => Some(PolicySource::Rules(Some(rules.clone()))),
             (None, None) => None,
         };
@@ -161,7 +178,9 @@ impl Pack {
                 return Err(Error::input(format!("{reference} is not a bundle")));
             }
             let bundle = object.decode()?;
-            self.ctest.packer(app, &environment::credentials()).with_policy(bundle, &policy)?
+            self.ctest
+                .packer(app, &environment::credentials())
+                .with_policy(bundle, &policy)?
         } else {
             let mut project = self.project()?;
             project.policy = policy.unwrap_or(project.policy);
@@ -181,8 +200,13 @@ impl Init {
             return Err(Error::input("there is already a rockrun.toml here"));
         }
         let _not_collected = app.store.registry().hold()?;
-        let text = self.ctest.pack(app, Project::infer(&self.inputs)?)?.inferred.unwrap_or_default();
-        let written = std::fs::File::create_new(CONFIG).and_then(|mut file| file.write_all(text.as_bytes()));
+        let text = self
+            .ctest
+            .pack(app, Project::infer(&self.inputs)?)?
+            .inferred
+            .unwrap_or_default();
+        let written =
+            std::fs::File::create_new(CONFIG).and_then(|mut file| file.write_all(text.as_bytes()));
         written.map_err(|why| Error::input(format!("cannot write {CONFIG}: {why}")))?;
         terminal::status(format_args!("wrote {CONFIG}"));
         Ok(Exit::Success)

@@ -56,15 +56,30 @@ impl Policy {
         for finding in &findings {
             out(match finding {
                 Finding::MatchesNothing { source } => format!("{source}: the rule matches no case"),
-                Finding::StaleGlob { source, glob } => format!("{source}: {glob:?} matches no case"),
-                Finding::Expired { source, date } => format!("{source}: the rule expired on {date}"),
+                Finding::StaleGlob { source, glob } => {
+                    format!("{source}: {glob:?} matches no case")
+                }
+                Finding::Expired { source, date } => {
+                    format!("{source}: the rule expired on {date}")
+                }
                 Finding::SelectsNothing { tier, arch } => {
-                    let what = if tier.is_empty() { "a run".into() } else { format!("the tier {tier}") };
-                    format!("{what} selects nothing on {}", if arch.is_empty() { "this host" } else { arch })
+                    let what = if tier.is_empty() {
+                        "a run".into()
+                    } else {
+                        format!("the tier {tier}")
+                    };
+                    format!(
+                        "{what} selects nothing on {}",
+                        if arch.is_empty() { "this host" } else { arch }
+                    )
                 }
             });
         }
         terminal::status(count(findings.len(), "finding"));
-        Ok(if findings.is_empty() { Exit::Success } else { Exit::Failed })
+        Ok(if findings.is_empty() {
+            Exit::Success
+        } else {
+            Exit::Failed
+        })
     }
 }

@@ -61,7 +61,8 @@ struct Preview {
 
 fn read_profile(path: &std::path::Path) -> Result<Vec<Gpu>> {
     let invalid = |why: &dyn std::fmt::Display| {
-        Error::input(format!("cannot read {}: {why}", path.display())).hint("`rockrun host --json` writes a profile")
+        Error::input(format!("cannot read {}: {why}", path.display()))
+            .hint("`rockrun host --json` writes a profile")
     };
     let text = rockrun_registry::read_text(path)?;
     let profile: serde_json::Value = serde_json::from_str(&text).map_err(|why| invalid(&why))?;
@@ -91,27 +92,43 @@ impl Preview {
             timings,
             ..PlanOptions::new(&selection)
         };
-        let plan::Preview { bundle, plan, unlisted: problems, notes } =
-            plan::preview(&setup, app.resolve(&self.reference)?, &options)?;
+        let plan::Preview {
+            bundle,
+            plan,
+            unlisted: problems,
+            notes,
+        } = plan::preview(&setup, app.resolve(&self.reference)?, &options)?;
         app.display.clear();
         for note in &notes {
             terminal::note(note);
         }
-        for Unlisted { suite, message, printed } in &problems {
+        for Unlisted {
+            suite,
+            message,
+            printed,
+        } in &problems
+        {
             let printed = String::from_utf8_lossy(printed);
             terminal::error(&Error::cannot_run(
                 format!("{}: {message}\n{printed}", plan.suites[*suite].name).trim_end(),
             ));
         }
-        Ok(Planned { bundle, plan, complete: problems.is_empty() })
+        Ok(Planned {
+            bundle,
+            plan,
+            complete: problems.is_empty(),
+        })
     }
 }
 
 impl List {
     pub fn run(self, app: &App) -> Result<Exit> {
         let timings = app.earlier_record(self.shards.timings.as_ref())?;
-        let Planned { plan, complete, .. } =
-            self.preview.plan(app, self.shards.shard, timings.as_ref().map(|(_, record)| record))?;
+        let Planned { plan, complete, .. } = self.preview.plan(
+            app,
+            self.shards.shard,
+            timings.as_ref().map(|(_, record)| record),
+        )?;
         let line = |id| {
             let suite = printable(&plan.suite(id).name);
             let name = printable(plan.name(id));
@@ -120,9 +137,10 @@ impl List {
         terminal::lines(plan.runnable(self.shards.shard.index).map(line));
         match plan.ids().filter(|&id| plan.decision(id).excluded).count() {
             0 => {}
-            excluded => {
-                terminal::status(format_args!("{} excluded; `rockrun explain` says why", count(excluded, "case")))
-            }
+            excluded => terminal::status(format_args!(
+                "{} excluded; `rockrun explain` says why",
+                count(excluded, "case")
+            )),
         }
         Ok(if !complete {
             Exit::CouldNotRun
@@ -137,7 +155,11 @@ impl List {
 pub fn describe(action: &Action) -> String {
     match action {
         Action::Skip => "skip".into(),
-        Action::KnownFailure { crash, timeout, flaky } => {
+        Action::KnownFailure {
+            crash,
+            timeout,
+            flaky,
+        } => {
             let mut text = "known-failure".to_owned();
             if *crash {
                 text += ", may crash";
@@ -155,7 +177,10 @@ pub fn describe(action: &Action) -> String {
         Action::ExclusiveGpu => "exclusive-gpu".into(),
         Action::Isolate => "isolate".into(),
         Action::Timeout { milliseconds } => {
-            format!("timeout {}", humantime::format_duration(std::time::Duration::from_millis(*milliseconds)))
+            format!(
+                "timeout {}",
+                humantime::format_duration(std::time::Duration::from_millis(*milliseconds))
+            )
         }
         Action::Retries(retries) => format!("retries {retries}"),
         Action::Gpus(gpus) => format!("gpus {gpus}"),
@@ -172,16 +197,33 @@ fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId) {
     } else {
         "runs"
     };
-    out(format_args!("{} {} {fate}", plan.suite(id).name, printable(plan.name(id))));
+    out(format_args!(
+        "{} {} {fate}",
+        plan.suite(id).name,
+        printable(plan.name(id))
+    ));
     for ruling in &decision.rulings {
-        let [source, link] = [&ruling.source, &ruling.link]
-            .map(|text| if text.is_empty() { String::new() } else { format!(" ({text})") });
-        out(format_args!("  {}{source}: {}{link}", describe(&ruling.action), ruling.reason));
+        let [source, link] = [&ruling.source, &ruling.link].map(|text| {
+            if text.is_empty() {
+                String::new()
+            } else {
+                format!(" ({text})")
+            }
+        });
+        out(format_args!(
+            "  {}{source}: {}{link}",
+            describe(&ruling.action),
+            ruling.reason
+        ));
     }
     if decision.rulings.is_empty() {
         out("  no rule applies to it here");
     }
-    for ruling in anywhere.rulings(id).iter().filter(|ruling| !decision.rulings.contains(ruling)) {
+    for ruling in anywhere
+        .rulings(id)
+        .iter()
+        .filter(|ruling| !decision.rulings.contains(ruling))
+    {
         out(format_args!(
             "  not here, since its conditions do not hold: {} ({})",
             describe(&ruling.action),
@@ -192,27 +234,50 @@ fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId) {
 
 impl Explain {
     pub fn run(self, app: &App) -> Result<Exit> {
-        let Planned { bundle, plan, complete } = self.preview.plan(app, Shard::WHOLE, None)?;
+        let Planned {
+            bundle,
+            plan,
+            complete,
+        } = self.preview.plan(app, Shard::WHOLE, None)?;
         let mut anywhere = Anywhere::new(&bundle, &plan)?;
-        let named =
-            |matches: &dyn Fn(&str) -> bool| plan.ids().filter(|&id| matches(plan.name(id))).collect::<Vec<CaseId>>();
+        let named = |matches: &dyn Fn(&str) -> bool| {
+            plan.ids()
+                .filter(|&id| matches(plan.name(id)))
+                .collect::<Vec<CaseId>>()
+        };
         let exact = named(&|name| name == self.case);
-        let cases = if exact.is_empty() { named(&|name| glob_matches(&self.case, name)) } else { exact };
+        let cases = if exact.is_empty() {
+            named(&|name| glob_matches(&self.case, name))
+        } else {
+            exact
+        };
         for &id in &cases {
             explain_case(&plan, &mut anywhere, id);
         }
         if cases.is_empty() {
-            let similar =
-                named(&|name| name.to_lowercase().contains(&self.case.to_lowercase())).first().map(|&id| plan.name(id));
-            let is_entry = bundle.suites.iter().flat_map(|suite| &suite.entries).any(|entry| entry.name == self.case);
+            let similar = named(&|name| name.to_lowercase().contains(&self.case.to_lowercase()))
+                .first()
+                .map(|&id| plan.name(id));
+            let is_entry = bundle
+                .suites
+                .iter()
+                .flat_map(|suite| &suite.entries)
+                .any(|entry| entry.name == self.case);
             let otherwise = if is_entry {
                 "that is CTest's name; `rockrun list -R` gives the case's own, which rules use too"
             } else {
                 "`rockrun list` shows the names; a tier or label may also leave it out"
             };
-            let hint = similar.map_or_else(|| otherwise.into(), |name| format!("did you mean {name}?"));
-            terminal::error(&Error::input(format!("no selected case is named {}", self.case)).hint(hint));
-            return Ok(if complete { Exit::NothingRan } else { Exit::CouldNotRun });
+            let hint =
+                similar.map_or_else(|| otherwise.into(), |name| format!("did you mean {name}?"));
+            terminal::error(
+                &Error::input(format!("no selected case is named {}", self.case)).hint(hint),
+            );
+            return Ok(if complete {
+                Exit::NothingRan
+            } else {
+                Exit::CouldNotRun
+            });
         }
         Ok(Exit::Success)
     }

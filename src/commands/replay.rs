@@ -74,14 +74,22 @@ fn likeness(name: &str) -> Result<Likeness, &'static str> {
 
 fn swap(text: &str) -> Result<Swap, &'static str> {
     text.split_once('=')
-        .map(|(path, local)| Swap { path: path.into(), local: local.into() })
+        .map(|(path, local)| Swap {
+            path: path.into(),
+            local: local.into(),
+        })
         .ok_or("write PATH=LOCAL_FILE")
 }
 
 fn name(record: &Record, target: Target) -> String {
     let suite = &record.plan.suites[record.process(target.process).start.suite].name;
-    printable(&format!("{suite} {}", target.case.map_or("(outside any case)", |case| record.plan.name(case))))
-        .into_owned()
+    printable(&format!(
+        "{suite} {}",
+        target
+            .case
+            .map_or("(outside any case)", |case| record.plan.name(case))
+    ))
+    .into_owned()
 }
 
 impl Replay {
@@ -89,7 +97,8 @@ impl Replay {
         let reports = Reports::prepare(app, &self.reports)?;
         let setup = app.setup(&self.host)?;
         let (digest, original) = app.record(&self.reference)?;
-        let Some(mut replay) = replay::Replay::prepare(&setup, digest, &original, self.keyword.as_ref(), &self.with)?
+        let Some(mut replay) =
+            replay::Replay::prepare(&setup, digest, &original, self.keyword.as_ref(), &self.with)?
         else {
             terminal::status(if self.keyword.is_some() {
                 "no case that ran matches"
@@ -108,9 +117,15 @@ impl Replay {
         if self.shell || self.exec.is_some() {
             return interact(app, &mut replay, self.exec.as_deref());
         }
-        let Replayed { digest, record, comparisons } = replay.run(self.repeat)?;
-        let subject =
-            Subject { replay: Some((&comparisons, &replay.differences)), ..reports.subject(Some(digest), &record) };
+        let Replayed {
+            digest,
+            record,
+            comparisons,
+        } = replay.run(self.repeat)?;
+        let subject = Subject {
+            replay: Some((&comparisons, &replay.differences)),
+            ..reports.subject(Some(digest), &record)
+        };
         if reports.leaves_stdout() {
             for (at, comparison) in comparisons.iter().enumerate() {
                 print_verdict(&original, comparison);
@@ -121,7 +136,11 @@ impl Replay {
                     out(format_args!("  {line}"));
                 }
             }
-            out(if replay.differences.is_empty() { "\nthe hosts do not differ" } else { "\nthe hosts differ:" });
+            out(if replay.differences.is_empty() {
+                "\nthe hosts do not differ"
+            } else {
+                "\nthe hosts differ:"
+            });
             for difference in &replay.differences {
                 out(format_args!("  {difference}"));
             }
@@ -132,18 +151,33 @@ impl Replay {
             super::transfer::publish(app, digest, None)?;
         }
         match self.expect {
-            Some(expected) if record.outcome() != Outcome::CouldNotRun => Ok(check_expectation(&comparisons, expected)),
+            Some(expected) if record.outcome() != Outcome::CouldNotRun => {
+                Ok(check_expectation(&comparisons, expected))
+            }
             _ => Ok(record.outcome().into()),
         }
     }
 }
 
 fn check_expectation(comparisons: &[Comparison], expected: Likeness) -> Exit {
-    let met = comparisons.iter().filter(|comparison| comparison.meets(expected)).count();
+    let met = comparisons
+        .iter()
+        .filter(|comparison| comparison.meets(expected))
+        .count();
     let all = comparisons.len();
-    let verdict = if met == all { "as expected" } else { "NOT as expected" };
-    terminal::status(format_args!("{verdict}: {met} of {all} came out {expected}"));
-    if met == all { Exit::Success } else { Exit::Failed }
+    let verdict = if met == all {
+        "as expected"
+    } else {
+        "NOT as expected"
+    };
+    terminal::status(format_args!(
+        "{verdict}: {met} of {all} came out {expected}"
+    ));
+    if met == all {
+        Exit::Success
+    } else {
+        Exit::Failed
+    }
 }
 
 /// Hands the terminal to the failing process under `exec`, or else to a shell in its sandbox.
@@ -175,7 +209,10 @@ fn print_verdict(original: &Record, comparison: &Comparison) {
     } else {
         verdict.yellow()
     };
-    styled(format_args!("\n{verdict} {}{rates}", name(original, comparison.target)));
+    styled(format_args!(
+        "\n{verdict} {}{rates}",
+        name(original, comparison.target)
+    ));
 }
 
 /// Prints the output and the cause of the replayed case, if it failed.
@@ -205,7 +242,9 @@ fn minimize(app: &App, replay: &mut replay::Replay, original: &Record) -> Result
     let name = name(original, found.target);
     let trials = count(found.trials, "process");
     match &found.needed {
-        None => out(format_args!("{name} does not fail that way here, even after all that came before it ({trials})")),
+        None => out(format_args!(
+            "{name} does not fail that way here, even after all that came before it ({trials})"
+        )),
         Some(needed) if needed.is_empty() => out(format_args!("{name} fails alone ({trials})")),
         Some(needed) => {
             out(format_args!(
@@ -221,5 +260,9 @@ fn minimize(app: &App, replay: &mut replay::Replay, original: &Record) -> Result
     if let Some(run) = &found.run {
         out(format_args!("run {run}"));
     }
-    Ok(if found.needed.is_some() { Exit::Failed } else { Exit::Success })
+    Ok(if found.needed.is_some() {
+        Exit::Failed
+    } else {
+        Exit::Success
+    })
 }

@@ -26,7 +26,9 @@ pub struct Report {
 }
 
 #[derive(Args)]
-#[command(after_help = "Example:\n  rockrun merge --group \"$CI_RUN\" --publish --junit results.xml")]
+#[command(
+    after_help = "Example:\n  rockrun merge --group \"$CI_RUN\" --publish --junit results.xml"
+)]
 pub struct Merge {
     /// The shards' runs
     #[arg(value_name = "RUN", required_unless_present = "group")]
@@ -68,7 +70,11 @@ impl Merge {
     pub fn run(self, app: &App) -> Result<Exit> {
         let reports = Reports::prepare(app, &self.reports)?;
         let fetcher = app.fetcher();
-        let mut runs = self.runs.iter().map(|reference| app.resolve(reference)).collect::<Result<Vec<_>>>()?;
+        let mut runs = self
+            .runs
+            .iter()
+            .map(|reference| app.resolve(reference))
+            .collect::<Result<Vec<_>>>()?;
         if let Some(group) = &self.group {
             runs.extend(rockrun_record::group_members(&fetcher, group)?);
         }
@@ -86,7 +92,11 @@ impl Export {
     pub fn run(self, app: &App) -> Result<Exit> {
         let (_, record) = app.record(&self.reference)?;
         let files = rockrun_report::export(&app.fetcher(), &record, &self.folder)?;
-        terminal::status(format_args!("wrote {} in {}", count(files, "file"), self.folder.display()));
+        terminal::status(format_args!(
+            "wrote {} in {}",
+            count(files, "file"),
+            self.folder.display()
+        ));
         Ok(Exit::Success)
     }
 }

@@ -69,7 +69,12 @@ pub struct AttemptArgs {
 #[command(next_help_heading = "Shards")]
 pub struct ShardArgs {
     /// Run the I-th of N even parts, counting from 1
-    #[arg(long, value_name = "I/N", default_value = "1/1", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "I/N",
+        default_value = "1/1",
+        hide_default_value = true
+    )]
     pub shard: Shard,
     /// Shards of one group share a seed, and `rockrun merge --group` finds them
     #[arg(long, value_name = "ID", value_parser = args::group)]
@@ -86,7 +91,12 @@ fn seed_of_group(group: &str) -> u32 {
 }
 
 impl AttemptArgs {
-    pub fn options<'a>(&self, selection: &'a Selection, arch: Option<&'a str>, group: Option<&str>) -> PlanOptions<'a> {
+    pub fn options<'a>(
+        &self,
+        selection: &'a Selection,
+        arch: Option<&'a str>,
+        group: Option<&str>,
+    ) -> PlanOptions<'a> {
         let seed = match (self.seed, group) {
             (Some(seed), _) => seed,
             (None, Some(group)) => seed_of_group(group).into(),
@@ -105,10 +115,11 @@ impl AttemptArgs {
 
 impl Run {
     fn resolve(&self, app: &App) -> Result<Digest> {
-        app.resolve(&self.reference).map_err(|error| match command_like(&self.reference) {
-            Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
-            None => error,
-        })
+        app.resolve(&self.reference)
+            .map_err(|error| match command_like(&self.reference) {
+                Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
+                None => error,
+            })
     }
 
     pub fn run(self, app: &App) -> Result<Exit> {
@@ -119,20 +130,31 @@ impl Run {
         let setup = app.setup(&self.host)?;
         let selection = self.selection.selection();
         let timings = app.earlier_record(self.shards.timings.as_ref())?;
-        let plan = self.attempts.options(&selection, self.selection.arch.as_deref(), self.shards.group.as_deref());
-        let plan =
-            PlanOptions { shard: self.shards.shard, timings: timings.as_ref().map(|(_, record)| record), ..plan };
+        let plan = self.attempts.options(
+            &selection,
+            self.selection.arch.as_deref(),
+            self.shards.group.as_deref(),
+        );
+        let plan = PlanOptions {
+            shard: self.shards.shard,
+            timings: timings.as_ref().map(|(_, record)| record),
+            ..plan
+        };
         let options = RunOptions {
             plan,
             group: self.shards.group.clone(),
             fail_fast: self.fail_fast,
             allow_flaky: self.allow_flaky,
         };
-        let Concluded { digest, record } = rockrun_runner::run(&setup, self.resolve(app)?, &options)?;
+        let Concluded { digest, record } =
+            rockrun_runner::run(&setup, self.resolve(app)?, &options)?;
         let delivered = reports.deliver(digest.as_ref().ok().copied(), &record);
-        app.display.idle.store(true, std::sync::atomic::Ordering::Relaxed);
-        let digest = digest
-            .map_err(|error| Error::from(error).hint("the run is not stored yet; the next command tries again"))?;
+        app.display
+            .idle
+            .store(true, std::sync::atomic::Ordering::Relaxed);
+        let digest = digest.map_err(|error| {
+            Error::from(error).hint("the run is not stored yet; the next command tries again")
+        })?;
         if self.publish {
             super::transfer::publish(app, digest, None)?;
         }

@@ -51,7 +51,11 @@ impl Serve {
         };
         let listener = TcpListener::bind(&self.listen).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let rules = Rules { public: self.public, loopback: address.ip().is_loopback(), access };
+        let rules = Rules {
+            public: self.public,
+            loopback: address.ip().is_loopback(),
+            access,
+        };
         if rules.access.token.is_none() {
             terminal::note("ROCKRUN_TOKEN is not set, so nobody can push");
             if !rules.public && !rules.loopback && rules.access.read_token.is_none() {
@@ -59,9 +63,17 @@ impl Serve {
             }
         }
         terminal::status(format_args!("serving {registry}"));
-        terminal::out(format_args!("{}://{address}", if tls.is_some() { "https" } else { "http" }));
+        terminal::out(format_args!(
+            "{}://{address}",
+            if tls.is_some() { "https" } else { "http" }
+        ));
         terminal::check_stdout()?;
-        let server = Server { registry, rules, tls, pages: Box::new(rockrun_report::registry_page) };
+        let server = Server {
+            registry,
+            rules,
+            tls,
+            pages: Box::new(rockrun_report::registry_page),
+        };
         match server.run(listener)? {}
     }
 }

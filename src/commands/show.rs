@@ -32,13 +32,21 @@ pub struct Show {
     #[arg(long, requires = "reference")]
     files: bool,
     /// Print all the kept output of a run's cases that match
-    #[arg(short = 'k', long, value_name = "EXPR", requires = "reference", conflicts_with = "files")]
+    #[arg(
+        short = 'k',
+        long,
+        value_name = "EXPR",
+        requires = "reference",
+        conflicts_with = "files"
+    )]
     keyword: Option<Expression>,
 }
 
 impl Show {
     pub fn run(self, app: &App) -> Result<Exit> {
-        let Some(reference) = &self.reference else { return overview(app) };
+        let Some(reference) = &self.reference else {
+            return overview(app);
+        };
         let object = app.fetcher().object(app.resolve(reference)?)?;
         if object.is::<Run>() && !self.files {
             let (digest, record) = app.record(reference)?;
@@ -76,16 +84,29 @@ fn overview(app: &App) -> Result<Exit> {
         out(format_args!("{} in {source}", count(tags.len(), "tag")));
         for item in tags {
             if let Some(latest) = source.history(&item.key)?.pop() {
-                out(format_args!("  {} {} {}", latest.digest.short(), date(latest.time), item.key.name()));
+                out(format_args!(
+                    "  {} {} {}",
+                    latest.digest.short(),
+                    date(latest.time),
+                    item.key.name()
+                ));
             }
         }
     }
     let stored = app.store.objects()?;
     for (noun, kind) in [("bundle", Bundle::FORMAT), ("run", Run::FORMAT)] {
-        let of_kind: Vec<_> = stored.iter().filter(|object| object.format == kind).collect();
-        out(format_args!("{} in the local store", count(of_kind.len(), noun)));
+        let of_kind: Vec<_> = stored
+            .iter()
+            .filter(|object| object.format == kind)
+            .collect();
+        out(format_args!(
+            "{} in the local store",
+            count(of_kind.len(), noun)
+        ));
         for stored in of_kind.into_iter().rev().take(NEWEST) {
-            let Some(object) = (app.store.registry() as &dyn Remote).object(stored.digest)? else { continue };
+            let Some(object) = (app.store.registry() as &dyn Remote).object(stored.digest)? else {
+                continue;
+            };
             let described = if object.is::<Run>() {
                 let Run { summary, .. } = object.decode()?;
                 let prefix = if summary.is_replay { "replay of " } else { "" };
@@ -93,7 +114,11 @@ fn overview(app: &App) -> Result<Exit> {
             } else {
                 object.decode::<Bundle>()?.name
             };
-            out(format_args!("  {} {} {described}", stored.digest.short(), date(stored.time)));
+            out(format_args!(
+                "  {} {} {described}",
+                stored.digest.short(),
+                date(stored.time)
+            ));
         }
     }
     Ok(Exit::Success)
@@ -103,8 +128,15 @@ fn print_files(tree: &Tree) {
     terminal::lines(tree.entries().iter().map(|entry| {
         let path = entry.path.to_string();
         let line = match &entry.node {
-            Node::File { digest, size, executable } => {
-                format!("{digest} {size:>12} {path}{}", if *executable { "*" } else { "" })
+            Node::File {
+                digest,
+                size,
+                executable,
+            } => {
+                format!(
+                    "{digest} {size:>12} {path}{}",
+                    if *executable { "*" } else { "" }
+                )
             }
             Node::Symlink(target) => format!("{:77} {path} -> {target}", ""),
             Node::Folder => format!("{:77} {path}/", ""),
@@ -116,7 +148,11 @@ fn print_files(tree: &Tree) {
 fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
     let size = |tree: Digest| {
         let (files, total) = app.fetcher().get::<Tree>(tree)?.totals();
-        Result::<String>::Ok(format!("{}, {}, tree {tree}", count(files, "file"), bytes(total)))
+        Result::<String>::Ok(format!(
+            "{}, {}, tree {tree}",
+            count(files, "file"),
+            bytes(total)
+        ))
     };
     out(format_args!("bundle {digest}\nname: {}", bundle.name));
     out(match &bundle.base {
@@ -125,7 +161,10 @@ fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
         Base::Image { tree, origin, .. } => format!("base: {origin}, {}", size(*tree)?),
     });
     if bundle.policy.built_in {
-        out(format_args!("policy: {}", count(rules_of(bundle).len(), "rule")));
+        out(format_args!(
+            "policy: {}",
+            count(rules_of(bundle).len(), "rule")
+        ));
     } else {
         out(format_args!("policy: module {}", bundle.policy.module));
     }
@@ -137,13 +176,20 @@ fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
     }
     out("artifacts:");
     for artifact in &bundle.artifacts {
-        out(format_args!("  {}: {}", artifact.name, size(artifact.tree)?));
+        out(format_args!(
+            "  {}: {}",
+            artifact.name,
+            size(artifact.tree)?
+        ));
     }
     out("suites:");
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for suite in &bundle.suites {
         if !suite.is_standby {
-            by_name.entry((&suite.name, suite.kind.to_string())).or_default().push(suite);
+            by_name
+                .entry((&suite.name, suite.kind.to_string()))
+                .or_default()
+                .push(suite);
         }
     }
     for suites in by_name.values() {
@@ -156,7 +202,12 @@ fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
 fn print_suites(suites: &[&Suite]) {
     let suite = suites[0];
     let mut facts = vec![suite.kind.to_string()];
-    match suites.iter().flat_map(|suite| &suite.entries).filter(|entry| !entry.name.is_empty()).count() {
+    match suites
+        .iter()
+        .flat_map(|suite| &suite.entries)
+        .filter(|entry| !entry.name.is_empty())
+        .count()
+    {
         0 => {}
         1 => facts.push("1 entry".into()),
         entries => facts.push(format!("{entries} entries")),
@@ -174,7 +225,11 @@ fn print_suites(suites: &[&Suite]) {
     let mut line = format!("  {} ({})", suite.name, facts.join(", "));
     if suites.len() == 1 {
         let root = format!("{ROOT}/");
-        let words: Vec<_> = suite.command.iter().map(|word| shell_word(&word.replace(&root, ""))).collect();
+        let words: Vec<_> = suite
+            .command
+            .iter()
+            .map(|word| shell_word(&word.replace(&root, "")))
+            .collect();
         line += &format!(": {}", words.join(" "));
     }
     out(line);
@@ -186,12 +241,19 @@ fn print_cases(record: &Record, keyword: &Expression) -> Exit {
         summary::heading(case);
         for (attempt, number) in case.attempts.iter().zip(1..) {
             if case.attempts.len() > 1 {
-                out(format_args!("  attempt {number}: {}", attempt.verdict.name()));
+                out(format_args!(
+                    "  attempt {number}: {}",
+                    attempt.verdict.name()
+                ));
             }
             terminal::quoted(&record.output(attempt));
         }
     }
-    if cases.is_empty() { Exit::NothingRan } else { Exit::Success }
+    if cases.is_empty() {
+        Exit::NothingRan
+    } else {
+        Exit::Success
+    }
 }
 
 fn print_run(digest: Digest, record: &Record) {

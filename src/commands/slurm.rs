@@ -60,7 +60,9 @@ type ParseRun = fn(&[&str]) -> Result<Run>;
 struct Words(Vec<String>);
 
 fn words(line: &str) -> Result<Words, String> {
-    shlex::split(line).map(Words).ok_or_else(|| "a quote is not closed".into())
+    shlex::split(line)
+        .map(Words)
+        .ok_or_else(|| "a quote is not closed".into())
 }
 
 /// The name is empty where the user gives no family.
@@ -73,12 +75,19 @@ struct Family {
 fn family(text: &str) -> Result<Family, String> {
     let usual = format!("--constraint {text} --gres gpu:1");
     let (name, options) = text.split_once('=').unwrap_or((text, &usual));
-    Ok(Family { name: args::group(name)?, sbatch: words(options)? })
+    Ok(Family {
+        name: args::group(name)?,
+        sbatch: words(options)?,
+    })
 }
 
 impl Family {
     fn qualify(&self, stem: impl ToString) -> String {
-        if self.name.is_empty() { stem.to_string() } else { format!("{}-{}", stem.to_string(), self.name) }
+        if self.name.is_empty() {
+            stem.to_string()
+        } else {
+            format!("{}-{}", stem.to_string(), self.name)
+        }
     }
 
     /// `report.html` becomes `report-NAME.html`.
@@ -87,7 +96,9 @@ impl Family {
         if path == "-" {
             return Some(path.clone());
         }
-        let Some(stem) = path.file_stem() else { return Some(path.clone()) };
+        let Some(stem) = path.file_stem() else {
+            return Some(path.clone());
+        };
         let named = path.with_file_name(self.qualify(stem.display()));
         Some(named.with_added_extension(path.extension().unwrap_or_default()))
     }
@@ -104,22 +115,39 @@ impl Slurm {
         parse_run: ParseRun,
     ) -> Result<(JobArray, Merge)> {
         let group = Tag::any(&family.qualify(group))?;
-        let tag: Option<Tag> = self.tag.as_ref().map(|tag| family.qualify(tag).parse()).transpose()?;
+        let tag: Option<Tag> = self
+            .tag
+            .as_ref()
+            .map(|tag| family.qualify(tag).parse())
+            .transpose()?;
         let earlier = match &tag {
-            Some(tag) => app.registry()?.history(&Area::Tags.named(tag))?.pop().map(|entry| entry.digest.to_string()),
+            Some(tag) => app
+                .registry()?
+                .history(&Area::Tags.named(tag))?
+                .pop()
+                .map(|entry| entry.digest.to_string()),
             None => None,
         };
         let array = JobArray {
             command: self.task_command(bundle, &group, earlier.as_deref())?,
             shards: self.shards,
-            sbatch_options: self.sbatch.iter().chain([&family.sbatch]).flat_map(|words| words.0.clone()).collect(),
+            sbatch_options: self
+                .sbatch
+                .iter()
+                .chain([&family.sbatch])
+                .flat_map(|words| words.0.clone())
+                .collect(),
             group,
         };
         // A mistake is found here, and not after a wait in the queue.
         let mut words: Vec<&str> = array.command[1..].iter().map(String::as_str).collect();
         words.extend(["--shard", "1/1"]);
         let run = parse_run(&words)?;
-        array.check_group(&app.fetcher(), bundle, &run.selection.selection().to_string())?;
+        array.check_group(
+            &app.fetcher(),
+            bundle,
+            &run.selection.selection().to_string(),
+        )?;
         let reports = ReportArgs {
             json: family.file(&self.reports.json),
             junit: family.file(&self.reports.junit),
@@ -129,18 +157,40 @@ impl Slurm {
         };
         Reports::prepare(app, &reports)?;
 
-        let reports = ReportArgs { baseline: self.reports.baseline.clone().or(earlier), ..reports };
-        let merge = Merge { runs: Vec::new(), group: Some(array.group.to_string()), publish: true, tag, reports };
+        let reports = ReportArgs {
+            baseline: self.reports.baseline.clone().or(earlier),
+            ..reports
+        };
+        let merge = Merge {
+            runs: Vec::new(),
+            group: Some(array.group.to_string()),
+            publish: true,
+            tag,
+            reports,
+        };
         Ok((array, merge))
     }
 
-    fn task_command(&self, bundle: Digest, group: &Tag, earlier_run: Option<&str>) -> Result<Vec<String>> {
-        let program =
-            std::env::current_exe().map_err(|why| Error::cannot_run(format!("cannot find rockrun: {why}")))?;
-        let mut command = vec![program.to_string_lossy().into(), "run".into(), bundle.to_string(), "--publish".into()];
+    fn task_command(
+        &self,
+        bundle: Digest,
+        group: &Tag,
+        earlier_run: Option<&str>,
+    ) -> Result<Vec<String>> {
+        let program = std::env::current_exe()
+            .map_err(|why| Error::cannot_run(format!("cannot find rockrun: {why}")))?;
+        let mut command = vec![
+            program.to_string_lossy().into(),
+            "run".into(),
+            bundle.to_string(),
+            "--publish".into(),
+        ];
         command.extend(["--group".into(), group.to_string()]);
         if let Some(run) = earlier_run
-            && !self.options.iter().any(|option| option.starts_with("--timings"))
+            && !self
+                .options
+                .iter()
+                .any(|option| option.starts_with("--timings"))
         {
             command.extend(["--timings".into(), run.into()]);
         }
@@ -152,15 +202,33 @@ impl Slurm {
         let registry = app.registry()?;
         let bundle = app.resolve(&self.reference)?;
         if !registry.has(&Area::Objects.key(bundle))? {
-            return Err(Error::cannot_run(format!("{} is not in {registry}", bundle.short())).hint("push it first"));
+            return Err(
+                Error::cannot_run(format!("{} is not in {registry}", bundle.short()))
+                    .hint("push it first"),
+            );
         }
-        let group = self.group.clone().unwrap_or_else(|| format!("{}-{:08x}", bundle.short(), fastrand::u32(..)));
+        let group = self
+            .group
+            .clone()
+            .unwrap_or_else(|| format!("{}-{:08x}", bundle.short(), fastrand::u32(..)));
         let unnamed = [Family::default()];
-        let families = if self.families.is_empty() { &unnamed[..] } else { &self.families };
-        if families.iter().map(|family| &family.name).collect::<BTreeSet<_>>().len() < families.len() {
+        let families = if self.families.is_empty() {
+            &unnamed[..]
+        } else {
+            &self.families
+        };
+        if families
+            .iter()
+            .map(|family| &family.name)
+            .collect::<BTreeSet<_>>()
+            .len()
+            < families.len()
+        {
             return Err(Error::input("two families have the same name"));
         }
-        let prepared = families.iter().map(|family| self.prepare(app, bundle, &group, family, parse_run));
+        let prepared = families
+            .iter()
+            .map(|family| self.prepare(app, bundle, &group, family, parse_run));
         let (arrays, merges): (Vec<JobArray>, Vec<Merge>) = prepared.collect::<Result<_>>()?;
 
         let slurm = slurm::Slurm {
@@ -168,20 +236,32 @@ impl Slurm {
             registry,
             attempts: self.attempts,
             logs: &self.logs,
-            variables: &[("ROCKRUN_REGISTRY", Some(address)), (args::STEP_SUMMARY, None)],
+            variables: &[
+                ("ROCKRUN_REGISTRY", Some(address)),
+                (args::STEP_SUMMARY, None),
+            ],
             submitting: &|array, tasks| {
                 let tasks = count(tasks, "task");
-                terminal::status(format_args!("submitting {tasks}; `scancel --name {}` cancels them", array.group));
+                terminal::status(format_args!(
+                    "submitting {tasks}; `scancel --name {}` cancels them",
+                    array.group
+                ));
             },
         };
         let outcomes = slurm.complete_all(&arrays)?;
         let mut worst = Exit::Success;
         for ((array, merge), outcome) in arrays.iter().zip(merges).zip(outcomes) {
-            terminal::status(format_args!("\n{}, with the tasks' output in {}:", array.group, self.logs.display()));
-            let exit = outcome.and_then(|()| merge.run(app)).unwrap_or_else(|error| {
-                terminal::error(&error);
-                Exit::CouldNotRun
-            });
+            terminal::status(format_args!(
+                "\n{}, with the tasks' output in {}:",
+                array.group,
+                self.logs.display()
+            ));
+            let exit = outcome
+                .and_then(|()| merge.run(app))
+                .unwrap_or_else(|error| {
+                    terminal::error(&error);
+                    Exit::CouldNotRun
+                });
             worst = worst.or_worse(exit);
         }
         Ok(worst)

@@ -4,7 +4,8 @@ use std::{path::PathBuf, time::Instant};
 
 use clap::Args;
 use rockrun_registry::{
-    Area, Check, Digest, Fetcher, PushOptions, SigningKey, Tag, Verified, remote::Remote, verify_local, verify_remote,
+    Area, Check, Digest, Fetcher, PushOptions, SigningKey, Tag, Verified, remote::Remote,
+    verify_local, verify_remote,
 };
 use rockrun_runner::{Error, Result};
 
@@ -65,7 +66,11 @@ pub fn publish(app: &App, digest: Digest, tag: Option<&Tag>) -> Result<()> {
     send(
         app,
         digest,
-        PushOptions { tag, deltas: false, check: Check::NewTrees },
+        PushOptions {
+            tag,
+            deltas: false,
+            check: Check::NewTrees,
+        },
         environment::variable(SIGNING_KEY).map(Into::into),
     )
 }
@@ -80,14 +85,24 @@ fn send(app: &App, digest: Digest, options: PushOptions, key: Option<PathBuf>) -
     let pushed = rockrun_record::publish(&app.fetcher(), registry, digest, options)?;
     app.display.clear();
     if let Some(why) = &pushed.delta_failure {
-        terminal::note(format_args!("some deltas could not be made, so hosts will fetch those files whole: {why}"));
+        terminal::note(format_args!(
+            "some deltas could not be made, so hosts will fetch those files whole: {why}"
+        ));
     }
     if pushed.found_damage {
-        terminal::note("the registry had damaged content, which was sent again; `rockrun verify` checks older bundles");
+        terminal::note(
+            "the registry had damaged content, which was sent again; `rockrun verify` checks older bundles",
+        );
     }
-    let tagged = options.tag.map(|tag| format!(" as {tag}")).unwrap_or_default();
-    let deltas =
-        if pushed.delta_bytes > 0 { format!(", {} of it deltas,", bytes(pushed.delta_bytes)) } else { String::new() };
+    let tagged = options
+        .tag
+        .map(|tag| format!(" as {tag}"))
+        .unwrap_or_default();
+    let deltas = if pushed.delta_bytes > 0 {
+        format!(", {} of it deltas,", bytes(pushed.delta_bytes))
+    } else {
+        String::new()
+    };
     terminal::status(format_args!(
         "pushed {} to {registry}{tagged}: {} sent{deltas} in {}",
         digest.short(),
@@ -101,12 +116,28 @@ impl Push {
     pub fn run(self, app: &App) -> Result<Exit> {
         app.registry()?;
         // What is pushed is the local tag's bundle, wherever the registry's tag points.
-        let digest = Fetcher { remote: None, ..app.fetcher() }
-            .resolve(&self.reference)
-            .or_else(|_| app.resolve(&self.reference))?;
+        let digest = Fetcher {
+            remote: None,
+            ..app.fetcher()
+        }
+        .resolve(&self.reference)
+        .or_else(|_| app.resolve(&self.reference))?;
         let tag = self.tag.or(self.reference.parse().ok());
-        let check = if self.repair { Check::Everything } else { Check::WithoutDownload };
-        send(app, digest, PushOptions { tag: tag.as_ref(), deltas: !self.no_deltas, check }, self.sign)?;
+        let check = if self.repair {
+            Check::Everything
+        } else {
+            Check::WithoutDownload
+        };
+        send(
+            app,
+            digest,
+            PushOptions {
+                tag: tag.as_ref(),
+                deltas: !self.no_deltas,
+                check,
+            },
+            self.sign,
+        )?;
         terminal::out(digest);
         Ok(Exit::Success)
     }
@@ -137,25 +168,37 @@ impl Verify {
         let digest = app.resolve(&self.reference)?;
         let report = |place: &dyn std::fmt::Display, verified: &Verified| {
             app.display.clear();
-            let partly = if verified.absent > 0 { "; the rest is not there" } else { "" };
+            let partly = if verified.absent > 0 {
+                "; the rest is not there"
+            } else {
+                ""
+            };
             let objects = count(verified.objects, "object");
             let files = count(verified.files, "file");
-            terminal::out(format_args!("{place}: {objects} and {files} ({}) are sound{partly}", bytes(verified.bytes)));
+            terminal::out(format_args!(
+                "{place}: {objects} and {files} ({}) are sound{partly}",
+                bytes(verified.bytes)
+            ));
         };
         let here = verify_local(&app.store, digest, &app.display)?;
         if here.objects > 0 {
             report(&"the local store", &here);
         }
-        let remote = if self.local { None } else { app.remote.as_deref() };
+        let remote = if self.local {
+            None
+        } else {
+            app.remote.as_deref()
+        };
         match remote {
             Some(remote) if here.absent == 0 && !remote.has(&Area::Objects.key(digest))? => {
                 terminal::out(format_args!("{remote}: it is not there"))
             }
             Some(remote) => report(&remote, &verify_remote(remote, digest, &app.display)?),
             None if here.absent > 0 => {
-                return Err(
-                    Error::cannot_run(format!("the local store does not hold all of {digest}")).hint("pull it first")
-                );
+                return Err(Error::cannot_run(format!(
+                    "the local store does not hold all of {digest}"
+                ))
+                .hint("pull it first"));
             }
             None => {}
         }

@@ -4,8 +4,16 @@ use crate::support::{World, script_suite, servers};
 
 /// Packs one artifact, and returns its tree's hash.
 fn tree_of(world: &World, path: &str) -> String {
-    world.write("rockrun.toml", format!("base = 'host'\n[[artifact]]\npath = '{path}'\n{}", script_suite("x", "true")));
-    let shown = world.rockrun(&format!("show {}", world.rockrun("pack").hash())).out;
+    world.write(
+        "rockrun.toml",
+        format!(
+            "base = 'host'\n[[artifact]]\npath = '{path}'\n{}",
+            script_suite("x", "true")
+        ),
+    );
+    let shown = world
+        .rockrun(&format!("show {}", world.rockrun("pack").hash()))
+        .out;
     shown.split_once(", tree ").unwrap().1[..64].to_owned()
 }
 
@@ -17,18 +25,28 @@ fn an_archive_and_its_folder_are_the_same_tree() {
          echo x > .git/x; echo é > \"$(printf 'long%.0s' {1..50}) é\"; printf '#!/bin/sh' > tool; chmod +x tool
          for ending in tar tar.gz tar.zst; do tar -caf ../www/a.$ending .; done; XZ_OPT=-0 tar --format=pax -cJf ../www/a.tar.xz .; zip -qry ../www/a.zip .",
     );
-    let (expected, (_nginx, address)) = (tree_of(&world, "dist"), servers::nginx(&world, "www", ""));
+    let (expected, (_nginx, address)) =
+        (tree_of(&world, "dist"), servers::nginx(&world, "www", ""));
     for ending in ["tar", "tar.gz", "tar.xz", "tar.zst", "zip"] {
         assert_eq!(
-            [format!("www/a.{ending}"), format!("{address}/a.{ending}?x=1")].map(|path| tree_of(&world, &path)),
+            [
+                format!("www/a.{ending}"),
+                format!("{address}/a.{ending}?x=1")
+            ]
+            .map(|path| tree_of(&world, &path)),
             [expected.as_str(); 2],
             "{ending}"
         );
-        world.shell(&format!("head -c $(($(stat -c %s www/a.{ending}) * 2 / 3)) www/a.{ending} > cut.{ending}"));
+        world.shell(&format!(
+            "head -c $(($(stat -c %s www/a.{ending}) * 2 / 3)) www/a.{ending} > cut.{ending}"
+        ));
         let cut = world.rockrun(&format!("pack cut.{ending}"));
         assert!([2, 3].contains(&cut.code) && cut.out.is_empty(), "{cut:?}");
     }
-    world.rockrun(&format!("pack {address}/absent.tar.gz")).expect(3).says("404");
+    world
+        .rockrun(&format!("pack {address}/absent.tar.gz"))
+        .expect(3)
+        .says("404");
 }
 
 #[test]
@@ -52,8 +70,14 @@ fn members_that_escape_are_refused() {
     let members = [
         ("f('../outside/x')", "escapes the root"),
         ("f(os.path.abspath('outside/x'))", "escapes the root"),
-        ("l('up', os.path.abspath('outside'), tarfile.SYMTYPE); f('up/x')", "\"up\" is given twice"),
-        ("l('stolen', '../../etc/passwd', tarfile.LNKTYPE)", "escapes the root"),
+        (
+            "l('up', os.path.abspath('outside'), tarfile.SYMTYPE); f('up/x')",
+            "\"up\" is given twice",
+        ),
+        (
+            "l('stolen', '../../etc/passwd', tarfile.LNKTYPE)",
+            "escapes the root",
+        ),
     ];
     for (calls, message) in members {
         let script = format!(
@@ -75,7 +99,8 @@ const PYTHON_ROOT: &str = r#"mkdir -p root/usr/{lib/python3/dist-packages,lib64,
         cp -rL /usr/lib/python3/dist-packages/$module{,.py} root/usr/lib/python3/dist-packages 2>/dev/null || true; done
     for file in $(ldd $python $library/lib-dynload/* | grep -o '/[^ :]*\.so[.0-9]*' | grep -v dynload | sort -u); do cp -L --parents $file root; done"#;
 
-const PYTEST: &str = "[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']\n";
+const PYTEST: &str =
+    "[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']\n";
 
 #[test]
 fn a_root_file_system_pins_the_interpreter() {
@@ -86,8 +111,14 @@ fn a_root_file_system_pins_the_interpreter() {
         "import os\ndef test_root(): assert os.path.exists('/pinned') and not os.path.exists('/usr/bin/ls')",
     );
     world.pack(&format!("base = 'root'\n{PYTEST}"));
-    world.results("t").expect(0).statuses("test_a.py::test_root=passed");
-    world.rockrun("t --sandbox landlock").expect(3).says("a base image needs the namespace sandbox");
+    world
+        .results("t")
+        .expect(0)
+        .statuses("test_a.py::test_root=passed");
+    world
+        .rockrun("t --sandbox landlock")
+        .expect(3)
+        .says("a base image needs the namespace sandbox");
 }
 
 #[test]
@@ -110,5 +141,8 @@ fn an_image_is_pinned_by_digest_with_its_whiteouts_applied() {
     world.write("dist/test_a.py", test);
     world.pack(&format!("base = '{host}/py:3'\n{PYTEST}"));
     world.results("t").expect(0);
-    world.rockrun("show t").says(&format!("{host}/py@sha256:{}", &world.shell("sha256sum manifest")[..64]));
+    world.rockrun("show t").says(&format!(
+        "{host}/py@sha256:{}",
+        &world.shell("sha256sum manifest")[..64]
+    ));
 }

@@ -16,7 +16,8 @@ fn names(world: &World, options: &str) -> String {
 
 const CATEGORIES: &str = "categories = 'test_categories.yaml'\n";
 const CATCH2: &str = "[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = ['bin/catch']\n";
-const PYTEST: &str = "[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']\n";
+const PYTEST: &str =
+    "[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']\n";
 const CTEST: &str = "[[suite]]\nkind = 'ctest'\n";
 
 #[test]
@@ -42,15 +43,35 @@ exclude_gpu:
         world.pack_gtest("Smoke.gone Smoke.old Conv.3D Win.x", CATEGORIES);
         assert_eq!(names(&world, "--tier quick --arch gfx942"), "Smoke.gone");
     }
-    assert_eq!(names(&world, "--tier full"), "Extra.pass; Smoke.gone; Smoke.old; Conv.3D");
-    assert_eq!(names(&world, "--tier standard --arch gfx1100"), "Smoke.gone");
-    assert_eq!(names(&world, "--tier standard --arch gfx1151"), "Smoke.gone");
-    world.rockrun("t --tier quick --arch gfx1151").expect(0).says("its entry is DISABLED");
+    assert_eq!(
+        names(&world, "--tier full"),
+        "Extra.pass; Smoke.gone; Smoke.old; Conv.3D"
+    );
+    assert_eq!(
+        names(&world, "--tier standard --arch gfx1100"),
+        "Smoke.gone"
+    );
+    assert_eq!(
+        names(&world, "--tier standard --arch gfx1151"),
+        "Smoke.gone"
+    );
+    world
+        .rockrun("t --tier quick --arch gfx1151")
+        .expect(0)
+        .says("its entry is DISABLED");
 
     for (from, to, message) in [
-        ("test_files", "enable_dapper", "test_categories.quick.enable_dapper: this key is not understood"),
+        (
+            "test_files",
+            "enable_dapper",
+            "test_categories.quick.enable_dapper: this key is not understood",
+        ),
         ("exclude_gpu:", "exclude_cpu:", "exclude_cpu"),
-        ("{test_patterns: [\"Extra.*\"], ", "{", "needs `test_patterns`"),
+        (
+            "{test_patterns: [\"Extra.*\"], ",
+            "{",
+            "needs `test_patterns`",
+        ),
         ("labels: [full]}", "labels: [full}", "line 10"),
     ] {
         world.write("test_categories.yaml", yaml.replace(from, to));
@@ -63,14 +84,19 @@ fn ctest_catch2_and_pytest_categories() {
     let world = World::new();
     world.write(
         "dist/CTestTestfile.cmake",
-        ["a", "a smoke", "b", "slow"].map(|name| format!("add_test(\"{name}\" true)\n")).concat(),
+        ["a", "a smoke", "b", "slow"]
+            .map(|name| format!("add_test(\"{name}\" true)\n"))
+            .concat(),
     );
     world.write(
         "test_categories.yaml",
         "quick: [a]\nstandard:\n  test_patterns: ['(?!.* smoke$).*']\n  exclude: [b]\n  exclude_tests: [slow]\n",
     );
     world.pack(&format!("{CTEST}{CATEGORIES}"));
-    assert_eq!(["quick", "standard", "full"].map(|tier| names(&world, &format!("--tier {tier}"))), ["a", "a", "a; b"]);
+    assert_eq!(
+        ["quick", "standard", "full"].map(|tier| names(&world, &format!("--tier {tier}"))),
+        ["a", "a", "a; b"]
+    );
 
     world.install(&fixtures::system_catch2(), "dist/bin/catch");
     world.write(
@@ -103,7 +129,12 @@ fn rocms_own_files_load_and_select() {
         "rocprof-sys-unit-tests",
         "rocprofiler-systems-missing-config",
     ];
-    world.write("dist/CTestTestfile.cmake", tests.map(|name| format!("add_test(\"{name}\" true)\n")).concat());
+    world.write(
+        "dist/CTestTestfile.cmake",
+        tests
+            .map(|name| format!("add_test(\"{name}\" true)\n"))
+            .concat(),
+    );
     world.write(
         "dist/Tensile/Tests/unit/test_u.py",
         "import pytest\n@pytest.mark.gpu\ndef test_a(): pass\ndef test_b(): pass",
@@ -123,16 +154,46 @@ fn rocms_own_files_load_and_select() {
             "--tier standard --arch gfx942",
             "Full/GPU_Fusion.pass; Full/GPU_FusionSerialRun3D.pass",
         ),
-        ("miopen", &gtest, "--tier standard --arch gfx1151", "Full/GPU_Fusion.pass"),
-        ("miopen_provider_integration", &gtest, "--tier quick --arch gfx1100", "Smoke/X.pass"),
+        (
+            "miopen",
+            &gtest,
+            "--tier standard --arch gfx1151",
+            "Full/GPU_Fusion.pass",
+        ),
+        (
+            "miopen_provider_integration",
+            &gtest,
+            "--tier quick --arch gfx1100",
+            "Smoke/X.pass",
+        ),
         ("rocprim", &gtest, "--tier quick", "ScanHistogram.pass"),
         ("rocblas", &gtest, "--tier quick", ""),
-        ("rocfft", &gtest, "--tier multigpu_full -k multi", "multi_gpu.pass"),
+        (
+            "rocfft",
+            &gtest,
+            "--tier multigpu_full -k multi",
+            "multi_gpu.pass",
+        ),
         ("hiprand", CTEST, "--tier ffm-quick", "test_hiprand_kernel"),
         ("rocwmma", CTEST, "--tier standard -R gemm", "gemm"),
-        ("rocprofiler_systems", CTEST, "--tier quick", "rocprof-sys-unit-tests"),
-        ("rocroller_catch2", CATCH2, "--tier full -k fast", "plain; a, b [c] \\ \"d\" ~e <f> & é; last"),
-        ("tensilelite_pytest", PYTEST, "--tier quick", "Tensile/Tests/unit/test_u.py::test_a"),
+        (
+            "rocprofiler_systems",
+            CTEST,
+            "--tier quick",
+            "rocprof-sys-unit-tests",
+        ),
+        (
+            "rocroller_catch2",
+            CATCH2,
+            "--tier full -k fast",
+            "plain; a, b [c] \\ \"d\" ~e <f> & é; last",
+        ),
+        (
+            "tensilelite_pytest",
+            PYTEST,
+            "--tier quick",
+            "Tensile/Tests/unit/test_u.py::test_a",
+        ),
     ];
     for (file, suite, options, expected) in table {
         world.install(

@@ -8,13 +8,27 @@ use crate::support::{REPOSITORY, World, finish, fixtures};
 
 /// What ctest makes of each test, in rockrun's words. A failure of any kind is `failed`.
 fn ctest_verdicts(world: &World, folder: &str, options: &str) -> BTreeMap<String, &'static str> {
-    let printed = finish(&mut world.program("ctest", &format!("--test-dir {folder} {options}"))).out;
+    let printed =
+        finish(&mut world.program("ctest", &format!("--test-dir {folder} {options}"))).out;
     let verdict = |line: &str| {
-        let (name, result) = line.split_once(" Test ")?.1.split_once(": ")?.1.split_once(" .")?;
-        let words = [("Passed", "passed"), ("Skipped", "skipped"), ("Disabled", "excluded"), ("Timeout", "timed-out")];
+        let (name, result) = line
+            .split_once(" Test ")?
+            .1
+            .split_once(": ")?
+            .1
+            .split_once(" .")?;
+        let words = [
+            ("Passed", "passed"),
+            ("Skipped", "skipped"),
+            ("Disabled", "excluded"),
+            ("Timeout", "timed-out"),
+        ];
         Some((
             name.to_owned(),
-            words.into_iter().find(|(word, _)| result.contains(word)).map_or("failed", |(_, status)| status),
+            words
+                .into_iter()
+                .find(|(word, _)| result.contains(word))
+                .map_or("failed", |(_, status)| status),
         ))
     };
     printed.lines().filter_map(verdict).collect()
@@ -24,14 +38,41 @@ fn random_tests(rng: &mut Rng, folder: &str) -> String {
     let mut text = String::new();
     for number in 0..10 {
         let name = format!("[=[{folder} t{number}]=]");
-        let words = rng.choice(["alpha 12", "beta d", "a.b{2}", "two\\nlines", "$V", "$(basename \"$PWD\")"]).unwrap();
+        let words = rng
+            .choice([
+                "alpha 12",
+                "beta d",
+                "a.b{2}",
+                "two\\nlines",
+                "$V",
+                "$(basename \"$PWD\")",
+            ])
+            .unwrap();
         let ending = rng
-            .choice(["exit 0", "exit 0", "exit 0", "exit 1", "exit 77", "kill -SEGV $$", "test \"$V\" = 'x;y:z'"])
+            .choice([
+                "exit 0",
+                "exit 0",
+                "exit 0",
+                "exit 1",
+                "exit 77",
+                "kill -SEGV $$",
+                "test \"$V\" = 'x;y:z'",
+            ])
             .unwrap();
         text += &format!("add_test({name} sh -c [=[printf \"{words}\\n\"; {ending}]=])\n");
         let expression = |rng: &mut Rng| {
-            rng.choice(["alpha", "^beta", "\\\\d", "a[.]b{2}", "two.lines", "lines.$", "[0-9]+", "zzz;sub", "(x|y):"])
-                .unwrap()
+            rng.choice([
+                "alpha",
+                "^beta",
+                "\\\\d",
+                "a[.]b{2}",
+                "two.lines",
+                "lines.$",
+                "[0-9]+",
+                "zzz;sub",
+                "(x|y):",
+            ])
+            .unwrap()
         };
         for _ in 0..rng.usize(..4) {
             let property = match rng.u8(..14) {
@@ -52,13 +93,25 @@ fn random_tests(rng: &mut Rng, folder: &str) -> String {
                     ])
                     .unwrap()
                 ),
-                8 => format!("REQUIRED_FILES {}", rng.choice(["CTestTestfile.cmake", "absent"]).unwrap()),
+                8 => format!(
+                    "REQUIRED_FILES {}",
+                    rng.choice(["CTestTestfile.cmake", "absent"]).unwrap()
+                ),
                 9 => "WORKING_DIRECTORY sub".into(),
                 10 => {
-                    format!("FIXTURES_{} {folder}", ["SETUP", "SETUP", "REQUIRED", "REQUIRED", "CLEANUP"][number / 2])
+                    format!(
+                        "FIXTURES_{} {folder}",
+                        ["SETUP", "SETUP", "REQUIRED", "REQUIRED", "CLEANUP"][number / 2]
+                    )
                 }
-                11 if number > 0 => format!("DEPENDS [=[{folder} t{}]=] RUN_SERIAL ON", rng.usize(..number)),
-                _ => format!("LABELS \"{}\"", rng.choice(["fast", "slow;gpu", "gfx1100"]).unwrap()),
+                11 if number > 0 => format!(
+                    "DEPENDS [=[{folder} t{}]=] RUN_SERIAL ON",
+                    rng.usize(..number)
+                ),
+                _ => format!(
+                    "LABELS \"{}\"",
+                    rng.choice(["fast", "slow;gpu", "gfx1100"]).unwrap()
+                ),
             };
             text += &format!("set_tests_properties({name} PROPERTIES {property})\n");
         }
@@ -80,17 +133,30 @@ fn generated_test_files_give_the_verdicts_that_ctest_gives() {
         let mut rng = Rng::with_seed(seed);
         world.write(
             "dist/top/CTestTestfile.cmake",
-            random_tests(&mut rng, "top") + "subdirs(../sub)\nset_directory_properties(PROPERTIES LABELS fast)",
+            random_tests(&mut rng, "top")
+                + "subdirs(../sub)\nset_directory_properties(PROPERTIES LABELS fast)",
         );
-        world.write("dist/sub/CTestTestfile.cmake", random_tests(&mut rng, "sub"));
+        world.write(
+            "dist/sub/CTestTestfile.cmake",
+            random_tests(&mut rng, "sub"),
+        );
         world.write("dist/CTestTestfile.cmake", "subdirs(top)");
         world.shell("rm -rf oracle; cp -r dist oracle");
         world.rockrun("pack dist --tag t").expect(0);
         let (theirs, ours) = selections[seed as usize % selections.len()];
         let results = world.results(&format!("t {ours}"));
-        let simplified = |status| if ["crashed", "not-run"].contains(&status) { "failed" } else { status };
-        let found: BTreeMap<String, &str> =
-            results.field("status").into_iter().map(|(name, status)| (name.to_owned(), simplified(status))).collect();
+        let simplified = |status| {
+            if ["crashed", "not-run"].contains(&status) {
+                "failed"
+            } else {
+                status
+            }
+        };
+        let found: BTreeMap<String, &str> = results
+            .field("status")
+            .into_iter()
+            .map(|(name, status)| (name.to_owned(), simplified(status)))
+            .collect();
         assert_eq!(
             found,
             ctest_verdicts(&world, "oracle", theirs),
@@ -122,9 +188,17 @@ fn fixtures_share_files_and_are_replayed() {
             .expect(1)
             .statuses("use=failed make=passed clean=passed unrelated=passed");
     }
-    let results = world.results("t -k use").expect(1).statuses("use=failed make=passed clean=passed");
+    let results = world
+        .results("t -k use")
+        .expect(1)
+        .statuses("use=failed make=passed clean=passed");
     assert_eq!(results.field("output")["use"], "one\ntwo\n");
-    world.rockrun(&format!("replay {} --repeat 3 --expect identical", results.run())).expect(0);
+    world
+        .rockrun(&format!(
+            "replay {} --repeat 3 --expect identical",
+            results.run()
+        ))
+        .expect(0);
     assert_eq!(world.rockrun("list t --shard 1/2").out.lines().count(), 3);
 }
 
@@ -156,15 +230,16 @@ fn time_limits_locks_and_resources() {
         ),
     );
     world.rockrun("pack dist --tag t").expect(0);
-    let results = world.results(&format!("t -j8 -E gpu {}", world.shared())).expect(1);
+    let results = world
+        .results(&format!("t -j8 -E gpu {}", world.shared()))
+        .expect(1);
     assert_eq!(
         (&results.json["counts"], results.field("output")["warned"]),
         (&serde_json::json!({"timed-out": 3, "passed": 10}), "bye\n")
     );
-    assert!(
-        results.field("output")["widget2"]
-            .ends_with("_1=widgets\nCTEST_RESOURCE_GROUP_1_WIDGETS=id:a,slots:1\nCTEST_RESOURCE_GROUP_COUNT=2\n")
-    );
+    assert!(results.field("output")["widget2"].ends_with(
+        "_1=widgets\nCTEST_RESOURCE_GROUP_1_WIDGETS=id:a,slots:1\nCTEST_RESOURCE_GROUP_COUNT=2\n"
+    ));
 
     world.amd(&[90402; 3]);
     world.write("dist/CTestTestfile.cmake", "add_test(gpu sh -c [=[ls /dev/dri; echo $CTEST_RESOURCE_GROUP_1_GPUS]=])\nset_tests_properties(gpu PROPERTIES RESOURCE_GROUPS 2,gpus:1)");
@@ -203,10 +278,16 @@ fn gtest_and_catch2_entries_are_opened_into_cases() {
          ends in a star and fails=failed",
     );
     assert_eq!(
-        (world.read("shared/A.visit_2").as_str(), results.field("suite")["A.visit_1"]),
+        (
+            world.read("shared/A.visit_2").as_str(),
+            results.field("suite")["A.visit_1"]
+        ),
         (".", "bin/hipcub/standin")
     );
-    assert_eq!(world.rockrun("list t -L single -E hang").out, "bin/hipcub/standin\tBadSetUp.pass\n");
+    assert_eq!(
+        world.rockrun("list t -L single -E hang").out,
+        "bin/hipcub/standin\tBadSetUp.pass\n"
+    );
     assert_eq!(world.rockrun("list t -R shard1").out.lines().count(), 3);
 }
 
@@ -250,39 +331,65 @@ fn a_build_tree_runs_after_it_is_deleted() {
     }
     // A comma cannot be passed to the linker in a search path, so this project lives apart.
     let apart = tempfile::tempdir().unwrap();
-    let (src, build) =
-        (apart.path().join("src").display().to_string(), apart.path().join("build").display().to_string());
+    let (src, build) = (
+        apart.path().join("src").display().to_string(),
+        apart.path().join("build").display().to_string(),
+    );
     world.shell(&format!("mv src {src}; cmake -S {src} -B {build}; cmake --build {build} -j2; find {build} -type f | sort | xargs -d'\\n' b2sum > before"));
     world
         .rockrun(&format!("pack {build}"))
         .expect(2)
         .says(&format!("needs {src}/check.sh"))
         .says(&format!("rockrun pack {build} {src}"));
-    world.rockrun(&format!("pack {build} {src} --tag t")).expect(0);
-    world.shell(&format!("find {build} -type f | sort | xargs -d'\\n' b2sum | cmp - before; rm -r {build} {src}"));
+    world
+        .rockrun(&format!("pack {build} {src} --tag t"))
+        .expect(0);
+    world.shell(&format!(
+        "find {build} -type f | sort | xargs -d'\\n' b2sum | cmp - before; rm -r {build} {src}"
+    ));
     let results = world.results("t -j1").expect(0);
-    assert_eq!(results.json["counts"], serde_json::json!({"passed": 7, "excluded": 2}));
-    assert_eq!((results.processes().len(), results.json["name"].as_str()), (5, Some("p")));
-    assert_eq!(world.rockrun("list t -L PRE_TEST -R Links").out, "build/tPRE_TEST\tPRE_TEST.Links\n");
-    world.results("t -k 'not data' --sandbox landlock").expect(0);
+    assert_eq!(
+        results.json["counts"],
+        serde_json::json!({"passed": 7, "excluded": 2})
+    );
+    assert_eq!(
+        (results.processes().len(), results.json["name"].as_str()),
+        (5, Some("p"))
+    );
+    assert_eq!(
+        world.rockrun("list t -L PRE_TEST -R Links").out,
+        "build/tPRE_TEST\tPRE_TEST.Links\n"
+    );
+    world
+        .results("t -k 'not data' --sandbox landlock")
+        .expect(0);
 }
 
 #[test]
 fn nothing_is_silently_empty_and_nothing_runs_unasked() {
     let world = World::new();
     let pack = |text: &str, options: &str| {
-        (world.write("dist/CTestTestfile.cmake", text), world.rockrun(&format!("pack dist --tag t {options}"))).1
+        (
+            world.write("dist/CTestTestfile.cmake", text),
+            world.rockrun(&format!("pack dist --tag t {options}")),
+        )
+            .1
     };
     let discovers = "execute_process(COMMAND echo found OUTPUT_VARIABLE name OUTPUT_STRIP_TRAILING_WHITESPACE)\nadd_test(${name} true)";
     pack(discovers, "").expect(2).says("--run-discovery");
     pack(discovers, "--run-discovery").expect(0);
     world.results("t").statuses("found=passed");
     pack("# nothing", "").expect(2).says("declares a test");
-    pack("add_test(x_NOT_BUILT x_NOT_BUILT)", "").expect(2).says("x has not been built");
-    pack("add_test(x true", "").expect(2).says("ctest cannot read");
-    pack("add_test(x true)\nsubdirs(gone)", "").expect(0).says("gone has no CTestTestfile.cmake");
-    let configured =
-        "if(CTEST_CONFIGURATION_TYPE MATCHES Release)\nadd_test(x true)\nelse()\nadd_test(x NOT_AVAILABLE)\nendif()";
+    pack("add_test(x_NOT_BUILT x_NOT_BUILT)", "")
+        .expect(2)
+        .says("x has not been built");
+    pack("add_test(x true", "")
+        .expect(2)
+        .says("ctest cannot read");
+    pack("add_test(x true)\nsubdirs(gone)", "")
+        .expect(0)
+        .says("gone has no CTestTestfile.cmake");
+    let configured = "if(CTEST_CONFIGURATION_TYPE MATCHES Release)\nadd_test(x true)\nelse()\nadd_test(x NOT_AVAILABLE)\nendif()";
     pack(configured, "").expect(2).says("--config");
     pack(configured, "--config Release").expect(0);
     pack("add_test(x ./absent)\nadd_test(y python3 -c pass)", "")
@@ -298,7 +405,10 @@ fn nothing_is_silently_empty_and_nothing_runs_unasked() {
 fn binaries_are_found_and_init_writes_the_same_bundle() {
     let world = World::new();
     world.install(
-        &fixtures::compile("examples/rocm/rocscan_test.cc", "-s -std=c++17 -lgtest_main -lgtest -pthread"),
+        &fixtures::compile(
+            "examples/rocm/rocscan_test.cc",
+            "-s -std=c++17 -lgtest_main -lgtest -pthread",
+        ),
         "dist/bin/a_test",
     );
     world.install(&fixtures::system_catch2(), "dist/libexec/b test");
@@ -306,9 +416,21 @@ fn binaries_are_found_and_init_writes_the_same_bundle() {
     for _ in 0..2 {
         let inferred = world.rockrun("pack dist --tag t").hash();
         world.rockrun("init dist").expect(0);
-        assert_eq!(world.rockrun("pack").hash(), inferred, "{}", world.read("rockrun.toml"));
+        assert_eq!(
+            world.rockrun("pack").hash(),
+            inferred,
+            "{}",
+            world.read("rockrun.toml")
+        );
         world.rockrun("init dist").expect(2).says("already");
-        assert_eq!(world.rockrun("list t -k 'large or plain'").out.lines().count(), 2);
+        assert_eq!(
+            world
+                .rockrun("list t -k 'large or plain'")
+                .out
+                .lines()
+                .count(),
+            2
+        );
         world.shell("rm rockrun.toml; printf 'add_test(a bin/a_test)\\nadd_test(b \"libexec/b test\")' > dist/CTestTestfile.cmake");
     }
 }
@@ -327,14 +449,36 @@ fn a_rocm_install_tree_runs_by_tier_and_architecture() {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    assert_eq!(list("--tier quick --arch gfx94X-dcgpu"), "FindsItsCode Scans");
-    assert_eq!(list("--tier standard --arch gfx942"), "FindsItsCode Scans Batched SerialRun3D objects");
-    assert_eq!(list("--tier standard --arch gfx1151"), "FindsItsCode Scans Batched");
-    assert_eq!(list("--tier full"), "FindsItsCode Scans Batched SerialRun3D Large objects");
+    assert_eq!(
+        list("--tier quick --arch gfx94X-dcgpu"),
+        "FindsItsCode Scans"
+    );
+    assert_eq!(
+        list("--tier standard --arch gfx942"),
+        "FindsItsCode Scans Batched SerialRun3D objects"
+    );
+    assert_eq!(
+        list("--tier standard --arch gfx1151"),
+        "FindsItsCode Scans Batched"
+    );
+    assert_eq!(
+        list("--tier full"),
+        "FindsItsCode Scans Batched SerialRun3D Large objects"
+    );
     world.results("t --tier full").expect(0);
     world.amd(&[110501]);
-    assert_eq!(world.results("t --tier comprehensive").expect(0).cases().len(), 3);
-    world.rockrun("t --tier standard --arch gfx94X").expect(3).says("contradicts");
+    assert_eq!(
+        world
+            .results("t --tier comprehensive")
+            .expect(0)
+            .cases()
+            .len(),
+        3
+    );
+    world
+        .rockrun("t --tier standard --arch gfx94X")
+        .expect(3)
+        .says("contradicts");
 }
 
 #[test]
@@ -346,8 +490,17 @@ fn a_small_binary_that_ctest_runs_whole_is_split_only_once_it_proves_slow() {
         "add_test(quick standin A.pass*40 B.DISABLED_fail)\nadd_test(slow standin C.nap*16)\nadd_test(many standin D.pass*300)",
     );
     world.rockrun("pack dist --tag t").expect(0);
-    let processes = |entry: &str| world.results(&format!("t -j8 -R {entry}")).expect(0).processes().len();
-    assert_eq!([processes("quick"), processes("quick"), processes("slow")], [1, 1, 1]);
+    let processes = |entry: &str| {
+        world
+            .results(&format!("t -j8 -R {entry}"))
+            .expect(0)
+            .processes()
+            .len()
+    };
+    assert_eq!(
+        [processes("quick"), processes("quick"), processes("slow")],
+        [1, 1, 1]
+    );
     assert!(processes("slow") > 1);
     world.shell("rm -r store/timings");
     assert!(processes("many") > 1);
@@ -370,7 +523,11 @@ fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
         let ours = world.rockrun(&format!("t -j8 -R '^{entry}$'"));
         // Where every case skips itself, ctest sees only an exit code of 0.
         let passed = ours.code == 0 || (ours.code == 4 && ours.out.contains("NOTHING RAN"));
-        assert_eq!(if passed { "passed" } else { "failed" }, verdict, "{entry}: {ours:?}");
+        assert_eq!(
+            if passed { "passed" } else { "failed" },
+            verdict,
+            "{entry}: {ours:?}"
+        );
     }
     assert!(world.results("t").expect(0).cases().len() > 1_000);
 }

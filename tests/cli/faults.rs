@@ -17,21 +17,31 @@ const RENAME: &str = "/rename";
 const WRITE: &str = "pwrite64";
 const UNLINK: &str = "/unlink";
 
-/// Kills a command as one of its threads is about to make this call for the `nth` time, and checks that it got that far.
+/// Kills a command as one of its threads is about to make this call for the `nth` time, and checks
+/// that it got that far.
 #[track_caller]
 fn kill_at(world: &World, line: &str, call: &str, nth: u32) {
-    let strace = format!("-f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth} {ROCKRUN} {line}");
+    let strace = format!(
+        "-f -o /dev/null -e trace={call} -e inject={call}:signal=KILL:when={nth} {ROCKRUN} {line}"
+    );
     let finished = world.program("strace", &strace).output().unwrap();
-    assert_eq!(finished.status.signal(), Some(libc::SIGKILL), "`{line}` ended before {call} {nth}: {finished:?}");
+    assert_eq!(
+        finished.status.signal(),
+        Some(libc::SIGKILL),
+        "`{line}` ended before {call} {nth}: {finished:?}"
+    );
 }
 
 /// Whatever bundles the registry shows are whole.
 fn all_published_are_whole(world: &World) {
     for object in world.files("registry").iter().filter(|path| {
-        path.parent().unwrap().ends_with("objects") && std::fs::read(path).unwrap().starts_with(b"RKRNbndl")
+        path.parent().unwrap().ends_with("objects")
+            && std::fs::read(path).unwrap().starts_with(b"RKRNbndl")
     }) {
-        let mut verify =
-            world.command(&format!("verify {} --registry registry", object.file_name().unwrap().display()));
+        let mut verify = world.command(&format!(
+            "verify {} --registry registry",
+            object.file_name().unwrap().display()
+        ));
         crate::support::finish(verify.env("ROCKRUN_HOME", "empty")).expect(0);
     }
 }
@@ -64,9 +74,15 @@ fn a_kill_at_any_moment_loses_nothing_and_the_next_command_works() {
         kill_at(&world, "pull t --registry registry", WRITE, 1);
         kill_at(&world, "t -k x --registry registry", WRITE, 2);
         kill_at(&world, "t -k x --registry registry", RENAME, round + 1);
-        assert_eq!(world.results("t -k x --registry registry").expect(0).json["bundle"], hash);
+        assert_eq!(
+            world.results("t -k x --registry registry").expect(0).json["bundle"],
+            hash
+        );
     }
-    assert_eq!(world.shell("find host/tmp host/active -mindepth 1 -maxdepth 1 -type d"), "");
+    assert_eq!(
+        world.shell("find host/tmp host/active -mindepth 1 -maxdepth 1 -type d"),
+        ""
+    );
 }
 
 #[test]
@@ -106,13 +122,22 @@ fn a_full_disk_is_named_and_costs_nothing() {
            done"#
     );
     world.write("script", script);
-    assert_eq!(world.shell("unshare -Urm bash script"), "1\n3\n1\n".repeat(3));
+    assert_eq!(
+        world.shell("unshare -Urm bash script"),
+        "1\n3\n1\n".repeat(3)
+    );
 }
 
 #[test]
 fn sixteen_processes_share_a_store_while_it_is_cleaned() {
     let mut world = World::new();
-    let nights = [1, 2].map(|number| (night(&world, number), world.rockrun("push t --registry registry").expect(0)).0);
+    let nights = [1, 2].map(|number| {
+        (
+            night(&world, number),
+            world.rockrun("push t --registry registry").expect(0),
+        )
+            .0
+    });
     world.switch_store("host");
     world.set("ROCKRUN_REGISTRY", "registry");
     let lines = [
@@ -141,7 +166,12 @@ fn a_registry_is_cleaned_during_pushes_through_a_server() {
     thread::scope(|scope| {
         let pushing = scope.spawn(|| {
             (1..=4).for_each(|number| {
-                drop((night(&world, number), world.rockrun(&format!("push t --registry {address}")).expect(0)))
+                drop((
+                    night(&world, number),
+                    world
+                        .rockrun(&format!("push t --registry {address}"))
+                        .expect(0),
+                ))
             })
         });
         while !done.swap(pushing.is_finished(), std::sync::atomic::Ordering::Relaxed) {
@@ -160,31 +190,51 @@ fn a_server_that_misbehaves_now_and_then_is_outlasted_and_one_that_always_does_i
     let (_nginx, address) = servers::nginx(&world, "registry", "");
     type Fault = fn(Vec<u8>) -> Vec<u8>;
     let faults: [(Fault, &str); 3] = [
-        (|mut response| (response.truncate(response.len() - 9), response).1, "broke off"),
-        (|mut response| (*response.iter_mut().nth_back(20).unwrap() ^= 4, response).1, "is corrupt"),
-        (|_| b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".to_vec(), "503"),
+        (
+            |mut response| (response.truncate(response.len() - 9), response).1,
+            "broke off",
+        ),
+        (
+            |mut response| (*response.iter_mut().nth_back(20).unwrap() ^= 4, response).1,
+            "is corrupt",
+        ),
+        (
+            |_| b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".to_vec(),
+            "503",
+        ),
     ];
     for (fault, message) in faults {
         let mut asked = std::collections::HashSet::new();
-        let sometimes =
-            Proxy::new(
-                &address,
-                true,
-                move |head, response| if asked.insert(head.to_owned()) { fault(response) } else { response },
-            );
+        let sometimes = Proxy::new(&address, true, move |head, response| {
+            if asked.insert(head.to_owned()) {
+                fault(response)
+            } else {
+                response
+            }
+        });
         world.switch_store(message);
-        world.results(&format!("{hash} -k x --registry {}", sometimes.address)).expect(0);
-        let always = Proxy::new(
-            &address,
-            true,
-            move |head, response| if head.contains("/packs/") { fault(response) } else { response },
-        );
+        world
+            .results(&format!("{hash} -k x --registry {}", sometimes.address))
+            .expect(0);
+        let always = Proxy::new(&address, true, move |head, response| {
+            if head.contains("/packs/") {
+                fault(response)
+            } else {
+                response
+            }
+        });
         world.switch_store(&format!("never {message}"));
-        world.rockrun(&format!("{hash} -k x --registry {}", always.address)).expect(3).says(message);
+        world
+            .rockrun(&format!("{hash} -k x --registry {}", always.address))
+            .expect(3)
+            .says(message);
     }
     world.switch_store("no ranges");
     world
-        .results(&format!("{hash} -k x --registry {}", Proxy::new(&address, false, |_, response| response).address))
+        .results(&format!(
+            "{hash} -k x --registry {}",
+            Proxy::new(&address, false, |_, response| response).address
+        ))
         .expect(0);
 }
 
@@ -204,9 +254,13 @@ fn a_broken_transfer_resumes_within_a_file() {
         }
     });
     world.switch_store("host");
-    world.rockrun(&format!("pull {hash} --registry {}", dying.address)).expect(3);
+    world
+        .rockrun(&format!("pull {hash} --registry {}", dying.address))
+        .expect(3);
     let sound = Proxy::new(&address, true, |_, response| response);
-    world.results(&format!("{hash} -k x --registry {}", sound.address)).expect(0);
+    world
+        .results(&format!("{hash} -k x --registry {}", sound.address))
+        .expect(0);
     assert!(sound.bytes() < 7 << 20);
 }
 
@@ -218,12 +272,28 @@ fn a_stalled_transfer_is_tried_again() {
     let (_nginx, address) = servers::nginx(&world, "registry", "");
     let mut first = true;
     let stalling = Proxy::new(&address, true, move |_, response| {
-        (thread::sleep(Duration::from_secs(if std::mem::take(&mut first) { 21 } else { 0 })), response).1
+        (
+            thread::sleep(Duration::from_secs(if std::mem::take(&mut first) {
+                21
+            } else {
+                0
+            })),
+            response,
+        )
+            .1
     });
     world.switch_store("host");
-    world.rockrun(&format!("pull {hash} --registry {}", stalling.address)).expect(0);
+    world
+        .rockrun(&format!("pull {hash} --registry {}", stalling.address))
+        .expect(0);
     assert_eq!(
-        stalling.seen.lock().unwrap().iter().filter(|(head, _)| head.contains(&format!("objects/{hash}"))).count(),
+        stalling
+            .seen
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|(head, _)| head.contains(&format!("objects/{hash}")))
+            .count(),
         2
     );
 }
@@ -237,16 +307,30 @@ fn an_oversized_index_is_refused_unread() {
     let (_nginx, address) = servers::nginx(&world, "registry", "");
     world.switch_store("host");
     ["registry", &address].iter().for_each(|registry| {
-        drop(world.rockrun(&format!("pull t --registry {registry}")).expect(3).says("larger than the limit"))
+        drop(
+            world
+                .rockrun(&format!("pull t --registry {registry}"))
+                .expect(3)
+                .says("larger than the limit"),
+        )
     });
 }
 
 #[test]
 fn cleaning_a_store_keeps_tags_and_only_copies() {
     let world = World::new();
-    let [pushed, unpushed, tagged] = [1, 2, 3].map(|number| (night(&world, number), world.results("t")).0);
-    world.rockrun(&format!("push {pushed} --registry registry")).expect(0);
-    let size = || world.shell("du -sm store | cut -f1").trim().parse::<u32>().unwrap();
+    let [pushed, unpushed, tagged] =
+        [1, 2, 3].map(|number| (night(&world, number), world.results("t")).0);
+    world
+        .rockrun(&format!("push {pushed} --registry registry"))
+        .expect(0);
+    let size = || {
+        world
+            .shell("du -sm store | cut -f1")
+            .trim()
+            .parse::<u32>()
+            .unwrap()
+    };
     let before = size();
     world
         .rockrun("gc --max-size 0 --dry-run")
@@ -254,8 +338,13 @@ fn cleaning_a_store_keeps_tags_and_only_copies() {
         .says("would free 56.")
         .says("stay because no other copy is known");
     assert_eq!(size(), before);
-    world.rockrun("gc --max-size 80MB").expect(0).says("freed 37.");
-    world.rockrun("gc --max-size 0 --registry registry").expect(0);
+    world
+        .rockrun("gc --max-size 80MB")
+        .expect(0)
+        .says("freed 37.");
+    world
+        .rockrun("gc --max-size 0 --registry registry")
+        .expect(0);
     world.rockrun("show").says("3 bundles").says("3 runs");
     world.results(&format!("{unpushed} -k x")).expect(0);
     world
@@ -272,16 +361,40 @@ fn cleaning_a_registry_keeps_what_tags_and_kept_runs_need() {
     let mut world = World::new();
     world.set("ROCKRUN_REGISTRY", "registry");
     let nights = [1, 2, 3, 4].map(|number| {
-        (night(&world, number), world.rockrun("push t").expect(0), world.results("t --publish").run().to_owned())
+        (
+            night(&world, number),
+            world.rockrun("push t").expect(0),
+            world.results("t --publish").run().to_owned(),
+        )
     });
-    world.rockrun(&format!("push {} --tag famous-failure", nights[0].2)).expect(0);
+    world
+        .rockrun(&format!("push {} --tag famous-failure", nights[0].2))
+        .expect(0);
     world.switch_store("host");
-    world.rockrun("gc --older-than 1d").expect(0).says("freed 0 B");
-    world.rockrun("gc --keep 2 --dry-run").expect(0).says("would free 18.");
-    let removed = world.rockrun("gc --keep 2").expect(0).says(&nights[1].0).says(&nights[1].2).out;
+    world
+        .rockrun("gc --older-than 1d")
+        .expect(0)
+        .says("freed 0 B");
+    world
+        .rockrun("gc --keep 2 --dry-run")
+        .expect(0)
+        .says("would free 18.");
+    let removed = world
+        .rockrun("gc --keep 2")
+        .expect(0)
+        .says(&nights[1].0)
+        .says(&nights[1].2)
+        .out;
     assert_eq!(removed.lines().count(), 3);
-    [0, 2, 3].iter().for_each(|&at| drop(world.rockrun(&format!("verify {}", nights[at].2)).expect(0)));
-    world.rockrun("gc --older-than 1ms").expect(0).says(&nights[2].0);
-    world.rockrun("replay famous-failure --expect identical").expect(0);
+    [0, 2, 3]
+        .iter()
+        .for_each(|&at| drop(world.rockrun(&format!("verify {}", nights[at].2)).expect(0)));
+    world
+        .rockrun("gc --older-than 1ms")
+        .expect(0)
+        .says(&nights[2].0);
+    world
+        .rockrun("replay famous-failure --expect identical")
+        .expect(0);
     world.results("t -k x").expect(0);
 }

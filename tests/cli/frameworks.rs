@@ -22,22 +22,49 @@ fn catch2(binary: &Path) -> World {
                 && output.contains("said </TestCase>"),
             "{output}"
         );
-        let replayed =
-            world.results(&format!("replay {} -k 'segv or slow' --expect identical", results.run())).expect(0);
+        let replayed = world
+            .results(&format!(
+                "replay {} -k 'segv or slow' --expect identical",
+                results.run()
+            ))
+            .expect(0);
         assert_eq!(replayed.cases().len(), 2);
     }
-    assert_eq!(world.rockrun("list t -L fast -k 'not odd'").out, "c\tplain\nc\tlast\n");
+    assert_eq!(
+        world.rockrun("list t -L fast -k 'not odd'").out,
+        "c\tplain\nc\tlast\n"
+    );
     assert_eq!(world.rockrun("list t -L long").out, format!("c\t{long}\n"));
-    world.results("t -k '\"star*\"'").expect(0).statuses("ends in a star*=passed;");
+    world
+        .results("t -k '\"star*\"'")
+        .expect(0)
+        .statuses("ends in a star*=passed;");
 
     // The specification in a suite's command selects as Catch2 itself does.
-    for spec in
-        ["[secret],plain", "'~[fast]' '[odd]'", "'*star*' '~*fails'", "'[.]'", "'exclude:[odd]'", "'\"may fail\",LAST'"]
-    {
+    for spec in [
+        "[secret],plain",
+        "'~[fast]' '[odd]'",
+        "'*star*' '~*fails'",
+        "'[.]'",
+        "'exclude:[odd]'",
+        "'\"may fail\",LAST'",
+    ] {
         let words = [vec!["bin/catch".to_owned()], shlex::split(spec).unwrap()].concat();
-        world.pack(&format!("[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = {}", serde_json::json!(words)));
-        let own = world.shell(&format!("dist/bin/catch --list-tests {spec} | grep -oE '^[0-9]+ matching' || true"));
-        assert_eq!(format!("{} matching\n", world.rockrun("list t").expect(0).out.lines().count()), own, "{spec}");
+        world.pack(&format!(
+            "[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = {}",
+            serde_json::json!(words)
+        ));
+        let own = world.shell(&format!(
+            "dist/bin/catch --list-tests {spec} | grep -oE '^[0-9]+ matching' || true"
+        ));
+        assert_eq!(
+            format!(
+                "{} matching\n",
+                world.rockrun("list t").expect(0).out.lines().count()
+            ),
+            own,
+            "{spec}"
+        );
     }
     world
 }
@@ -50,13 +77,22 @@ fn catch2_of_the_system() {
 #[test]
 #[ignore = "needs scripts/setup --all"]
 fn catch2_version_3() {
-    let prefix = fixtures::tools().join("catch2").canonicalize().unwrap().display().to_string();
+    let prefix = fixtures::tools()
+        .join("catch2")
+        .canonicalize()
+        .unwrap()
+        .display()
+        .to_string();
     let world = catch2(&fixtures::compile(
         "tests/fixtures/standin_catch2.cc",
         &format!("-s -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lCatch2"),
     ));
     world.pack("[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = ['bin/catch']");
-    world.results("t -k skips").expect(4).statuses("skips=skipped").errors(&[]);
+    world
+        .results("t -k skips")
+        .expect(4)
+        .statuses("skips=skipped")
+        .errors(&[]);
 }
 
 const PYTEST: &str = r#"
@@ -93,7 +129,10 @@ fn pytest_cases_are_reported_one_by_one() {
     world.set("PYTEST_ADDOPTS", "-k nothing");
     world.write("dist/test_a.py", PYTEST);
     world.write("dist/sub/test_b.py", "def test_other(): pass");
-    world.write("dist/pytest.ini", "[pytest]\naddopts = -x -v\nmarkers = slow");
+    world.write(
+        "dist/pytest.ini",
+        "[pytest]\naddopts = -x -v\nmarkers = slow",
+    );
     world.pack("[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']");
     let results = world.results("t --timeout 3s --env PYTEST_ADDOPTS").expect(1).errors(&[]).statuses(
         "test_a.py::test_pass=passed; test_a.py::test_says=passed; test_a.py::test_fail=failed; test_a.py::test_teardown=failed;
@@ -101,15 +140,33 @@ fn pytest_cases_are_reported_one_by_one() {
          test_a.py::test_exit0=crashed; test_a.py::test_hang=timed-out; test_a.py::TestGroup::test_ids[a b]=passed;
          test_a.py::TestGroup::test_ids[c,d]=passed; sub/test_b.py::test_other=passed",
     );
-    assert_eq!(results.field("output")["test_a.py::test_says"], "hello\nchild\n");
-    assert_eq!(results.field("reason")["test_a.py::test_fail"], "test_a.py:14");
+    assert_eq!(
+        results.field("output")["test_a.py::test_says"],
+        "hello\nchild\n"
+    );
+    assert_eq!(
+        results.field("reason")["test_a.py::test_fail"],
+        "test_a.py:14"
+    );
     assert!(results.json["hosts"][0]["libraries"]["python3"].is_string());
-    world.rockrun(&format!("replay {} -k test_fail --expect identical", results.run())).expect(0);
-    assert_eq!(world.rockrun("list t -L slow").out, "p\ttest_a.py::test_fail\n");
+    world
+        .rockrun(&format!(
+            "replay {} -k test_fail --expect identical",
+            results.run()
+        ))
+        .expect(0);
+    assert_eq!(
+        world.rockrun("list t -L slow").out,
+        "p\ttest_a.py::test_fail\n"
+    );
 
     world.write("dist/test_c.py", "import no_such_module");
     world.pack("[[suite]]\nname = 'p'\nkind = 'pytest'\ncommand = ['python3', '-m', 'pytest']");
-    world.results("t").expect(1).errors(&["cannot list its cases"]).says("no_such_module");
+    world
+        .results("t")
+        .expect(1)
+        .errors(&["cannot list its cases"])
+        .says("no_such_module");
 }
 
 #[test]
@@ -122,10 +179,20 @@ fn a_command_is_one_case() {
         ("slow", "sleep 100"),
         ("daemon", "sleep 100 &"),
     ];
-    world.pack(&suites.map(|(name, script)| script_suite(name, script)).concat());
+    world.pack(
+        &suites
+            .map(|(name, script)| script_suite(name, script))
+            .concat(),
+    );
     let results = world
         .results("t --timeout 1s")
         .expect(1)
         .statuses("good=passed bad=failed killed=crashed slow=timed-out daemon=passed");
-    assert_eq!((results.field("reason")["bad"], results.field("output")["good"]), ("exit code 3", "fine\n"));
+    assert_eq!(
+        (
+            results.field("reason")["bad"],
+            results.field("output")["good"]
+        ),
+        ("exit code 3", "fine\n")
+    );
 }

@@ -1,4 +1,5 @@
-//! `tests/format-1` holds what the first release stored. It is never made again: every release must open it.
+//! `tests/format-1` holds what the first release stored. It is never made again: every release must
+//! open it.
 
 use crate::support::{REPOSITORY, World};
 
@@ -17,27 +18,49 @@ fn a_registry_of_format_1_opens_runs_and_replays() {
     world.shell(&format!("cp -r '{REPOSITORY}'/tests/format-1/* ."));
     world.set("ROCKRUN_REGISTRY", "registry");
     world.set("ROCKRUN_ALLOWED_SIGNERS", "allowed_signers");
-    world.results(NIGHTS[0]).expect(0).statuses("sum=passed constant=passed huge=excluded");
+    world
+        .results(NIGHTS[0])
+        .expect(0)
+        .statuses("sum=passed constant=passed huge=excluded");
     assert_eq!(world.rockrun("pull nightly").hash(), NIGHTS[1]);
-    world.results("nightly").expect(1).statuses("sum=failed constant=passed huge=excluded");
-    let stored = world.results("report results").expect(0).statuses("sum=failed constant=passed huge=excluded");
-    assert_eq!((stored.run(), stored.field("output")["sum"]), (RUN, "seed 7: the sum is 4501501\n"));
+    world
+        .results("nightly")
+        .expect(1)
+        .statuses("sum=failed constant=passed huge=excluded");
+    let stored = world
+        .results("report results")
+        .expect(0)
+        .statuses("sum=failed constant=passed huge=excluded");
+    assert_eq!(
+        (stored.run(), stored.field("output")["sum"]),
+        (RUN, "seed 7: the sum is 4501501\n")
+    );
     world.rockrun("replay results --expect identical").expect(0);
     world.rockrun("verify results").expect(0);
     let merged = world.results("merge --group night-2").expect(1);
-    assert_eq!(merged.json.to_string().replace(merged.run(), RUN), stored.json.to_string());
+    assert_eq!(
+        merged.json.to_string().replace(merged.run(), RUN),
+        stored.json.to_string()
+    );
 }
 
 #[test]
 fn the_same_files_still_give_the_same_tree() {
     let world = World::new();
     world.shell(&format!("cp -r '{REPOSITORY}/tests/format-1/registry' ."));
-    world.shell("mkdir dist; seq 3000 > dist/numbers; echo 1 >> dist/numbers; ln -s numbers dist/link");
+    world.shell(
+        "mkdir dist; seq 3000 > dist/numbers; echo 1 >> dist/numbers; ln -s numbers dist/link",
+    );
     world.pack("base = 'host'\n[[suite]]\nname = 's'\nkind = 'command'\ncommand = ['true']");
     world.rockrun("show t").expect(0).says(TREE_IN_FORMAT_2);
 
     let old = format!("{} --registry registry", NIGHTS[1]);
     world.rockrun(&format!("show {old}")).expect(0).says(TREE);
-    let files = |bundle: &str| world.rockrun(&format!("show --files {bundle}")).expect(0).out;
+    let files = |bundle: &str| {
+        world
+            .rockrun(&format!("show --files {bundle}"))
+            .expect(0)
+            .out
+    };
     assert_eq!(files("t"), files(&old));
 }

@@ -1,4 +1,5 @@
-//! `tests/format-1/wide` holds every variant of format 1, as 0.2.0 stored it. It is never made again.
+//! `tests/format-1/wide` holds every variant of format 1, as 0.2.0 stored it. It is never made
+//! again.
 //!
 //! Nothing here depends on the hash of a tree, bundle or run that the current binary makes.
 
@@ -22,7 +23,11 @@ fn sample() -> World {
 
 /// The tags of the stored runs, and those of the stored bundles.
 fn tags(world: &World) -> (Vec<String>, Vec<String>) {
-    world.shell("ls registry/tags").lines().map(String::from).partition(|tag| tag.starts_with("run-"))
+    world
+        .shell("ls registry/tags")
+        .lines()
+        .map(String::from)
+        .partition(|tag| tag.starts_with("run-"))
 }
 
 fn expected_report(world: &World, run: &str) -> Value {
@@ -32,8 +37,9 @@ fn expected_report(world: &World, run: &str) -> Value {
 /// Each case's suite, name and status.
 fn statuses(report: &Value) -> Vec<[&str; 3]> {
     let cases = report["cases"].as_array().unwrap().iter();
-    let mut statuses: Vec<_> =
-        cases.map(|case| ["suite", "name", "status"].map(|key| case[key].as_str().unwrap())).collect();
+    let mut statuses: Vec<_> = cases
+        .map(|case| ["suite", "name", "status"].map(|key| case[key].as_str().unwrap()))
+        .collect();
     statuses.sort();
     statuses
 }
@@ -41,26 +47,47 @@ fn statuses(report: &Value) -> Vec<[&str; 3]> {
 /// Decodes an object of the sample's registry, or of the world's store.
 fn get<T: Stored>(world: &World, digest: Digest) -> T {
     let store = Store::open(&world.path("store")).unwrap();
-    let registry = remote::open(world.path("registry").to_str().unwrap(), &Default::default()).unwrap();
-    Fetcher { remote: Some(&*registry), ..Fetcher::local(&store, &Silent) }.get(digest).unwrap()
+    let registry = remote::open(
+        world.path("registry").to_str().unwrap(),
+        &Default::default(),
+    )
+    .unwrap();
+    Fetcher {
+        remote: Some(&*registry),
+        ..Fetcher::local(&store, &Silent)
+    }
+    .get(digest)
+    .unwrap()
 }
 
 fn entries(world: &World, tree: Digest) -> Vec<TreeEntry> {
     get::<Tree>(world, tree).entries().to_vec()
 }
 
-/// Returns the stored bundle of a tag, and the one that a folder of `sources` gives now. They must agree, but for
-/// their aliases and bases.
+/// Returns the stored bundle of a tag, and the one that a folder of `sources` gives now. They must
+/// agree, but for their aliases and bases.
 #[track_caller]
 fn stored_and_packed(world: &World, tag: &str, source: &str) -> (Bundle, Bundle) {
     let packed = world.rockrun(&format!("pack sources/{source}")).hash();
     let [old, new] = [&world.read(&format!("registry/tags/{tag}"))[..64], &packed]
         .map(|hash| get::<Bundle>(world, hash.parse().unwrap()));
-    assert_eq!((&old.name, &old.machine, &old.variables), (&new.name, &new.machine, &new.variables), "{tag}");
+    assert_eq!(
+        (&old.name, &old.machine, &old.variables),
+        (&new.name, &new.machine, &new.variables),
+        "{tag}"
+    );
     assert_eq!(old.suites, new.suites, "{tag}");
-    assert_eq!((&old.policy.settings, old.policy.built_in), (&new.policy.settings, new.policy.built_in), "{tag}");
+    assert_eq!(
+        (&old.policy.settings, old.policy.built_in),
+        (&new.policy.settings, new.policy.built_in),
+        "{tag}"
+    );
     let artifacts = |bundle: &Bundle| -> Vec<_> {
-        bundle.artifacts.iter().map(|artifact| (artifact.name.clone(), entries(world, artifact.tree))).collect()
+        bundle
+            .artifacts
+            .iter()
+            .map(|artifact| (artifact.name.clone(), entries(world, artifact.tree)))
+            .collect()
     };
     assert_eq!(artifacts(&old), artifacts(&new), "{tag}");
     (old, new)
@@ -73,8 +100,15 @@ fn every_bundle_is_shown_as_it_was() {
     assert_eq!(bundles.len(), 9);
     for tag in bundles {
         for (options, ending) in [("", "show"), ("--files", "files")] {
-            let shown = world.rockrun(&format!("show {tag} {options}")).expect(0).out;
-            assert_eq!(shown, world.read(&format!("expected/{tag}.{ending}")), "{tag}");
+            let shown = world
+                .rockrun(&format!("show {tag} {options}"))
+                .expect(0)
+                .out;
+            assert_eq!(
+                shown,
+                world.read(&format!("expected/{tag}.{ending}")),
+                "{tag}"
+            );
         }
     }
 }
@@ -87,10 +121,17 @@ fn every_run_is_shown_and_reported_as_it_was() {
     for run in runs {
         let shown = world.rockrun(&format!("show {run}")).expect(0).out;
         assert_eq!(shown, world.read(&format!("expected/{run}.show")), "{run}");
-        assert_eq!(world.results(&format!("report {run}")).expect(0).json, expected_report(&world, &run), "{run}");
+        assert_eq!(
+            world.results(&format!("report {run}")).expect(0).json,
+            expected_report(&world, &run),
+            "{run}"
+        );
     }
     world.rockrun("export run-frameworks kept").expect(0);
-    assert_eq!(world.shell("find kept -name kept.txt -exec cat {} +"), "seed 7\n");
+    assert_eq!(
+        world.shell("find kept -name kept.txt -exec cat {} +"),
+        "seed 7\n"
+    );
 }
 
 #[test]
@@ -106,11 +147,26 @@ fn suites_rules_and_trees_are_what_their_sources_give() {
 
     // A build tree also appears where it was packed.
     let (old, new) = stored_and_packed(&world, "ctest", "ctest");
-    let aliases =
-        |packed_in: &str| ["/sample/build", packed_in].map(|at| Alias { outside: at.into(), inside: "build".into() });
+    let aliases = |packed_in: &str| {
+        ["/sample/build", packed_in].map(|at| Alias {
+            outside: at.into(),
+            inside: "build".into(),
+        })
+    };
     assert_eq!(old.aliases, aliases("/tmp/sample/w/ctest/build"));
-    let here = aliases(world.path("sources/ctest/build").canonicalize().unwrap().to_str().unwrap());
-    assert!(new.aliases.len() == 2 && here.iter().all(|alias| new.aliases.contains(alias)), "{:?}", new.aliases);
+    let here = aliases(
+        world
+            .path("sources/ctest/build")
+            .canonicalize()
+            .unwrap()
+            .to_str()
+            .unwrap(),
+    );
+    assert!(
+        new.aliases.len() == 2 && here.iter().all(|alias| new.aliases.contains(alias)),
+        "{:?}",
+        new.aliases
+    );
     assert_eq!(old.base, new.base);
 }
 
@@ -118,18 +174,40 @@ fn suites_rules_and_trees_are_what_their_sources_give() {
 fn bases_and_modules_are_what_their_sources_give() {
     let world = sample();
     let (old, new) = stored_and_packed(&world, "captured", "captured");
-    let (Base::Captured(tree), Base::Captured(_)) = (old.base, new.base) else { panic!("a base is not captured") };
-    let paths: Vec<String> = entries(&world, tree).iter().map(|entry| entry.path.to_string()).collect();
-    assert_eq!(paths.join(" "), "bin lib lib64 sbin usr/bin/sh usr/lib/x86_64-linux-gnu/libc.so.6 usr/lib64 usr/sbin");
+    let (Base::Captured(tree), Base::Captured(_)) = (old.base, new.base) else {
+        panic!("a base is not captured")
+    };
+    let paths: Vec<String> = entries(&world, tree)
+        .iter()
+        .map(|entry| entry.path.to_string())
+        .collect();
+    assert_eq!(
+        paths.join(" "),
+        "bin lib lib64 sbin usr/bin/sh usr/lib/x86_64-linux-gnu/libc.so.6 usr/lib64 usr/sbin"
+    );
 
     // The one layer of the image was the folder `root`.
-    let image_env = [("FROM_IMAGE", "yes"), ("PATH", "/usr/bin")].map(|(name, value)| (name.into(), value.into()));
-    let table = [("rootfs", "a root file system", &[][..]), ("image", IMAGE, &image_env)];
+    let image_env = [("FROM_IMAGE", "yes"), ("PATH", "/usr/bin")]
+        .map(|(name, value)| (name.into(), value.into()));
+    let table = [
+        ("rootfs", "a root file system", &[][..]),
+        ("image", IMAGE, &image_env),
+    ];
     for (tag, origin, env) in table {
         let (old, new) = stored_and_packed(&world, tag, "image");
         let tree = old.base.tree().unwrap();
-        assert_eq!(old.base, Base::Image { tree, origin: origin.into(), env: env.to_vec() });
-        assert_eq!(entries(&world, tree), entries(&world, new.base.tree().unwrap()));
+        assert_eq!(
+            old.base,
+            Base::Image {
+                tree,
+                origin: origin.into(),
+                env: env.to_vec()
+            }
+        );
+        assert_eq!(
+            entries(&world, tree),
+            entries(&world, new.base.tree().unwrap())
+        );
         let module = fs::read(world.path("sources/image/policy.wasm")).unwrap();
         assert_eq!(get::<Module>(&world, old.policy.module).wasm, module);
     }
@@ -146,12 +224,23 @@ fn old_bundles_run_as_they_did() {
         ("nightly", "", 0),
     ];
     for (tag, options, code) in table {
-        let now = world.results(&format!("{tag} --seed 7 {options}")).expect(code);
+        let now = world
+            .results(&format!("{tag} --seed 7 {options}"))
+            .expect(code);
         let then = expected_report(&world, &format!("run-{tag}"));
         assert_eq!(statuses(&now.json), statuses(&then), "{tag}");
-        for case in then["cases"].as_array().unwrap().iter().filter(|_| tag != "frameworks") {
+        for case in then["cases"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|_| tag != "frameworks")
+        {
             let name = case["name"].as_str().unwrap();
-            assert_eq!(now.field("output")[name], case["output"].as_str().unwrap_or_default(), "{tag} {name}");
+            assert_eq!(
+                now.field("output")[name],
+                case["output"].as_str().unwrap_or_default(),
+                "{tag} {name}"
+            );
         }
     }
 }
@@ -166,13 +255,26 @@ fn old_runs_replay() {
         "run-merged",
         "run-replay",
     ] {
-        world.rockrun(&format!("replay {line} --expect identical")).expect(0);
+        world
+            .rockrun(&format!("replay {line} --expect identical"))
+            .expect(0);
     }
-    for line in ["run-captured -k 'native or python'", "run-patched-base -k tool"] {
-        world.rockrun(&format!("replay {line} --expect passed")).expect(0);
+    for line in [
+        "run-captured -k 'native or python'",
+        "run-patched-base -k tool",
+    ] {
+        world
+            .rockrun(&format!("replay {line} --expect passed"))
+            .expect(0);
     }
     // The bundle's own answer is 41.
-    assert_eq!(world.results("replay run-patched -k check").expect(0).field("output")["check"], "the answer is 42\n");
+    assert_eq!(
+        world
+            .results("replay run-patched -k check")
+            .expect(0)
+            .field("output")["check"],
+        "the answer is 42\n"
+    );
 }
 
 #[test]
@@ -181,10 +283,20 @@ fn old_shards_merge_with_each_other_and_with_a_new_one() {
     let then = expected_report(&world, "run-merged");
     // A new merge is a new object, of the old shards.
     let again = world.results("merge --group night").expect(1);
-    assert_eq!(again.json.to_string().replace(again.run(), then["run"].as_str().unwrap()), then.to_string());
+    assert_eq!(
+        again
+            .json
+            .to_string()
+            .replace(again.run(), then["run"].as_str().unwrap()),
+        then.to_string()
+    );
 
-    let shard = world.results("frameworks --suite gtest --shard 2/2 --group night -j1").expect(0);
-    let mixed = world.results(&format!("merge run-shard-1 {}", shard.run())).expect(1);
+    let shard = world
+        .results("frameworks --suite gtest --shard 2/2 --group night -j1")
+        .expect(0);
+    let mixed = world
+        .results(&format!("merge run-shard-1 {}", shard.run()))
+        .expect(1);
     assert_eq!(statuses(&mixed.json), statuses(&then));
 }
 
@@ -193,21 +305,29 @@ fn old_deltas_apply_and_an_old_night_is_the_base_of_a_new_one() {
     let mut world = sample();
     world.shell("sources/nights/make 4");
     let night_4 = world.rockrun("pack sources/nights").hash();
-    world.rockrun(&format!("push {night_4} --tag nightly")).expect(0);
+    world
+        .rockrun(&format!("push {night_4} --tag nightly"))
+        .expect(0);
 
     let (_server, address) = world.serve("registry --listen 127.0.0.1:0");
     let proxy = Proxy::new(&address, true, |_, response| response);
     world.switch_store("host");
     world.rockrun("pull night-1").expect(0);
-    // This gives the host the built-in policy module as it is stored now, so that only files are counted.
+    // This gives the host the built-in policy module as it is stored now, so that only files are
+    // counted.
     world.rockrun("pack sources/captured").expect(0);
     // Two old deltas in a chain, and then a new one. Without them, each pull takes 16 kB of noise.
     for tag in ["night-3", "nightly"] {
-        world.rockrun(&format!("pull {tag} --registry {}", proxy.address)).expect(0);
+        world
+            .rockrun(&format!("pull {tag} --registry {}", proxy.address))
+            .expect(0);
         let bytes = proxy.bytes();
         assert!(bytes < 10_000, "{tag} took {bytes} bytes");
     }
     let sums = world.shell("cd sources/nights/dist; ./sums");
     world.env.remove("ROCKRUN_REGISTRY");
-    assert_eq!(world.results(&night_4).expect(0).field("output")["sums"], sums);
+    assert_eq!(
+        world.results(&night_4).expect(0).field("output")["sums"],
+        sums
+    );
 }

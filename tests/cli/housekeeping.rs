@@ -4,7 +4,10 @@ use crate::support::{ROCKRUN, World, script_suite};
 
 fn pack(world: &World) -> String {
     world.shell("mkdir -p dist; seq 100000 > dist/data");
-    world.pack(&format!("base = 'host'\n{}", script_suite("x", "wc -l data")))
+    world.pack(&format!(
+        "base = 'host'\n{}",
+        script_suite("x", "wc -l data")
+    ))
 }
 
 #[test]
@@ -14,9 +17,16 @@ fn files_that_rockrun_did_not_make_stay_in_a_store_and_in_a_registry() {
     let mut planted = String::from(
         "tmp/notes.txt tmp/.tmpAb12Cd tmp/work-thesis/a active/work-abcdef/a pins/work-abcdef/a trees/oak/a",
     );
-    for path in
-        ["trees/H/a", "files/H.bak", "packs/H", "indexes/H", "deltas/H", "runs/H", "signatures/H", "groups/admins"]
-    {
+    for path in [
+        "trees/H/a",
+        "files/H.bak",
+        "packs/H",
+        "indexes/H",
+        "deltas/H",
+        "runs/H",
+        "signatures/H",
+        "groups/admins",
+    ] {
         planted += &format!(" {}", path.replace('H', &hash));
     }
     let in_store = format!("objects/{hash} tags/v1");
@@ -28,8 +38,15 @@ fn files_that_rockrun_did_not_make_stay_in_a_store_and_in_a_registry() {
     let mine = || world.shell("grep -rlx mine store registry | sort");
     let before = mine();
     pack(&world);
-    for line in ["t --publish", "show", "gc --max-size 0 --only-copies", "gc --older-than 1ms"] {
-        world.rockrun(&format!("{line} --registry registry")).expect(0);
+    for line in [
+        "t --publish",
+        "show",
+        "gc --max-size 0 --only-copies",
+        "gc --older-than 1ms",
+    ] {
+        world
+            .rockrun(&format!("{line} --registry registry"))
+            .expect(0);
         assert_eq!(mine(), before, "{line}");
     }
     assert_eq!(world.files("registry/packs").len(), 1);
@@ -39,15 +56,28 @@ fn files_that_rockrun_did_not_make_stay_in_a_store_and_in_a_registry() {
 fn a_bundle_keeps_its_content_unless_the_registry_has_all_of_it() {
     let mut world = World::new();
     let hash = pack(&world);
-    world.rockrun(&format!("push {hash} --registry registry")).expect(0);
+    world
+        .rockrun(&format!("push {hash} --registry registry"))
+        .expect(0);
     world.shell("cp -r registry partial; rm partial/packs/*");
     world.switch_store("host");
-    world.rockrun(&format!("pull {hash} --registry registry")).expect(0);
+    world
+        .rockrun(&format!("pull {hash} --registry registry"))
+        .expect(0);
     for registry in ["", "--registry partial", "--registry host"] {
-        world.rockrun(&format!("gc --max-size 0 {registry}")).expect(0).says("no other copy is known");
-        world.rockrun(&format!("verify {hash} --local")).expect(0).says("1 file (");
+        world
+            .rockrun(&format!("gc --max-size 0 {registry}"))
+            .expect(0)
+            .says("no other copy is known");
+        world
+            .rockrun(&format!("verify {hash} --local"))
+            .expect(0)
+            .says("1 file (");
     }
-    world.rockrun("gc --max-size 0 --registry registry").expect(0).says(&format!("removed {hash}"));
+    world
+        .rockrun("gc --max-size 0 --registry registry")
+        .expect(0)
+        .says(&format!("removed {hash}"));
 }
 
 #[test]
@@ -68,7 +98,9 @@ fn a_push_keeps_the_registrys_access_whatever_the_umask() {
 #[test]
 fn a_damaged_file_in_the_store_is_set_aside_and_stops_nothing_else() {
     let world = World::new();
-    for area in ["objects", "indexes", "tags", "runs", "groups", "timings", "sources", "made"] {
+    for area in [
+        "objects", "indexes", "tags", "runs", "groups", "timings", "sources", "made",
+    ] {
         for damage in ["truncate -s 0", "truncate -s -1"] {
             world.shell("rm -rf store/[!c]*");
             pack(&world);
@@ -79,7 +111,11 @@ fn a_damaged_file_in_the_store_is_set_aside_and_stops_nothing_else() {
             pack(&world);
             world.rockrun("t --group g").expect(0);
             let is_only_a_note = ["timings", "sources", "made"].contains(&area);
-            assert_eq!(world.path("store/damaged").exists(), !is_only_a_note, "{damage} {area}");
+            assert_eq!(
+                world.path("store/damaged").exists(),
+                !is_only_a_note,
+                "{damage} {area}"
+            );
         }
     }
 }

@@ -25,7 +25,10 @@ fn damage_survives_no_push_and_spreads_to_no_later_night() {
         let (mut world, _) = published();
         world.set("ROCKRUN_TOKEN", "secret");
         let (_server, address) = world.serve("registry --listen 127.0.0.1:0");
-        world.set("ROCKRUN_REGISTRY", if through_server { &address } else { "registry" });
+        world.set(
+            "ROCKRUN_REGISTRY",
+            if through_server { &address } else { "registry" },
+        );
         damage_packs(&world, "registry");
         world.rockrun("push t").expect(0).says("damaged content");
         world.rockrun("verify t").expect(0);
@@ -42,7 +45,9 @@ fn damage_survives_no_push_and_spreads_to_no_later_night() {
 fn repair_mends_a_bucket() {
     let (mut world, _) = published();
     let _bucket = servers::s3(&mut world);
-    world.env.insert("ROCKRUN_REGISTRY".into(), "s3://bucket/nightly".into());
+    world
+        .env
+        .insert("ROCKRUN_REGISTRY".into(), "s3://bucket/nightly".into());
     world.rockrun("push t").expect(0);
     damage_packs(&world, "registry");
     let endpoint = &world.env["AWS_ENDPOINT_URL"];
@@ -51,7 +56,10 @@ fn repair_mends_a_bucket() {
            -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' -T $pack {endpoint}/bucket/nightly/$pack; done"#
     ));
     world.rockrun("verify t").expect(3).says("push --repair");
-    world.rockrun("push t --repair").expect(0).says("damaged content");
+    world
+        .rockrun("push t --repair")
+        .expect(0)
+        .says("damaged content");
     world.rockrun("verify t").expect(0);
 }
 
@@ -61,8 +69,10 @@ const SOUND: &str = "small\n1000000\n.:\nlarge\nlink\nsub\n\nsub:\nsmall\n";
 fn any_damage_in_a_registry_stops_the_run_is_named_and_is_mended_by_a_push() {
     let (mut world, hash) = published();
     let mut rng = fastrand::Rng::with_seed(11);
-    let files: Vec<_> =
-        ["objects", "indexes", "packs"].iter().flat_map(|area| world.files(&format!("registry/{area}"))).collect();
+    let files: Vec<_> = ["objects", "indexes", "packs"]
+        .iter()
+        .flat_map(|area| world.files(&format!("registry/{area}")))
+        .collect();
     assert_eq!(files.len(), 8);
     for (path, number) in files.iter().flat_map(|path| [path; 3]).zip(0..) {
         let sound = fs::read(path).unwrap();
@@ -74,8 +84,14 @@ fn any_damage_in_a_registry_stops_the_run_is_named_and_is_mended_by_a_push() {
         }
         world.switch_store(&format!("store-{number}"));
         let name = path.file_name().unwrap().to_str().unwrap();
-        world.rockrun(&format!("{hash} --registry registry {}", world.shared())).expect(3).says(name);
-        world.rockrun(&format!("verify {hash} --registry registry")).expect(3).says(name);
+        world
+            .rockrun(&format!("{hash} --registry registry {}", world.shared()))
+            .expect(3)
+            .says(name);
+        world
+            .rockrun(&format!("verify {hash} --registry registry"))
+            .expect(3)
+            .says(name);
         assert!(!world.path("shared/ran").exists());
         world.switch_store("store");
         world.rockrun("push t --registry registry").expect(0);
@@ -83,7 +99,10 @@ fn any_damage_in_a_registry_stops_the_run_is_named_and_is_mended_by_a_push() {
     }
     world.switch_store("host");
     assert_eq!(
-        world.results(&format!("t --registry registry {}", world.shared())).expect(0).field("output")["x"],
+        world
+            .results(&format!("t --registry registry {}", world.shared()))
+            .expect(0)
+            .field("output")["x"],
         SOUND
     );
 }
@@ -93,7 +112,15 @@ fn whatever_is_done_to_the_cache_is_mended_before_use() {
     let (mut world, _) = published();
     world.switch_store("host");
     world.set("ROCKRUN_REGISTRY", "registry");
-    let run = || assert_eq!(world.results(&format!("t {}", world.shared())).expect(0).field("output")["x"], SOUND);
+    let run = || {
+        assert_eq!(
+            world
+                .results(&format!("t {}", world.shared()))
+                .expect(0)
+                .field("output")["x"],
+            SOUND
+        )
+    };
     let damages = [
         "cp -p sub/small /dev/shm/$$; echo SMALL > sub/small; touch -r /dev/shm/$$ sub/small; rm /dev/shm/$$",
         "printf X | dd of=large bs=1 seek=6888890 conv=notrunc status=none",
@@ -123,12 +150,20 @@ fn a_damaged_local_pack_is_mended_by_packing_again_or_from_the_registry() {
     let (world, hash) = published();
     let damage = || damage_packs(&world, "store");
     damage();
-    world.rockrun(&format!("t {}", world.shared())).expect(3).says("is corrupt");
-    world.rockrun("push t --registry second").expect(3).says("is corrupt");
+    world
+        .rockrun(&format!("t {}", world.shared()))
+        .expect(3)
+        .says("is corrupt");
+    world
+        .rockrun("push t --registry second")
+        .expect(3)
+        .says("is corrupt");
     assert_eq!(world.rockrun("pack").hash(), hash);
     world.rockrun("verify t").expect(0);
     damage();
-    world.rockrun(&format!("t --registry registry {}", world.shared())).expect(0);
+    world
+        .rockrun(&format!("t --registry registry {}", world.shared()))
+        .expect(0);
 }
 
 #[test]
@@ -143,7 +178,12 @@ fn a_file_that_was_packed_once_and_removed_is_never_published() {
     world.pack(&script_suite("x", "true"));
     world.rockrun("push t --registry registry").expect(0);
     let holds = |folder| {
-        world.files(folder).iter().any(|path| fs::read(path).unwrap().windows(64).any(|bytes| bytes == secret))
+        world.files(folder).iter().any(|path| {
+            fs::read(path)
+                .unwrap()
+                .windows(64)
+                .any(|bytes| bytes == secret)
+        })
     };
     assert_eq!((holds("store/packs"), holds("registry")), (true, false));
 }
@@ -161,7 +201,13 @@ fn only_the_artifacts_that_selected_suites_need_are_fetched() {
     world.rockrun("push t --registry registry").expect(0);
     world.switch_store("host");
     world.results("t --registry registry -k one").expect(0);
-    assert_eq!(world.shell(&format!("ls host/files | grep -c {} || true", blake3::hash(b"far"))), "0\n");
+    assert_eq!(
+        world.shell(&format!(
+            "ls host/files | grep -c {} || true",
+            blake3::hash(b"far")
+        )),
+        "0\n"
+    );
     world.rockrun("pull t --registry registry").expect(0);
     world.results("t").expect(0);
     // A host that has only the files can still publish them.

@@ -11,7 +11,8 @@ use crate::support::{
     finish, script_suite,
 };
 
-/// The command as it is; where namespaces cannot be made; and where they can but are useless, as on Ubuntu 24.04.
+/// The command as it is; where namespaces cannot be made; and where they can but are useless, as on
+/// Ubuntu 24.04.
 fn on_each_host(world: &World, line: &str) -> [(Command, &'static str); 3] {
     [
         (world.command(line), "namespaces"),
@@ -26,9 +27,18 @@ fn writes_reach_neither_the_cache_nor_another_test() {
     world.shell("mkdir -p dist/sub; echo original > dist/data; echo x > dist/sub/file; truncate -s 70M dist/large");
     let script = r#"test "$(cat data)" = original -a -e sub/file -a ! -e new -a ! -e "$TMPDIR/new" -a ! -e "$HOME/new"
         echo changed >> data; rm -r sub; mkdir sub; touch new "$TMPDIR/new" "$HOME/new"; chmod +x new; echo more >> large || true"#;
-    world.pack(&[script_suite("first", script), script_suite("second", script)].concat());
+    world.pack(
+        &[
+            script_suite("first", script),
+            script_suite("second", script),
+        ]
+        .concat(),
+    );
     for (command, level) in on_each_host(&world, "t -j1") {
-        assert_eq!(world.results_of(command).expect(0).json["hosts"][0]["sandbox"], level);
+        assert_eq!(
+            world.results_of(command).expect(0).json["hosts"][0]["sandbox"],
+            level
+        );
         world.rockrun("verify t").expect(0);
     }
 }
@@ -36,7 +46,10 @@ fn writes_reach_neither_the_cache_nor_another_test() {
 #[test]
 fn a_child_can_name_its_threads_as_the_cuda_driver_does() {
     let world = World::new();
-    world.pack(&script_suite("s", "sh -c 'echo cuda-EvtHandlr > /proc/self/task/$$/comm'; true"));
+    world.pack(&script_suite(
+        "s",
+        "sh -c 'echo cuda-EvtHandlr > /proc/self/task/$$/comm'; true",
+    ));
     for (command, _) in on_each_host(&world, "t") {
         world.results_of(command).expect(0);
     }
@@ -62,7 +75,9 @@ fn the_home_the_store_and_the_environment_are_out_of_reach() {
             let results = world.results_of(command).expect(0);
             let output = results.field("output")["x"];
             assert!(
-                !output.contains("-value") && !output.contains("allowed") && output.contains("ROCKRUN_SEED="),
+                !output.contains("-value")
+                    && !output.contains("allowed")
+                    && output.contains("ROCKRUN_SEED="),
                 "{base}, {level}: {output}"
             );
         }
@@ -73,9 +88,15 @@ fn the_home_the_store_and_the_environment_are_out_of_reach() {
 #[test]
 fn the_network_is_closed_unless_the_user_opens_it() {
     let world = World::new();
-    let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (tcp, udp) = (
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+    );
     udp.set_nonblocking(true).unwrap();
-    let (tcp_port, udp_port) = (tcp.local_addr().unwrap().port(), udp.local_addr().unwrap().port());
+    let (tcp_port, udp_port) = (
+        tcp.local_addr().unwrap().port(),
+        udp.local_addr().unwrap().port(),
+    );
     world.pack(&script_suite(
         "x",
         &format!("(echo hi > /dev/udp/127.0.0.1/{udp_port}) || true; echo hi > /dev/tcp/127.0.0.1/{tcp_port}"),
@@ -97,7 +118,10 @@ fn a_test_has_its_own_loopback_shared_memory_and_terminals() {
         "[[suite]]\nname = 'x'\nkind = 'command'\ncommand = {}",
         serde_json::json!(["python3", "-c", script])
     ));
-    assert_eq!(world.results("t --repeat 4").expect(0).field("output")["x"], "ok");
+    assert_eq!(
+        world.results("t --repeat 4").expect(0).field("output")["x"],
+        "ok"
+    );
 }
 
 #[test]
@@ -112,8 +136,14 @@ fn only_the_user_grants_variables_and_folders() {
     );
     world.pack(&script_suite("x", &script));
     world.results("t").expect(1);
-    for (command, _) in on_each_host(&world, "t --env PASSED --env-file vars --env SET=a=b --mount data") {
-        assert_eq!(world.results_of(command).expect(0).field("output")["x"], "mounted");
+    for (command, _) in on_each_host(
+        &world,
+        "t --env PASSED --env-file vars --env SET=a=b --mount data",
+    ) {
+        assert_eq!(
+            world.results_of(command).expect(0).field("output")["x"],
+            "mounted"
+        );
     }
     for key in ["network = true", "mount = ['/']"] {
         world.write("rockrun.toml", script_suite("x", "true") + key);
@@ -127,7 +157,9 @@ fn gtest_passes_under_landlock_with_death_tests_and_all() {
         let world = World::under(parent.as_ref());
         world.pack_gtest("A.pass A.death A.segv A.fakeok_fail A.skip", "");
         let results = world.results_of(denying(world.command("t"), &DOCKER));
-        results.expect(1).statuses("A.pass=passed A.death=passed A.segv=crashed A.fakeok_fail=failed A.skip=skipped");
+        results.expect(1).statuses(
+            "A.pass=passed A.death=passed A.segv=crashed A.fakeok_fail=failed A.skip=skipped",
+        );
     }
 }
 
@@ -135,14 +167,28 @@ fn gtest_passes_under_landlock_with_death_tests_and_all() {
 fn no_confinement_must_be_asked_for() {
     let world = World::new();
     world.pack(&script_suite("x", "true"));
-    let bare = |line| denying(world.command(line), &[libc::SYS_unshare, libc::SYS_landlock_create_ruleset]);
+    let bare = |line| {
+        denying(
+            world.command(line),
+            &[libc::SYS_unshare, libc::SYS_landlock_create_ruleset],
+        )
+    };
     finish(&mut bare("t")).expect(3).says("--no-sandbox");
     finish(&mut bare("host")).expect(3).says("sandbox: none");
-    assert_eq!(world.results_of(bare("t --no-sandbox")).expect(0).json["hosts"][0]["sandbox"], "none");
-    finish(&mut denying(world.command("t --sandbox namespaces"), &DOCKER))
-        .expect(3)
-        .says("apparmor_restrict_unprivileged_userns");
-    finish(&mut denying(world.command("host"), &DOCKER)).expect(0).says("sandbox: landlock").says("fix:");
+    assert_eq!(
+        world.results_of(bare("t --no-sandbox")).expect(0).json["hosts"][0]["sandbox"],
+        "none"
+    );
+    finish(&mut denying(
+        world.command("t --sandbox namespaces"),
+        &DOCKER,
+    ))
+    .expect(3)
+    .says("apparmor_restrict_unprivileged_userns");
+    finish(&mut denying(world.command("host"), &DOCKER))
+        .expect(0)
+        .says("sandbox: landlock")
+        .says("fix:");
 }
 
 #[test]
@@ -151,5 +197,8 @@ fn thread_sanitizer_works() {
     world.write("race.c", "#include <pthread.h>\nint x; void* f(void* p){x++; return 0;}\nint main(){pthread_t t; pthread_create(&t,0,f,0); x++; pthread_join(t,0);}");
     world.shell("mkdir dist; cc -fsanitize=thread race.c -o dist/race");
     world.pack("[[suite]]\nname = 'race'\nkind = 'command'\ncommand = ['./race']");
-    world.results("t").expect(1).says("ThreadSanitizer: data race");
+    world
+        .results("t")
+        .expect(1)
+        .says("ThreadSanitizer: data race");
 }

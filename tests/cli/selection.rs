@@ -16,13 +16,31 @@ fn world() -> (World, String) {
 #[test]
 fn list_prints_what_would_run() {
     let (world, _) = world();
-    let list =
-        |options: &str| world.rockrun(&format!("list t {options}")).expect(0).out.replace('\t', ":").replace('\n', " ");
-    assert_eq!(list(""), "g:Scan.pass_small g:Scan.pass_large rocprim:Scan.pass rocprim:Sort.skip tool:tool ");
-    assert_eq!(list("-k 'SCAN and not (large or rocprim)'"), "g:Scan.pass_small ");
-    assert_eq!(list("-k 'smoke and large or tool'"), "g:Scan.pass_large tool:tool ");
+    let list = |options: &str| {
+        world
+            .rockrun(&format!("list t {options}"))
+            .expect(0)
+            .out
+            .replace('\t', ":")
+            .replace('\n', " ")
+    };
+    assert_eq!(
+        list(""),
+        "g:Scan.pass_small g:Scan.pass_large rocprim:Scan.pass rocprim:Sort.skip tool:tool "
+    );
+    assert_eq!(
+        list("-k 'SCAN and not (large or rocprim)'"),
+        "g:Scan.pass_small "
+    );
+    assert_eq!(
+        list("-k 'smoke and large or tool'"),
+        "g:Scan.pass_large tool:tool "
+    );
     assert_eq!(list("-L smo -E small"), "g:Scan.pass_large ");
-    assert_eq!(list("--label-exclude smoke -R '^S.*p$'"), "rocprim:Sort.skip ");
+    assert_eq!(
+        list("--label-exclude smoke -R '^S.*p$'"),
+        "rocprim:Sort.skip "
+    );
     assert_eq!(list("--suite 't*'"), "tool:tool ");
     assert_eq!(list("-k old --run-excluded"), "g:Old.DISABLED_pass ");
 }
@@ -33,11 +51,20 @@ fn exit_codes() {
     for reference in [hash.as_str(), &hash[..8], "t", "run t"] {
         assert_eq!(world.results(reference).expect(0).json["bundle"], hash);
     }
-    world.rockrun("t -k nothing_has_this").expect(4).says("NOTHING MATCHED");
+    world
+        .rockrun("t -k nothing_has_this")
+        .expect(4)
+        .says("NOTHING MATCHED");
     world.rockrun("list t -k nothing_has_this").expect(4);
     world.rockrun("t -k sort").expect(4).says("NOTHING RAN");
-    world.rockrun("t -k old").expect(0).says("every selected case is excluded: its name says DISABLED_");
-    world.results("t -k old --run-excluded").expect(0).statuses("Old.DISABLED_pass=passed");
+    world
+        .rockrun("t -k old")
+        .expect(0)
+        .says("every selected case is excluded: its name says DISABLED_");
+    world
+        .results("t -k old --run-excluded")
+        .expect(0)
+        .statuses("Old.DISABLED_pass=passed");
     for usage in [
         "t -k 'a b'",
         "t --shard 0/2",
@@ -51,8 +78,14 @@ fn exit_codes() {
     ] {
         world.rockrun(usage).expect(2);
     }
-    world.rockrun(&"0".repeat(64)).expect(3).says("is not in the local store");
-    world.rockrun("pakc").expect(3).says("did you mean `rockrun pack`?");
+    world
+        .rockrun(&"0".repeat(64))
+        .expect(3)
+        .says("is not in the local store");
+    world
+        .rockrun("pakc")
+        .expect(3)
+        .says("did you mean `rockrun pack`?");
 }
 
 #[test]
@@ -65,27 +98,60 @@ fn a_run_that_cannot_start_leaves_no_earlier_report() {
 #[test]
 fn a_registry_folder_that_does_not_exist_is_named() {
     let (world, _) = world();
-    world.rockrun("other --registry typo").expect(3).says("folder typo does not exist");
-    world.rockrun("list t --registry typo").expect(0).says("packed here; typo has none");
+    world
+        .rockrun("other --registry typo")
+        .expect(3)
+        .says("folder typo does not exist");
+    world
+        .rockrun("list t --registry typo")
+        .expect(0)
+        .says("packed here; typo has none");
 }
 
 #[test]
 fn every_command_has_an_example_that_parses() {
     let world = World::new();
     let help = world.rockrun("--help").expect(0).out;
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<&str> =
-        listed.filter_map(|line| line[2..].split(' ').next()).filter(|name| !["", "help"].contains(name)).collect();
+    let listed = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let commands: Vec<&str> = listed
+        .filter_map(|line| line[2..].split(' ').next())
+        .filter(|name| !["", "help"].contains(name))
+        .collect();
     assert!(commands.len() > 20, "{commands:?}");
     for command in commands {
-        let help = world.rockrun(&format!("{command} --help")).expect(0).out.replace("\\\n", "");
-        let examples = help.split_once("\nExample").unwrap_or_else(|| panic!("{command} has no example")).1;
-        let lines: Vec<&str> = examples.lines().filter_map(|line| Some(line.split_once(" rockrun ")?.1)).collect();
+        let help = world
+            .rockrun(&format!("{command} --help"))
+            .expect(0)
+            .out
+            .replace("\\\n", "");
+        let examples = help
+            .split_once("\nExample")
+            .unwrap_or_else(|| panic!("{command} has no example"))
+            .1;
+        let lines: Vec<&str> = examples
+            .lines()
+            .filter_map(|line| Some(line.split_once(" rockrun ")?.1))
+            .collect();
         assert!(!lines.is_empty(), "{examples}");
         for line in lines {
             // clap reports an unknown option before it comes to this one.
-            let words = line.split("  ").next().unwrap().split(" > ").next().unwrap().split(" -- ").next().unwrap();
-            world.rockrun(&format!("{} --help", words.replace('$', ""))).expect(0);
+            let words = line
+                .split("  ")
+                .next()
+                .unwrap()
+                .split(" > ")
+                .next()
+                .unwrap()
+                .split(" -- ")
+                .next()
+                .unwrap();
+            world
+                .rockrun(&format!("{} --help", words.replace('$', "")))
+                .expect(0);
         }
     }
 }
@@ -93,7 +159,9 @@ fn every_command_has_an_example_that_parses() {
 #[test]
 fn a_slip_gets_the_advice_that_mends_it() {
     let (world, _) = world();
-    world.rockrun("push t --tag nightly --registry registry").expect(0);
+    world
+        .rockrun("push t --tag nightly --registry registry")
+        .expect(0);
     world.rockrun("t --group tonight").expect(0);
     for (line, code, advice) in [
         ("list t --suite prim", 4, "there are: g, rocprim, tool"),
@@ -105,7 +173,11 @@ fn a_slip_gets_the_advice_that_mends_it() {
         ("replay t Scan.pass", 2, "with -k"),
         ("t --gtest_filter=Scan.*", 2, "with -k"),
         ("push t registry", 2, "with --registry"),
-        ("push t --registry 127.0.0.1:7625", 2, "does not start with http://"),
+        (
+            "push t --registry 127.0.0.1:7625",
+            2,
+            "does not start with http://",
+        ),
         ("serve registry --listen 7625", 2, "127.0.0.1:7625"),
     ] {
         world.rockrun(line).expect(code).says(advice);

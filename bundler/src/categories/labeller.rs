@@ -5,8 +5,15 @@ use fancy_regex::Regex;
 use super::{Categories, Category, Table};
 use crate::{Entry, Error, Result, TIERS};
 
-const CATEGORY_KEYS: [&str; 7] =
-    ["test_patterns", "test_labels", "exclude", "exclude_tests", "exclude_linux", "exclude_windows", "labels"];
+const CATEGORY_KEYS: [&str; 7] = [
+    "test_patterns",
+    "test_labels",
+    "exclude",
+    "exclude_tests",
+    "exclude_linux",
+    "exclude_windows",
+    "labels",
+];
 
 pub(crate) struct Labeller<'a> {
     categories: &'a Categories,
@@ -16,7 +23,10 @@ pub(crate) struct Labeller<'a> {
 
 impl<'a> Labeller<'a> {
     pub fn new(categories: &'a Categories) -> Self {
-        Self { categories, rules: None }
+        Self {
+            categories,
+            rules: None,
+        }
     }
 
     pub fn label(&mut self, entry: &mut Entry) -> Result<()> {
@@ -28,7 +38,9 @@ impl<'a> Labeller<'a> {
         let mut added = Vec::new();
         for rule in rules {
             let applies = rule.applies_to(entry);
-            if applies.map_err(|why| Error::input(format!("{}: {why}", self.categories.path.display())))? {
+            if applies
+                .map_err(|why| Error::input(format!("{}: {why}", self.categories.path.display())))?
+            {
                 added.extend(rule.labels.iter().cloned());
             }
         }
@@ -49,11 +61,19 @@ struct LabelRule {
 
 impl LabelRule {
     fn by_name(names: Vec<Regex>, labels: Vec<String>) -> Self {
-        Self { names, having_labels: Vec::new(), except: Vec::new(), labels }
+        Self {
+            names,
+            having_labels: Vec::new(),
+            except: Vec::new(),
+            labels,
+        }
     }
 
     fn applies_to(&self, entry: &Entry) -> fancy_regex::Result<bool> {
-        let has_label = self.having_labels.iter().any(|label| entry.labels.contains(label));
+        let has_label = self
+            .having_labels
+            .iter()
+            .any(|label| entry.labels.contains(label));
         let is_included = has_label || matches_any(&self.names, &entry.name)?;
         Ok(is_included && !matches_any(&self.except, &entry.name)?)
     }
@@ -71,7 +91,8 @@ fn matches_any(patterns: &[Regex], name: &str) -> fancy_regex::Result<bool> {
 /// A pattern is a regular expression for the whole name, as Python reads one.
 fn patterns(list: &Table) -> Result<Vec<Regex>> {
     let compile = |pattern: &String| {
-        Regex::new(&format!("^(?:{pattern})$")).map_err(|why| list.error(format!("{pattern:?}: {why}")))
+        Regex::new(&format!("^(?:{pattern})$"))
+            .map_err(|why| list.error(format!("{pattern:?}: {why}")))
     };
     list.texts()?.iter().map(compile).collect()
 }
@@ -81,7 +102,12 @@ fn read_rules(categories: &Categories) -> Result<Vec<LabelRule>> {
     for Category { name, table } in categories.all_or_top_level()? {
         // A test of one tier is also in those after it.
         let mut labels = vec![name.to_owned()];
-        labels.extend(TIERS.into_iter().skip_while(|tier| *tier != name).map(str::to_owned));
+        labels.extend(
+            TIERS
+                .into_iter()
+                .skip_while(|tier| *tier != name)
+                .map(str::to_owned),
+        );
         if table.is_list() {
             rules.push(LabelRule::by_name(patterns(&table)?, labels));
             continue;
@@ -94,11 +120,17 @@ fn read_rules(categories: &Categories) -> Result<Vec<LabelRule>> {
             names: patterns(&table.get("test_patterns"))?,
             labels,
         });
-        rules.push(LabelRule::by_name(patterns(&table.get("exclude"))?, vec![format!("{name}_exclude")]));
+        rules.push(LabelRule::by_name(
+            patterns(&table.get("exclude"))?,
+            vec![format!("{name}_exclude")],
+        ));
     }
     for (_, section) in categories.section("general_exclude").tables()? {
         section.allow(&["test_patterns", "labels"])?;
-        rules.push(LabelRule::by_name(patterns(&section.get("test_patterns"))?, section.get("labels").texts()?));
+        rules.push(LabelRule::by_name(
+            patterns(&section.get("test_patterns"))?,
+            section.get("labels").texts()?,
+        ));
     }
     Ok(rules)
 }

@@ -23,7 +23,12 @@ use crate::{
 };
 
 const CATEGORIES: &str = "test_categories";
-const SECTIONS: [&str; 4] = [CATEGORIES, "execution_settings", "exclude_gpu", "general_exclude"];
+const SECTIONS: [&str; 4] = [
+    CATEGORIES,
+    "execution_settings",
+    "exclude_gpu",
+    "general_exclude",
+];
 
 /// A binary's category with no limit of its own gets this. ROCm never reads `default_timeout`.
 const DEFAULT_TIMEOUT_SECONDS: f64 = 300.0;
@@ -58,7 +63,11 @@ impl Categories {
                 anchor_keys.push(key.trim_end().to_owned());
             }
         }
-        Ok(Self { path: path.to_owned(), root, anchor_keys })
+        Ok(Self {
+            path: path.to_owned(),
+            root,
+            anchor_keys,
+        })
     }
 
     pub fn section(&self, key: &str) -> Table<'_> {
@@ -75,7 +84,10 @@ impl Categories {
         if tables.is_empty() {
             return Err(section.error("there are no categories"));
         }
-        Ok(tables.into_iter().map(|(name, table)| Category { name, table }).collect())
+        Ok(tables
+            .into_iter()
+            .map(|(name, table)| Category { name, table })
+            .collect())
     }
 
     /// Like [`Self::all`], but in a file with no `test_categories` they may stand at the top level.
@@ -83,7 +95,13 @@ impl Categories {
         if self.root.contains_key(CATEGORIES) || self.unknown_keys().next().is_none() {
             return self.all();
         }
-        Ok(self.unknown_keys().map(|name| Category { name, table: self.section(name) }).collect())
+        Ok(self
+            .unknown_keys()
+            .map(|name| Category {
+                name,
+                table: self.section(name),
+            })
+            .collect())
     }
 
     fn unknown_keys(&self) -> impl Iterator<Item = &str> {
@@ -93,10 +111,19 @@ impl Categories {
         })
     }
 
-    pub fn timeout(&self, category: &Category, default_seconds: Option<f64>) -> Result<Option<Duration>> {
+    pub fn timeout(
+        &self,
+        category: &Category,
+        default_seconds: Option<f64>,
+    ) -> Result<Option<Duration>> {
         let settings = self.section("execution_settings");
-        let own_seconds = settings.get("category_timeouts").get(category.name).number()?;
-        let Some(seconds) = own_seconds.or(default_seconds) else { return Ok(None) };
+        let own_seconds = settings
+            .get("category_timeouts")
+            .get(category.name)
+            .number()?;
+        let Some(seconds) = own_seconds.or(default_seconds) else {
+            return Ok(None);
+        };
         let multiplier = settings.get("timeout_multiplier").number()?.unwrap_or(1.0);
         Ok(Some(ctest_time_limit((seconds * multiplier).trunc())))
     }
@@ -104,7 +131,11 @@ impl Categories {
     /// The names and values of the variables that every category runs with.
     pub fn environment(&self) -> Result<Vec<(String, String)>> {
         let mut variables = Vec::new();
-        for (name, value) in self.section("execution_settings").get("environment").tables()? {
+        for (name, value) in self
+            .section("execution_settings")
+            .get("environment")
+            .tables()?
+        {
             variables.push((name.to_owned(), value.texts()?.concat()));
         }
         Ok(variables)
@@ -115,7 +146,10 @@ impl Categories {
         let name = format!("{}_{}_suite", suite.name, category.name);
         let mut test = Test::new(name, suite.clone(), Origin::Category(suite.kind));
         // The suite's own variables come last, and so override the file's.
-        let shared = self.environment()?.into_iter().map(|(name, value)| EnvChange::set(name, value));
+        let shared = self
+            .environment()?
+            .into_iter()
+            .map(|(name, value)| EnvChange::set(name, value));
         test.suite.env.splice(..0, shared);
         test.entry.labels = category.table.get("labels").texts()?;
         test.entry.timeout = self.timeout(category, Some(DEFAULT_TIMEOUT_SECONDS))?;

@@ -31,7 +31,11 @@ pub(crate) struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub(super) fn top_level(file: &'a Path, key: &str, value: &'a Value) -> Self {
-        Self { file, key_path: key.to_owned(), value }
+        Self {
+            file,
+            key_path: key.to_owned(),
+            value,
+        }
     }
 
     pub fn error(&self, why: impl Display) -> Error {
@@ -39,14 +43,21 @@ impl<'a> Table<'a> {
     }
 
     pub fn get(&self, key: &str) -> Self {
-        Self { file: self.file, key_path: format!("{}.{key}", self.key_path), value: &self.value[key] }
+        Self {
+            file: self.file,
+            key_path: format!("{}.{key}", self.key_path),
+            value: &self.value[key],
+        }
     }
 
     /// The keys and values of a mapping.
     pub fn tables(&self) -> Result<Vec<(&'a str, Self)>> {
         match self.value {
             Value::Null => Ok(Vec::new()),
-            Value::Object(map) => Ok(map.keys().map(|key| (key.as_str(), self.get(key))).collect()),
+            Value::Object(map) => Ok(map
+                .keys()
+                .map(|key| (key.as_str(), self.get(key)))
+                .collect()),
             _ => Err(self.error("expected a mapping")),
         }
     }
@@ -57,8 +68,16 @@ impl<'a> Table<'a> {
 
     /// The items of a list. Any other value has none.
     pub fn items(&self) -> Vec<Self> {
-        let Value::Array(items) = self.value else { return Vec::new() };
-        items.iter().map(|value| Self { value, ..self.clone() }).collect()
+        let Value::Array(items) = self.value else {
+            return Vec::new();
+        };
+        items
+            .iter()
+            .map(|value| Self {
+                value,
+                ..self.clone()
+            })
+            .collect()
     }
 
     pub fn as_str(&self) -> Option<&'a str> {
@@ -94,14 +113,19 @@ impl<'a> Table<'a> {
     pub fn allow(&self, known: &[&str]) -> Result<()> {
         for (key, table) in self.tables()? {
             if !known.contains(&key) && !DESCRIPTIVE_KEYS.contains(&key) && !table.is_empty() {
-                let error = table.error("this key is not understood, and could change which tests run");
-                return Err(error.hint(format!("for this kind of suite the keys are: {}", known.join(", "))));
+                let error =
+                    table.error("this key is not understood, and could change which tests run");
+                return Err(error.hint(format!(
+                    "for this kind of suite the keys are: {}",
+                    known.join(", ")
+                )));
             }
         }
         Ok(())
     }
 
     fn is_empty(&self) -> bool {
-        matches!(self.value, Value::Null | Value::Bool(false)) || self.value.as_array().is_some_and(Vec::is_empty)
+        matches!(self.value, Value::Null | Value::Bool(false))
+            || self.value.as_array().is_some_and(Vec::is_empty)
     }
 }

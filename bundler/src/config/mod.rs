@@ -67,7 +67,9 @@ impl Project {
             Some(table) => read_policy(&file, table)?,
             None => PolicySource::Rules(None),
         };
-        let default_name = artifacts.first().map_or(&suites[0].suite.name, |artifact| &artifact.name);
+        let default_name = artifacts
+            .first()
+            .map_or(&suites[0].suite.name, |artifact| &artifact.name);
         Ok(Self {
             name: top.name.unwrap_or_else(|| default_name.clone()),
             base,
@@ -84,7 +86,8 @@ impl Project {
 
 fn read_source(file: &TomlFile, location: &Spanned<String>) -> Result<Source> {
     Source::at(location.get_ref(), &file.beside("")).map_err(|why| {
-        file.error(location.span(), why).hint("give a folder or an archive; paths on disk are relative to this file")
+        file.error(location.span(), why)
+            .hint("give a folder or an archive; paths on disk are relative to this file")
     })
 }
 
@@ -97,17 +100,25 @@ fn read_base(file: &TomlFile, base: &Spanned<String>) -> Result<BaseSource> {
         "host" => return Ok(BaseSource::Host),
         _ => {}
     }
-    if let Some(reference) = name.strip_prefix("oci://").or(name.strip_prefix("docker://")) {
+    if let Some(reference) = name
+        .strip_prefix("oci://")
+        .or(name.strip_prefix("docker://"))
+    {
         return Ok(BaseSource::Image(reference.into()));
     }
     let has_tag_or_digest = name.contains([':', '@']) && !name.contains("://");
     if has_tag_or_digest && !file.beside(name).exists() {
         return Ok(BaseSource::Image(name.into()));
     }
-    read_source(file, base).map(BaseSource::Root).map_err(|error| error.hint(HINT))
+    read_source(file, base)
+        .map(BaseSource::Root)
+        .map_err(|error| error.hint(HINT))
 }
 
-fn read_artifacts(file: &TomlFile, tables: Vec<Spanned<ArtifactTable>>) -> Result<Vec<ArtifactSource>> {
+fn read_artifacts(
+    file: &TomlFile,
+    tables: Vec<Spanned<ArtifactTable>>,
+) -> Result<Vec<ArtifactSource>> {
     let mut artifacts: Vec<ArtifactSource> = Vec::new();
     for table in tables {
         let span = table.span();
@@ -116,9 +127,16 @@ fn read_artifacts(file: &TomlFile, tables: Vec<Spanned<ArtifactTable>>) -> Resul
         let name = table.name.unwrap_or_else(|| source.name());
         let at = file.tree_folder(table.at)?;
         if artifacts.iter().any(|earlier| earlier.name == name) {
-            return Err(file.error(span, format!("two artifacts are named `{name}`")).hint("give each a `name`"));
+            return Err(file
+                .error(span, format!("two artifacts are named `{name}`"))
+                .hint("give each a `name`"));
         }
-        artifacts.push(ArtifactSource { name, source, at, exclude: table.exclude.into() });
+        artifacts.push(ArtifactSource {
+            name,
+            source,
+            at,
+            exclude: table.exclude.into(),
+        });
     }
     Ok(artifacts)
 }
@@ -140,7 +158,11 @@ fn read_suites(
         let source = read_suite(file, table, artifacts)?;
         let name = &source.suite.name;
         // A ctest suite needs no name, because its tests can be named after their folders.
-        let has_own_name = if name.is_empty() { source.ctest.is_some() } else { names.insert(name.clone()) };
+        let has_own_name = if name.is_empty() {
+            source.ctest.is_some()
+        } else {
+            names.insert(name.clone())
+        };
         if !has_own_name || name.contains(char::is_control) {
             return Err(file.error(span, "each suite needs a `name` of its own, on one line"));
         }
@@ -152,12 +174,19 @@ fn read_suites(
 fn read_policy(file: &TomlFile, table: Spanned<PolicyTable>) -> Result<PolicySource> {
     let span = table.span();
     match table.into_inner() {
-        PolicyTable { rules, module: None, settings: None } => {
-            Ok(PolicySource::Rules(rules.map(|path| file.beside(&path))))
-        }
-        PolicyTable { rules: None, module: Some(module), settings } => {
-            Ok(PolicySource::Module { module: file.beside(&module), settings: settings.map(|path| file.beside(&path)) })
-        }
+        PolicyTable {
+            rules,
+            module: None,
+            settings: None,
+        } => Ok(PolicySource::Rules(rules.map(|path| file.beside(&path)))),
+        PolicyTable {
+            rules: None,
+            module: Some(module),
+            settings,
+        } => Ok(PolicySource::Module {
+            module: file.beside(&module),
+            settings: settings.map(|path| file.beside(&path)),
+        }),
         _ => Err(file.error(span, "give either `rules`, or `module` with any `settings`")),
     }
 }

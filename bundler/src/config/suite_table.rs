@@ -72,13 +72,18 @@ pub(super) fn read_suite(
         suite.timeout = Some(file.duration(timeout)?);
     }
     if let Some(backend) = &table.backend {
-        suite.backends.push(file.backend(backend.get_ref(), backend.span())?);
+        suite
+            .backends
+            .push(file.backend(backend.get_ref(), backend.span())?);
     }
     suite.labels = table.labels.into();
     suite.gpus = table.gpus;
     suite.targets = table.arch.into();
     suite.isolate = table.isolate;
-    suite.schedule = Schedule { serial: table.serial, ..Schedule::default() };
+    suite.schedule = Schedule {
+        serial: table.serial,
+        ..Schedule::default()
+    };
 
     Ok(SuiteSource {
         suite,
@@ -94,14 +99,17 @@ impl SuiteTable {
             // The plain command stays last, as the kind to fall back on.
             let mut names: Vec<&str> = framework::names().collect();
             names.insert(names.len() - 1, CTEST);
-            file.error(self.kind.span(), "unknown kind").hint(format!("the kinds are: {}", names.join(", ")))
+            file.error(self.kind.span(), "unknown kind")
+                .hint(format!("the kinds are: {}", names.join(", ")))
         })
     }
 
     fn check_ctest_keys(&self, file: &TomlFile) -> Result<()> {
         if let Some(command) = &self.command {
             let error = file.error(command.span(), "a ctest suite has no command");
-            return Err(error.hint("`path` names the folder of the tree that has its CTestTestfile.cmake"));
+            return Err(
+                error.hint("`path` names the folder of the tree that has its CTestTestfile.cmake")
+            );
         }
         if let Some(cwd) = &self.cwd {
             let error = file.error(cwd.span(), "a ctest suite has no `cwd`");
@@ -110,21 +118,33 @@ impl SuiteTable {
         Ok(())
     }
 
-    fn check_program_keys(&self, file: &TomlFile, suite: &Suite, table_span: Range<usize>) -> Result<()> {
+    fn check_program_keys(
+        &self,
+        file: &TomlFile,
+        suite: &Suite,
+        table_span: Range<usize>,
+    ) -> Result<()> {
         if let Some(path) = &self.path {
-            return Err(file.error(path.span(), "only a ctest suite has a `path`").hint("did you mean `cwd`?"));
+            return Err(file
+                .error(path.span(), "only a ctest suite has a `path`")
+                .hint("did you mean `cwd`?"));
         }
         if let Some(categories) = &self.categories
             && suite.is_command()
         {
-            return Err(file.error(categories.span(), "a command has no cases to put in categories"));
+            return Err(file.error(
+                categories.span(),
+                "a command has no cases to put in categories",
+            ));
         }
         let span = match &self.command {
             Some(command) if is_runnable(command.get_ref()) => return Ok(()),
             Some(command) => command.span(),
             None => table_span,
         };
-        Err(file.error(span, "this is not a command").hint("write command = [\"bin/tests\", \"--flag\"]"))
+        Err(file
+            .error(span, "this is not a command")
+            .hint("write command = [\"bin/tests\", \"--flag\"]"))
     }
 }
 
@@ -133,12 +153,19 @@ fn is_runnable(command: &[String]) -> bool {
     has_program && command.iter().all(|word| !word.contains('\0'))
 }
 
-fn artifacts_named(file: &TomlFile, names: Spanned<Strings>, artifacts: &[ArtifactSource]) -> Result<Vec<ArtifactId>> {
+fn artifacts_named(
+    file: &TomlFile,
+    names: Spanned<Strings>,
+    artifacts: &[ArtifactSource],
+) -> Result<Vec<ArtifactId>> {
     let span = names.span();
     let mut found = Vec::new();
     for name in Vec::from(names.into_inner()) {
         let Some(position) = artifacts.iter().position(|artifact| artifact.name == name) else {
-            let known: Vec<&str> = artifacts.iter().map(|artifact| artifact.name.as_str()).collect();
+            let known: Vec<&str> = artifacts
+                .iter()
+                .map(|artifact| artifact.name.as_str())
+                .collect();
             let error = file.error(span, format!("no artifact is named `{name}`"));
             return Err(error.hint(format!("the artifacts are: {}", known.join(", "))));
         };

@@ -53,13 +53,17 @@ impl Declarations {
             ("properties", _) => self.set_test_properties(arguments, &folder)?,
             ("directory", _) => self.set_directory_properties(arguments, &folder)?,
             ("runs", [script]) => {
-                let error =
-                    Error::input(format!("{script} runs a program to find its tests, and packing runs none unasked"));
-                return Err(error.hint("pass --run-discovery, on a machine where the test binaries can load"));
+                let error = Error::input(format!(
+                    "{script} runs a program to find its tests, and packing runs none unasked"
+                ));
+                return Err(error
+                    .hint("pass --run-discovery, on a machine where the test binaries can load"));
             }
             ("unsupported", _) => {
-                let error =
-                    Error::input(format!("{} uses `discover_tests`, which rockrun cannot follow", folder.display()));
+                let error = Error::input(format!(
+                    "{} uses `discover_tests`, which rockrun cannot follow",
+                    folder.display()
+                ));
                 return Err(error.hint(
                     "configure with CMAKE_GTEST_DISCOVER_TESTS_DISCOVERY_MODE=POST_BUILD, \
                      or name the binaries in a rockrun.toml",
@@ -70,7 +74,10 @@ impl Declarations {
                 Some(kind) => self.add_stub(kind, arguments, &folder)?,
                 None => {
                     let file = folder.join(TEST_FILE);
-                    return Err(Error::input(format!("{}: `{call}` is called with {arguments:?}", file.display())));
+                    return Err(Error::input(format!(
+                        "{}: `{call}` is called with {arguments:?}",
+                        file.display()
+                    )));
                 }
             },
         }
@@ -81,19 +88,41 @@ impl Declarations {
         let path = folder.canonicalize().unwrap_or(folder);
         let has_test_file = path.join(TEST_FILE).exists() || path.join("DartTestfile.txt").exists();
         self.stack.push(path.clone());
-        self.folders.push(NamedFolder { path, has_test_file });
+        self.folders.push(NamedFolder {
+            path,
+            has_test_file,
+        });
     }
 
-    fn new_test(&self, name: &str, command: Vec<String>, origin: Origin, folder: &Path) -> DeclaredTest {
-        let test = Test::new(name.to_owned(), Suite { command, ..Suite::default() }, origin);
+    fn new_test(
+        &self,
+        name: &str,
+        command: Vec<String>,
+        origin: Origin,
+        folder: &Path,
+    ) -> DeclaredTest {
+        let test = Test::new(
+            name.to_owned(),
+            Suite {
+                command,
+                ..Suite::default()
+            },
+            origin,
+        );
         let start_folder = self.stack.first().map_or(folder, PathBuf::as_path);
         DeclaredTest::new(test, folder, start_folder)
     }
 
     fn add(&mut self, declared: DeclaredTest) {
         let position = self.tests.len();
-        self.by_name.entry(declared.test.entry.name.clone()).or_default().push(position);
-        self.by_folder.entry(declared.folder.clone()).or_default().push(position);
+        self.by_name
+            .entry(declared.test.entry.name.clone())
+            .or_default()
+            .push(position);
+        self.by_folder
+            .entry(declared.folder.clone())
+            .or_default()
+            .push(position);
         self.tests.push(declared);
     }
 
@@ -103,7 +132,9 @@ impl Declarations {
             if !self.by_name.contains_key(name) {
                 self.add_stub_case(name, folder);
             }
-            let Some(positions) = self.by_name.get(name) else { continue };
+            let Some(positions) = self.by_name.get(name) else {
+                continue;
+            };
             for &position in positions {
                 for [key, value] in properties {
                     self.tests[position].set(key, value)?;
@@ -116,7 +147,9 @@ impl Declarations {
     /// As under ctest, only labels are passed on, and only to the tests that run in the folder.
     fn set_directory_properties(&mut self, arguments: &[&str], folder: &Path) -> Result<()> {
         let (_, properties) = split_at_properties(arguments);
-        let Some(positions) = self.by_folder.get(folder) else { return Ok(()) };
+        let Some(positions) = self.by_folder.get(folder) else {
+            return Ok(());
+        };
         for &position in positions {
             let declared = &mut self.tests[position];
             if Path::new(&declared.test.suite.cwd) != folder {
@@ -133,8 +166,12 @@ impl Declarations {
 
     /// A stub becomes one test, which is named by its binary's path and stands for all its cases.
     fn add_stub(&mut self, kind: Kind, arguments: &[&str], folder: &Path) -> Result<()> {
-        let argument =
-            |key: &str| pairs(arguments).iter().find(|[name, _]| *name == key).map_or("", |[_, value]| *value);
+        let argument = |key: &str| {
+            pairs(arguments)
+                .iter()
+                .find(|[name, _]| *name == key)
+                .map_or("", |[_, value]| *value)
+        };
         let program = argument("TEST_EXECUTABLE");
         let mut command = vec![program.to_owned()];
         command.extend(list(argument("TEST_SPEC")));
@@ -150,7 +187,10 @@ impl Declarations {
             declared.set(key, value)?;
         }
         for path in list(argument("TEST_DL_PATHS")) {
-            declared.set("ENVIRONMENT_MODIFICATION", &format!("LD_LIBRARY_PATH=path_list_prepend:{path}"))?;
+            declared.set(
+                "ENVIRONMENT_MODIFICATION",
+                &format!("LD_LIBRARY_PATH=path_list_prepend:{path}"),
+            )?;
         }
         self.stubs.push(Stub {
             test: self.tests.len(),
@@ -167,7 +207,10 @@ impl Declarations {
         let mut added = Vec::new();
         for stub in &self.stubs {
             let whole = &mut self.tests[stub.test];
-            let Some(case) = name.strip_prefix(&stub.prefix).and_then(|rest| rest.strip_suffix(&stub.suffix)) else {
+            let Some(case) = name
+                .strip_prefix(&stub.prefix)
+                .and_then(|rest| rest.strip_suffix(&stub.suffix))
+            else {
                 continue;
             };
             if whole.folder != folder {

@@ -38,8 +38,8 @@ impl Evaluator<'_> {
             let mut fields: Vec<&str> = record.split(FIELD_SEPARATOR).collect();
             let trailing = fields.pop().unwrap_or_default();
             messages += trailing.strip_prefix('\n').unwrap_or(trailing);
-            let (call, arguments) =
-                parse_call(&fields).ok_or_else(|| Error::input("a test's arguments hold control characters"))?;
+            let (call, arguments) = parse_call(&fields)
+                .ok_or_else(|| Error::input("a test's arguments hold control characters"))?;
             declarations.apply(call, arguments)?;
         }
         if !output.status.success() || messages.contains("CMake Error") {
@@ -55,8 +55,11 @@ impl Evaluator<'_> {
     /// ctest runs in a scratch folder, so that it writes nothing in `root`.
     fn run_ctest(&self, root: &Path) -> Result<Output> {
         let scratch = self.store.scratch("tmp")?;
-        fs::write(scratch.path().join(TEST_FILE), self.script(root, scratch.path()))
-            .doing(|| "prepare to run ctest")?;
+        fs::write(
+            scratch.path().join(TEST_FILE),
+            self.script(root, scratch.path()),
+        )
+        .doing(|| "prepare to run ctest")?;
         let mut ctest = Command::new("ctest");
         ctest.arg("--show-only=json-v1").current_dir(scratch.path());
         if let Some(configuration) = self.configuration {
@@ -88,6 +91,8 @@ impl Evaluator<'_> {
 
 /// A record's fields are the kind of call, a count, and at least that many arguments.
 fn parse_call<'a>(fields: &'a [&'a str]) -> Option<(&'a str, &'a [&'a str])> {
-    let [call, count, arguments @ ..] = fields else { return None };
+    let [call, count, arguments @ ..] = fields else {
+        return None;
+    };
     Some((call, arguments.get(..count.parse().ok()?)?))
 }

@@ -18,8 +18,14 @@ pub(super) const TEST_FILE: &str = "CTestTestfile.cmake";
 
 /// The folders of the tree that have a test file, the shallowest first.
 pub(crate) fn test_folders(layers: &Layers) -> Vec<String> {
-    let files = layers.tree.entries().iter().filter(|file| file_name(&file.path) == TEST_FILE.as_bytes());
-    let mut folders: Vec<String> = files.map(|file| parent(&file.path).to_str_lossy().into_owned()).collect();
+    let files = layers
+        .tree
+        .entries()
+        .iter()
+        .filter(|file| file_name(&file.path) == TEST_FILE.as_bytes());
+    let mut folders: Vec<String> = files
+        .map(|file| parent(&file.path).to_str_lossy().into_owned())
+        .collect();
     folders.sort_by_key(|folder| Path::new(folder).components().count());
     folders
 }
@@ -42,7 +48,10 @@ pub(super) fn original_location(folder: &Path) -> Option<String> {
 pub(crate) fn build_aliases(layers: &Layers) -> Vec<Alias> {
     let mut aliases: Vec<Alias> = Vec::new();
     for inside in test_folders(layers) {
-        if aliases.iter().any(|alias| Path::new(&inside).starts_with(&alias.inside)) {
+        if aliases
+            .iter()
+            .any(|alias| Path::new(&inside).starts_with(&alias.inside))
+        {
             continue;
         }
         if let Some(folder) = test_folder_on_disk(layers, &inside)
@@ -62,14 +71,27 @@ pub(crate) fn build_aliases(layers: &Layers) -> Vec<Alias> {
 
 /// The source folder that a build folder was configured from.
 pub(crate) fn source_folder(build: &Path) -> Option<PathBuf> {
-    Some(cache_value(build, "CMAKE_HOME_DIRECTORY:INTERNAL=")?.to_path().ok()?.to_owned())
+    Some(
+        cache_value(build, "CMAKE_HOME_DIRECTORY:INTERNAL=")?
+            .to_path()
+            .ok()?
+            .to_owned(),
+    )
 }
 
 pub(crate) fn project_name(build: &Path) -> Option<String> {
-    Some(cache_value(build, "CMAKE_PROJECT_NAME:STATIC=")?.to_str_lossy().into_owned())
+    Some(
+        cache_value(build, "CMAKE_PROJECT_NAME:STATIC=")?
+            .to_str_lossy()
+            .into_owned(),
+    )
 }
 
 fn cache_value(build: &Path, key: &str) -> Option<Vec<u8>> {
     let cache = fs::read(build.join("CMakeCache.txt")).ok()?;
-    Some(ByteSlice::lines(cache.as_slice()).find_map(|line| line.strip_prefix(key.as_bytes()))?.to_vec())
+    Some(
+        ByteSlice::lines(cache.as_slice())
+            .find_map(|line| line.strip_prefix(key.as_bytes()))?
+            .to_vec(),
+    )
 }

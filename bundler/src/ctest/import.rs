@@ -66,11 +66,15 @@ impl Importer<'_> {
         let mut found_tests = false;
         for folder in &test_folders(self.layers) {
             // In a build tree, ctest runs what the top file leads to, and nothing else.
-            let is_in_build_tree = build_trees.iter().any(|build| Path::new(folder).starts_with(build));
+            let is_in_build_tree = build_trees
+                .iter()
+                .any(|build| Path::new(folder).starts_with(build));
             if is_in_build_tree || !Path::new(folder).starts_with(under) {
                 continue;
             }
-            let Some(top) = self.unvisited_top_folder(folder, &visited) else { continue };
+            let Some(top) = self.unvisited_top_folder(folder, &visited) else {
+                continue;
+            };
             let declarations = self.evaluator.evaluate(&top.on_disk)?;
             if top.source.is_some() {
                 build_trees.push(folder);
@@ -93,7 +97,11 @@ impl Importer<'_> {
                 }
                 Ok(test)
             };
-            let mut tests: Vec<Test> = declarations.tests.into_iter().map(finish).collect::<Result<_>>()?;
+            let mut tests: Vec<Test> = declarations
+                .tests
+                .into_iter()
+                .map(finish)
+                .collect::<Result<_>>()?;
             found_tests |= !tests.is_empty();
             make_resource_file_a_fixture(&mut tests);
             list.add_tests(tests)?;
@@ -106,20 +114,36 @@ impl Importer<'_> {
 
     fn with_rocm_path(&self, template: &Suite) -> Suite {
         let mut template = template.clone();
-        if ROCM_SIGNS.iter().any(|path| self.layers.tree.resolve(path.as_bytes()).is_some()) {
+        if ROCM_SIGNS
+            .iter()
+            .any(|path| self.layers.tree.resolve(path.as_bytes()).is_some())
+        {
             template.env.insert(0, EnvChange::set("ROCM_PATH", ROOT));
         }
         template
     }
 
-    fn unvisited_top_folder<'a>(&'a self, in_tree: &'a str, visited: &HashSet<PathBuf>) -> Option<TopFolder<'a>> {
-        let on_disk = test_folder_on_disk(self.layers, in_tree)?.canonicalize().ok()?;
+    fn unvisited_top_folder<'a>(
+        &'a self,
+        in_tree: &'a str,
+        visited: &HashSet<PathBuf>,
+    ) -> Option<TopFolder<'a>> {
+        let on_disk = test_folder_on_disk(self.layers, in_tree)?
+            .canonicalize()
+            .ok()?;
         if visited.contains(&on_disk) {
             return None;
         }
-        let artifact = self.layers.holder_name(&join(in_tree.as_bytes(), TEST_FILE.as_bytes()));
+        let artifact = self
+            .layers
+            .holder_name(&join(in_tree.as_bytes(), TEST_FILE.as_bytes()));
         let source = source_folder(&on_disk);
-        Some(TopFolder { in_tree, on_disk, artifact, source })
+        Some(TopFolder {
+            in_tree,
+            on_disk,
+            artifact,
+            source,
+        })
     }
 
     /// Refuses a test that could not run on the GPU host as it would under ctest here.
@@ -131,13 +155,20 @@ impl Importer<'_> {
             return Err(error.hint("build it, and pack again"));
         }
         if program == "NOT_AVAILABLE" {
-            let error = Error::input(format!("the test {name} is not available in this configuration"));
+            let error = Error::input(format!(
+                "the test {name} is not available in this configuration"
+            ));
             return Err(error.hint("name one with --config, such as --config Release"));
         }
         if !test.entry.disabled
             && let Some(path) = unpacked_path(&test.suite, self.linker)
         {
-            return Err(missing_folder_error(name, path, top.source.as_deref(), self.pack_command));
+            return Err(missing_folder_error(
+                name,
+                path,
+                top.source.as_deref(),
+                self.pack_command,
+            ));
         }
         check_conditions(test)
     }
@@ -152,8 +183,12 @@ fn no_tests_error(under: &str) -> Error {
 fn note_missing_folders(folders: &[NamedFolder], relocation: &Relocation, notes: &mut Vec<String>) {
     for folder in folders {
         if !folder.has_test_file {
-            let shown = relocation.apply(&folder.path.to_string_lossy()).replace(&format!("{ROOT}/"), "");
-            notes.push(format!("{shown} has no {TEST_FILE}, though another names it: is an artifact missing?"));
+            let shown = relocation
+                .apply(&folder.path.to_string_lossy())
+                .replace(&format!("{ROOT}/"), "");
+            notes.push(format!(
+                "{shown} has no {TEST_FILE}, though another names it: is an artifact missing?"
+            ));
         }
     }
 }
@@ -161,26 +196,56 @@ fn note_missing_folders(folders: &[NamedFolder], relocation: &Relocation, notes:
 /// A test's suite is named after its folder in the tree, or at the root after its artifact. If the
 /// user has given a name, that takes the place of the folder `under`.
 fn suite_name(declared: &DeclaredTest, top: &TopFolder, given_name: &str, under: &str) -> String {
-    let below_top = declared.folder.strip_prefix(&top.on_disk).unwrap_or(Path::new(""));
-    let mut name = join(top.in_tree.as_bytes(), below_top.as_os_str().as_encoded_bytes());
+    let below_top = declared
+        .folder
+        .strip_prefix(&top.on_disk)
+        .unwrap_or(Path::new(""));
+    let mut name = join(
+        top.in_tree.as_bytes(),
+        below_top.as_os_str().as_encoded_bytes(),
+    );
     if !given_name.is_empty() {
-        name = join(given_name.as_bytes(), name[under.len()..].trim_start_with(|c| c == '/'));
+        name = join(
+            given_name.as_bytes(),
+            name[under.len()..].trim_start_with(|c| c == '/'),
+        );
     }
-    if name.is_empty() { top.artifact.to_owned() } else { name.to_string() }
+    if name.is_empty() {
+        top.artifact.to_owned()
+    } else {
+        name.to_string()
+    }
 }
 
 /// Takes what a `[[suite]]` says of all the tests that it imports.
 fn inherit(suite: &mut Suite, template: &Suite) {
-    let Suite { command, cwd, env, judge, mut schedule, .. } = std::mem::take(suite);
+    let Suite {
+        command,
+        cwd,
+        env,
+        judge,
+        mut schedule,
+        ..
+    } = std::mem::take(suite);
     schedule.serial |= template.schedule.serial;
     let env = [template.env.clone(), env].concat();
-    *suite = Suite { command, cwd, env, judge, schedule, ..template.clone() };
+    *suite = Suite {
+        command,
+        cwd,
+        env,
+        judge,
+        schedule,
+        ..template.clone()
+    };
 }
 
 /// Tests that use resources run after the one that describes them, and bring it with them.
 fn make_resource_file_a_fixture(tests: &mut [Test]) {
     const FIXTURE: &str = "(resources)";
-    if tests.iter().all(|test| test.suite.schedule.resource_file.is_none()) {
+    if tests
+        .iter()
+        .all(|test| test.suite.schedule.resource_file.is_none())
+    {
         return;
     }
     for test in tests {

@@ -56,35 +56,66 @@ pub(super) fn resolve_program(suite: &mut Suite, linker: &Linker, configuration:
 }
 
 fn is_file_in_tree(path: &str, linker: &Linker) -> bool {
-    let (Place::Tree(path), _) = linker.place(path.as_bytes()) else { return false };
+    let (Place::Tree(path), _) = linker.place(path.as_bytes()) else {
+        return false;
+    };
     let tree = linker.view.tree;
-    tree.resolve(&path).is_some_and(|real| !tree.has_folder(&real))
+    tree.resolve(&path)
+        .is_some_and(|real| !tree.has_folder(&real))
 }
 
 /// A path that the suite names, which exists here and would not exist on the GPU host.
 pub(super) fn unpacked_path<'a>(suite: &'a Suite, linker: &Linker) -> Option<&'a Path> {
-    let changes = suite.env.iter().filter(|change| !SEARCH_PATHS.contains(&change.name.as_str()));
+    let changes = suite
+        .env
+        .iter()
+        .filter(|change| !SEARCH_PATHS.contains(&change.name.as_str()));
     let values = changes.filter_map(|change| match &change.op {
-        EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => Some(value),
+        EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => {
+            Some(value)
+        }
         EnvOp::Unset => None,
     });
-    let texts = suite.command.iter().chain([&suite.cwd]).chain(values).chain(&suite.judge.required_files);
-    texts.flat_map(|text| absolute_paths(text)).find(|path| is_unpacked(path, linker)).map(Path::new)
+    let texts = suite
+        .command
+        .iter()
+        .chain([&suite.cwd])
+        .chain(values)
+        .chain(&suite.judge.required_files);
+    texts
+        .flat_map(|text| absolute_paths(text))
+        .find(|path| is_unpacked(path, linker))
+        .map(Path::new)
 }
 
 /// The absolute paths in an argument or a value, such as `--data=/a` or `/a:/b`.
 fn absolute_paths(text: &str) -> impl Iterator<Item = &str> {
     // A space or a comma may separate paths, or be part of one.
-    let whole = if text.contains([' ', ',']) { Some(text) } else { None };
+    let whole = if text.contains([' ', ',']) {
+        Some(text)
+    } else {
+        None
+    };
     let parts = text.split(['=', ':', ' ', ',', ';', '"', '\'']);
-    whole.into_iter().chain(parts).filter(|path| path.starts_with('/'))
+    whole
+        .into_iter()
+        .chain(parts)
+        .filter(|path| path.starts_with('/'))
 }
 
 fn is_unpacked(text: &str, linker: &Linker) -> bool {
-    let (Place::Host(path), _) = linker.place(text.as_bytes()) else { return false };
+    let (Place::Host(path), _) = linker.place(text.as_bytes()) else {
+        return false;
+    };
     let is_provided = SYSTEM.iter().any(|folder| path.starts_with(folder))
-        || ALWAYS_PRESENT.iter().any(|folder| path == Path::new(folder))
-        || linker.view.aliases.iter().any(|alias| alias.outside.starts_with(text))
+        || ALWAYS_PRESENT
+            .iter()
+            .any(|folder| path == Path::new(folder))
+        || linker
+            .view
+            .aliases
+            .iter()
+            .any(|alias| alias.outside.starts_with(text))
         || is_uncapturable(file_name(text.as_bytes()));
     !is_provided && path.exists()
 }
@@ -104,8 +135,15 @@ pub(super) fn missing_folder_error(
     };
     let folder = folder.to_string_lossy();
     let hint = match pack_command {
-        Some(command) => format!("pack that folder too: {command} {}", shlex::try_quote(&folder).unwrap_or_default()),
+        Some(command) => format!(
+            "pack that folder too: {command} {}",
+            shlex::try_quote(&folder).unwrap_or_default()
+        ),
         None => format!("add an [[artifact]] with path = {folder:?}, and an `at` of its own"),
     };
-    Error::input(format!("the test {test} needs {}, which is in none of the folders given", path.display())).hint(hint)
+    Error::input(format!(
+        "the test {test} needs {}, which is in none of the folders given",
+        path.display()
+    ))
+    .hint(hint)
 }

@@ -36,7 +36,8 @@ impl DeclaredTest {
     }
 
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        self.try_set(key, value).map_err(|why| self.invalid(key, &why))
+        self.try_set(key, value)
+            .map_err(|why| self.invalid(key, &why))
     }
 
     fn invalid(&self, key: &str, why: &str) -> Error {
@@ -62,18 +63,26 @@ impl DeclaredTest {
             "PASS_REGULAR_EXPRESSION" => judge.pass.extend(expressions(value)?),
             "FAIL_REGULAR_EXPRESSION" => judge.fail.extend(expressions(value)?),
             // Discovery sets this on each of what may be a million tests, so it is not compiled.
-            "SKIP_REGULAR_EXPRESSION" if framework::is_skip_expression(value) => judge.skip.push(value.into()),
+            "SKIP_REGULAR_EXPRESSION" if framework::is_skip_expression(value) => {
+                judge.skip.push(value.into())
+            }
             "SKIP_REGULAR_EXPRESSION" => judge.skip.extend(expressions(value)?),
-            "SKIP_RETURN_CODE" => judge.skip_code = u8::try_from(number(value) as i32).ok().map(i32::from),
+            "SKIP_RETURN_CODE" => {
+                judge.skip_code = u8::try_from(number(value) as i32).ok().map(i32::from)
+            }
             "REQUIRED_FILES" => judge.required_files.extend(list(value)),
             "TIMEOUT_AFTER_MATCH" => {
-                let (seconds, rest) = value.split_once(';').ok_or("it takes a time and an expression")?;
+                let (seconds, rest) = value
+                    .split_once(';')
+                    .ok_or("it takes a time and an expression")?;
                 let (limit, triggers) = judge.timeout_after_match.get_or_insert_default();
                 *limit = time_limit(seconds);
                 triggers.extend(expressions(rest)?);
             }
             "TIMEOUT_SIGNAL_NAME" => {
-                let (signal, _) = judge.timeout_signal.get_or_insert((String::new(), DEFAULT_GRACE_PERIOD));
+                let (signal, _) = judge
+                    .timeout_signal
+                    .get_or_insert((String::new(), DEFAULT_GRACE_PERIOD));
                 *signal = value.into();
             }
             "TIMEOUT_SIGNAL_GRACE_PERIOD" => {
@@ -84,7 +93,9 @@ impl DeclaredTest {
             "RUN_SERIAL" => schedule.serial = is_on(value),
             "PROCESSORS" => schedule.extra_slots = (number(value) as u32).saturating_sub(1),
             "RESOURCE_LOCK" => schedule.locks.extend(list(value)),
-            "RESOURCE_GROUPS" => schedule.resources.extend(resource_groups(value).ok_or("it is not a list of groups")?),
+            "RESOURCE_GROUPS" => schedule
+                .resources
+                .extend(resource_groups(value).ok_or("it is not a list of groups")?),
             "GENERATED_RESOURCE_SPEC_FILE" => schedule.resource_file = Some(value.into()),
             "DEPENDS" => schedule.after.extend(list(value)),
             "FIXTURES_SETUP" => schedule.sets_up.extend(list(value)),
@@ -103,7 +114,10 @@ impl DeclaredTest {
         for line in &self.environment {
             env.push(match line.split_once('=') {
                 Some((name, value)) => EnvChange::set(name, value),
-                None => EnvChange { name: line.clone(), op: EnvOp::Unset },
+                None => EnvChange {
+                    name: line.clone(),
+                    op: EnvOp::Unset,
+                },
             });
         }
         env.extend(self.modified_environment()?);
@@ -115,14 +129,21 @@ impl DeclaredTest {
     fn modified_environment(&self) -> Result<Vec<EnvChange>> {
         let mut changes: Vec<EnvChange> = Vec::new();
         for line in &self.modifications {
-            let invalid =
-                || self.invalid("ENVIRONMENT_MODIFICATION", &format!("{line:?} is not NAME=OP:VALUE with a known OP"));
+            let invalid = || {
+                self.invalid(
+                    "ENVIRONMENT_MODIFICATION",
+                    &format!("{line:?} is not NAME=OP:VALUE with a known OP"),
+                )
+            };
             let (name, rest) = line.split_once('=').ok_or_else(invalid)?;
             let (operation, value) = rest.split_once(':').ok_or_else(invalid)?;
             if operation == "reset" {
                 changes.retain(|change| change.name != name);
             } else {
-                changes.push(EnvChange { name: name.into(), op: env_op(operation, value).ok_or_else(invalid)? });
+                changes.push(EnvChange {
+                    name: name.into(),
+                    op: env_op(operation, value).ok_or_else(invalid)?,
+                });
             }
         }
         Ok(changes)
@@ -139,8 +160,14 @@ fn expressions(value: &str) -> Result<Vec<String>, String> {
 }
 
 fn env_op(operation: &str, value: &str) -> Option<EnvOp> {
-    let append = |separator: &str| EnvOp::Append { value: value.into(), separator: separator.into() };
-    let prepend = |separator: &str| EnvOp::Prepend { value: value.into(), separator: separator.into() };
+    let append = |separator: &str| EnvOp::Append {
+        value: value.into(),
+        separator: separator.into(),
+    };
+    let prepend = |separator: &str| EnvOp::Prepend {
+        value: value.into(),
+        separator: separator.into(),
+    };
     Some(match operation {
         "set" => EnvOp::Set(value.into()),
         "unset" => EnvOp::Unset,

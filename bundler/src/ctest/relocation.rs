@@ -42,10 +42,15 @@ impl Relocation {
 
     /// Rewrites every text of a suite that may hold a path.
     pub fn apply_to_suite(&self, suite: &mut Suite) {
-        let values = suite.env.iter_mut().filter_map(|change| match &mut change.op {
-            EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => Some(value),
-            EnvOp::Unset => None,
-        });
+        let values = suite
+            .env
+            .iter_mut()
+            .filter_map(|change| match &mut change.op {
+                EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => {
+                    Some(value)
+                }
+                EnvOp::Unset => None,
+            });
         let texts = suite
             .command
             .iter_mut()
@@ -66,10 +71,20 @@ fn moves_within(folder: &Path, at: &str, aliases: &[Alias]) -> Vec<Move> {
     let mut moves = Vec::new();
     for alias in aliases {
         if let Ok(below) = Path::new(&alias.inside).strip_prefix(at) {
-            let from = folder.join(below).to_string_lossy().trim_end_matches('/').to_owned();
-            moves.push(Move { from, to: alias.outside.clone() });
+            let from = folder
+                .join(below)
+                .to_string_lossy()
+                .trim_end_matches('/')
+                .to_owned();
+            moves.push(Move {
+                from,
+                to: alias.outside.clone(),
+            });
         }
     }
-    moves.push(Move { from: folder.to_string_lossy().into_owned(), to: under_root(at) });
+    moves.push(Move {
+        from: folder.to_string_lossy().into_owned(),
+        to: under_root(at),
+    });
     moves
 }

@@ -38,7 +38,10 @@ pub(super) fn is_on(value: &str) -> bool {
 /// Reads a number as C's `atof` does: the one at the front, or else zero.
 pub(super) fn number(value: &str) -> f64 {
     let value = value.trim();
-    (0..=value.len()).rev().find_map(|len| value.get(..len)?.parse().ok()).unwrap_or(0.0)
+    (0..=value.len())
+        .rev()
+        .find_map(|len| value.get(..len)?.parse().ok())
+        .unwrap_or(0.0)
 }
 
 pub(super) fn time_limit(value: &str) -> Duration {
@@ -49,7 +52,11 @@ pub(super) fn time_limit(value: &str) -> Duration {
 pub(super) fn resource_groups(value: &str) -> Option<Vec<Vec<Resource>>> {
     let mut groups = Vec::new();
     for group in value.split(';').filter(|group| !group.is_empty()) {
-        let mut parts = group.split(',').map(str::trim).filter(|part| !part.is_empty()).peekable();
+        let mut parts = group
+            .split(',')
+            .map(str::trim)
+            .filter(|part| !part.is_empty())
+            .peekable();
         let copies = match parts.next_if(|part| !part.contains(':')) {
             Some(count) => count.parse().ok()?,
             None => 1,
@@ -60,7 +67,10 @@ pub(super) fn resource_groups(value: &str) -> Option<Vec<Vec<Resource>>> {
         let mut resources = Vec::new();
         for part in parts {
             let (kind, slots) = part.split_once(':')?;
-            resources.push(Resource { kind: kind.into(), slots: slots.parse().ok()? });
+            resources.push(Resource {
+                kind: kind.into(),
+                slots: slots.parse().ok()?,
+            });
         }
         groups.extend(std::iter::repeat_n(resources, copies));
     }

@@ -26,17 +26,42 @@ const SWITCHES: [&str; 14] = [
 ];
 
 /// The options that rockrun sets itself.
-const REPLACED_OPTIONS: [&str; 9] =
-    ["-r", "--reporter", "-o", "--out", "--order", "--shard-count", "--shard-index", "-d", "--durations"];
+const REPLACED_OPTIONS: [&str; 9] = [
+    "-r",
+    "--reporter",
+    "-o",
+    "--out",
+    "--order",
+    "--shard-count",
+    "--shard-index",
+    "-d",
+    "--durations",
+];
 
 /// With any of these, a process does something other than run each case once.
-const MODE_OPTIONS: [&str; 10] =
-    ["--list", "-l", "-t", "-f", "--input-file", "-c", "--section", "--help", "-h", "--libidentify"];
+const MODE_OPTIONS: [&str; 10] = [
+    "--list",
+    "-l",
+    "-t",
+    "-f",
+    "--input-file",
+    "-c",
+    "--section",
+    "--help",
+    "-h",
+    "--libidentify",
+];
 
 /// The specification for what Catch2 runs when it is given none.
 const NOT_HIDDEN: &str = "~[.]";
 
-const CATEGORY_KEYS: [&str; 5] = ["test_tags", "exclude_tags", "exclude_tags_linux", "exclude_tags_windows", "labels"];
+const CATEGORY_KEYS: [&str; 5] = [
+    "test_tags",
+    "exclude_tags",
+    "exclude_tags_linux",
+    "exclude_tags_windows",
+    "labels",
+];
 
 pub(super) struct Catch2;
 
@@ -45,7 +70,10 @@ impl Framework for Catch2 {
         &Profile {
             name: "catch2",
             interpreter: None,
-            signature: Some(Signature { libraries: &["libCatch2"], strings: &["--rng-seed", "--libidentify"] }),
+            signature: Some(Signature {
+                libraries: &["libCatch2"],
+                strings: &["--rng-seed", "--libidentify"],
+            }),
             skip_signal: Some(SkipSignal::ExitCode(4)),
         }
     }
@@ -88,7 +116,11 @@ impl Framework for Catch2 {
                 command.extend(value);
             }
         }
-        if specifications.is_empty() { Filter::All } else { Filter::Catch2(specifications.join("\n")) }
+        if specifications.is_empty() {
+            Filter::All
+        } else {
+            Filter::Catch2(specifications.join("\n"))
+        }
     }
 
     fn take_selection(&self, suite: &mut Suite, cases: &Cases) -> Filter {
@@ -131,12 +163,18 @@ pub fn catch2_quote(name: &str) -> String {
 fn specification(category: &Table) -> Result<String> {
     let mut unwanted = category.get("exclude_tags").texts()?;
     unwanted.extend(category.get("exclude_tags_linux").texts()?);
-    let exclusions: String = unwanted.iter().map(|tag| format!(" ~{}", tag.trim_start_matches('~'))).collect();
+    let exclusions: String = unwanted
+        .iter()
+        .map(|tag| format!(" ~{}", tag.trim_start_matches('~')))
+        .collect();
     let wanted = category.get("test_tags").texts()?;
     if wanted.is_empty() || wanted.iter().any(|tag| tag == "[]") {
         return Ok(exclusions.trim().to_owned());
     }
-    let alternatives: Vec<String> = wanted.iter().map(|tag| format!("{tag}{exclusions}").trim().to_owned()).collect();
+    let alternatives: Vec<String> = wanted
+        .iter()
+        .map(|tag| format!("{tag}{exclusions}").trim().to_owned())
+        .collect();
     Ok(alternatives.join(","))
 }
 
@@ -147,7 +185,10 @@ mod tests {
     #[test]
     fn quoting_escapes_the_syntax_of_specifications() {
         assert_eq!(catch2_quote("plain name"), r#""plain name""#);
-        assert_eq!(catch2_quote(r#"~a, [b] "c" \"#), r#""\~a\, \[b\] \"c\" \\""#);
+        assert_eq!(
+            catch2_quote(r#"~a, [b] "c" \"#),
+            r#""\~a\, \[b\] \"c\" \\""#
+        );
         assert_eq!(catch2_quote("exclude:a"), r#""exclude\:a""#);
         assert_eq!(catch2_quote("a exclude:b"), r#""a exclude:b""#);
     }

@@ -7,7 +7,12 @@ pub(super) struct Command;
 
 impl Framework for Command {
     fn profile(&self) -> &'static Profile {
-        &Profile { name: "command", interpreter: None, signature: None, skip_signal: None }
+        &Profile {
+            name: "command",
+            interpreter: None,
+            signature: None,
+            skip_signal: None,
+        }
     }
 
     fn categorize(&self, _: &Suite, _: &Categories) -> Result<Categorized> {

@@ -12,17 +12,35 @@ use crate::{
 const FILTER_FLAG: &str = "--gtest_filter";
 
 /// The flags that rockrun sets itself.
-const REPLACED_FLAGS: [&str; 4] = ["--gtest_output", "--gtest_color", "--gtest_brief", "--gtest_print_time"];
+const REPLACED_FLAGS: [&str; 4] = [
+    "--gtest_output",
+    "--gtest_color",
+    "--gtest_brief",
+    "--gtest_print_time",
+];
 
 /// With any of these, a process does something other than run each case once.
-const MODE_FLAGS: [&str; 5] = ["--gtest_list_tests", "--gtest_repeat", "--gtest_flagfile", "--gtest_help", "--help"];
+const MODE_FLAGS: [&str; 5] = [
+    "--gtest_list_tests",
+    "--gtest_repeat",
+    "--gtest_flagfile",
+    "--gtest_help",
+    "--help",
+];
 
 /// Without these, the shards that a project has declared all come to the same cases, which then
 /// run once.
 const SELECTION_VARIABLES: [&str; 3] = ["GTEST_FILTER", "GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX"];
 
-const CATEGORY_KEYS: [&str; 7] =
-    ["test_patterns", "exclude", "exclude_linux", "exclude_windows", "labels", "extra_args", "test_yaml"];
+const CATEGORY_KEYS: [&str; 7] = [
+    "test_patterns",
+    "exclude",
+    "exclude_linux",
+    "exclude_windows",
+    "labels",
+    "extra_args",
+    "test_yaml",
+];
 
 pub(super) struct Gtest;
 
@@ -31,7 +49,10 @@ impl Framework for Gtest {
         &Profile {
             name: "gtest",
             interpreter: None,
-            signature: Some(Signature { libraries: &["libgtest", "libgmock"], strings: &["--gtest_list_tests"] }),
+            signature: Some(Signature {
+                libraries: &["libgtest", "libgmock"],
+                strings: &["--gtest_list_tests"],
+            }),
             skip_signal: Some(SkipSignal::Output(r"\[  SKIPPED \]")),
         }
     }
@@ -40,7 +61,9 @@ impl Framework for Gtest {
     fn categorize(&self, suite: &Suite, categories: &Categories) -> Result<Categorized> {
         let exclusions = gpu_exclusions(categories)?;
         let labels = exclusions.iter().flat_map(|exclusion| &exclusion.labels);
-        let gpus: BTreeSet<&str> = labels.filter_map(|label| label.strip_prefix("ex_gpu_")).collect();
+        let gpus: BTreeSet<&str> = labels
+            .filter_map(|label| label.strip_prefix("ex_gpu_"))
+            .collect();
         let mut tests = Vec::new();
         for category in categories.all()? {
             let mut test = categories.test(suite, &category)?;
@@ -82,10 +105,14 @@ impl Framework for Gtest {
             Filter::Gtest(given) => Some(given),
             _ => suite.variable("GTEST_FILTER"),
         };
-        suite.env.retain(|change| !SELECTION_VARIABLES.contains(&change.name.as_str()));
+        suite
+            .env
+            .retain(|change| !SELECTION_VARIABLES.contains(&change.name.as_str()));
         match cases {
             Cases::Only(case) => Filter::Gtest(case.clone()),
-            Cases::AllExcept(others) if others.is_empty() => given.map_or(Filter::All, Filter::Gtest),
+            Cases::AllExcept(others) if others.is_empty() => {
+                given.map_or(Filter::All, Filter::Gtest)
+            }
             Cases::AllExcept(others) => {
                 let given = given.unwrap_or_default();
                 // Every pattern after a filter's first dash is negative.
@@ -115,7 +142,11 @@ impl Patterns {
     }
 
     fn argument(&self) -> String {
-        let mut filter = if self.wanted.is_empty() { "*".to_owned() } else { self.wanted.join(":") };
+        let mut filter = if self.wanted.is_empty() {
+            "*".to_owned()
+        } else {
+            self.wanted.join(":")
+        };
         if !self.unwanted.is_empty() {
             filter.push('-');
             filter += &self.unwanted.join(":");
@@ -131,7 +162,8 @@ fn extra_arguments(category: &Table) -> Result<Vec<String>> {
     }
     let extra = category.get("extra_args");
     match extra.as_str() {
-        Some(line) => arguments.extend(shlex::split(line).ok_or_else(|| extra.error("its quotes do not match"))?),
+        Some(line) => arguments
+            .extend(shlex::split(line).ok_or_else(|| extra.error("its quotes do not match"))?),
         None => arguments.extend(extra.texts()?),
     }
     Ok(arguments)
@@ -147,7 +179,11 @@ struct GpuExclusion {
 impl GpuExclusion {
     /// A family's block also applies to each of its members.
     fn applies_to(&self, gpu: &str) -> bool {
-        self.arch == gpu || self.arch.split_once('X').is_some_and(|(prefix, _)| gpu.starts_with(prefix))
+        self.arch == gpu
+            || self
+                .arch
+                .split_once('X')
+                .is_some_and(|(prefix, _)| gpu.starts_with(prefix))
     }
 
     fn names(&self, category: &Category) -> bool {
@@ -161,7 +197,10 @@ fn gpu_exclusions(categories: &Categories) -> Result<Vec<GpuExclusion>> {
         if key.ends_with("_windows") {
             continue;
         }
-        let arch = key.trim_end_matches("_linux").strip_prefix("exclude_gpu_").unwrap_or_default();
+        let arch = key
+            .trim_end_matches("_linux")
+            .strip_prefix("exclude_gpu_")
+            .unwrap_or_default();
         if !arch.starts_with("gfx") {
             return Err(block.error("this key is not of the form exclude_gpu_gfx…"));
         }
@@ -184,7 +223,10 @@ fn gpu_variant(
     gpu: &str,
     exclusions: &[GpuExclusion],
 ) -> Option<Test> {
-    let applying: Vec<&GpuExclusion> = exclusions.iter().filter(|exclusion| exclusion.applies_to(gpu)).collect();
+    let applying: Vec<&GpuExclusion> = exclusions
+        .iter()
+        .filter(|exclusion| exclusion.applies_to(gpu))
+        .collect();
     if !applying.iter().any(|exclusion| exclusion.names(category)) {
         return None;
     }

@@ -88,12 +88,17 @@ pub(crate) enum Categorized {
 }
 
 pub(crate) fn of(kind: Kind) -> &'static dyn Framework {
-    let (_, framework) = FRAMEWORKS.iter().find(|(listed, _)| *listed == kind).expect("FRAMEWORKS lists every kind");
+    let (_, framework) = FRAMEWORKS
+        .iter()
+        .find(|(listed, _)| *listed == kind)
+        .expect("FRAMEWORKS lists every kind");
     *framework
 }
 
 fn profiles() -> impl Iterator<Item = (Kind, &'static Profile)> {
-    FRAMEWORKS.iter().map(|(kind, framework)| (*kind, framework.profile()))
+    FRAMEWORKS
+        .iter()
+        .map(|(kind, framework)| (*kind, framework.profile()))
 }
 
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
@@ -101,7 +106,9 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
 }
 
 pub(crate) fn kind_named(name: &str) -> Option<Kind> {
-    profiles().find(|(_, profile)| profile.name == name).map(|(kind, _)| kind)
+    profiles()
+        .find(|(_, profile)| profile.name == name)
+        .map(|(kind, _)| kind)
 }
 
 /// Whether this is the expression of some framework's [`SkipSignal`].
@@ -110,14 +117,25 @@ pub(crate) fn is_skip_expression(expression: &str) -> bool {
 }
 
 /// The framework of a binary that links `libraries`. `search` tells which of some strings it has.
-pub(crate) fn recognise(libraries: &[String], search: impl Fn(&[&str]) -> Vec<bool>) -> Option<Kind> {
-    let signatures: Vec<(Kind, &Signature)> =
-        profiles().filter_map(|(kind, profile)| Some((kind, profile.signature.as_ref()?))).collect();
+pub(crate) fn recognise(
+    libraries: &[String],
+    search: impl Fn(&[&str]) -> Vec<bool>,
+) -> Option<Kind> {
+    let signatures: Vec<(Kind, &Signature)> = profiles()
+        .filter_map(|(kind, profile)| Some((kind, profile.signature.as_ref()?)))
+        .collect();
     // A search reads much of the binary, so one search serves to rule out every framework.
-    let first_strings: Vec<&str> = signatures.iter().map(|(_, signature)| signature.strings[0]).collect();
+    let first_strings: Vec<&str> = signatures
+        .iter()
+        .map(|(_, signature)| signature.strings[0])
+        .collect();
     for ((kind, signature), has_first) in signatures.into_iter().zip(search(&first_strings)) {
-        let is_linked =
-            libraries.iter().any(|library| signature.libraries.iter().any(|name| library.starts_with(name)));
+        let is_linked = libraries.iter().any(|library| {
+            signature
+                .libraries
+                .iter()
+                .any(|name| library.starts_with(name))
+        });
         if is_linked || (has_first && !search(&signature.strings[1..]).contains(&false)) {
             return Some(kind);
         }
@@ -127,8 +145,11 @@ pub(crate) fn recognise(libraries: &[String], search: impl Fn(&[&str]) -> Vec<bo
 
 /// Whether a command has any of these flags. A long flag also stands for those that start with it.
 fn has_any_flag(command: &[String], flags: &[&str]) -> bool {
-    let matches = |word: &str, flag: &str| word == flag || (flag.starts_with("--") && word.starts_with(flag));
-    command.iter().any(|word| flags.iter().any(|flag| matches(word, flag)))
+    let matches =
+        |word: &str, flag: &str| word == flag || (flag.starts_with("--") && word.starts_with(flag));
+    command
+        .iter()
+        .any(|word| flags.iter().any(|flag| matches(word, flag)))
 }
 
 impl fmt::Display for Kind {
@@ -151,29 +172,49 @@ mod tests {
     #[test]
     fn filters_leave_the_command() {
         let line = "t --gtest_filter=A.* --yaml f --gtest_output=xml:x --gtest_filter=B.*-B.C";
-        assert_eq!(split(Kind::Gtest, line), ("t --yaml f".into(), Filter::Gtest("B.*-B.C".into())));
+        assert_eq!(
+            split(Kind::Gtest, line),
+            ("t --yaml f".into(), Filter::Gtest("B.*-B.C".into()))
+        );
         let line = "t -s name --device 0 -r junit --verbose [a],[b]";
         assert_eq!(
             split(Kind::Catch2, line),
-            ("t -s --device 0 --verbose".into(), Filter::Catch2("name\n[a],[b]".into()))
+            (
+                "t -s --device 0 --verbose".into(),
+                Filter::Catch2("name\n[a],[b]".into())
+            )
         );
     }
 
     #[test]
     fn a_binary_is_recognised_by_a_library_or_by_all_strings() {
         let kind = |library: &str, content: &str| {
-            recognise(&[library.to_owned()], |strings| strings.iter().map(|string| content.contains(string)).collect())
+            recognise(&[library.to_owned()], |strings| {
+                strings
+                    .iter()
+                    .map(|string| content.contains(string))
+                    .collect()
+            })
         };
         assert_eq!(kind("libgmock.so.1", ""), Some(Kind::Gtest));
-        assert_eq!(kind("libCatch2.so.3", "--gtest_list_tests"), Some(Kind::Gtest));
-        assert_eq!(kind("libc.so.6", "--rng-seed --libidentify"), Some(Kind::Catch2));
+        assert_eq!(
+            kind("libCatch2.so.3", "--gtest_list_tests"),
+            Some(Kind::Gtest)
+        );
+        assert_eq!(
+            kind("libc.so.6", "--rng-seed --libidentify"),
+            Some(Kind::Catch2)
+        );
         assert_eq!(kind("libc.so.6", "--rng-seed"), None);
     }
 
     #[test]
     fn gtest_repeat_concerns_only_gtest() {
-        let suite =
-            Suite { command: vec!["t".into()], env: vec![EnvChange::set("GTEST_REPEAT", "3")], ..Suite::default() };
+        let suite = Suite {
+            command: vec!["t".into()],
+            env: vec![EnvChange::set("GTEST_REPEAT", "3")],
+            ..Suite::default()
+        };
         assert!(!of(Kind::Gtest).runs_each_case_once(&suite));
         assert!(of(Kind::Catch2).runs_each_case_once(&suite));
     }

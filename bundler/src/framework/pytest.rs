@@ -7,13 +7,23 @@ use crate::{
 };
 
 /// The keys that make a command line. They stand in a category, or in each of its `runs`.
-const RUN_KEYS: [&str; 4] = ["test_paths", "pytest_markers", "exclude_markers", "pytest_args"];
+const RUN_KEYS: [&str; 4] = [
+    "test_paths",
+    "pytest_markers",
+    "exclude_markers",
+    "pytest_args",
+];
 
 pub(super) struct Pytest;
 
 impl Framework for Pytest {
     fn profile(&self) -> &'static Profile {
-        &Profile { name: "pytest", interpreter: Some("pytest"), signature: None, skip_signal: None }
+        &Profile {
+            name: "pytest",
+            interpreter: Some("pytest"),
+            signature: None,
+            skip_signal: None,
+        }
     }
 
     /// Makes a suite for each distinct command line, with an entry for each category that runs it.
@@ -29,9 +39,16 @@ impl Framework for Pytest {
                 name_parts.extend(run.get("name").texts()?);
                 let entry_name = name_parts.join("_");
 
-                let position = suites.iter().position(|suite| suite.command == command).unwrap_or(suites.len());
+                let position = suites
+                    .iter()
+                    .position(|suite| suite.command == command)
+                    .unwrap_or(suites.len());
                 if position == suites.len() {
-                    let mut suite = Suite { command, env: environment(categories, template)?, ..template.clone() };
+                    let mut suite = Suite {
+                        command,
+                        env: environment(categories, template)?,
+                        ..template.clone()
+                    };
                     if !suites.is_empty() {
                         suite.name = format!("{}:{entry_name}", template.name);
                     }
@@ -56,7 +73,11 @@ fn runs<'a>(category: &Table<'a>) -> Result<Vec<Table<'a>>> {
     for run in &runs {
         run.allow(&RUN_KEYS)?;
     }
-    Ok(if runs.is_empty() { vec![category.clone()] } else { runs })
+    Ok(if runs.is_empty() {
+        vec![category.clone()]
+    } else {
+        runs
+    })
 }
 
 /// In this dialect a tier is a category's name, so a label must not pass for another category.
@@ -88,8 +109,10 @@ fn arguments(run: &Table) -> Result<Vec<String>> {
 /// The value of `-m`, such as `((a) or (b)) and not (c) and not (skip-gfx942)`.
 fn marker_expression(run: &Table) -> Result<String> {
     let mut terms = Vec::new();
-    let wanted: Vec<String> =
-        expanded_texts(run, "pytest_markers")?.iter().map(|marker| format!("({marker})")).collect();
+    let wanted: Vec<String> = expanded_texts(run, "pytest_markers")?
+        .iter()
+        .map(|marker| format!("({marker})"))
+        .collect();
     if !wanted.is_empty() {
         terms.push(format!("({})", wanted.join(" or ")));
     }
@@ -103,5 +126,11 @@ fn marker_expression(run: &Table) -> Result<String> {
 /// A key's texts, with rockrun's placeholders for ROCm's.
 fn expanded_texts(run: &Table, key: &str) -> Result<Vec<String>> {
     let texts = run.get(key).texts()?;
-    Ok(texts.iter().map(|text| text.replace("{ROCM_PATH}", ROOT).replace("{AMDGPU_TARGETS}", ARCH)).collect())
+    Ok(texts
+        .iter()
+        .map(|text| {
+            text.replace("{ROCM_PATH}", ROOT)
+                .replace("{AMDGPU_TARGETS}", ARCH)
+        })
+        .collect())
 }

@@ -12,7 +12,8 @@ use crate::{
 
 pub(super) type Conditions = BTreeMap<String, Spanned<Value>>;
 
-const CONDITIONS: &str = "arch, vendor, backend, device, gpu, gpus, memory, driver, firmware, tier, variables.NAME";
+const CONDITIONS: &str =
+    "arch, vendor, backend, device, gpu, gpus, memory, driver, firmware, tier, variables.NAME";
 
 const VENDORS: [&str; 3] = ["amd", "nvidia", "intel"];
 
@@ -39,25 +40,41 @@ struct WrittenCondition<'a> {
 impl WrittenCondition<'_> {
     fn condition(&self) -> Result<Condition> {
         Ok(match self.key {
-            "gpu" => Condition::HasGpu(self.value.get_ref().as_bool().ok_or_else(|| self.invalid("false"))?),
+            "gpu" => Condition::HasGpu(
+                self.value
+                    .get_ref()
+                    .as_bool()
+                    .ok_or_else(|| self.invalid("false"))?,
+            ),
             "vendor" => Condition::Vendor(self.vendors()?),
             "backend" => Condition::Backend(self.backends()?),
             "arch" => Condition::Arch(self.architectures()?),
-            "device" => Condition::Device(self.names("\"MI300\"")?.iter().map(|name| format!("*{name}*")).collect()),
+            "device" => Condition::Device(
+                self.names("\"MI300\"")?
+                    .iter()
+                    .map(|name| format!("*{name}*"))
+                    .collect(),
+            ),
             "tier" => Condition::Tier(self.names("\"quick\"")?),
             "gpus" => Condition::Count(self.bounds("\"<2\"", count)?),
             "memory" => Condition::Memory(self.bounds("\"<16GiB\"", size)?),
             "driver" => Condition::Driver(self.bounds("\">=570, <580.65\"", version)?),
             "firmware" => Condition::Firmware(self.bounds("\"<31\"", version)?),
             key => {
-                let error = self.file.error(self.value.span(), format!("unknown condition `{key}`"));
+                let error = self
+                    .file
+                    .error(self.value.span(), format!("unknown condition `{key}`"));
                 return Err(error.hint(format!("the conditions are: {CONDITIONS}")));
             }
         })
     }
 
     fn vendors(&self) -> Result<Vec<String>> {
-        let vendors: Vec<String> = self.names("\"amd\"")?.iter().map(|name| name.to_lowercase()).collect();
+        let vendors: Vec<String> = self
+            .names("\"amd\"")?
+            .iter()
+            .map(|name| name.to_lowercase())
+            .collect();
         if !vendors.iter().all(|name| VENDORS.contains(&name.as_str())) {
             return Err(self.invalid("[\"amd\", \"nvidia\", \"intel\"]"));
         }
@@ -66,7 +83,10 @@ impl WrittenCondition<'_> {
 
     fn backends(&self) -> Result<Vec<String>> {
         let names = self.names("\"hip\"")?;
-        names.iter().map(|name| self.file.backend(name, self.value.span())).collect()
+        names
+            .iter()
+            .map(|name| self.file.backend(name, self.value.span()))
+            .collect()
     }
 
     fn architectures(&self) -> Result<Vec<String>> {
@@ -82,7 +102,10 @@ impl WrittenCondition<'_> {
         let invalid = || self.invalid("{ sanitizer = \"asan\" }");
         let mut conditions = Vec::new();
         for (name, value) in self.value.get_ref().as_table().ok_or_else(invalid)? {
-            conditions.push(Condition::Variable(name.clone(), texts(value).ok_or_else(invalid)?));
+            conditions.push(Condition::Variable(
+                name.clone(),
+                texts(value).ok_or_else(invalid)?,
+            ));
         }
         Ok(conditions)
     }
@@ -97,13 +120,17 @@ impl WrittenCondition<'_> {
 
     fn invalid(&self, example: &str) -> Error {
         let message = format!("`{}` cannot be {}", self.key, self.value.get_ref());
-        self.file.error(self.value.span(), message).hint(format!("write it like {} = {example}", self.key))
+        self.file
+            .error(self.value.span(), message)
+            .hint(format!("write it like {} = {example}", self.key))
     }
 }
 
 /// One value, or a list of them that is not empty.
 fn texts(value: &Value) -> Option<Vec<String>> {
-    let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let values = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
     if values.is_empty() {
         return None;
     }
@@ -132,7 +159,10 @@ fn size(text: &str) -> Option<Vec<u64>> {
 
 /// Reads `>=570, <580`.
 fn comparisons(value: &Value, parse: ParseOperand) -> Option<Vec<Bound>> {
-    scalar(value)?.split(',').map(|text| comparison(text, parse)).collect()
+    scalar(value)?
+        .split(',')
+        .map(|text| comparison(text, parse))
+        .collect()
 }
 
 fn comparison(text: &str, parse: ParseOperand) -> Option<Bound> {

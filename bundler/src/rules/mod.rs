@@ -17,7 +17,10 @@ use crate::{Error, Module, PolicyRef, Result};
 #[derive(Debug)]
 pub enum PolicySource {
     Rules(Option<PathBuf>),
-    Module { module: PathBuf, settings: Option<PathBuf> },
+    Module {
+        module: PathBuf,
+        settings: Option<PathBuf>,
+    },
 }
 
 impl PolicySource {
@@ -33,10 +36,15 @@ impl PolicySource {
     }
 
     fn wasm(&self) -> Result<Vec<u8>> {
-        let Self::Module { module, .. } = self else { return Ok(RULES_MODULE.to_vec()) };
+        let Self::Module { module, .. } = self else {
+            return Ok(RULES_MODULE.to_vec());
+        };
         let wasm = read(module)?;
         if !wasm.starts_with(b"\0asm") {
-            return Err(Error::input(format!("{} is not a WebAssembly module", module.display())));
+            return Err(Error::input(format!(
+                "{} is not a WebAssembly module",
+                module.display()
+            )));
         }
         Ok(wasm)
     }
@@ -50,7 +58,10 @@ impl PolicySource {
                 };
                 Ok(wire::encode(&rules))
             }
-            Self::Module { settings: Some(path), .. } => read(path),
+            Self::Module {
+                settings: Some(path),
+                ..
+            } => read(path),
             Self::Module { settings: None, .. } => Ok(Vec::new()),
         }
     }

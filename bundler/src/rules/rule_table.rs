@@ -48,17 +48,21 @@ struct RuleTable {
     env: Variables,
 }
 
-const ACTIONS: &str = "skip, known-failure, flaky, serial, exclusive-gpu, isolate, timeout, retries, gpus, env";
+const ACTIONS: &str =
+    "skip, known-failure, flaky, serial, exclusive-gpu, isolate, timeout, retries, gpus, env";
 
 const MAX_RETRIES: u32 = 100;
 const DEFAULT_FLAKY_RETRIES: u32 = 2;
 
 pub(super) fn read_rules(path: &Path) -> Result<Vec<Rule>> {
     let file = TomlFile::read(path)?;
-    let top: File = file
-        .parse()
-        .map_err(|error| error.hint("each [[rule]] needs an `action` and a `reason`; see docs/policy.md"))?;
-    top.rule.iter().map(|table| table.get_ref().rule(&file, table.span())).collect()
+    let top: File = file.parse().map_err(|error| {
+        error.hint("each [[rule]] needs an `action` and a `reason`; see docs/policy.md")
+    })?;
+    top.rule
+        .iter()
+        .map(|table| table.get_ref().rule(&file, table.span()))
+        .collect()
 }
 
 impl RuleTable {
@@ -73,7 +77,9 @@ impl RuleTable {
             unless: read_conditions(file, &self.unless)?,
             expires: self.expiry_date(file)?,
         };
-        let has_globs = [&rule.tests, &rule.except, &rule.suites, &rule.labels].iter().any(|globs| !globs.is_empty());
+        let has_globs = [&rule.tests, &rule.except, &rule.suites, &rule.labels]
+            .iter()
+            .any(|globs| !globs.is_empty());
         let has_conditions = !rule.when.is_empty() || !rule.unless.is_empty();
         if !has_globs && !has_conditions {
             let error = file.error(span, "this rule does not say what it applies to");
@@ -87,10 +93,16 @@ impl RuleTable {
 
     /// The date is empty if the rule does not expire.
     fn expiry_date(&self, file: &TomlFile) -> Result<String> {
-        let Some(value) = &self.expires else { return Ok(String::new()) };
+        let Some(value) = &self.expires else {
+            return Ok(String::new());
+        };
         match scalar(value.get_ref()) {
-            Some(date) if humantime::parse_rfc3339(&format!("{date}T00:00:00Z")).is_ok() => Ok(date),
-            _ => Err(file.error(value.span(), "this is not a date").hint("write it like 2027-06-30")),
+            Some(date) if humantime::parse_rfc3339(&format!("{date}T00:00:00Z")).is_ok() => {
+                Ok(date)
+            }
+            _ => Err(file
+                .error(value.span(), "this is not a date")
+                .hint("write it like 2027-06-30")),
         }
     }
 
@@ -104,30 +116,46 @@ impl RuleTable {
         if let Some(retries) = &self.retries
             && *retries.get_ref() > MAX_RETRIES
         {
-            return Err(file.error(retries.span(), "too many retries").hint(format!("the limit is {MAX_RETRIES}")));
+            return Err(file
+                .error(retries.span(), "too many retries")
+                .hint(format!("the limit is {MAX_RETRIES}")));
         }
         let mut actions = self.named_actions(file)?;
         actions.extend(self.actions_from_keys(file)?);
 
         let source = format!("{}:{}", base_name(&file.path), file.line(span));
-        let ruling =
-            |action| Ruling { action, reason: reason.clone(), source: source.clone(), link: self.link.clone() };
+        let ruling = |action| Ruling {
+            action,
+            reason: reason.clone(),
+            source: source.clone(),
+            link: self.link.clone(),
+        };
         Ok(actions.into_iter().map(ruling).collect())
     }
 
     /// The kinds of failure that `covers` names.
     fn covered(&self) -> Vec<String> {
-        self.covers.clone().map(|list| list.into_inner().into()).unwrap_or_default()
+        self.covers
+            .clone()
+            .map(|list| list.into_inner().into())
+            .unwrap_or_default()
     }
 
     fn check_known_failure_keys(&self, file: &TomlFile) -> Result<()> {
         if let Some(covers) = &self.covers
-            && self.covered().iter().any(|kind| kind != "crash" && kind != "timeout")
+            && self
+                .covered()
+                .iter()
+                .any(|kind| kind != "crash" && kind != "timeout")
         {
             let error = file.error(covers.span(), "unknown kind of failure");
             return Err(error.hint("write covers = [\"crash\", \"timeout\"], or one of the two"));
         }
-        let key_span = self.covers.as_ref().map(Spanned::span).or(self.flaky.as_ref().map(Spanned::span));
+        let key_span = self
+            .covers
+            .as_ref()
+            .map(Spanned::span)
+            .or(self.flaky.as_ref().map(Spanned::span));
         if let Some(span) = key_span
             && self.action.get_ref() != "known-failure"
         {
@@ -145,7 +173,12 @@ impl RuleTable {
             "skip" => return Ok(vec![Action::Skip]),
             "known-failure" => return Ok(vec![self.known_failure()]),
             "flaky" if self.retries.is_some() => return Ok(vec![Action::AllowFlaky]),
-            "flaky" => return Ok(vec![Action::AllowFlaky, Action::Retries(DEFAULT_FLAKY_RETRIES)]),
+            "flaky" => {
+                return Ok(vec![
+                    Action::AllowFlaky,
+                    Action::Retries(DEFAULT_FLAKY_RETRIES),
+                ]);
+            }
             "serial" => return Ok(vec![Action::Serial]),
             "exclusive-gpu" => return Ok(vec![Action::ExclusiveGpu]),
             "isolate" => return Ok(vec![Action::Isolate]),
@@ -178,7 +211,11 @@ impl RuleTable {
     fn actions_from_keys(&self, file: &TomlFile) -> Result<Vec<Action>> {
         let mut actions = Vec::new();
         if let Some(timeout) = &self.timeout {
-            let milliseconds = file.duration(timeout)?.as_millis().try_into().unwrap_or(u64::MAX);
+            let milliseconds = file
+                .duration(timeout)?
+                .as_millis()
+                .try_into()
+                .unwrap_or(u64::MAX);
             actions.push(Action::Timeout { milliseconds });
         }
         if let Some(retries) = &self.retries {
@@ -195,7 +232,9 @@ impl RuleTable {
 }
 
 fn globs(file: &TomlFile, list: Option<&Spanned<Strings>>) -> Result<Vec<String>> {
-    let Some(list) = list else { return Ok(Vec::new()) };
+    let Some(list) = list else {
+        return Ok(Vec::new());
+    };
     let globs = Vec::from(list.get_ref().clone());
     if globs.is_empty() || globs.iter().any(String::is_empty) {
         let error = file.error(list.span(), "this matches nothing");
@@ -206,7 +245,10 @@ fn globs(file: &TomlFile, list: Option<&Spanned<Strings>>) -> Result<Vec<String>
 
 /// A label may be written as a tag, in square brackets.
 fn label_globs(file: &TomlFile, list: Option<&Spanned<Strings>>) -> Result<Vec<String>> {
-    Ok(globs(file, list)?.iter().map(|label| label.trim_matches(['[', ']']).to_owned()).collect())
+    Ok(globs(file, list)?
+        .iter()
+        .map(|label| label.trim_matches(['[', ']']).to_owned())
+        .collect())
 }
 
 fn case_globs(file: &TomlFile, list: Option<&Spanned<Strings>>) -> Result<Vec<String>> {
@@ -214,7 +256,10 @@ fn case_globs(file: &TomlFile, list: Option<&Spanned<Strings>>) -> Result<Vec<St
     if let Some(list) = list
         && let Some(glob) = globs.iter().find(|glob| looks_like_several_globs(glob))
     {
-        let error = file.error(list.span(), format!("{glob:?} looks like a whole gtest filter"));
+        let error = file.error(
+            list.span(),
+            format!("{glob:?} looks like a whole gtest filter"),
+        );
         return Err(error.hint("give each glob as its own string; `?` matches a colon"));
     }
     Ok(globs)

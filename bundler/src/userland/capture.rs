@@ -41,8 +41,14 @@ pub(crate) struct CapturedBase<'a> {
 /// Where a path of this machine goes in the base.
 fn in_base(path: &Path) -> BString {
     let path = path.as_os_str().as_bytes().trim_start_with(|c| c == '/');
-    let is_merged = path.split_once_str("/").is_some_and(|(top, _)| MERGED.iter().any(|name| name.as_bytes() == top));
-    if is_merged { join(b"usr", path) } else { path.into() }
+    let is_merged = path
+        .split_once_str("/")
+        .is_some_and(|(top, _)| MERGED.iter().any(|name| name.as_bytes() == top));
+    if is_merged {
+        join(b"usr", path)
+    } else {
+        path.into()
+    }
 }
 
 impl<'a> CapturedBase<'a> {
@@ -50,11 +56,16 @@ impl<'a> CapturedBase<'a> {
     /// may need.
     pub fn new(linker: &'a Linker<'a>) -> Result<Self> {
         let shell = linker.closure(&Place::Host("/bin/sh".into()), &[]);
-        let Some(library_folder) = shell.host.get("libc.so.6").and_then(|libc| libc.parent()) else {
+        let Some(library_folder) = shell.host.get("libc.so.6").and_then(|libc| libc.parent())
+        else {
             let error = Error::input("cannot capture a userland from a machine without glibc");
             return Err(error.hint("set `base` to an image, or to \"host\""));
         };
-        let mut base = Self { linker, library_folder: library_folder.to_owned(), files: BTreeMap::new() };
+        let mut base = Self {
+            linker,
+            library_folder: library_folder.to_owned(),
+            files: BTreeMap::new(),
+        };
         for name in TOOLS.split(' ') {
             let candidates = ["/usr/bin", "/bin"].map(|folder| Path::new(folder).join(name));
             if let Some(path) = candidates.iter().find(|path| path.is_file()) {
@@ -84,7 +95,9 @@ impl<'a> CapturedBase<'a> {
     /// Adds a library by name. Returns whether this machine has it.
     pub fn add_library(&mut self, name: &str) -> bool {
         let is_loadable = |path: &PathBuf| self.linker.elf(&Place::Host(path.clone())).is_some();
-        let Some(path) = self.linker.host.candidates(name).find(is_loadable) else { return false };
+        let Some(path) = self.linker.host.candidates(name).find(is_loadable) else {
+            return false;
+        };
         self.add_program(&path, &self.library_folder.join(name));
         true
     }
@@ -95,24 +108,36 @@ impl<'a> CapturedBase<'a> {
             && let Some(loader) = elf.interpreter.as_deref().map(Path::new)
             && loader.is_file()
         {
-            self.files.entry(in_base(loader)).or_insert_with(|| loader.to_owned());
+            self.files
+                .entry(in_base(loader))
+                .or_insert_with(|| loader.to_owned());
         }
         for (name, source) in &closure.host {
-            self.files.entry(in_base(&self.library_folder.join(name))).or_insert_with(|| source.clone());
+            self.files
+                .entry(in_base(&self.library_folder.join(name)))
+                .or_insert_with(|| source.clone());
         }
     }
 
     /// The names of the captured libraries, glibc's own aside.
     pub fn libraries(&self) -> Vec<String> {
-        let names = self.files.keys().map(|path| file_name(path).to_str_lossy().into_owned());
+        let names = self
+            .files
+            .keys()
+            .map(|path| file_name(path).to_str_lossy().into_owned());
         names
-            .filter(|name| name.starts_with("lib") && name.contains(".so") && !GLIBC.contains(&name.as_str()))
+            .filter(|name| {
+                name.starts_with("lib") && name.contains(".so") && !GLIBC.contains(&name.as_str())
+            })
             .collect()
     }
 
     pub fn store(&self, store: &Store, progress: &dyn Progress) -> Result<Digest> {
         let mut items = self.scan_files()?;
-        let data_folders = LOCALES.map(PathBuf::from).into_iter().chain([self.library_folder.join("gconv")]);
+        let data_folders = LOCALES
+            .map(PathBuf::from)
+            .into_iter()
+            .chain([self.library_folder.join("gconv")]);
         for folder in data_folders.filter(|folder| folder.is_dir()) {
             for (path, item) in scan(&folder, &|_| true)? {
                 items.insert(join(&in_base(&folder), &path), item);
@@ -122,12 +147,13 @@ impl<'a> CapturedBase<'a> {
             items.insert(name.into(), Scanned::Symlink(format!("usr/{name}").into()));
             items.insert(format!("usr/{name}").into(), Scanned::Folder);
         }
-        let (digest, _) = store.write_tree(Some(b"captured"), progress, |writer| -> Result<()> {
-            for (path, item) in items {
-                writer.scanned(path, item)?;
-            }
-            Ok(())
-        })?;
+        let (digest, _) =
+            store.write_tree(Some(b"captured"), progress, |writer| -> Result<()> {
+                for (path, item) in items {
+                    writer.scanned(path, item)?;
+                }
+                Ok(())
+            })?;
         Ok(digest)
     }
 

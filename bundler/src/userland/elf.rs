@@ -48,7 +48,9 @@ impl Elf {
             _ => return None,
         };
         let segments = header.program_headers(endian, data).ok()?;
-        let interpreter = segments.iter().find_map(|segment| segment.interpreter(endian, data).ok()?);
+        let interpreter = segments
+            .iter()
+            .find_map(|segment| segment.interpreter(endian, data).ok()?);
         let mut found = Self {
             machine,
             interpreter: interpreter.map(|path| path.to_str_lossy().into_owned()),
@@ -61,16 +63,38 @@ impl Elf {
 
     /// Fills in the libraries that it needs, and the folders in which it looks for them.
     fn read_dynamic(&mut self, segments: &[Segment], endian: Endianness, data: &ReadCache<File>) {
-        let dynamic = segments.iter().find_map(|segment| segment.dynamic(endian, data).ok()?).unwrap_or_default();
-        let values = |tag| dynamic.iter().filter(move |item| item.d_tag(endian) == tag).map(|item| item.d_val(endian));
-        let Some(address) = values(elf::DT_STRTAB).next() else { return };
-        let Some(strings) = file_offset(segments, endian, address) else { return };
-        let text_at = |at: u64| data.read_bytes_at_until(strings.checked_add(at)?..data.len().ok()?, 0).ok();
-        let folders = |tag| {
-            let all = values(tag).filter_map(text_at).flat_map(|list| list.split_str(":"));
-            all.filter(|folder| !folder.is_empty()).map(BString::from).collect()
+        let dynamic = segments
+            .iter()
+            .find_map(|segment| segment.dynamic(endian, data).ok()?)
+            .unwrap_or_default();
+        let values = |tag| {
+            dynamic
+                .iter()
+                .filter(move |item| item.d_tag(endian) == tag)
+                .map(|item| item.d_val(endian))
         };
-        self.needed = values(elf::DT_NEEDED).filter_map(text_at).map(|name| name.to_str_lossy().into_owned()).collect();
+        let Some(address) = values(elf::DT_STRTAB).next() else {
+            return;
+        };
+        let Some(strings) = file_offset(segments, endian, address) else {
+            return;
+        };
+        let text_at = |at: u64| {
+            data.read_bytes_at_until(strings.checked_add(at)?..data.len().ok()?, 0)
+                .ok()
+        };
+        let folders = |tag| {
+            let all = values(tag)
+                .filter_map(text_at)
+                .flat_map(|list| list.split_str(":"));
+            all.filter(|folder| !folder.is_empty())
+                .map(BString::from)
+                .collect()
+        };
+        self.needed = values(elf::DT_NEEDED)
+            .filter_map(text_at)
+            .map(|name| name.to_str_lossy().into_owned())
+            .collect();
         self.runpath = folders(elf::DT_RUNPATH);
         // The loader ignores the rpath of a file that has a runpath.
         if self.runpath.is_empty() {
@@ -91,12 +115,20 @@ impl Elf {
             return Vec::new();
         }
         let mut found = vec![false; needles.len()];
-        let Ok(file) = File::open(path) else { return found };
+        let Ok(file) = File::open(path) else {
+            return found;
+        };
         let mut buffer = Vec::new();
-        for section in [".dynstr", ".rodata"].into_iter().filter_map(|name| self.section(name)) {
+        for section in [".dynstr", ".rodata"]
+            .into_iter()
+            .filter_map(|name| self.section(name))
+        {
             for at in (0..section.size).step_by(STEP as usize) {
                 buffer.resize((section.size - at).min(STEP + OVERLAP) as usize, 0);
-                if file.read_exact_at(&mut buffer, section.offset.saturating_add(at)).is_err() {
+                if file
+                    .read_exact_at(&mut buffer, section.offset.saturating_add(at))
+                    .is_err()
+                {
                     break;
                 }
                 for (found, needle) in found.iter_mut().zip(needles) {
@@ -124,13 +156,19 @@ fn file_offset(segments: &[Segment], endian: Endianness, address: u64) -> Option
 
 /// The sections that have content in the file. A program can run without a table of them.
 fn read_sections(header: &Header, endian: Endianness, data: &ReadCache<File>) -> Vec<Section> {
-    let Ok(table) = header.sections(endian, data) else { return Vec::new() };
+    let Ok(table) = header.sections(endian, data) else {
+        return Vec::new();
+    };
     let mut sections = Vec::new();
     for section in table.iter() {
         if let Some((offset, size)) = section.file_range(endian)
             && let Ok(name) = table.section_name(endian, section)
         {
-            sections.push(Section { name: name.into(), offset, size });
+            sections.push(Section {
+                name: name.into(),
+                offset,
+                size,
+            });
         }
     }
     sections

@@ -10,9 +10,8 @@ use super::elf::{Elf, Section};
 pub(super) fn backend_of(library: &str) -> Option<&'static str> {
     match library.split_once(".so")?.0 {
         "libamdhip64" | "libhsa-runtime64" => Some("hip"),
-        "libcuda" | "libcudart" | "libcublas" | "libcurand" | "libcufft" | "libcusparse" | "libcudnn" | "libnccl" => {
-            Some("cuda")
-        }
+        "libcuda" | "libcudart" | "libcublas" | "libcurand" | "libcufft" | "libcusparse"
+        | "libcudnn" | "libnccl" => Some("cuda"),
         "libze_loader" => Some("level-zero"),
         "libOpenCL" => Some("opencl"),
         _ => None,
@@ -29,10 +28,16 @@ pub(super) struct EmbeddedCode {
 pub(super) fn embedded(elf: &Elf, path: &Path) -> Option<EmbeddedCode> {
     let file = File::open(path).ok()?;
     if let Some(section) = elf.section(".nv_fatbin") {
-        return Some(EmbeddedCode { backend: "cuda", targets: cuda_targets(&file, section).unwrap_or_default() });
+        return Some(EmbeddedCode {
+            backend: "cuda",
+            targets: cuda_targets(&file, section).unwrap_or_default(),
+        });
     }
     let section = elf.section(".hip_fatbin")?;
-    Some(EmbeddedCode { backend: "hip", targets: hip_targets(&file, section).unwrap_or_default() })
+    Some(EmbeddedCode {
+        backend: "hip",
+        targets: hip_targets(&file, section).unwrap_or_default(),
+    })
 }
 
 /// Reads a little-endian integer of `N` bytes.
@@ -63,7 +68,11 @@ fn cuda_targets(file: &File, section: &Section) -> Option<BTreeSet<String>> {
             let header_size = integer::<4>(file, image + 4)?.max(32);
             let code_size = integer::<8>(file, image + 8)?;
             let capability = integer::<4>(file, image + 28)?;
-            let prefix = if kind == MACHINE_CODE { "sm" } else { "compute" };
+            let prefix = if kind == MACHINE_CODE {
+                "sm"
+            } else {
+                "compute"
+            };
             targets.insert(format!("{prefix}_{capability}"));
             image = (image + header_size).checked_add(code_size)?;
         }
@@ -111,5 +120,10 @@ fn hip_targets(file: &File, section: &Section) -> Option<BTreeSet<String>> {
 pub(super) fn kpack_target(path: &[u8]) -> Option<String> {
     let stem = path.strip_suffix(b".kpack")?.to_str().ok()?;
     let target = &stem[stem.rfind("_gfx")? + 1..];
-    Some(target.split(|c: char| !c.is_ascii_alphanumeric()).next()?.to_owned())
+    Some(
+        target
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .next()?
+            .to_owned(),
+    )
 }

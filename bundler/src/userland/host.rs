@@ -31,15 +31,27 @@ struct CachedLibrary {
 impl HostLibraries {
     pub fn new(library_path: Vec<PathBuf>) -> Self {
         let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
-        Self { library_path, cached: parse_loader_cache(&cache).unwrap_or_default() }
+        Self {
+            library_path,
+            cached: parse_loader_cache(&cache).unwrap_or_default(),
+        }
     }
 
     /// Where a library of this name might be, in the loader's order.
     pub fn candidates<'a>(&'a self, name: &'a str) -> impl Iterator<Item = PathBuf> + 'a {
-        let cached = self.cached.iter().filter(move |library| library.name == name).map(|library| library.path.clone());
+        let cached = self
+            .cached
+            .iter()
+            .filter(move |library| library.name == name)
+            .map(|library| library.path.clone());
         let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
-        let usual = [multiarch.as_str(), "/usr/lib64", "/usr/lib"].map(|folder| Path::new(folder).join(name));
-        self.library_path.iter().map(move |folder| folder.join(name)).chain(cached).chain(usual)
+        let usual = [multiarch.as_str(), "/usr/lib64", "/usr/lib"]
+            .map(|folder| Path::new(folder).join(name));
+        self.library_path
+            .iter()
+            .map(move |folder| folder.join(name))
+            .chain(cached)
+            .chain(usual)
     }
 }
 
@@ -48,11 +60,17 @@ fn parse_loader_cache(bytes: &[u8]) -> Option<Vec<CachedLibrary>> {
     const HEADER_SIZE: usize = 48;
     const RECORD_SIZE: usize = 24;
     let cache = &bytes[bytes.find("glibc-ld.so.cache1.1")?..];
-    let word = |bytes: &[u8], at: usize| Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?) as usize);
+    let word = |bytes: &[u8], at: usize| {
+        Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?) as usize)
+    };
     let text = |at: usize| cache.get(at..)?.split_str("\0").next();
     let count = word(cache, 20)?;
     let mut libraries = Vec::new();
-    for record in cache.get(HEADER_SIZE..)?.chunks_exact(RECORD_SIZE).take(count) {
+    for record in cache
+        .get(HEADER_SIZE..)?
+        .chunks_exact(RECORD_SIZE)
+        .take(count)
+    {
         // Builds for particular processors are left out, since the bundle may run on another.
         let hardware_capabilities = &record[16..];
         if hardware_capabilities != [0; 8] {
@@ -60,7 +78,10 @@ fn parse_loader_cache(bytes: &[u8]) -> Option<Vec<CachedLibrary>> {
         }
         let name = text(word(record, 4)?)?;
         let path = text(word(record, 8)?)?;
-        libraries.push(CachedLibrary { name: name.to_str_lossy().into(), path: OsStr::from_bytes(path).into() });
+        libraries.push(CachedLibrary {
+            name: name.to_str_lossy().into(),
+            path: OsStr::from_bytes(path).into(),
+        });
     }
     Some(libraries)
 }

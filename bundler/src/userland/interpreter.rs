@@ -11,8 +11,9 @@ pub(super) const MAX_SCRIPT_DEPTH: usize = 4;
 
 /// Programs that need far more of their installation than their libraries.
 const UNCAPTURABLE: [&str; 24] = [
-    "python", "pytest", "perl", "ruby", "node", "java", "lua", "tclsh", "expect", "lit", "cmake", "ctest", "make",
-    "gmake", "ninja", "cc", "c++", "gcc", "g++", "clang", "gdb", "valgrind", "mpirun", "mpiexec",
+    "python", "pytest", "perl", "ruby", "node", "java", "lua", "tclsh", "expect", "lit", "cmake",
+    "ctest", "make", "gmake", "ninja", "cc", "c++", "gcc", "g++", "clang", "gdb", "valgrind",
+    "mpirun", "mpiexec",
 ];
 
 pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
@@ -23,8 +24,16 @@ pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
 /// The program that a script names on its first line.
 pub(super) fn interpreter(path: &Path) -> Option<String> {
     let mut head = Vec::new();
-    File::open(path).ok()?.take(256).read_to_end(&mut head).ok()?;
-    let mut words = head.strip_prefix(b"#!")?.lines().next()?.fields_with(char::is_whitespace);
+    File::open(path)
+        .ok()?
+        .take(256)
+        .read_to_end(&mut head)
+        .ok()?;
+    let mut words = head
+        .strip_prefix(b"#!")?
+        .lines()
+        .next()?
+        .fields_with(char::is_whitespace);
     let first = words.next()?;
     let program = if file_name(first) == b"env" {
         words.find(|word| !word.starts_with(b"-") && !word.contains(&b'='))?

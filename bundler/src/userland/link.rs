@@ -104,7 +104,12 @@ impl<'a> Linker<'a> {
         for paths in by_name.values_mut() {
             paths.sort_by_key(|path| (parent(path) != b"lib", path.len()));
         }
-        Self { view, host, by_name, parsed: Mutex::default() }
+        Self {
+            view,
+            host,
+            by_name,
+            parsed: Mutex::default(),
+        }
     }
 
     /// Where the file that `place` leads to can be read.
@@ -119,15 +124,24 @@ impl<'a> Linker<'a> {
         if let Some(known) = self.parsed.lock().unwrap().get(place) {
             return known.clone();
         }
-        let elf = self.on_disk(place).and_then(|path| Elf::read(&path)).map(Arc::new);
-        self.parsed.lock().unwrap().insert(place.clone(), elf.clone());
+        let elf = self
+            .on_disk(place)
+            .and_then(|path| Elf::read(&path))
+            .map(Arc::new);
+        self.parsed
+            .lock()
+            .unwrap()
+            .insert(place.clone(), elf.clone());
         elf
     }
 
     /// Reads a path as a test would use it. The alias is the one that it relies on.
     pub fn place(&self, path: &[u8]) -> (Place, Option<&Alias>) {
         if let Some(inside) = path.strip_prefix(ROOT.as_bytes()) {
-            return (Place::Tree(inside.trim_start_with(|c| c == '/').into()), None);
+            return (
+                Place::Tree(inside.trim_start_with(|c| c == '/').into()),
+                None,
+            );
         }
         let path = Path::new(OsStr::from_bytes(path));
         match Alias::locate(&self.view.aliases, path) {
@@ -144,9 +158,18 @@ impl<'a> Linker<'a> {
             Place::Tree(path) => Place::Tree(self.view.tree.resolve(path).unwrap_or_default()),
             Place::Host(path) => Place::Host(path.canonicalize().unwrap_or_default()),
         };
-        let mut queue = VecDeque::from([Pending { place: root, inherited_rpath: Vec::new() }]);
-        while let Some(Pending { place, inherited_rpath }) = queue.pop_front() {
-            let Some(elf) = self.elf(&place) else { continue };
+        let mut queue = VecDeque::from([Pending {
+            place: root,
+            inherited_rpath: Vec::new(),
+        }]);
+        while let Some(Pending {
+            place,
+            inherited_rpath,
+        }) = queue.pop_front()
+        {
+            let Some(elf) = self.elf(&place) else {
+                continue;
+            };
             let mut rpath = expand_origin(&elf.rpath, &place);
             rpath.extend(inherited_rpath);
             // A file with a runpath uses no rpath itself, but still passes on what it inherited.
@@ -170,19 +193,31 @@ impl<'a> Linker<'a> {
                         closure.host.insert(name.clone(), path.clone());
                     }
                 }
-                queue.push_back(Pending { place: found, inherited_rpath: rpath.clone() });
+                queue.push_back(Pending {
+                    place: found,
+                    inherited_rpath: rpath.clone(),
+                });
             }
         }
         closure
     }
 
     /// The tree comes before the host, even where the loader would have to be told of the folder.
-    fn find(&self, name: &str, machine: &str, folders: &[BString], closure: &mut Closure) -> Option<Place> {
+    fn find(
+        &self,
+        name: &str,
+        machine: &str,
+        folders: &[BString],
+        closure: &mut Closure,
+    ) -> Option<Place> {
         let fits = |place: &Place| self.elf(place).is_some_and(|elf| elf.machine == machine);
         let searched: Vec<BString> = if name.starts_with('/') {
             vec![name.into()]
         } else {
-            folders.iter().map(|folder| join(folder, name.as_bytes())).collect()
+            folders
+                .iter()
+                .map(|folder| join(folder, name.as_bytes()))
+                .collect()
         };
 
         let mut on_host = Vec::new();
@@ -212,12 +247,19 @@ impl<'a> Linker<'a> {
                 }
             }
         }
-        on_host.into_iter().chain(self.host.candidates(name).map(Place::Host)).find(fits)
+        on_host
+            .into_iter()
+            .chain(self.host.candidates(name).map(Place::Host))
+            .find(fits)
     }
 
     /// The folder that holds a path of the tree, with its links resolved.
     fn real_folder(&self, path: &[u8]) -> String {
-        self.view.tree.resolve(parent(path)).unwrap_or_default().to_string()
+        self.view
+            .tree
+            .resolve(parent(path))
+            .unwrap_or_default()
+            .to_string()
     }
 
     /// What running `program` takes from the host, by name: interpreters and libraries.
@@ -227,13 +269,21 @@ impl<'a> Linker<'a> {
         for _ in 0..MAX_SCRIPT_DEPTH {
             let (mut place, _) = self.place(word.as_bytes());
             if let Place::Host(path) = &place {
-                let candidates = ["/usr/local/bin", "/usr/bin", "/bin"].map(|folder| Path::new(folder).join(path));
-                let Some(found) = candidates.into_iter().find(|path| path.is_file()) else { break };
-                files.insert(file_name(word.as_bytes()).to_str_lossy().into_owned(), found.clone());
+                let candidates = ["/usr/local/bin", "/usr/bin", "/bin"]
+                    .map(|folder| Path::new(folder).join(path));
+                let Some(found) = candidates.into_iter().find(|path| path.is_file()) else {
+                    break;
+                };
+                files.insert(
+                    file_name(word.as_bytes()).to_str_lossy().into_owned(),
+                    found.clone(),
+                );
                 place = Place::Host(found);
             }
             files.extend(self.closure(&place, &[]).host);
-            let Some(next) = self.on_disk(&place).and_then(|path| interpreter(&path)) else { break };
+            let Some(next) = self.on_disk(&place).and_then(|path| interpreter(&path)) else {
+                break;
+            };
             word = next;
         }
         files
@@ -247,7 +297,8 @@ pub fn is_glibc(name: &str) -> bool {
 
 /// Toolkits keep libraries in these folders to be linked against, and never to be loaded.
 fn is_only_for_linking(path: &[u8]) -> bool {
-    path.split_str("/").any(|name| name == b"stubs" || name == b"sysroot")
+    path.split_str("/")
+        .any(|name| name == b"stubs" || name == b"sysroot")
 }
 
 /// Replaces `$ORIGIN` in a file's rpath or runpath with the file's own folder.
@@ -256,5 +307,13 @@ fn expand_origin(folders: &[BString], file: &Place) -> Vec<BString> {
         Place::Tree(path) => join(ROOT.as_bytes(), parent(path)),
         Place::Host(path) => parent(path.as_os_str().as_bytes()).into(),
     };
-    folders.iter().map(|folder| folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin).into()).collect()
+    folders
+        .iter()
+        .map(|folder| {
+            folder
+                .replace("${ORIGIN}", &origin)
+                .replace("$ORIGIN", &origin)
+                .into()
+        })
+        .collect()
 }

@@ -62,14 +62,20 @@ struct Loadable {
 
 impl Loadable {
     fn read(file: &TreeEntry, linker: &Linker) -> Option<Self> {
-        let Node::File { executable, .. } = file.node else { return None };
+        let Node::File { executable, .. } = file.node else {
+            return None;
+        };
         if !executable && !file_name(&file.path).contains_str(".so") {
             return None;
         }
         let place = Place::Tree(file.path.clone());
         let is_program = linker.elf(&place)?.interpreter.is_some();
         let closure = linker.closure(&place, &[]);
-        Some(Self { place, is_program, closure })
+        Some(Self {
+            place,
+            is_program,
+            closure,
+        })
     }
 }
 
@@ -93,9 +99,18 @@ impl<'a> Programs<'a> {
             machine: "",
             host_interpreters: BTreeSet::new(),
         };
-        let loadables: Vec<Loadable> =
-            layers.tree.entries().par_iter().filter_map(|file| Loadable::read(file, linker)).collect();
-        for Loadable { place, is_program, closure } in loadables {
+        let loadables: Vec<Loadable> = layers
+            .tree
+            .entries()
+            .par_iter()
+            .filter_map(|file| Loadable::read(file, linker))
+            .collect();
+        for Loadable {
+            place,
+            is_program,
+            closure,
+        } in loadables
+        {
             if let Some(captured) = &mut programs.captured {
                 captured.add_dependencies(&place, &closure);
             }
@@ -111,7 +126,9 @@ impl<'a> Programs<'a> {
     pub fn add_tools(&mut self, tools: &[String]) -> Result<()> {
         for tool in tools {
             let Some(path) = find_on_path(self.search_path, tool) else {
-                return Err(Error::input(format!("the tool `{tool}` is not on this machine's PATH")));
+                return Err(Error::input(format!(
+                    "the tool `{tool}` is not on this machine's PATH"
+                )));
             };
             if let Some(captured) = &mut self.captured {
                 captured.add_program(&path, &Path::new("/usr/bin").join(tool));
@@ -122,10 +139,14 @@ impl<'a> Programs<'a> {
 
     /// Adds what `libraries` in `rockrun.toml` names.
     pub fn add_libraries(&mut self, libraries: &[String]) -> Result<()> {
-        let Some(captured) = &mut self.captured else { return Ok(()) };
+        let Some(captured) = &mut self.captured else {
+            return Ok(());
+        };
         for name in libraries {
             if !captured.add_library(name) {
-                return Err(Error::input(format!("this machine's loader does not know the library `{name}`")));
+                return Err(Error::input(format!(
+                    "this machine's loader does not know the library `{name}`"
+                )));
             }
         }
         Ok(())
@@ -144,7 +165,9 @@ impl<'a> Programs<'a> {
 
     /// The framework that a program of the tree is built with, if any.
     pub fn framework(&self, program: &str) -> Option<Kind> {
-        let (place @ Place::Tree(_), _) = self.linker.place(program.as_bytes()) else { return None };
+        let (place @ Place::Tree(_), _) = self.linker.place(program.as_bytes()) else {
+            return None;
+        };
         let elf = self.linker.elf(&place)?;
         let is_shared_library = elf.interpreter.is_none() && !elf.needed.is_empty();
         if is_shared_library {
@@ -158,15 +181,17 @@ impl<'a> Programs<'a> {
     pub fn examine(&mut self, suite: &mut Suite) -> Result<()> {
         let program = self.locate(suite)?;
         let wrapped_interpreter = self.capture_wrapped_programs(suite);
-        let requirements = self.requirements(Invocation { program, library_path: own_library_path(suite) })?;
+        let requirements = self.requirements(Invocation {
+            program,
+            library_path: own_library_path(suite),
+        })?;
         self.check_needs(suite, &requirements)?;
 
-        let interpreter =
-            requirements
-                .uncapturable
-                .as_deref()
-                .or(wrapped_interpreter.as_deref())
-                .or(framework::of(suite.kind).profile().interpreter);
+        let interpreter = requirements
+            .uncapturable
+            .as_deref()
+            .or(wrapped_interpreter.as_deref())
+            .or(framework::of(suite.kind).profile().interpreter);
         if self.captured.is_some()
             && let Some(name) = interpreter
         {
@@ -221,10 +246,11 @@ impl<'a> Programs<'a> {
     fn check_executable(&self, path: &BString) -> Result<()> {
         let tree = &self.layers.tree;
         match tree.resolve(path).and_then(|real| tree.get(&real)) {
-            Some(Node::File { executable: true, .. }) => Ok(()),
-            Some(Node::File { .. }) => {
-                Err(Error::input(format!("{path:?} is not executable")).hint("give it the execute bit with `chmod +x`"))
-            }
+            Some(Node::File {
+                executable: true, ..
+            }) => Ok(()),
+            Some(Node::File { .. }) => Err(Error::input(format!("{path:?} is not executable"))
+                .hint("give it the execute bit with `chmod +x`")),
             _ => Err(self.not_in_tree(&path.to_str_lossy())),
         }
     }
@@ -232,7 +258,13 @@ impl<'a> Programs<'a> {
     fn not_in_tree(&self, path: &str) -> Error {
         let error = Error::input(format!("no artifact has the program {path:?}"));
         let name = file_name(path.as_bytes());
-        match self.layers.tree.entries().iter().find(|other| file_name(&other.path) == name) {
+        match self
+            .layers
+            .tree
+            .entries()
+            .iter()
+            .find(|other| file_name(&other.path) == name)
+        {
             Some(namesake) => error.hint(format!("did you mean {:?}?", namesake.path)),
             None => error.hint("paths in commands are relative to the tree"),
         }
@@ -242,7 +274,8 @@ impl<'a> Programs<'a> {
     /// cannot be captured, this captures none and returns its name.
     fn capture_wrapped_programs(&mut self, suite: &Suite) -> Option<String> {
         let arguments = suite.command[1..].iter();
-        let wrapped = arguments.filter(|word| word.starts_with("/usr/bin/") || word.starts_with("/bin/"));
+        let wrapped =
+            arguments.filter(|word| word.starts_with("/usr/bin/") || word.starts_with("/bin/"));
         for word in wrapped.clone() {
             let name = file_name(word.as_bytes());
             if is_uncapturable(name) {
@@ -263,8 +296,15 @@ impl<'a> Programs<'a> {
             return Ok(());
         }
         for path in &requirements.files {
-            if !self.layers.holders(path).any(|artifact| suite.needs.contains(&artifact)) {
-                let error = Error::input(format!("{path:?} is in the artifact `{}`", self.layers.holder_name(path)));
+            if !self
+                .layers
+                .holders(path)
+                .any(|artifact| suite.needs.contains(&artifact))
+            {
+                let error = Error::input(format!(
+                    "{path:?} is in the artifact `{}`",
+                    self.layers.holder_name(path)
+                ));
                 return Err(error.hint("add that to the suite's `needs`"));
             }
         }
@@ -287,7 +327,11 @@ impl<'a> Programs<'a> {
 
     /// Goes from a script to its interpreter until it reaches a binary, and captures the programs
     /// on the way. Returns `None` if the rest of the way lies in a userland that is not captured.
-    fn follow_interpreters(&mut self, program: &Place, requirements: &mut Requirements) -> Result<Option<Place>> {
+    fn follow_interpreters(
+        &mut self,
+        program: &Place,
+        requirements: &mut Requirements,
+    ) -> Result<Option<Place>> {
         let mut place = program.clone();
         let mut depth = 0;
         loop {
@@ -299,8 +343,11 @@ impl<'a> Programs<'a> {
                         requirements.uncapturable = Some(name.into_owned());
                         return Ok(None);
                     }
-                    let Some(captured) = &mut self.captured else { return Ok(None) };
-                    let Some(source) = find_on_path(self.search_path, &word.to_string_lossy()) else {
+                    let Some(captured) = &mut self.captured else {
+                        return Ok(None);
+                    };
+                    let Some(source) = find_on_path(self.search_path, &word.to_string_lossy())
+                    else {
                         return Err(Error::input(format!(
                             "the program {word:?} is in no artifact, and not on this machine"
                         )));
@@ -310,7 +357,9 @@ impl<'a> Programs<'a> {
                 }
             }
             match interpreter(&self.linker.on_disk(&place).unwrap_or_default()) {
-                Some(next) if depth < MAX_SCRIPT_DEPTH => (place, _) = self.linker.place(next.as_bytes()),
+                Some(next) if depth < MAX_SCRIPT_DEPTH => {
+                    (place, _) = self.linker.place(next.as_bytes())
+                }
                 _ => return Ok(Some(place)),
             }
             depth += 1;
@@ -323,13 +372,16 @@ impl<'a> Programs<'a> {
         library_path: &[BString],
         requirements: &mut Requirements,
     ) -> Result<()> {
-        let Some(elf) = self.linker.elf(binary) else { return Ok(()) };
+        let Some(elf) = self.linker.elf(binary) else {
+            return Ok(());
+        };
         let closure = self.linker.closure(binary, library_path);
         if let Some(captured) = &mut self.captured {
             if !closure.missing.is_empty() {
                 let missing = closure.missing.join(", ");
-                let error =
-                    Error::input(format!("its program needs {missing}, found in no artifact and not on this machine"));
+                let error = Error::input(format!(
+                    "its program needs {missing}, found in no artifact and not on this machine"
+                ));
                 return Err(
                     error.hint("add the artifact that has it, or put its folder in LD_LIBRARY_PATH while packing")
                 );
@@ -346,21 +398,38 @@ impl<'a> Programs<'a> {
 }
 
 fn kpack_targets(layer: &Layer) -> BTreeSet<String> {
-    layer.tree.entries().iter().filter_map(|file| kpack_target(&file.path)).collect()
+    layer
+        .tree
+        .entries()
+        .iter()
+        .filter_map(|file| kpack_target(&file.path))
+        .collect()
 }
 
 fn find_on_path(search_path: &[PathBuf], name: &str) -> Option<PathBuf> {
     let usual = [Path::new("/usr/bin"), Path::new("/bin")];
-    let mut paths = search_path.iter().map(PathBuf::as_path).chain(usual).map(|folder| folder.join(name));
+    let mut paths = search_path
+        .iter()
+        .map(PathBuf::as_path)
+        .chain(usual)
+        .map(|folder| folder.join(name));
     paths.find(|path| path.is_absolute() && path.is_file())
 }
 
 fn own_library_path(suite: &Suite) -> Vec<BString> {
     let value = suite.variable("LD_LIBRARY_PATH").unwrap_or_default();
     let absolute = |folder: &str| {
-        if folder.starts_with(['/', '$']) { folder.into() } else { format!("{}/{folder}", suite.cwd).into() }
+        if folder.starts_with(['/', '$']) {
+            folder.into()
+        } else {
+            format!("{}/{folder}", suite.cwd).into()
+        }
     };
-    value.split(':').filter(|folder| !folder.is_empty()).map(absolute).collect()
+    value
+        .split(':')
+        .filter(|folder| !folder.is_empty())
+        .map(absolute)
+        .collect()
 }
 
 fn extend_unique(list: &mut Vec<String>, more: &[String]) {

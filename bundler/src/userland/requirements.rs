@@ -30,12 +30,20 @@ pub(super) struct Requirements {
 impl Requirements {
     /// Looks for GPU runtimes and GPU code, in a binary and in its libraries from the tree.
     pub fn find_gpu_use(&mut self, linker: &Linker, binary: &Place, closure: &Closure) {
-        self.backends = closure.names.iter().filter_map(|name| backend_of(name)).collect();
+        self.backends = closure
+            .names
+            .iter()
+            .filter_map(|name| backend_of(name))
+            .collect();
         self.loads_nothing_unseen = matches!(binary, Place::Tree(_)) && closure.missing.is_empty();
         let libraries = closure.tree.iter().cloned().map(Place::Tree);
         for file in [binary.clone()].into_iter().chain(libraries) {
-            let Some(elf) = linker.elf(&file) else { continue };
-            let Some(path) = linker.on_disk(&file) else { continue };
+            let Some(elf) = linker.elf(&file) else {
+                continue;
+            };
+            let Some(path) = linker.on_disk(&file) else {
+                continue;
+            };
             if let Some(code) = embedded(&elf, &path) {
                 self.backends.insert(code.backend);
                 if file == *binary {
@@ -71,7 +79,12 @@ impl Requirements {
     /// Returns `None` if it cannot be told whether the suite uses a GPU.
     fn gpu_count(&self, suite: &Suite) -> Option<u32> {
         let uses_gpu = !suite.backends.is_empty() || !suite.targets.is_empty();
-        let gpu_groups = suite.schedule.resources.iter().filter(|group| group.iter().any(Resource::is_gpu)).count();
+        let gpu_groups = suite
+            .schedule
+            .resources
+            .iter()
+            .filter(|group| group.iter().any(Resource::is_gpu))
+            .count();
         if uses_gpu {
             Some(gpu_groups.max(1) as u32)
         } else if gpu_groups == 0 && self.loads_nothing_unseen {

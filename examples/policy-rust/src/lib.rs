@@ -1,4 +1,5 @@
-//! Skips cases whose names say that they need more memory than the GPU has, such as `Gemm.Needs64GiB`.
+//! Skips cases whose names say that they need more memory than the GPU has, such as
+//! `Gemm.Needs64GiB`.
 
 use rockrun_policy_sdk::{Action, Case, Context, Policy, Ruling};
 
@@ -10,7 +11,10 @@ impl Policy for FitsInMemory {
     }
 
     fn decide(&self, case: &Case) -> Vec<Ruling> {
-        let needed = case.name.split_once("Needs").and_then(|(_, rest)| rest.split_once("GiB")?.0.parse::<u64>().ok());
+        let needed = case
+            .name
+            .split_once("Needs")
+            .and_then(|(_, rest)| rest.split_once("GiB")?.0.parse::<u64>().ok());
         let reason = |needed| format!("needs {needed} GiB, and the GPU has {}", self.0);
         needed
             .filter(|&needed| needed > self.0)

@@ -34,7 +34,10 @@ pub struct Bound {
 
 impl Bound {
     fn admits(&self, value: &[u64]) -> bool {
-        let padded = value.iter().chain(std::iter::repeat(&0)).take(self.parts.len());
+        let padded = value
+            .iter()
+            .chain(std::iter::repeat(&0))
+            .take(self.parts.len());
         match padded.cmp(&self.parts) {
             Ordering::Less => self.less,
             Ordering::Equal => self.equal,
@@ -49,7 +52,9 @@ fn within(bounds: &[Bound], value: &[u64]) -> bool {
 }
 
 fn version(text: &str) -> Vec<u64> {
-    text.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect()
+    text.split(|c: char| !c.is_ascii_digit())
+        .filter_map(|part| part.parse().ok())
+        .collect()
 }
 
 impl Condition {
@@ -60,15 +65,20 @@ impl Condition {
             Self::Vendor(names) => gpu(&|gpu| names.contains(&gpu.vendor)),
             Self::Backend(names) => names.iter().any(|name| name == backend),
             Self::Arch(patterns) => patterns.iter().any(|pattern| context.is_arch(pattern)),
-            Self::Device(globs) => gpu(&|gpu| globs.iter().any(|glob| glob_matches(glob, &gpu.name))),
-            Self::Count(bounds) => within(bounds, &[context.gpu.as_ref().map_or(0, |gpu| gpu.count.into())]),
+            Self::Device(globs) => {
+                gpu(&|gpu| globs.iter().any(|glob| glob_matches(glob, &gpu.name)))
+            }
+            Self::Count(bounds) => within(
+                bounds,
+                &[context.gpu.as_ref().map_or(0, |gpu| gpu.count.into())],
+            ),
             Self::Memory(bounds) => gpu(&|gpu| gpu.memory > 0 && within(bounds, &[gpu.memory])),
             Self::Driver(bounds) => gpu(&|gpu| within(bounds, &version(&gpu.driver))),
             Self::Firmware(bounds) => gpu(&|gpu| within(bounds, &version(&gpu.firmware))),
             Self::Tier(names) => names.contains(&context.tier),
-            Self::Variable(name, values) => {
-                context.variable(name).is_some_and(|found| values.iter().any(|value| value == found))
-            }
+            Self::Variable(name, values) => context
+                .variable(name)
+                .is_some_and(|found| values.iter().any(|value| value == found)),
         }
     }
 }

@@ -41,10 +41,13 @@ impl Policy for Rules {
         let (mut rules, mut globs, mut owners) = (Vec::new(), Vec::new(), Vec::new());
         for mut rule in all {
             let holds = |conditions: &[Condition], backend: &str| {
-                conditions.iter().all(|condition| condition.holds(context, backend))
+                conditions
+                    .iter()
+                    .all(|condition| condition.holds(context, backend))
             };
             let applies = |backend: &&str| {
-                holds(&rule.when, backend) && (rule.unless.is_empty() || !holds(&rule.unless, backend))
+                holds(&rule.when, backend)
+                    && (rule.unless.is_empty() || !holds(&rule.unless, backend))
             };
             let backends: Vec<_> = BACKENDS.into_iter().filter(applies).collect();
             if backends.is_empty() {
@@ -56,7 +59,11 @@ impl Policy for Rules {
             }
             rules.push((rule, backends));
         }
-        Ok(Self { rules, globs: GlobSet::new(globs), owners })
+        Ok(Self {
+            rules,
+            globs: GlobSet::new(globs),
+            owners,
+        })
     }
 
     fn decide(&self, case: &Case) -> Vec<Ruling> {
@@ -67,7 +74,10 @@ impl Policy for Rules {
             let (at, excepted) = self.owners[hits[hits.len() - 1]];
             let (rule, backends) = &self.rules[at];
             let allows = |globs: &[String], names: &[String]| {
-                globs.is_empty() || globs.iter().any(|glob| names.iter().any(|name| glob_matches(glob, name)))
+                globs.is_empty()
+                    || globs
+                        .iter()
+                        .any(|glob| names.iter().any(|name| glob_matches(glob, name)))
             };
             if !excepted
                 && backends.contains(&case.group.backend.as_str())

@@ -1,8 +1,10 @@
 //! GPU targets and families.
 
 /// AMD targets that share the CPU's memory, which `-igpu` and `-dgpu` families tell apart.
-const INTEGRATED: [&str; 9] =
-    ["gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"];
+const INTEGRATED: [&str; 9] = [
+    "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1103", "gfx1150", "gfx1151", "gfx1152",
+    "gfx1153",
+];
 
 /// Whether `arch`, such as `gfx90a:xnack+`, belongs to `pattern`.
 ///
@@ -15,7 +17,11 @@ pub fn arch_matches(pattern: &str, arch: &str) -> bool {
     let (target, _) = split_family(found.next().unwrap_or_default());
     let features: Vec<&str> = found.collect();
     let is_family = family.ends_with('x') && family.contains(|c: char| c.is_ascii_digit());
-    let same = if is_family { target.starts_with(&family[..family.len() - 1]) } else { family == target };
+    let same = if is_family {
+        target.starts_with(&family[..family.len() - 1])
+    } else {
+        family == target
+    };
     let same_kind = match kind {
         "igpu" => INTEGRATED.contains(&target) || target.ends_with('x'),
         "dgpu" | "dcgpu" => !INTEGRATED.contains(&target),
@@ -25,7 +31,9 @@ pub fn arch_matches(pattern: &str, arch: &str) -> bool {
 }
 
 fn split_family(name: &str) -> (&str, &str) {
-    name.rsplit_once('-').filter(|(_, kind)| ["all", "dcgpu", "dgpu", "igpu"].contains(kind)).unwrap_or((name, ""))
+    name.rsplit_once('-')
+        .filter(|(_, kind)| ["all", "dcgpu", "dgpu", "igpu"].contains(kind))
+        .unwrap_or((name, ""))
 }
 
 #[cfg(test)]

@@ -52,24 +52,41 @@ impl GlobSet {
         for piece in patterns.iter().flat_map(|pattern| literals(pattern)) {
             *uses.entry(piece).or_default() += 1;
         }
-        let (mut exact, mut always, mut filed) =
-            (BTreeMap::<_, Vec<_>>::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let (mut exact, mut always, mut filed) = (
+            BTreeMap::<_, Vec<_>>::new(),
+            Vec::new(),
+            BTreeMap::<_, Vec<_>>::new(),
+        );
         for (at, pattern) in patterns.iter().enumerate() {
             // A long piece that few globs share is the least likely to occur by chance.
-            match literals(pattern).max_by_key(|piece| piece.len().min(16).pow(2) * 1000 / uses[piece]) {
-                _ if !pattern.contains(['*', '?']) => exact.entry(pattern.clone()).or_default().push(at),
+            match literals(pattern)
+                .max_by_key(|piece| piece.len().min(16).pow(2) * 1000 / uses[piece])
+            {
+                _ if !pattern.contains(['*', '?']) => {
+                    exact.entry(pattern.clone()).or_default().push(at)
+                }
                 Some(piece) => filed.entry(piece).or_default().push(at),
                 None => always.push(at),
             }
         }
         let small = filed.keys().map(|piece| piece.len()).sum::<usize>() < 20_000;
-        let kind = if small { AhoCorasickKind::DFA } else { AhoCorasickKind::ContiguousNFA };
+        let kind = if small {
+            AhoCorasickKind::DFA
+        } else {
+            AhoCorasickKind::ContiguousNFA
+        };
         let pieces = AhoCorasick::builder()
             .kind(Some(kind))
             .build(filed.keys())
             .expect("the automaton's limits are far above memory's");
         let by_piece = filed.into_values().collect();
-        Self { patterns, exact, always, pieces, by_piece }
+        Self {
+            patterns,
+            exact,
+            always,
+            pieces,
+            by_piece,
+        }
     }
 
     /// The positions of the globs that match, in order.
@@ -97,7 +114,9 @@ mod tests {
             [] => name.is_empty(),
             [b'*', rest @ ..] => (0..=name.len()).any(|skip| by_definition(rest, &name[skip..])),
             [first, rest @ ..] => {
-                !name.is_empty() && [b'?', name[0]].contains(first) && by_definition(rest, &name[1..])
+                !name.is_empty()
+                    && [b'?', name[0]].contains(first)
+                    && by_definition(rest, &name[1..])
             }
         }
     }
@@ -106,15 +125,22 @@ mod tests {
     fn a_set_finds_exactly_the_globs_that_match() {
         let mut rng = fastrand::Rng::with_seed(7);
         let mut text = |alphabet: &str| {
-            (0..rng.usize(..7)).map(|_| rng.choice(alphabet.chars().collect::<Vec<_>>()).unwrap()).collect::<String>()
+            (0..rng.usize(..7))
+                .map(|_| rng.choice(alphabet.chars().collect::<Vec<_>>()).unwrap())
+                .collect::<String>()
         };
         for _ in 0..100 {
             let patterns: Vec<String> = (0..20).map(|_| text("aab.é**?")).collect();
             let set = GlobSet::new(&patterns);
             for name in (0..50).map(|_| text("aab.é")) {
-                let expected: Vec<_> =
-                    (0..20).filter(|&at| by_definition(patterns[at].as_bytes(), name.as_bytes())).collect();
-                assert_eq!(set.matches(&name), expected, "{name:?} against {patterns:?}");
+                let expected: Vec<_> = (0..20)
+                    .filter(|&at| by_definition(patterns[at].as_bytes(), name.as_bytes()))
+                    .collect();
+                assert_eq!(
+                    set.matches(&name),
+                    expected,
+                    "{name:?} against {patterns:?}"
+                );
             }
         }
     }

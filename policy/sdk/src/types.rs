@@ -88,19 +88,29 @@ pub struct Ruling {
 
 impl Context {
     pub fn variable(&self, name: &str) -> Option<&str> {
-        self.variables.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+        self.variables
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, value)| value.as_str())
     }
 
-    /// Whether the host's GPU is of this target or family; see [`arch_matches`](crate::arch_matches).
+    /// Whether the host's GPU is of this target or family; see
+    /// [`arch_matches`](crate::arch_matches).
     pub fn is_arch(&self, pattern: &str) -> bool {
-        self.gpu.as_ref().is_some_and(|gpu| crate::arch_matches(pattern, &gpu.arch))
+        self.gpu
+            .as_ref()
+            .is_some_and(|gpu| crate::arch_matches(pattern, &gpu.arch))
     }
 }
 
 impl<'a> Case<'a> {
     /// A case with no suite or labels, for tests.
     pub fn named(name: &'a str) -> Self {
-        static NONE: Group = Group { suite: String::new(), backend: String::new(), labels: Vec::new() };
+        static NONE: Group = Group {
+            suite: String::new(),
+            backend: String::new(),
+            labels: Vec::new(),
+        };
         Self { name, group: &NONE }
     }
 }

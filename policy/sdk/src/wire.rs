@@ -46,11 +46,18 @@ pub fn answer<P: Policy>(request: &[u8]) -> Result<Answer, String> {
     let policy = P::new(&request.context)?;
     let (mut answer, mut known) = (Answer::default(), BTreeMap::new());
     for (group, name) in request.cases {
-        let group = request.groups.get(group as usize).ok_or("a case has no group")?;
-        answer.cases.push(*known.entry(policy.decide(&Case { name, group })).or_insert_with_key(|rulings| {
-            answer.decisions.push(rulings.clone());
-            answer.decisions.len() as u32 - 1
-        }));
+        let group = request
+            .groups
+            .get(group as usize)
+            .ok_or("a case has no group")?;
+        answer.cases.push(
+            *known
+                .entry(policy.decide(&Case { name, group }))
+                .or_insert_with_key(|rulings| {
+                    answer.decisions.push(rulings.clone());
+                    answer.decisions.len() as u32 - 1
+                }),
+        );
     }
     Ok(answer)
 }

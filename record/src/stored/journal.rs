@@ -111,7 +111,15 @@ pub struct Gpu {
     pub firmware: String,
 }
 
-fields!(Gpu { 0: vendor, 1: id, 2: arch, 3: name, 4: memory, 5: driver, 6: firmware });
+fields!(Gpu {
+    0: vendor,
+    1: id,
+    2: arch,
+    3: name,
+    4: memory,
+    5: driver,
+    6: firmware
+});
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -145,13 +153,24 @@ pub enum Event {
 
 variants!(Event {
     0: Started(start),
-    1: Launched { 0: process, 1: launch },
+    1: Launched {
+        0: process,
+        1: launch
+    },
     2: Attempt(attempt),
     3: Problem(problem),
     4: Ended { 0: process, 1: end },
-    5: DeviceLost { 0: process, 1: device, 2: why, 3: voided },
+    5: DeviceLost {
+        0: process,
+        1: device,
+        2: why,
+        3: voided
+    },
     6: Note(text),
-    7: Finished { 0: duration, 1: stop },
+    7: Finished {
+        0: duration,
+        1: stop
+    },
 });
 
 #[derive(Clone, Debug)]
@@ -170,7 +189,15 @@ pub struct Start {
     pub origin: Option<ProcessId>,
 }
 
-fields!(Start { 0: suite, 1: cases, 2: round, 3: slot, 4: devices, 5: at, 6: origin });
+fields!(Start {
+    0: suite,
+    1: cases,
+    2: round,
+    3: slot,
+    4: devices,
+    5: at,
+    6: origin
+});
 
 #[derive(Clone, Debug)]
 pub struct End {
@@ -184,7 +211,13 @@ pub struct End {
     pub shared: bool,
 }
 
-fields!(End { 0: ending, 1: duration, 2: startup, 3: output, 4: shared });
+fields!(End {
+    0: ending,
+    1: duration,
+    2: startup,
+    3: output,
+    4: shared
+});
 
 /// One execution of one case.
 #[derive(Clone, Debug)]
@@ -201,7 +234,15 @@ pub struct Attempt {
     pub void: bool,
 }
 
-fields!(Attempt { 0: case, 1: process, 2: order, 3: verdict, 4: microseconds, 5: detail, 6: void });
+fields!(Attempt {
+    0: case,
+    1: process,
+    2: order,
+    3: verdict,
+    4: microseconds,
+    5: detail,
+    6: void
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -215,7 +256,14 @@ pub enum Verdict {
     Unclear,
 }
 
-variants!(Verdict { 0: Passed, 1: Skipped, 2: Failed, 3: Crashed, 4: TimedOut, 5: Unclear });
+variants!(Verdict {
+    0: Passed,
+    1: Skipped,
+    2: Failed,
+    3: Crashed,
+    4: TimedOut,
+    5: Unclear
+});
 
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
@@ -227,7 +275,11 @@ pub struct Detail {
     pub output: Option<Output>,
 }
 
-fields!(Detail { 0: cause, 1: site, 2: output });
+fields!(Detail {
+    0: cause,
+    1: site,
+    2: output
+});
 
 #[derive(Clone, Debug)]
 pub struct Output {
@@ -238,7 +290,11 @@ pub struct Output {
     pub digest: Digest,
 }
 
-fields!(Output { 0: span, 1: total, 2: digest });
+fields!(Output {
+    0: span,
+    1: total,
+    2: digest
+});
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
@@ -257,7 +313,12 @@ pub struct Problem {
     pub output: Option<Output>,
 }
 
-fields!(Problem { 0: suite, 1: process, 2: message, 3: output });
+fields!(Problem {
+    0: suite,
+    1: process,
+    2: message,
+    3: output
+});
 
 /// Why a run ended with cases left.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -267,7 +328,11 @@ pub enum Stop {
     CannotRun(String),
 }
 
-variants!(Stop { 0: FailFast, 1: Interrupted, 2: CannotRun(why) });
+variants!(Stop {
+    0: FailFast,
+    1: Interrupted,
+    2: CannotRun(why)
+});
 
 /// All that a process is started with, less what depends on the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -282,7 +347,14 @@ pub struct Launch {
     pub channel: Channel,
 }
 
-fields!(Launch { 0: argv, 1: env, 2: passed, 3: cwd, 4: files, 5: channel });
+fields!(Launch {
+    0: argv,
+    1: env,
+    2: passed,
+    3: cwd,
+    4: files,
+    5: channel
+});
 
 /// How a framework reports progress apart from the tests' output.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -293,4 +365,8 @@ pub enum Channel {
     Socket,
 }
 
-variants!(Channel { 0: None, 1: Fifo, 2: Socket });
+variants!(Channel {
+    0: None,
+    1: Fifo,
+    2: Socket
+});

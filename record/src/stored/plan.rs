@@ -35,7 +35,13 @@ pub struct Plan {
     pub tag_sets: Vec<Vec<String>>,
 }
 
-fields!(Plan { 0: suites, 1: names, 2: cases, 3: decisions, 4: tag_sets });
+fields!(Plan {
+    0: suites,
+    1: names,
+    2: cases,
+    3: decisions,
+    4: tag_sets
+});
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedSuite {
@@ -57,7 +63,15 @@ pub struct PlannedCase {
     pub flags: CaseFlags,
 }
 
-fields!(PlannedCase { 0: name_len, 1: name_start, 2: suite, 3: decision, 4: tags, 5: shard, 6: flags });
+fields!(PlannedCase {
+    0: name_len,
+    1: name_start,
+    2: suite,
+    3: decision,
+    4: tags,
+    5: shard,
+    6: flags
+});
 
 bitflags! {
     /// An earlier release ignores a bit that it does not know. What it must not ignore takes a
@@ -111,7 +125,12 @@ pub struct Decision {
     pub rulings: Vec<Ruling>,
 }
 
-fields!(Decision { 0: excluded, 1: timeout, 2: retries, 3: rulings });
+fields!(Decision {
+    0: excluded,
+    1: timeout,
+    2: retries,
+    3: rulings
+});
 
 /// A policy's answer. The module interface has types like these, and a version of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -123,25 +142,43 @@ pub struct Ruling {
     pub link: String,
 }
 
-fields!(Ruling { 0: action, 1: reason, 2: source, 3: link });
+fields!(Ruling {
+    0: action,
+    1: reason,
+    2: source,
+    3: link
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     Skip,
-    KnownFailure { crash: bool, timeout: bool, flaky: bool },
+    KnownFailure {
+        crash: bool,
+        timeout: bool,
+        flaky: bool,
+    },
     AllowFlaky,
     Serial,
     ExclusiveGpu,
     Isolate,
-    Timeout { milliseconds: u64 },
+    Timeout {
+        milliseconds: u64,
+    },
     Retries(u32),
     Gpus(u32),
-    Env { name: String, value: String },
+    Env {
+        name: String,
+        value: String,
+    },
 }
 
 variants!(Action {
     0: Skip,
-    1: KnownFailure { 0: crash, 1: timeout, 2: flaky },
+    1: KnownFailure {
+        0: crash,
+        1: timeout,
+        2: flaky
+    },
     2: AllowFlaky,
     3: Serial,
     4: ExclusiveGpu,

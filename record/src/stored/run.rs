@@ -17,7 +17,12 @@ pub struct Run {
     pub summary: Summary,
 }
 
-fields!(Run { 0: bundle, 1: parts, 2: patch, 3: summary });
+fields!(Run {
+    0: bundle,
+    1: parts,
+    2: patch,
+    3: summary
+});
 
 /// Enough to list a run, and to show it among others, without fetching it.
 #[derive(Clone, Debug)]
@@ -58,7 +63,11 @@ pub struct SuiteSummary {
     pub notable: Vec<(String, Status)>,
 }
 
-fields!(SuiteSummary { 0: counts, 1: problems, 2: notable });
+fields!(SuiteSummary {
+    0: counts,
+    1: problems,
+    2: notable
+});
 
 /// How many cases have each status.
 #[derive(Clone, Debug, Default)]
@@ -107,4 +116,9 @@ pub enum Outcome {
     NothingRan,
 }
 
-variants!(Outcome { 0: Passed, 1: Failed, 2: CouldNotRun, 3: NothingRan });
+variants!(Outcome {
+    0: Passed,
+    1: Failed,
+    2: CouldNotRun,
+    3: NothingRan
+});

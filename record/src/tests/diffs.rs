@@ -31,7 +31,14 @@ fn each_change_of_status_has_its_list() {
 
 #[test]
 fn an_unexpected_pass_is_a_fix_only_after_a_failure_that_no_rule_expected() {
-    let known = with_rule(plan(&["a"]), Action::KnownFailure { crash: false, timeout: false, flaky: false });
+    let known = with_rule(
+        plan(&["a"]),
+        Action::KnownFailure {
+            crash: false,
+            timeout: false,
+            flaky: false,
+        },
+    );
     let after = Script::new(known.clone()).run("a", Passed).finish();
     let failed = Script::new(plan(&["a"])).run("a", Failed).finish();
     assert_eq!(names(&RunDiff::new(&failed, &after).fixes), ["a"]);
@@ -41,8 +48,15 @@ fn an_unexpected_pass_is_a_fix_only_after_a_failure_that_no_rule_expected() {
 
 #[test]
 fn a_slowdown_is_large_in_ratio_and_in_time_and_not_due_to_coming_first() {
-    let timed =
-        |milliseconds, order| Script { milliseconds, order, ..Script::new(plan(&["a"])) }.run("a", Passed).finish();
+    let timed = |milliseconds, order| {
+        Script {
+            milliseconds,
+            order,
+            ..Script::new(plan(&["a"]))
+        }
+        .run("a", Passed)
+        .finish()
+    };
     let is_slower = |before, after| !RunDiff::new(&before, &after).slowdowns.is_empty();
     assert!(is_slower(timed(1000, 1), timed(1501, 1)));
     assert!(is_slower(timed(1000, 0), timed(1501, 0)));

@@ -19,7 +19,11 @@ mod later {
     use rockrun_registry::{fields, variants};
 
     pub enum Event {
-        Note { text: String, colour: u32, expiry: u32 },
+        Note {
+            text: String,
+            colour: u32,
+            expiry: u32,
+        },
         Temperature(u32),
         Pardon,
     }
@@ -67,11 +71,17 @@ impl KilledRun {
         fs::write(folder.join("plan"), PLAN.seal(plan)).unwrap();
         fs::write(folder.join("journal"), journal).unwrap();
         fs::write(folder.join("log"), "").unwrap();
-        Self { store, folder, _root: root }
+        Self {
+            store,
+            folder,
+            _root: root,
+        }
     }
 
     fn read(&self) -> registry::Result<part::ReadPart> {
-        part::read("the run", |name| Ok(File::open(self.folder.join(name)).unwrap()))
+        part::read("the run", |name| {
+            Ok(File::open(self.folder.join(name)).unwrap())
+        })
     }
 
     /// The run as it was stored, if it was.
@@ -119,10 +129,17 @@ fn a_journal_cut_at_any_byte_keeps_every_whole_result() {
     for cut in 0..=journal.len() {
         fs::write(run.folder.join("journal"), &journal[..cut]).unwrap();
         if cut < header_end {
-            assert!(matches!(run.read(), Err(registry::Error::Corrupt { .. })), "{cut}");
+            assert!(
+                matches!(run.read(), Err(registry::Error::Corrupt { .. })),
+                "{cut}"
+            );
         } else {
             let part = run.read().unwrap();
-            assert_eq!(part.record.counts().of(Status::Passed), whole_results(cut), "{cut}");
+            assert_eq!(
+                part.record.counts().of(Status::Passed),
+                whole_results(cut),
+                "{cut}"
+            );
             assert!(journal[..cut].starts_with(&part.journal), "{cut}");
         }
     }
@@ -132,19 +149,39 @@ fn a_journal_cut_at_any_byte_keeps_every_whole_result() {
         let cut = rng.usize(header_end..=journal.len());
         let run = KilledRun::new(&script.plan, &journal[..cut]);
         let record = run.recover().unwrap();
-        assert_eq!(record.counts().of(Status::Passed), whole_results(cut), "{cut}");
+        assert_eq!(
+            record.counts().of(Status::Passed),
+            whole_results(cut),
+            "{cut}"
+        );
         assert_eq!(record.outcome(), Outcome::CouldNotRun);
         assert!(!run.folder.exists());
     }
-    assert!(KilledRun::new(&script.plan, &journal[..header_end - 1]).recover().is_none());
+    assert!(
+        KilledRun::new(&script.plan, &journal[..header_end - 1])
+            .recover()
+            .is_none()
+    );
 }
 
 #[test]
 fn optional_events_and_fields_of_a_later_release_are_skipped() {
-    let plan = later::Plan(plan(&["a"]), later::PlanAdditions { remark: 1, quorum: 0 });
-    let note = later::Event::Note { text: "hello".into(), colour: 1, expiry: 0 };
+    let plan = later::Plan(
+        plan(&["a"]),
+        later::PlanAdditions {
+            remark: 1,
+            quorum: 0,
+        },
+    );
+    let note = later::Event::Note {
+        text: "hello".into(),
+        colour: 1,
+        expiry: 0,
+    };
     for (event, notes) in [(later::Event::Temperature(70), &[][..]), (note, &["hello"])] {
-        let record = KilledRun::new(&plan, &journal_with(&event)).recover().unwrap();
+        let record = KilledRun::new(&plan, &journal_with(&event))
+            .recover()
+            .unwrap();
         assert_eq!(statuses(&record), [("a", Status::Passed)]);
         assert_eq!(record.notes, notes);
     }
@@ -152,7 +189,11 @@ fn optional_events_and_fields_of_a_later_release_are_skipped() {
 
 #[test]
 fn required_ones_are_refused_by_name_and_the_killed_run_is_left_alone() {
-    let note = later::Event::Note { text: "hello".into(), colour: 0, expiry: 1 };
+    let note = later::Event::Note {
+        text: "hello".into(),
+        colour: 0,
+        expiry: 1,
+    };
     for (quorum, journal, name) in [
         (0, journal_with(&later::Event::Pardon), "a pardon"),
         (0, journal_with(&note), "a note that expires"),
@@ -160,7 +201,10 @@ fn required_ones_are_refused_by_name_and_the_killed_run_is_left_alone() {
     ] {
         let plan = later::Plan(plan(&["a"]), later::PlanAdditions { remark: 0, quorum });
         let run = KilledRun::new(&plan, &journal);
-        assert!(matches!(run.read(), Err(registry::Error::TooNew { uses, .. }) if uses == name), "{name}");
+        assert!(
+            matches!(run.read(), Err(registry::Error::TooNew { uses, .. }) if uses == name),
+            "{name}"
+        );
         assert!(run.recover().is_none());
         assert_eq!(fs::read(run.folder.join("journal")).unwrap(), journal);
     }

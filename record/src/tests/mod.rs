@@ -12,20 +12,30 @@ use rockrun_registry::Digest;
 use rockrun_sandbox::Level;
 
 use crate::{
-    Action, Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, HostFacts, Plan, PlannedSuite, Problem,
-    ProcessId, Record, Ruling, Start, Status, Stop, TagSetId, Verdict,
+    Action, Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, HostFacts, Plan,
+    PlannedSuite, Problem, ProcessId, Record, Ruling, Start, Status, Stop, TagSetId, Verdict,
 };
 
 /// A plan of one suite, with one round and no rules.
 fn plan(names: &[&str]) -> Plan {
     let mut plan = Plan {
-        suites: vec![PlannedSuite { name: "suite".into(), rounds: 1 }],
+        suites: vec![PlannedSuite {
+            name: "suite".into(),
+            rounds: 1,
+        }],
         decisions: vec![Decision::default()],
         tag_sets: vec![Vec::new()],
         ..Plan::default()
     };
     for name in names {
-        plan.push(name, SuiteId(0), DecisionId(0), TagSetId(0), CaseFlags::empty()).unwrap();
+        plan.push(
+            name,
+            SuiteId(0),
+            DecisionId(0),
+            TagSetId(0),
+            CaseFlags::empty(),
+        )
+        .unwrap();
     }
     plan
 }
@@ -73,11 +83,22 @@ struct Script {
 
 impl Script {
     fn new(plan: Plan) -> Self {
-        Self { plan, header: header(), events: Vec::new(), processes: 0, round: 0, milliseconds: 1, order: 0 }
+        Self {
+            plan,
+            header: header(),
+            events: Vec::new(),
+            processes: 0,
+            round: 0,
+            milliseconds: 1,
+            order: 0,
+        }
     }
 
     fn case(&self, name: &str) -> CaseId {
-        self.plan.ids().find(|&id| self.plan.name(id) == name).unwrap()
+        self.plan
+            .ids()
+            .find(|&id| self.plan.name(id) == name)
+            .unwrap()
     }
 
     fn run(mut self, name: &str, verdict: Verdict) -> Self {
@@ -132,7 +153,11 @@ impl Script {
     }
 
     fn killed(self) -> Record {
-        let mut record = Record::new(Arc::new(self.plan), self.header, tempfile::tempfile().unwrap());
+        let mut record = Record::new(
+            Arc::new(self.plan),
+            self.header,
+            tempfile::tempfile().unwrap(),
+        );
         for event in self.events {
             record.apply(event).unwrap();
         }
@@ -141,7 +166,10 @@ impl Script {
     }
 
     fn end(mut self, stop: Option<Stop>) -> Record {
-        self.events.push(Event::Finished { duration: Duration::from_secs(1), stop });
+        self.events.push(Event::Finished {
+            duration: Duration::from_secs(1),
+            stop,
+        });
         self.killed()
     }
 
@@ -151,5 +179,8 @@ impl Script {
 }
 
 fn statuses(record: &Record) -> Vec<(&str, Status)> {
-    record.cases().map(|case| (case.name, case.status)).collect()
+    record
+        .cases()
+        .map(|case| (case.name, case.status))
+        .collect()
 }

@@ -34,7 +34,11 @@ fn no_retry_wipes_out_a_failure() {
         (&[Unclear, Skipped], Status::Skipped),
         (&[Unclear, Passed], Status::Flaky),
     ] {
-        assert_eq!(status(&one_case(verdicts).finish()), expected, "{verdicts:?}");
+        assert_eq!(
+            status(&one_case(verdicts).finish()),
+            expected,
+            "{verdicts:?}"
+        );
     }
 }
 
@@ -43,23 +47,39 @@ fn the_worst_round_stands_and_a_missing_round_is_no_pass() {
     let mut plan = plan(&["a"]);
     plan.suites[0].rounds = 2;
     let first = |verdict| retried(plan.clone(), &[verdict]).next_round();
-    assert_eq!(status(&first(Passed).run("a", Passed).finish()), Status::Passed);
-    assert_eq!(status(&first(Failed).run("a", Passed).finish()), Status::Failed);
+    assert_eq!(
+        status(&first(Passed).run("a", Passed).finish()),
+        Status::Passed
+    );
+    assert_eq!(
+        status(&first(Failed).run("a", Passed).finish()),
+        Status::Failed
+    );
     assert_eq!(status(&first(Passed).finish()), Status::NotRun);
     assert_eq!(status(&first(Failed).finish()), Status::Failed);
 }
 
 #[test]
 fn a_known_failure_allows_only_what_its_rule_names() {
-    let strict = Action::KnownFailure { crash: false, timeout: false, flaky: false };
-    let lenient = Action::KnownFailure { crash: true, timeout: true, flaky: true };
+    let strict = Action::KnownFailure {
+        crash: false,
+        timeout: false,
+        flaky: false,
+    };
+    let lenient = Action::KnownFailure {
+        crash: true,
+        timeout: true,
+        flaky: true,
+    };
     for (verdict, if_strict, if_lenient) in [
         (Failed, Status::KnownFailure, Status::KnownFailure),
         (Crashed, Status::Crashed, Status::KnownFailure),
         (TimedOut, Status::TimedOut, Status::KnownFailure),
         (Passed, Status::UnexpectedPass, Status::Passed),
     ] {
-        let under = |action: &Action| status(&retried(with_rule(plan(&["a"]), action.clone()), &[verdict]).finish());
+        let under = |action: &Action| {
+            status(&retried(with_rule(plan(&["a"]), action.clone()), &[verdict]).finish())
+        };
         assert_eq!(under(&strict), if_strict);
         assert_eq!(under(&lenient), if_lenient);
     }
@@ -67,11 +87,17 @@ fn a_known_failure_allows_only_what_its_rule_names() {
 
 #[test]
 fn a_flaky_case_fails_the_run_unless_an_option_or_a_rule_allows_it() {
-    assert_eq!(one_case(&[Failed, Passed]).finish().outcome(), Outcome::Failed);
+    assert_eq!(
+        one_case(&[Failed, Passed]).finish().outcome(),
+        Outcome::Failed
+    );
     let mut by_option = one_case(&[Failed, Passed]);
     by_option.header.allow_flaky = true;
     assert_eq!(by_option.finish().outcome(), Outcome::Passed);
-    let by_rule = retried(with_rule(plan(&["a"]), Action::AllowFlaky), &[Failed, Passed]);
+    let by_rule = retried(
+        with_rule(plan(&["a"]), Action::AllowFlaky),
+        &[Failed, Passed],
+    );
     assert_eq!(by_rule.finish().outcome(), Outcome::Passed);
 }
 
@@ -93,10 +119,19 @@ fn outcomes() {
     let failed_early = Script::new(plan(&["a", "b"])).run("a", Failed);
     assert_eq!(one_case(&[Passed]).finish().outcome(), Outcome::Passed);
     assert_eq!(Script::new(excluded).finish().outcome(), Outcome::Passed);
-    assert_eq!(one_case(&[Passed]).problem().finish().outcome(), Outcome::Failed);
-    assert_eq!(failed_early.end(Some(Stop::FailFast)).outcome(), Outcome::Failed);
+    assert_eq!(
+        one_case(&[Passed]).problem().finish().outcome(),
+        Outcome::Failed
+    );
+    assert_eq!(
+        failed_early.end(Some(Stop::FailFast)).outcome(),
+        Outcome::Failed
+    );
     assert_eq!(one_case(&[Failed]).killed().outcome(), Outcome::CouldNotRun);
     assert_eq!(one_case(&[]).finish().outcome(), Outcome::CouldNotRun);
     assert_eq!(one_case(&[Skipped]).finish().outcome(), Outcome::NothingRan);
-    assert_eq!(Script::new(plan(&[])).finish().outcome(), Outcome::NothingRan);
+    assert_eq!(
+        Script::new(plan(&[])).finish().outcome(),
+        Outcome::NothingRan
+    );
 }

@@ -15,8 +15,9 @@ use super::value::{ReadError, Value, take_frame, take_number, write_frame, write
 /// fields!(Limits { 0: seconds, 1: remark, 2: megabytes required "a memory limit" });
 /// ```
 ///
-/// A field that is zero, empty or `None` is left out, so adding one changes nothing that does not use it. An earlier
-/// release skips a field that it does not know; but it refuses a `required` one, by the name given here.
+/// A field that is zero, empty or `None` is left out, so adding one changes nothing that does not
+/// use it. An earlier release skips a field that it does not know; but it refuses a `required` one,
+/// by the name given here.
 #[macro_export]
 macro_rules! fields {
     ($type:ident { $($number:literal: $field:ident $(required $name:literal)?),* $(,)? }) => {
@@ -115,14 +116,24 @@ impl<'b> Field<'b> {
     /// Reads a variant's number and name. Its fields are all that follows.
     pub fn variant(mut bytes: &'b [u8]) -> Result<Self, ReadError> {
         let key: u32 = take_number(&mut bytes)?;
-        let name = if key & 1 == 1 { Some(take_frame(&mut bytes)?) } else { None };
-        Ok(Self { number: key >> 1, name, bytes })
+        let name = if key & 1 == 1 {
+            Some(take_frame(&mut bytes)?)
+        } else {
+            None
+        };
+        Ok(Self {
+            number: key >> 1,
+            name,
+            bytes,
+        })
     }
 
     /// Passes over it as unknown, unless it is required.
     pub fn skip(&self) -> Result<(), ReadError> {
         match self.name {
-            Some(name) => Err(ReadError::UnknownRequired(name.escape_ascii().take(200).map(char::from).collect())),
+            Some(name) => Err(ReadError::UnknownRequired(
+                name.escape_ascii().take(200).map(char::from).collect(),
+            )),
             None => Ok(()),
         }
     }
@@ -145,7 +156,11 @@ impl<'b> Iterator for FieldReader<'b> {
     type Item = Result<Field<'b>, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.0.is_empty() { None } else { Some(self.take()) }
+        if self.0.is_empty() {
+            None
+        } else {
+            Some(self.take())
+        }
     }
 }
 
@@ -172,7 +187,9 @@ impl<T: Value> FieldSlot<T> {
     }
 
     pub fn finish(self, if_missing: &'static str) -> Result<T, ReadError> {
-        self.0.or_else(T::empty).ok_or(ReadError::Malformed(if_missing))
+        self.0
+            .or_else(T::empty)
+            .ok_or(ReadError::Malformed(if_missing))
     }
 }
 

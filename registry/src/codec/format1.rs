@@ -1,7 +1,9 @@
-//! Reads format 1, which releases up to 0.2.0 wrote, by converting its bytes to the current encoding.
+//! Reads format 1, which releases up to 0.2.0 wrote, by converting its bytes to the current
+//! encoding.
 //!
-//! Format 1 is plain bincode: fields follow one another with no numbers. The tables here list them as they were, and
-//! must never change. A field's or a variant's position in its table is the number that it has now.
+//! Format 1 is plain bincode: fields follow one another with no numbers. The tables here list them
+//! as they were, and must never change. A field's or a variant's position in its table is the
+//! number that it has now.
 
 use Shape::{Byte, Bytes, Choice, Counts, Hash, List, Number, Record};
 
@@ -49,9 +51,27 @@ const DELTAS: Shape = Record(&[Hash, HASHES, HASHES, List(&PATCH)]);
 
 const ENV_OP: Shape = Choice(&[&[Bytes], NO_FIELDS, &[Bytes, Bytes], &[Bytes, Bytes]]);
 const FILTER: Shape = Choice(&[NO_FIELDS, &[Bytes], &[Bytes]]);
-const ENTRY: Shape = Record(&[Bytes, FILTER, TEXTS, List(&DURATION), Number, Number, NUMBERS]);
+const ENTRY: Shape = Record(&[
+    Bytes,
+    FILTER,
+    TEXTS,
+    List(&DURATION),
+    Number,
+    Number,
+    NUMBERS,
+]);
 const RESOURCE_GROUPS: Shape = List(&List(&Record(&[Bytes, Number])));
-const SCHEDULE: Shape = Record(&[Number, Number, TEXTS, TEXTS, TEXTS, TEXTS, TEXTS, RESOURCE_GROUPS, TEXTS]);
+const SCHEDULE: Shape = Record(&[
+    Number,
+    Number,
+    TEXTS,
+    TEXTS,
+    TEXTS,
+    TEXTS,
+    TEXTS,
+    RESOURCE_GROUPS,
+    TEXTS,
+]);
 const JUDGE: Shape = Record(&[
     Number,                            // will_fail
     TEXTS,                             // pass
@@ -97,7 +117,11 @@ const MODULE: Shape = Record(&[Bytes]);
 
 const SHARD: Shape = Record(&[Number, Number]);
 const STATUS: Shape = Choice(&[NO_FIELDS; 10]);
-const SUITE_SUMMARY: Shape = Record(&[Record(&[Counts(10)]), Number, List(&Record(&[Bytes, STATUS]))]);
+const SUITE_SUMMARY: Shape = Record(&[
+    Record(&[Counts(10)]),
+    Number,
+    List(&Record(&[Bytes, STATUS])),
+]);
 const SUMMARY: Shape = Record(&[
     Bytes,                   // bundle_name
     Number,                  // started
@@ -124,9 +148,20 @@ const ACTION: Shape = Choice(&[
     &[Number],                 // GPUs
     &[Bytes, Bytes],           // env
 ]);
-const DECISION: Shape = Record(&[Number, DURATION, Number, List(&Record(&[ACTION, Bytes, Bytes, Bytes]))]);
+const DECISION: Shape = Record(&[
+    Number,
+    DURATION,
+    Number,
+    List(&Record(&[ACTION, Bytes, Bytes, Bytes])),
+]);
 const CASE: Shape = Record(&[Number, Number, Number, Number, Number, Number, Byte]);
-const PLAN: Shape = Record(&[List(&Record(&[Bytes, Number])), Bytes, List(&CASE), List(&DECISION), List(&TEXTS)]);
+const PLAN: Shape = Record(&[
+    List(&Record(&[Bytes, Number])),
+    Bytes,
+    List(&CASE),
+    List(&DECISION),
+    List(&TEXTS),
+]);
 
 const GPU: Shape = Record(&[Bytes, Bytes, Bytes, Bytes, Number, Bytes, Bytes]);
 const HOST: Shape = Record(&[
@@ -163,7 +198,14 @@ const OUTPUT: Shape = List(&Record(&[SPAN, Number, Hash]));
 const VERDICT: Shape = Choice(&[NO_FIELDS; 6]);
 const ENDING: Shape = Choice(&[&[Number], &[Number], &[Bytes], &[Bytes], NO_FIELDS]);
 const START: Shape = Record(&[Number, NUMBERS, Number, Number, TEXTS, DURATION, NUMBERS]);
-const ATTEMPT: Shape = Record(&[Number, Number, Number, VERDICT, Number, List(&Record(&[Bytes, Bytes, OUTPUT]))]);
+const ATTEMPT: Shape = Record(&[
+    Number,
+    Number,
+    Number,
+    VERDICT,
+    Number,
+    List(&Record(&[Bytes, Bytes, OUTPUT])),
+]);
 const PROBLEM: Shape = Record(&[Number, NUMBERS, Bytes, OUTPUT]);
 const END: Shape = Record(&[ENDING, DURATION, DURATION, OUTPUT, Number]);
 const STOP: Shape = Choice(&[NO_FIELDS, NO_FIELDS, &[Bytes]]);
@@ -177,12 +219,22 @@ const EVENT: Shape = Choice(&[
     &[Bytes],                         // note
     &[DURATION, List(&STOP)],         // finished
 ]);
-const LAUNCH: Shape = Record(&[TEXTS, TEXT_PAIRS, TEXTS, Bytes, TEXT_PAIRS, Choice(&[NO_FIELDS; 3])]);
+const LAUNCH: Shape = Record(&[
+    TEXTS,
+    TEXT_PAIRS,
+    TEXTS,
+    Bytes,
+    TEXT_PAIRS,
+    Choice(&[NO_FIELDS; 3]),
+]);
 
 /// Format 1 stored a launch with no header.
 pub(super) fn implied_header(expected: Format, bytes: &[u8]) -> Option<Header> {
     let is_bare_launch = expected.0 == *b"lnch" && Format::of(bytes) != Some(expected);
-    is_bare_launch.then_some(Header { format: expected, version: 1 })
+    is_bare_launch.then_some(Header {
+        format: expected,
+        version: 1,
+    })
 }
 
 pub(super) fn convert(format: Format, mut old: &[u8]) -> Result<Vec<u8>, ReadError> {
@@ -200,7 +252,11 @@ pub(super) fn convert(format: Format, mut old: &[u8]) -> Result<Vec<u8>, ReadErr
     };
     let mut new = Vec::with_capacity(2 * old.len());
     shape.convert(&mut old, &mut new)?;
-    if old.is_empty() { Ok(new) } else { Err(ReadError::Malformed("it has trailing bytes")) }
+    if old.is_empty() {
+        Ok(new)
+    } else {
+        Err(ReadError::Malformed("it has trailing bytes"))
+    }
 }
 
 /// The journal of a killed run ends in the middle of an event, which is dropped.
@@ -237,8 +293,9 @@ impl Shape {
             }
             Choice(variants) => {
                 let number: u32 = take_number(old)?;
-                let fields =
-                    variants.get(number as usize).ok_or(ReadError::Malformed("a variant is not format 1's"))?;
+                let fields = variants
+                    .get(number as usize)
+                    .ok_or(ReadError::Malformed("a variant is not format 1's"))?;
                 write_variant(new, number, None);
                 Record(fields).convert(old, new)?;
             }

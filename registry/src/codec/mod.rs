@@ -40,28 +40,52 @@ pub(crate) struct Header {
 
 impl Header {
     pub fn to_bytes(&self) -> Vec<u8> {
-        [MAGIC.as_slice(), &self.format.0, &self.version.to_le_bytes()].concat()
+        [
+            MAGIC.as_slice(),
+            &self.format.0,
+            &self.version.to_le_bytes(),
+        ]
+        .concat()
     }
 
     /// Splits stored bytes into their header and the rest.
     pub fn read(bytes: &[u8], what: impl Display) -> Result<(Self, &[u8])> {
         let Some(&[a, b, c, d, low, high, ref rest @ ..]) = bytes.strip_prefix(MAGIC) else {
-            return Err(Error::corrupt(what, "it does not start with rockrun's magic number"));
+            return Err(Error::corrupt(
+                what,
+                "it does not start with rockrun's magic number",
+            ));
         };
-        let header = Self { format: Format([a, b, c, d]), version: u16::from_le_bytes([low, high]) };
+        let header = Self {
+            format: Format([a, b, c, d]),
+            version: u16::from_le_bytes([low, high]),
+        };
         Ok((header, rest))
     }
 
     /// The encoded value that follows this header, converted if an earlier release wrote it.
-    pub fn current<'b>(&self, expected: Format, body: &'b [u8], what: impl Display) -> Result<Cow<'b, [u8]>> {
+    pub fn current<'b>(
+        &self,
+        expected: Format,
+        body: &'b [u8],
+        what: impl Display,
+    ) -> Result<Cow<'b, [u8]>> {
         if self.format != expected {
-            return Err(Error::corrupt(what, format!("it holds `{}`, not `{expected}`", self.format)));
+            return Err(Error::corrupt(
+                what,
+                format!("it holds `{}`, not `{expected}`", self.format),
+            ));
         }
         match self.version {
             0 => Err(Error::corrupt(what, "there is no format 0")),
-            1 => format1::convert(self.format, body).map(Cow::Owned).map_err(|why| why.about(what)),
+            1 => format1::convert(self.format, body)
+                .map(Cow::Owned)
+                .map_err(|why| why.about(what)),
             VERSION => Ok(Cow::Borrowed(body)),
-            later => Err(Error::TooNew { what: what.to_string(), uses: format!("format {later}") }),
+            later => Err(Error::TooNew {
+                what: what.to_string(),
+                uses: format!("format {later}"),
+            }),
         }
     }
 }
@@ -69,11 +93,17 @@ impl Header {
 impl Format {
     /// The format that stored bytes declare. Their first [`HEADER_LEN`] are enough.
     pub fn of(bytes: &[u8]) -> Option<Self> {
-        Header::read(bytes, "").ok().map(|(header, _)| header.format)
+        Header::read(bytes, "")
+            .ok()
+            .map(|(header, _)| header.format)
     }
 
     pub fn header(self) -> Vec<u8> {
-        Header { format: self, version: VERSION }.to_bytes()
+        Header {
+            format: self,
+            version: VERSION,
+        }
+        .to_bytes()
     }
 
     /// What follows the header, in the current encoding.
@@ -130,7 +160,8 @@ pub fn append(stream: &mut Vec<u8>, value: &impl Value) {
 
 /// Takes the next value from a stream, passing over optional ones that are not known.
 ///
-/// A writer that was killed leaves a value unfinished. The stream ends before that, and stays there.
+/// A writer that was killed leaves a value unfinished. The stream ends before that, and stays
+/// there.
 pub fn take<T: Value>(stream: &mut &[u8], what: impl Display) -> Result<Option<T>> {
     loop {
         let mut rest = *stream;

@@ -1,6 +1,7 @@
 //! Typed positions in lists.
 
-/// Declares the type of a position in one kind of list. It indexes a `Vec`, and is stored as its number.
+/// Declares the type of a position in one kind of list. It indexes a `Vec`, and is stored as its
+/// number.
 #[macro_export]
 macro_rules! position {
     ($(#[$doc:meta])* $visibility:vis struct $name:ident) => {

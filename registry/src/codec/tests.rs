@@ -20,7 +20,10 @@ mod earlier {
         Wait,
         Exit(i32),
     }
-    crate::variants!(Step { 0: Wait, 1: Exit(code) });
+    crate::variants!(Step {
+        0: Wait,
+        1: Exit(code)
+    });
 }
 
 mod later {
@@ -58,39 +61,72 @@ fn as_earlier(job: &later::Job) -> crate::Result<earlier::Job> {
 fn an_earlier_reader_skips_what_is_optional() {
     let job = later::Job {
         name: "n".into(),
-        steps: vec![later::Step::Wait { seconds: 0 }, later::Step::Remark("x".into()), later::Step::Exit(-3)],
+        steps: vec![
+            later::Step::Wait { seconds: 0 },
+            later::Step::Remark("x".into()),
+            later::Step::Exit(-3),
+        ],
         times: [("a".into(), Some(Duration::MAX))].into(),
         user: None,
     };
-    let expected = earlier::Job { name: "n".into(), steps: vec![earlier::Step::Wait, earlier::Step::Exit(-3)] };
+    let expected = earlier::Job {
+        name: "n".into(),
+        steps: vec![earlier::Step::Wait, earlier::Step::Exit(-3)],
+    };
     assert_eq!(as_earlier(&job).unwrap(), expected);
 }
 
 #[test]
 fn an_earlier_reader_refuses_what_is_required_by_name() {
-    let with_step = |step| later::Job { steps: vec![step], ..Default::default() };
+    let with_step = |step| later::Job {
+        steps: vec![step],
+        ..Default::default()
+    };
     for (job, name) in [
-        (later::Job { user: Some(0), ..Default::default() }, "a user"),
+        (
+            later::Job {
+                user: Some(0),
+                ..Default::default()
+            },
+            "a user",
+        ),
         (with_step(later::Step::Reboot), "a reboot"),
         (with_step(later::Step::Wait { seconds: 1 }), "a timed wait"),
     ] {
-        assert!(matches!(as_earlier(&job), Err(Error::TooNew { uses, .. }) if uses == name), "{name}");
+        assert!(
+            matches!(as_earlier(&job), Err(Error::TooNew { uses, .. }) if uses == name),
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn a_field_that_is_not_used_changes_no_byte() {
-    let old = earlier::Job { name: "n".into(), steps: vec![earlier::Step::Wait] };
+    let old = earlier::Job {
+        name: "n".into(),
+        steps: vec![earlier::Step::Wait],
+    };
     let new: later::Job = FORMAT.decode(&FORMAT.encode(&old), "the job").unwrap();
     assert_eq!(FORMAT.encode(&new), FORMAT.encode(&old));
-    assert_eq!(FORMAT.encode(&old), b"RKRNtest\x02\x00\x00\x01n\x02\x02\x01\x00");
+    assert_eq!(
+        FORMAT.encode(&old),
+        b"RKRNtest\x02\x00\x00\x01n\x02\x02\x01\x00"
+    );
 }
 
 #[test]
 fn only_a_later_version_is_too_new() {
-    let read = |version: u8| FORMAT.decode::<earlier::Job>(&[b"RKRNtest", &[version, 0][..]].concat(), "the job");
-    assert!(matches!([read(0), read(1)], [Err(Error::Corrupt { .. }), Err(Error::Corrupt { .. })]));
-    assert!(matches!([read(2), read(3)], [Ok(_), Err(Error::TooNew { .. })]));
+    let read = |version: u8| {
+        FORMAT.decode::<earlier::Job>(&[b"RKRNtest", &[version, 0][..]].concat(), "the job")
+    };
+    assert!(matches!(
+        [read(0), read(1)],
+        [Err(Error::Corrupt { .. }), Err(Error::Corrupt { .. })]
+    ));
+    assert!(matches!(
+        [read(2), read(3)],
+        [Ok(_), Err(Error::TooNew { .. })]
+    ));
 }
 
 #[test]
@@ -120,10 +156,20 @@ fn a_stream_cut_anywhere_gives_the_values_that_are_whole() {
 #[test]
 fn a_stream_goes_on_past_an_optional_variant_and_not_past_a_required_one() {
     let mut stream = Vec::new();
-    for step in [later::Step::Remark("x".into()), later::Step::Exit(1), later::Step::Reboot] {
+    for step in [
+        later::Step::Remark("x".into()),
+        later::Step::Exit(1),
+        later::Step::Reboot,
+    ] {
         append(&mut stream, &step);
     }
     let mut rest = stream.as_slice();
-    assert_eq!(take(&mut rest, "the stream").unwrap(), Some(earlier::Step::Exit(1)));
-    assert!(matches!(take::<earlier::Step>(&mut rest, "the stream"), Err(Error::TooNew { .. })));
+    assert_eq!(
+        take(&mut rest, "the stream").unwrap(),
+        Some(earlier::Step::Exit(1))
+    );
+    assert!(matches!(
+        take::<earlier::Step>(&mut rest, "the stream"),
+        Err(Error::TooNew { .. })
+    ));
 }

@@ -7,13 +7,15 @@ use bstr::BString;
 
 use crate::{Digest, Error};
 
-/// The most memory that the items of one list may take, since a few bytes can stand for a large item.
+/// The most memory that the items of one list may take, since a few bytes can stand for a large
+/// item.
 const MAX_LIST_MEMORY: usize = 4 << 30;
 
 /// bincode writes a smaller number as one byte.
 const ONE_BYTE: usize = 251;
 
-/// A type that can be stored. [`fields!`](crate::fields) and [`variants!`](crate::variants) implement it.
+/// A type that can be stored. [`fields!`](crate::fields) and [`variants!`](crate::variants)
+/// implement it.
 pub trait Value: Sized {
     /// Its length is not written: whatever holds the value frames it.
     fn write(&self, out: &mut Vec<u8>);
@@ -45,8 +47,14 @@ impl ReadError {
     pub(crate) fn about(self, what: impl Display) -> Error {
         match self {
             Self::Malformed(why) => Error::corrupt(what, why),
-            Self::UnknownRequired(uses) => Error::TooNew { what: what.to_string(), uses },
-            Self::UnknownOptional => Error::TooNew { what: what.to_string(), uses: "an unknown variant".into() },
+            Self::UnknownRequired(uses) => Error::TooNew {
+                what: what.to_string(),
+                uses,
+            },
+            Self::UnknownOptional => Error::TooNew {
+                what: what.to_string(),
+                uses: "an unknown variant".into(),
+            },
         }
     }
 }
@@ -56,8 +64,8 @@ pub(super) fn write_number(out: &mut Vec<u8>, number: impl Encode) {
 }
 
 pub(super) fn take_number<T: Decode<()>>(bytes: &mut &[u8]) -> Result<T, ReadError> {
-    let (number, used) =
-        bincode::decode_from_slice(bytes, standard()).map_err(|_| ReadError::Malformed("a number is not valid"))?;
+    let (number, used) = bincode::decode_from_slice(bytes, standard())
+        .map_err(|_| ReadError::Malformed("a number is not valid"))?;
     *bytes = &bytes[used..];
     Ok(number)
 }
@@ -79,7 +87,9 @@ pub(super) fn write_frame<T>(out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8
 }
 
 pub(super) fn take_bytes<'b>(bytes: &mut &'b [u8], len: usize) -> Result<&'b [u8], ReadError> {
-    bytes.split_off(..len).ok_or(ReadError::Malformed("it ends too soon"))
+    bytes
+        .split_off(..len)
+        .ok_or(ReadError::Malformed("it ends too soon"))
 }
 
 pub(super) fn take_frame<'b>(bytes: &mut &'b [u8]) -> Result<&'b [u8], ReadError> {
@@ -118,7 +128,10 @@ impl Value for Digest {
     }
 
     fn read(bytes: &[u8]) -> Result<Self, ReadError> {
-        bytes.try_into().map(Self).map_err(|_| ReadError::Malformed("a hash has the wrong length"))
+        bytes
+            .try_into()
+            .map(Self)
+            .map_err(|_| ReadError::Malformed("a hash has the wrong length"))
     }
 }
 
@@ -128,7 +141,9 @@ impl Value for String {
     }
 
     fn read(bytes: &[u8]) -> Result<Self, ReadError> {
-        str::from_utf8(bytes).map(Into::into).map_err(|_| ReadError::Malformed("a text is not UTF-8"))
+        str::from_utf8(bytes)
+            .map(Into::into)
+            .map_err(|_| ReadError::Malformed("a text is not UTF-8"))
     }
 
     fn empty() -> Option<Self> {
@@ -202,7 +217,11 @@ impl<T: Value> Value for Option<T> {
             return Ok(None);
         }
         let value = T::read(take_frame(&mut bytes)?)?;
-        if bytes.is_empty() { Ok(Some(value)) } else { Err(ReadError::Malformed("an option has two values")) }
+        if bytes.is_empty() {
+            Ok(Some(value))
+        } else {
+            Err(ReadError::Malformed("an option has two values"))
+        }
     }
 
     fn empty() -> Option<Self> {

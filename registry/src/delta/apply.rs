@@ -29,7 +29,10 @@ const MAX_LISTS: usize = 8 * MAX_STEPS;
 
 /// Each worker holds a piece and its streams. Applying is the slow part, so requests stay small
 /// enough to spread it over the workers.
-const LIMITS: ReadLimits = ReadLimits { threads: 16, request_size: 512 << 10 };
+const LIMITS: ReadLimits = ReadLimits {
+    threads: 16,
+    request_size: 512 << 10,
+};
 
 /// A patch, by its list and its position in that list.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,23 +67,35 @@ struct Chains {
 
 impl Chains {
     /// Reads lists further and further back, while some file has no route.
-    fn load(source: &dyn Remote, tree: Digest, wanted: &[Slot], is_held: &mut impl FnMut(FileId) -> bool) -> Self {
+    fn load(
+        source: &dyn Remote,
+        tree: Digest,
+        wanted: &[Slot],
+        is_held: &mut impl FnMut(FileId) -> bool,
+    ) -> Self {
         let mut chains = Self::default();
         let mut queue = VecDeque::from([(tree, 1)]);
         let mut seen = HashSet::default();
         let mut without_route = wanted.to_vec();
         while !without_route.is_empty() && seen.len() < MAX_LISTS {
-            let Some((tree, depth)) = queue.pop_front() else { break };
+            let Some((tree, depth)) = queue.pop_front() else {
+                break;
+            };
             if !seen.insert(tree) {
                 continue;
             }
-            let Ok(Some(deltas)) = Deltas::load(source, tree) else { continue };
+            let Ok(Some(deltas)) = Deltas::load(source, tree) else {
+                continue;
+            };
             if depth < MAX_STEPS {
                 queue.extend(deltas.base_trees.iter().map(|&base| (base, depth + 1)));
             }
             let list = chains.lists.len();
             for (position, patch) in deltas.patches.iter().enumerate() {
-                chains.makers.entry(patch.file).or_insert(PatchId { list, position });
+                chains
+                    .makers
+                    .entry(patch.file)
+                    .or_insert(PatchId { list, position });
             }
             chains.lists.push(deltas);
             without_route.retain(|slot| chains.route(slot.file(), is_held).is_none());
@@ -130,8 +145,11 @@ pub(crate) fn apply_deltas(
     progress: &dyn Progress,
 ) -> Result<()> {
     let mut held = HashMap::default();
-    let mut is_held =
-        |file @ (digest, size): FileId| *held.entry(file).or_insert_with(|| cache.holder(digest, size).is_some());
+    let mut is_held = |file @ (digest, size): FileId| {
+        *held
+            .entry(file)
+            .or_insert_with(|| cache.holder(digest, size).is_some())
+    };
     let chains = Chains::load(source, index.tree, wanted, &mut is_held);
     let slots: HashMap<FileId, Slot> = wanted.iter().map(|slot| (slot.file(), *slot)).collect();
     let mut routes = HashMap::default();
@@ -144,7 +162,10 @@ pub(crate) fn apply_deltas(
         return Ok(());
     }
     for (files, whole_cost) in whole_costs(tree, index, &slots) {
-        if chains.cost(&files, &routes).is_none_or(|cost| cost >= whole_cost) {
+        if chains
+            .cost(&files, &routes)
+            .is_none_or(|cost| cost >= whole_cost)
+        {
             for file in &files {
                 routes.remove(file);
             }
@@ -158,13 +179,22 @@ pub(crate) fn apply_deltas(
         let mut targets = Vec::new();
         for id in ids {
             let patch = chains.patch(id);
-            let slot = slots.get(&patch.file).copied().unwrap_or(Slot::plain(patch.file));
+            let slot = slots
+                .get(&patch.file)
+                .copied()
+                .unwrap_or(Slot::plain(patch.file));
             if !slots.contains_key(&patch.file) {
                 intermediate.push(slot);
             }
             targets.push(Target { patch, slot });
         }
-        applied = apply_round(source, cache, &chains.lists[round.list].packs, &targets, progress);
+        applied = apply_round(
+            source,
+            cache,
+            &chains.lists[round.list].packs,
+            &targets,
+            progress,
+        );
         if applied.is_err() {
             break;
         }
@@ -177,10 +207,18 @@ pub(crate) fn apply_deltas(
 
 /// The bytes that it takes to fetch the wanted files whole. Files that share a frame are priced
 /// together, since a frame is fetched as one or not at all.
-fn whole_costs(tree: &Tree, index: &Index, wanted: &HashMap<FileId, Slot>) -> HashMap<Vec<FileId>, u64> {
+fn whole_costs(
+    tree: &Tree,
+    index: &Index,
+    wanted: &HashMap<FileId, Slot>,
+) -> HashMap<Vec<FileId>, u64> {
     let mut costs = HashMap::default();
     for frame in &index.frames {
-        let files = frame.content.files(tree).filter(|file| wanted.contains_key(file)).collect();
+        let files = frame
+            .content
+            .files(tree)
+            .filter(|file| wanted.contains_key(file))
+            .collect();
         *costs.entry(files).or_default() += u64::from(frame.extent.len);
     }
     costs
@@ -190,7 +228,13 @@ fn rounds(routes: &HashMap<FileId, Route>) -> BTreeMap<Round, HashSet<PatchId>> 
     let mut rounds = BTreeMap::<Round, HashSet<PatchId>>::new();
     for route in routes.values() {
         for (step, &id) in route.iter().enumerate() {
-            rounds.entry(Round { step, list: id.list }).or_default().insert(id);
+            rounds
+                .entry(Round {
+                    step,
+                    list: id.list,
+                })
+                .or_default()
+                .insert(id);
         }
     }
     rounds
@@ -211,21 +255,44 @@ fn apply_round(
             wanted.push((extent, (patch, range)));
         }
     }
-    read_extents(source, packs, wanted, LIMITS, progress, |(patch, range), encoded, _| {
-        apply_piece(cache, &transfer, patch, range, &encoded)
-    })
+    read_extents(
+        source,
+        packs,
+        wanted,
+        LIMITS,
+        progress,
+        |(patch, range), encoded, _| apply_piece(cache, &transfer, patch, range, &encoded),
+    )
 }
 
 /// Rebuilds `range` of the patch's file, and writes each segment of it once that is verified.
-fn apply_piece(cache: &Cache, transfer: &Transfer, patch: &Patch, range: Range<u64>, encoded: &[u8]) -> Result<()> {
+fn apply_piece(
+    cache: &Cache,
+    transfer: &Transfer,
+    patch: &Patch,
+    range: Range<u64>,
+    encoded: &[u8],
+) -> Result<()> {
     thread_local! {
         static PIECE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     }
     let (digest, size) = patch.file;
-    let wrong = || Error::corrupt(format!("the delta for file {digest}"), "it does not give that file");
+    let wrong = || {
+        Error::corrupt(
+            format!("the delta for file {digest}"),
+            "it does not give that file",
+        )
+    };
     PIECE.with_borrow_mut(|piece| {
         let len = (range.end - range.start) as usize;
-        codec::decode(&cache.map(patch.base)?, encoded, range.start as usize, len, piece).ok_or_else(wrong)?;
+        codec::decode(
+            &cache.map(patch.base)?,
+            encoded,
+            range.start as usize,
+            len,
+            piece,
+        )
+        .ok_or_else(wrong)?;
         let first_segment = (range.start / SEGMENT) as u32;
         for (bytes, number) in piece.chunks(SEGMENT as usize).zip(first_segment..) {
             let is_sound = if size > SEGMENT {
@@ -236,7 +303,11 @@ fn apply_piece(cache: &Cache, transfer: &Transfer, patch: &Patch, range: Range<u
             if !is_sound {
                 return Err(wrong());
             }
-            transfer.write(FilePiece { file: digest, offset: u64::from(number) * SEGMENT, bytes })?;
+            transfer.write(FilePiece {
+                file: digest,
+                offset: u64::from(number) * SEGMENT,
+                bytes,
+            })?;
         }
         Ok(())
     })

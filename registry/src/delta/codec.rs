@@ -35,8 +35,12 @@ impl Base<'_> {
             cursor = from + end - start;
         }
         fresh.extend(&piece[done..]);
-        let streams =
-            [compress(&steps)?, compress(&fresh)?, compress(&corrections.gaps)?, compress(&corrections.fixes)?];
+        let streams = [
+            compress(&steps)?,
+            compress(&fresh)?,
+            compress(&corrections.gaps)?,
+            compress(&corrections.fixes)?,
+        ];
         let mut encoded = Vec::new();
         positional::append(&mut encoded, &streams);
         Ok(encoded)
@@ -104,7 +108,10 @@ fn unzigzag(number: u64) -> isize {
 
 /// Up to four bytes, as a little-endian number.
 fn short_word(bytes: &[u8]) -> u32 {
-    bytes.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte))
+    bytes
+        .iter()
+        .rev()
+        .fold(0, |word, &byte| word << 8 | u32::from(byte))
 }
 
 /// Appends a number as a varint: seven bits to a byte, the lowest first.
@@ -118,20 +125,43 @@ fn put(stream: &mut Vec<u8>, mut number: u64) {
 
 fn take(stream: &mut &[u8]) -> Option<u64> {
     let len = stream.iter().take(10).position(|byte| byte & 0x80 == 0)? + 1;
-    Some(stream.split_off(..len)?.iter().rev().fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)))
+    Some(
+        stream
+            .split_off(..len)?
+            .iter()
+            .rev()
+            .fold(0, |number, byte| number << 7 | u64::from(byte & 0x7f)),
+    )
 }
 
 /// Rebuilds in `piece` the `len` bytes at `offset` of a file. Returns `None` if the delta is
 /// malformed; one that is merely wrong is caught by the file's hash.
-pub(super) fn decode(base: &[u8], encoded: &[u8], offset: usize, len: usize, piece: &mut Vec<u8>) -> Option<()> {
+pub(super) fn decode(
+    base: &[u8],
+    encoded: &[u8],
+    offset: usize,
+    len: usize,
+    piece: &mut Vec<u8>,
+) -> Option<()> {
     let [steps, fresh, gaps, fixes]: [BString; 4] = positional::decode(encoded, "a delta").ok()?;
     let limit = 2 * len as u64 + 64;
     piece.clear();
-    copy_stretches(base, &decompress(&steps, limit)?, &decompress(&fresh, limit)?, offset, len, piece)?;
+    copy_stretches(
+        base,
+        &decompress(&steps, limit)?,
+        &decompress(&fresh, limit)?,
+        offset,
+        len,
+        piece,
+    )?;
     if piece.len() != len {
         return None;
     }
-    apply_corrections(&decompress(&gaps, limit)?, &decompress(&fixes, limit)?, piece)
+    apply_corrections(
+        &decompress(&gaps, limit)?,
+        &decompress(&fixes, limit)?,
+        piece,
+    )
 }
 
 fn copy_stretches(
@@ -185,7 +215,11 @@ mod tests {
             for word in words.iter_mut().step_by(20) {
                 *word = u32::from_le_bytes(*word).wrapping_add(0x1234).to_le_bytes();
             }
-            new.extend(block.into_iter().chain(std::iter::repeat_with(|| rng.u8(..)).take(from % 9)));
+            new.extend(
+                block
+                    .into_iter()
+                    .chain(std::iter::repeat_with(|| rng.u8(..)).take(from % 9)),
+            );
         }
         new
     }
@@ -195,14 +229,21 @@ mod tests {
         let mut piece = Vec::new();
         for seed in 0..120 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let size = if seed < 100 { rng.usize(1..300) } else { 200_000 };
+            let size = if seed < 100 {
+                rng.usize(1..300)
+            } else {
+                200_000
+            };
             let variety = if seed % 3 == 0 && seed < 100 { 2 } else { 255 };
             let old: Vec<u8> = (0..size).map(|_| rng.u8(..variety)).collect();
             let new = relinked(&mut rng, &old);
             let offset = rng.usize(..2 * size);
             for base in [&old[..], &[]] {
                 let encoded = Base::new(base).encode(&new, offset).unwrap();
-                assert!(decode(base, &encoded, offset, new.len(), &mut piece).is_some() && piece == new, "seed {seed}");
+                assert!(
+                    decode(base, &encoded, offset, new.len(), &mut piece).is_some() && piece == new,
+                    "seed {seed}"
+                );
                 assert!(
                     base.len() < 200_000 || encoded.len() < new.len() / 100,
                     "seed {seed}: {} bytes",
@@ -218,8 +259,13 @@ mod tests {
         let old: Vec<u8> = (0..5_000).map(|_| rng.u8(..)).collect();
         let mut piece = Vec::new();
         for _ in 0..5_000 {
-            let mut stream = || (0..rng.usize(..40)).map(|_| rng.u8(..) | rng.u8(..)).collect::<Vec<u8>>();
-            let streams = [(); 4].map(|()| BString::from(zstd::bulk::compress(&stream(), 1).unwrap()));
+            let mut stream = || {
+                (0..rng.usize(..40))
+                    .map(|_| rng.u8(..) | rng.u8(..))
+                    .collect::<Vec<u8>>()
+            };
+            let streams =
+                [(); 4].map(|()| BString::from(zstd::bulk::compress(&stream(), 1).unwrap()));
             let mut encoded = Vec::new();
             positional::append(&mut encoded, &streams);
             decode(&old, &encoded, 0, 100, &mut piece);

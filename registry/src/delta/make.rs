@@ -52,7 +52,9 @@ fn choose_bases(tree: &Tree, earlier: &[(Digest, Tree)]) -> HashMap<FileId, Opti
     let mut known = HashSet::default();
     let mut tables: [HashMap<Vec<u8>, Vec<FileId>>; 4] = Default::default();
     for entry in earlier.iter().flat_map(|(_, tree)| tree.entries()) {
-        let Some(file) = nonempty_file(entry) else { continue };
+        let Some(file) = nonempty_file(entry) else {
+            continue;
+        };
         known.insert(file);
         for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut tables) {
             table.entry(key).or_default().push(file);
@@ -60,11 +62,16 @@ fn choose_bases(tree: &Tree, earlier: &[(Digest, Tree)]) -> HashMap<FileId, Opti
     }
     let mut bases = HashMap::default();
     for entry in tree.entries() {
-        let Some(file @ (_, size)) = nonempty_file(entry) else { continue };
+        let Some(file @ (_, size)) = nonempty_file(entry) else {
+            continue;
+        };
         if known.contains(&file) {
             continue;
         }
-        let alike = lookup_keys(&entry.path).iter().zip(&tables).find_map(|(key, table)| table.get(key));
+        let alike = lookup_keys(&entry.path)
+            .iter()
+            .zip(&tables)
+            .find_map(|(key, table)| table.get(key));
         let candidates = alike.into_iter().flatten().take(MAX_CANDIDATES);
         let closest = candidates.min_by_key(|(_, old_size)| old_size.abs_diff(size));
         bases.insert(file, closest.copied());
@@ -94,18 +101,32 @@ impl<'a> DeltaPlan<'a> {
         let mut bases = choose_bases(tree, earlier);
         bases.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
         let used: HashSet<FileId> = bases.values().flatten().copied().collect();
-        let is_wholly_new =
-            used.is_empty() && tree.entries().iter().filter_map(nonempty_file).all(|file| bases.contains_key(&file));
+        let is_wholly_new = used.is_empty()
+            && tree
+                .entries()
+                .iter()
+                .filter_map(nonempty_file)
+                .all(|file| bases.contains_key(&file));
         if bases.is_empty() || is_wholly_new {
             return None;
         }
         let mut base_trees = Vec::new();
         for (digest, tree) in earlier {
-            if tree.entries().iter().filter_map(TreeEntry::file).any(|file| used.contains(&file)) {
+            if tree
+                .entries()
+                .iter()
+                .filter_map(TreeEntry::file)
+                .any(|file| used.contains(&file))
+            {
                 base_trees.push(*digest);
             }
         }
-        Some(Self { tree, index, bases, base_trees })
+        Some(Self {
+            tree,
+            index,
+            bases,
+            base_trees,
+        })
     }
 
     /// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
@@ -117,7 +138,12 @@ impl<'a> DeltaPlan<'a> {
     }
 
     /// Writes packs of deltas to `remote`, and returns their list.
-    pub fn encode(&self, store: &Store, remote: &dyn Remote, progress: &dyn Progress) -> Result<Deltas> {
+    pub fn encode(
+        &self,
+        store: &Store,
+        remote: &dyn Remote,
+        progress: &dyn Progress,
+    ) -> Result<Deltas> {
         let encoder = DeltaEncoder {
             plan: self,
             store,
@@ -128,11 +154,17 @@ impl<'a> DeltaPlan<'a> {
         };
         progress.expect(self.bases.keys().map(|(_, size)| size).sum());
         let threads = workers().min(WORKERS);
-        in_parallel(self.small_files(), threads, |small| encoder.small_files(small))?;
+        in_parallel(self.small_files(), threads, |small| {
+            encoder.small_files(small)
+        })?;
         // A file of one or two pieces cannot keep the workers busy, so those go side by side.
-        let (medium, large): (Vec<_>, Vec<_>) =
-            self.large_files().into_iter().partition(|((_, size), _)| *size <= 2 * PIECE);
-        in_parallel(medium, threads.min(WORKERS / 2), |(file, frames)| encoder.large_file(file, &frames, 1))?;
+        let (medium, large): (Vec<_>, Vec<_>) = self
+            .large_files()
+            .into_iter()
+            .partition(|((_, size), _)| *size <= 2 * PIECE);
+        in_parallel(medium, threads.min(WORKERS / 2), |(file, frames)| {
+            encoder.large_file(file, &frames, 1)
+        })?;
         for (file, frames) in large {
             encoder.large_file(file, &frames, threads)?;
         }
@@ -149,7 +181,9 @@ impl<'a> DeltaPlan<'a> {
         let mut small = Vec::new();
         let mut taken = HashSet::default();
         for frame in &self.index.frames {
-            let Content::Files(_) = frame.content else { continue };
+            let Content::Files(_) = frame.content else {
+                continue;
+            };
             let mut files = HashSet::default();
             for file in frame.content.files(self.tree) {
                 if self.bases.contains_key(&file) && taken.insert(file) {
@@ -204,8 +238,15 @@ impl DeltaEncoder<'_> {
                 return Ok(());
             }
             let base = self.plan.bases[&file];
-            let encoded = Base::new(&self.cache.map(base)?).encode(part.bytes, 0).doing(|| "compress")?;
-            let patch = Patch { file, base, chains: Vec::new(), pieces: vec![self.packs.add(&encoded)?] };
+            let encoded = Base::new(&self.cache.map(base)?)
+                .encode(part.bytes, 0)
+                .doing(|| "compress")?;
+            let patch = Patch {
+                file,
+                base,
+                chains: Vec::new(),
+                pieces: vec![self.packs.add(&encoded)?],
+            };
             self.patches.lock().unwrap().push(patch);
             self.progress.advance(size);
             Ok(())
@@ -218,7 +259,9 @@ impl DeltaEncoder<'_> {
         let mapped = self.cache.map(base)?;
         let older = Base::new(&mapped);
         let extents_by_offset = Mutex::new(BTreeMap::new());
-        let jobs = pieces(size).zip(frames.chunks((PIECE / SEGMENT) as usize)).collect();
+        let jobs = pieces(size)
+            .zip(frames.chunks((PIECE / SEGMENT) as usize))
+            .collect();
         in_parallel(jobs, threads, |(range, frames)| -> Result<()> {
             let mut piece = Vec::with_capacity((range.end - range.start) as usize);
             for frame in frames {
@@ -227,15 +270,32 @@ impl DeltaEncoder<'_> {
                     Ok(())
                 })?;
             }
-            let encoded = older.encode(&piece, range.start as usize).doing(|| "compress")?;
+            let encoded = older
+                .encode(&piece, range.start as usize)
+                .doing(|| "compress")?;
             let extent = self.packs.add(&encoded)?;
-            extents_by_offset.lock().unwrap().insert(range.start, extent);
+            extents_by_offset
+                .lock()
+                .unwrap()
+                .insert(range.start, extent);
             self.progress.advance(piece.len() as u64);
             Ok(())
         })?;
-        let pieces = extents_by_offset.into_inner().unwrap().into_values().collect();
-        let chains = frames.iter().map(|frame| frame.content.id(self.plan.tree)).collect();
-        self.patches.lock().unwrap().push(Patch { file, base, chains, pieces });
+        let pieces = extents_by_offset
+            .into_inner()
+            .unwrap()
+            .into_values()
+            .collect();
+        let chains = frames
+            .iter()
+            .map(|frame| frame.content.id(self.plan.tree))
+            .collect();
+        self.patches.lock().unwrap().push(Patch {
+            file,
+            base,
+            chains,
+            pieces,
+        });
         Ok(())
     }
 }

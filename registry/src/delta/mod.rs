@@ -25,7 +25,9 @@ const PIECE: u64 = 4 * SEGMENT;
 type FileId = (Digest, u64);
 
 fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..size).step_by(PIECE as usize).map(move |start| start..size.min(start + PIECE))
+    (0..size)
+        .step_by(PIECE as usize)
+        .map(move |start| start..size.min(start + PIECE))
 }
 
 impl Patch {
@@ -35,11 +37,15 @@ impl Patch {
         if size == 0 || self.pieces.len() as u64 != size.div_ceil(PIECE) {
             return false;
         }
-        if size > SEGMENT && (self.chains.len() as u64 != size.div_ceil(SEGMENT) || join_chains(&self.chains) != digest)
+        if size > SEGMENT
+            && (self.chains.len() as u64 != size.div_ceil(SEGMENT)
+                || join_chains(&self.chains) != digest)
         {
             return false;
         }
-        self.pieces.iter().all(|extent| extent.validate(packs, 2 * PIECE as u32).is_ok())
+        self.pieces
+            .iter()
+            .all(|extent| extent.validate(packs, 2 * PIECE as u32).is_ok())
     }
 
     /// The bytes that it takes to download.
@@ -56,7 +62,12 @@ impl Deltas {
     pub fn decode(bytes: &[u8], tree: Digest) -> Result<Self> {
         let what = Area::Deltas.key(tree);
         let deltas: Self = DELTAS.unseal(bytes, &what)?;
-        if deltas.tree == tree && deltas.patches.iter().all(|patch| patch.is_consistent(&deltas.packs)) {
+        if deltas.tree == tree
+            && deltas
+                .patches
+                .iter()
+                .all(|patch| patch.is_consistent(&deltas.packs))
+        {
             Ok(deltas)
         } else {
             Err(Error::corrupt(what, "it does not add up"))
@@ -86,25 +97,50 @@ mod tests {
         for version in 0..3 {
             content[version * 100] ^= 1;
             let written = builder.write_tree(None, &Silent, |writer| {
-                writer.stream("large".into(), false, content.len() as u64, &mut &content[..])?;
+                writer.stream(
+                    "large".into(),
+                    false,
+                    content.len() as u64,
+                    &mut &content[..],
+                )?;
                 writer.stream("small".into(), false, 10_000, &mut &content[..])
             });
             let (tree, _) = written.unwrap();
-            let options = PushOptions { tag: Some(&tag), deltas: true, check: Check::NewTrees };
+            let options = PushOptions {
+                tag: Some(&tag),
+                deltas: true,
+                check: Check::NewTrees,
+            };
             push(&Fetcher::local(&builder, &Silent), &registry, tree, options).unwrap();
             versions.push(tree);
         }
-        let fetcher = Fetcher { remote: Some(&registry), ..Fetcher::local(&host, &Silent) };
+        let fetcher = Fetcher {
+            remote: Some(&registry),
+            ..Fetcher::local(&host, &Silent)
+        };
         fetcher.pull(versions[0]).unwrap();
 
         // With the whole form gone, only deltas can deliver the last version.
-        let index = registry.get(&Area::Indexes.key(versions[2])).unwrap().unwrap();
-        for pack in crate::stored::Index::decode(&index, versions[2]).unwrap().packs {
+        let index = registry
+            .get(&Area::Indexes.key(versions[2]))
+            .unwrap()
+            .unwrap();
+        for pack in crate::stored::Index::decode(&index, versions[2])
+            .unwrap()
+            .packs
+        {
             registry.delete(&Area::Packs.key(pack)).unwrap();
         }
-        let checkout = fetcher.checkout(&fetcher.get(versions[2]).unwrap(), &[versions[2]]).unwrap();
+        let checkout = fetcher
+            .checkout(&fetcher.get(versions[2]).unwrap(), &[versions[2]])
+            .unwrap();
         assert!(std::fs::read(checkout.join("large")).unwrap() == content);
         // The cache holds the stamps and both files of two versions, and nothing in between.
-        assert_eq!(std::fs::read_dir(host.path().join("files")).unwrap().count(), 5);
+        assert_eq!(
+            std::fs::read_dir(host.path().join("files"))
+                .unwrap()
+                .count(),
+            5
+        );
     }
 }

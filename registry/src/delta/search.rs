@@ -24,13 +24,29 @@ pub(super) struct Base<'a> {
 }
 
 fn word(bytes: &[u8], at: usize) -> u64 {
-    u64::from_le_bytes(*bytes[at..].first_chunk().expect("callers stay a word from the end"))
+    u64::from_le_bytes(
+        *bytes[at..]
+            .first_chunk()
+            .expect("callers stay a word from the end"),
+    )
 }
 
 /// How many bytes at the front are equal.
 pub(super) fn common(a: &[u8], b: &[u8]) -> usize {
-    let blocks = a.as_chunks::<32>().0.iter().zip(b.as_chunks().0).take_while(|(a, b)| a == b).count() * 32;
-    blocks + a[blocks..].iter().zip(&b[blocks..]).take_while(|(a, b)| a == b).count()
+    let blocks = a
+        .as_chunks::<32>()
+        .0
+        .iter()
+        .zip(b.as_chunks().0)
+        .take_while(|(a, b)| a == b)
+        .count()
+        * 32;
+    blocks
+        + a[blocks..]
+            .iter()
+            .zip(&b[blocks..])
+            .take_while(|(a, b)| a == b)
+            .count()
 }
 
 /// Where a piece's bytes are taken from: `start..end` of the piece, from `from` on in the base.
@@ -52,9 +68,18 @@ impl<'a> Base<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
         // An odd stride meets aligned records at every offset.
         let stride = (bytes.len() / MAX_SLOTS).max(7) | 1;
-        let slots = (bytes.len() / stride + 2).next_power_of_two().min(MAX_SLOTS);
-        let mut base = Self { bytes, stride, slots: vec![0; slots] };
-        for (at, number) in (0..bytes.len().saturating_sub(WINDOW)).step_by(stride).zip(1..) {
+        let slots = (bytes.len() / stride + 2)
+            .next_power_of_two()
+            .min(MAX_SLOTS);
+        let mut base = Self {
+            bytes,
+            stride,
+            slots: vec![0; slots],
+        };
+        for (at, number) in (0..bytes.len().saturating_sub(WINDOW))
+            .step_by(stride)
+            .zip(1..)
+        {
             let slot = base.slot(bytes, at);
             base.slots[slot] = number;
         }
@@ -72,14 +97,19 @@ impl<'a> Base<'a> {
     fn find(&self, piece: &[u8], at: usize) -> Option<usize> {
         let window = piece.get(at..at + WINDOW)?;
         let from = (self.slots[self.slot(piece, at)] as usize).checked_sub(1)? * self.stride;
-        if self.bytes[from..from + WINDOW] == *window { Some(from) } else { None }
+        if self.bytes[from..from + WINDOW] == *window {
+            Some(from)
+        } else {
+            None
+        }
     }
 
     /// How many of the next [`REVIEW`] bytes at `at` differ from the base's at `from`.
     fn mismatches(&self, piece: &[u8], at: usize, from: usize) -> usize {
         let own = &piece[at..(at + REVIEW).min(piece.len())];
         let theirs = &self.bytes[from.min(self.bytes.len())..];
-        own.iter().zip(theirs).filter(|(a, b)| a != b).count() + own.len().saturating_sub(theirs.len())
+        own.iter().zip(theirs).filter(|(a, b)| a != b).count()
+            + own.len().saturating_sub(theirs.len())
     }
 
     /// A clearly better place than `from` to take the bytes at `at` from.
@@ -88,10 +118,17 @@ impl<'a> Base<'a> {
         if own <= 8 {
             return None;
         }
-        let found = (0..2 * self.stride).filter_map(|ahead| self.find(piece, at + ahead)?.checked_sub(ahead));
+        let found = (0..2 * self.stride)
+            .filter_map(|ahead| self.find(piece, at + ahead)?.checked_sub(ahead));
         let rivals = found.filter(|&rival| rival != from);
-        let (fewest, rival) = rivals.map(|rival| (self.mismatches(piece, at, rival), rival)).min()?;
-        if fewest + own / 4 + 6 < own { Some(rival) } else { None }
+        let (fewest, rival) = rivals
+            .map(|rival| (self.mismatches(piece, at, rival), rival))
+            .min()?;
+        if fewest + own / 4 + 6 < own {
+            Some(rival)
+        } else {
+            None
+        }
     }
 
     /// Grows a stretch forwards from `start`. If it ends because a rival does better from there on,
@@ -107,7 +144,10 @@ impl<'a> Base<'a> {
             at += equal;
             score += equal as isize;
             if score > best.score {
-                best = Extension { len: at - start, score };
+                best = Extension {
+                    len: at - start,
+                    score,
+                };
                 if at >= next_review && at < limit {
                     next_review = at + REVIEW / 2;
                     if let Some(rival) = self.rival(piece, at, from + at - start) {
@@ -126,7 +166,10 @@ impl<'a> Base<'a> {
     fn backwards(&self, piece: &[u8], floor: usize, at: usize, from: usize) -> Extension {
         let mut score = 0;
         let mut best = Extension::default();
-        let pairs = piece[floor..at].iter().rev().zip(self.bytes[..from].iter().rev());
+        let pairs = piece[floor..at]
+            .iter()
+            .rev()
+            .zip(self.bytes[..from].iter().rev());
         for ((a, b), len) in pairs.zip(1..) {
             score += if a == b { 1 } else { -2 };
             if score > best.score {
@@ -142,7 +185,11 @@ impl<'a> Base<'a> {
     /// that alignment comes back after a replacement of the same length.
     fn candidate(&self, piece: &[u8], at: usize, shift: usize) -> Option<usize> {
         let aligned = at.wrapping_add(shift);
-        if self.bytes.get(aligned..).is_some_and(|rest| rest.starts_with(&piece[at..at + 12])) {
+        if self
+            .bytes
+            .get(aligned..)
+            .is_some_and(|rest| rest.starts_with(&piece[at..at + 12]))
+        {
             return Some(aligned);
         }
         self.find(piece, at)
@@ -172,7 +219,11 @@ impl<'a> Base<'a> {
             let (ahead, next_rival) = self.forwards(piece, at, from);
             let is_worth_copying = behind.score + ahead.score >= MIN_SCORE;
             if is_worth_copying {
-                stretches.push(Stretch { start: at - behind.len, end: at + ahead.len, from: from - behind.len });
+                stretches.push(Stretch {
+                    start: at - behind.len,
+                    end: at + ahead.len,
+                    from: from - behind.len,
+                });
                 shift = from.wrapping_sub(at);
                 misses = 0;
             }

@@ -67,23 +67,40 @@ fn read_object(registry: &dyn Remote, digest: Digest) -> Result<Option<ObjectInf
     match Format::of(&start) {
         // A tree links to nothing, so need not be read.
         Some(Tree::FORMAT) => {
-            return Ok(Some(ObjectInfo { is_tree: true, links: Vec::new() }));
+            return Ok(Some(ObjectInfo {
+                is_tree: true,
+                links: Vec::new(),
+            }));
         }
-        None if registry.as_folder().is_some_and(|folder| folder.is_local()) && start.iter().any(|&byte| byte != 0) => {
+        None if registry.as_folder().is_some_and(|folder| folder.is_local())
+            && start.iter().any(|&byte| byte != 0) =>
+        {
             return Ok(None);
         }
         _ => {}
     }
-    Ok(registry.object(digest)?.map(|object| ObjectInfo { is_tree: false, links: object.links().to_vec() }))
+    Ok(registry.object(digest)?.map(|object| ObjectInfo {
+        is_tree: false,
+        links: object.links().to_vec(),
+    }))
 }
 
 impl<'a> Inventory<'a> {
     pub fn take(registry: &'a dyn Remote) -> Result<Self> {
         let mut items = HashMap::default();
         for area in Area::ALL {
-            items.extend(registry.list(area, "")?.into_iter().map(|item| (item.key.clone(), item)));
+            items.extend(
+                registry
+                    .list(area, "")?
+                    .into_iter()
+                    .map(|item| (item.key.clone(), item)),
+            );
         }
-        let digests = items.keys().filter(|key| key.area() == Area::Objects).filter_map(Key::digest).collect();
+        let digests = items
+            .keys()
+            .filter(|key| key.area() == Area::Objects)
+            .filter_map(Key::digest)
+            .collect();
         let objects = Mutex::new(HashMap::default());
         in_parallel(digests, READERS, |digest| {
             if let Some(info) = read_object(registry, digest)? {
@@ -91,16 +108,25 @@ impl<'a> Inventory<'a> {
             }
             Ok(())
         })?;
-        Ok(Self { registry, items, objects: objects.into_inner().unwrap() })
+        Ok(Self {
+            registry,
+            items,
+            objects: objects.into_inner().unwrap(),
+        })
     }
 
     pub fn in_area(&self, area: Area) -> impl Iterator<Item = &Item> {
-        self.items.values().filter(move |item| item.key.area() == area)
+        self.items
+            .values()
+            .filter(move |item| item.key.area() == area)
     }
 
     /// Bundles and runs, the most recently written first. They are the objects that have links.
     pub fn roots(&self) -> Vec<Digest> {
-        let with_links = self.objects.iter().filter(|(_, info)| !info.links.is_empty());
+        let with_links = self
+            .objects
+            .iter()
+            .filter(|(_, info)| !info.links.is_empty());
         let mut roots: Vec<Digest> = with_links.map(|(digest, _)| *digest).collect();
         roots.sort_by_key(|root| Reverse((self.items[&Area::Objects.key(*root)].modified, *root)));
         roots
@@ -121,7 +147,10 @@ impl<'a> Inventory<'a> {
     }
 
     pub fn trees_of(&self, root: Digest) -> Vec<Digest> {
-        self.reach(root).into_iter().filter(|digest| self.objects[digest].is_tree).collect()
+        self.reach(root)
+            .into_iter()
+            .filter(|digest| self.objects[digest].is_tree)
+            .collect()
     }
 
     /// The items that `root` needs and `kept` lacks.
@@ -131,10 +160,20 @@ impl<'a> Inventory<'a> {
             if kept.contains(&Area::Objects.key(digest)) {
                 continue;
             }
-            for area in [Area::Objects, Area::Indexes, Area::Deltas, Area::Runs, Area::Signatures] {
+            for area in [
+                Area::Objects,
+                Area::Indexes,
+                Area::Deltas,
+                Area::Runs,
+                Area::Signatures,
+            ] {
                 needed.insert(area.key(digest));
             }
-            needed.extend(self.packs_of(digest)?.into_iter().map(|pack| Area::Packs.key(pack)));
+            needed.extend(
+                self.packs_of(digest)?
+                    .into_iter()
+                    .map(|pack| Area::Packs.key(pack)),
+            );
         }
         needed.retain(|key| self.items.contains_key(key) && !kept.contains(key));
         Ok(needed)
@@ -144,7 +183,9 @@ impl<'a> Inventory<'a> {
         let mut packs = Vec::new();
         let index_key = Area::Indexes.key(tree);
         if self.items.contains_key(&index_key)
-            && let Some(index) = self.registry.read(&index_key, |bytes| Index::decode(&bytes, tree))?
+            && let Some(index) = self
+                .registry
+                .read(&index_key, |bytes| Index::decode(&bytes, tree))?
         {
             packs.extend(index.packs);
         }
@@ -157,19 +198,24 @@ impl<'a> Inventory<'a> {
     }
 
     pub fn size<'k>(&self, keys: impl IntoIterator<Item = &'k Key>) -> u64 {
-        keys.into_iter().filter_map(|key| self.items.get(key)).map(|item| item.size).sum()
+        keys.into_iter()
+            .filter_map(|key| self.items.get(key))
+            .map(|item| item.size)
+            .sum()
     }
 
     /// Whether an item to which no object leads shows by its content that rockrun wrote it.
     fn is_rockruns(&self, key: &Key) -> Result<bool> {
         let verdict = match (key.area(), key.digest()) {
             (Area::Packs, Some(pack)) => is_sound_pack(self.registry, pack),
-            (Area::Indexes | Area::Deltas, _) => {
-                self.registry.get_range(key, 0..16).map(|start| Format::of(&start).is_some())
-            }
-            (Area::Runs, _) => {
-                self.registry.get(key).map(|log| log.is_some_and(|log| TagEntry::parse_log(key, &log).is_ok()))
-            }
+            (Area::Indexes | Area::Deltas, _) => self
+                .registry
+                .get_range(key, 0..16)
+                .map(|start| Format::of(&start).is_some()),
+            (Area::Runs, _) => self
+                .registry
+                .get(key)
+                .map(|log| log.is_some_and(|log| TagEntry::parse_log(key, &log).is_ok())),
             _ => Ok(false),
         };
         match verdict {
@@ -184,7 +230,10 @@ impl<'a> Inventory<'a> {
             Err(Error::Corrupt { .. }) => return Ok(false),
             other => other?,
         };
-        Ok(!members.is_empty() && members.iter().all(|entry| !kept.contains(&Area::Objects.key(entry.digest))))
+        Ok(!members.is_empty()
+            && members
+                .iter()
+                .all(|entry| !kept.contains(&Area::Objects.key(entry.digest))))
     }
 
     /// The items that are not kept and that rockrun wrote, in their order of removal. Tags always
@@ -212,7 +261,9 @@ impl<'a> Inventory<'a> {
     fn removal_step(&self, key: &Key) -> RemovalStep {
         match (key.area(), key.digest()) {
             (Area::Objects, Some(digest)) if self.objects[&digest].is_tree => RemovalStep::Trees,
-            (Area::Objects, Some(digest)) => RemovalStep::Objects(Reverse(self.reach(digest).len())),
+            (Area::Objects, Some(digest)) => {
+                RemovalStep::Objects(Reverse(self.reach(digest).len()))
+            }
             (Area::Indexes | Area::Deltas, _) => RemovalStep::IndexesAndDeltas,
             (Area::Packs, _) => RemovalStep::Packs,
             _ => RemovalStep::Logs,
@@ -226,7 +277,15 @@ impl<'a> Inventory<'a> {
         let mut roots = self.roots();
         roots.retain(|root| !kept.contains(&Area::Objects.key(*root)));
         let left = self.size(self.items.keys()) - bytes;
-        Ok(Garbage { keys, freed: Freed { roots, bytes, left, only_copies: 0 } })
+        Ok(Garbage {
+            keys,
+            freed: Freed {
+                roots,
+                bytes,
+                left,
+                only_copies: 0,
+            },
+        })
     }
 
     pub fn sweep(&self, garbage: &Garbage) -> Result<()> {

@@ -6,8 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::inventory::{Freed, Inventory};
 use crate::{
-    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree, cache::Cache, checkout::LAYERS,
-    remote::Remote, remove_folder, slot::Slot, verify::complete_index,
+    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree, cache::Cache,
+    checkout::LAYERS, remote::Remote, remove_folder, slot::Slot, verify::complete_index,
 };
 
 /// A draft that is this old belongs to a writer that has died.
@@ -24,7 +24,12 @@ struct CachedFile {
 /// Cached files that can be made again go first. A bundle or run itself goes only if the
 /// fetcher's registry has all of it, or with `even_only_copies`. It never goes while a tag or a
 /// process needs it.
-pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, dry_run: bool) -> Result<Freed> {
+pub fn collect_store(
+    fetcher: &Fetcher,
+    max_size: u64,
+    even_only_copies: bool,
+    dry_run: bool,
+) -> Result<Freed> {
     let store = fetcher.store;
     let _no_writer = store.registry().hold_alone()?;
     let _no_transfer = store.lock("fetch")?;
@@ -41,7 +46,11 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
         kept.add_objects(root, u64::MAX)?;
         kept.add_files(kept.without_packs(root)?, u64::MAX)?;
     }
-    let only_copies = if even_only_copies { 0 } else { kept.add_only_copies(&mut OtherCopies::new(fetcher))? };
+    let only_copies = if even_only_copies {
+        0
+    } else {
+        kept.add_only_copies(&mut OtherCopies::new(fetcher))?
+    };
     kept.fill_up_to(max_size)?;
 
     let garbage = inventory.garbage(&kept.items)?;
@@ -50,7 +59,10 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
         shrink_cache(store, &kept)?;
         store.registry().clear_drafts(DRAFT_AGE);
     }
-    let mut freed = Freed { only_copies, ..garbage.freed };
+    let mut freed = Freed {
+        only_copies,
+        ..garbage.freed
+    };
     for (digest, copies) in &cached {
         if kept.files.contains(digest) {
             freed.left += size_of_copies(copies);
@@ -63,7 +75,9 @@ pub fn collect_store(fetcher: &Fetcher, max_size: u64, even_only_copies: bool, d
 
 fn entries(store: &Store, folder: &str) -> Result<Vec<fs::DirEntry>> {
     let path = store.private(folder)?;
-    fs::read_dir(&path).and_then(Iterator::collect).doing(|| format!("read {}", path.display()))
+    fs::read_dir(&path)
+        .and_then(Iterator::collect)
+        .doing(|| format!("read {}", path.display()))
 }
 
 fn cached_files(store: &Store) -> Result<CachedFiles> {
@@ -72,7 +86,10 @@ fn cached_files(store: &Store) -> Result<CachedFiles> {
         if let Some(digest) = entry.file_name().to_str().and_then(Slot::content_of)
             && let Ok(metadata) = entry.metadata()
         {
-            files.entry(digest).or_default().push(CachedFile { path: entry.path(), size: metadata.len() });
+            files.entry(digest).or_default().push(CachedFile {
+                path: entry.path(),
+                size: metadata.len(),
+            });
         }
     }
     Ok(files)
@@ -90,7 +107,11 @@ fn pinned(store: &Store) -> Result<Vec<Digest>> {
     let mut roots = Vec::new();
     for folder in entries(store, "pins")? {
         for pin in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
-            roots.extend(pin.file_name().to_str().and_then(|name| name.parse::<Digest>().ok()));
+            roots.extend(
+                pin.file_name()
+                    .to_str()
+                    .and_then(|name| name.parse::<Digest>().ok()),
+            );
         }
     }
     Ok(roots)
@@ -108,7 +129,9 @@ fn tagged(store: &Store, inventory: &Inventory) -> Result<Vec<Digest>> {
 /// Returns `None` if the tree is absent or damaged. One that only a later release can read stops
 /// the clean-up, since the files that it needs are unknown.
 fn local_tree(store: &Store, digest: Digest) -> Result<Option<Tree>> {
-    let Some(object) = (store.registry() as &dyn Remote).object(digest)? else { return Ok(None) };
+    let Some(object) = (store.registry() as &dyn Remote).object(digest)? else {
+        return Ok(None);
+    };
     match object.decode() {
         Err(Error::Corrupt { .. }) => Ok(None),
         other => other.map(Some),
@@ -131,11 +154,17 @@ impl<'a> OtherCopies<'a> {
         {
             registry = None;
         }
-        Self { store: fetcher.store, registry, answers: HashMap::default() }
+        Self {
+            store: fetcher.store,
+            registry,
+            answers: HashMap::default(),
+        }
     }
 
     fn has(&mut self, digest: Digest, inventory: &Inventory) -> Result<bool> {
-        let Some(registry) = self.registry else { return Ok(false) };
+        let Some(registry) = self.registry else {
+            return Ok(false);
+        };
         if let Some(&answer) = self.answers.get(&digest) {
             return Ok(answer);
         }
@@ -153,8 +182,11 @@ impl<'a> OtherCopies<'a> {
 
     fn has_tree(&self, registry: &dyn Remote, digest: Digest) -> Result<bool> {
         // A tree that is damaged here is not a copy worth keeping.
-        let Some(tree) = local_tree(self.store, digest)? else { return Ok(true) };
-        Ok(registry.has(&Area::Objects.key(digest))? && complete_index(registry, digest, &tree)?.is_some())
+        let Some(tree) = local_tree(self.store, digest)? else {
+            return Ok(true);
+        };
+        Ok(registry.has(&Area::Objects.key(digest))?
+            && complete_index(registry, digest, &tree)?.is_some())
     }
 
     fn has_all_of(&mut self, root: Digest, inventory: &Inventory) -> Result<bool> {
@@ -210,11 +242,17 @@ impl<'a> Kept<'a> {
         for &digest in trees.iter().filter(|digest| !self.trees.contains(*digest)) {
             // A damaged tree is fetched again, and its files with it.
             let tree = local_tree(self.store, digest)?.unwrap_or_default();
-            let files = tree.entries().iter().filter_map(|entry| Some(entry.file()?.0));
+            let files = tree
+                .entries()
+                .iter()
+                .filter_map(|entry| Some(entry.file()?.0));
             more.extend(files.filter(|file| !self.files.contains(file)));
         }
-        let bytes: u64 =
-            more.iter().filter_map(|file| self.cached.get(file)).map(|copies| size_of_copies(copies)).sum();
+        let bytes: u64 = more
+            .iter()
+            .filter_map(|file| self.cached.get(file))
+            .map(|copies| size_of_copies(copies))
+            .sum();
         if self.size + bytes > max_size {
             return Ok(false);
         }
@@ -267,7 +305,8 @@ impl<'a> Kept<'a> {
             if !self.add_objects(root, max_size)? {
                 break;
             }
-            has_room_for_files = has_room_for_files && self.add_files(self.inventory.trees_of(root), max_size)?;
+            has_room_for_files =
+                has_room_for_files && self.add_files(self.inventory.trees_of(root), max_size)?;
         }
         Ok(())
     }
@@ -292,7 +331,10 @@ fn remove_checkouts(store: &Store, kept_trees: &HashSet<Digest>) -> Result<()> {
     for entry in entries(store, "trees")? {
         let list = entry.path();
         let checkout = list.with_extension("");
-        let is_named_by_hash = checkout.file_name().and_then(|name| name.to_str()?.parse::<Digest>().ok()).is_some();
+        let is_named_by_hash = checkout
+            .file_name()
+            .and_then(|name| name.to_str()?.parse::<Digest>().ok())
+            .is_some();
         if !is_named_by_hash || list.extension().is_none_or(|extension| extension != LAYERS) {
             continue;
         }

@@ -19,17 +19,34 @@ pub struct Retention {
 }
 
 /// The runs of a bundle that stays, stay too; and a run that stays keeps its bundle.
-pub fn collect_registry(registry: &dyn Remote, retention: Retention, dry_run: bool) -> Result<Freed> {
-    let _nobody_pushes = if dry_run { None } else { Some(registry.hold_alone()?) };
+pub fn collect_registry(
+    registry: &dyn Remote,
+    retention: Retention,
+    dry_run: bool,
+) -> Result<Freed> {
+    let _nobody_pushes = if dry_run {
+        None
+    } else {
+        Some(registry.hold_alone()?)
+    };
     let inventory = Inventory::take(registry)?;
     let mut wanted = retained_roots(registry, &inventory, retention)?;
     let in_flight = in_flight(&inventory)?;
-    wanted.extend(in_flight.iter().filter(|key| key.area() == Area::Objects).filter_map(Key::digest));
+    wanted.extend(
+        in_flight
+            .iter()
+            .filter(|key| key.area() == Area::Objects)
+            .filter_map(Key::digest),
+    );
     let mut kept = HashSet::default();
     for root in wanted {
         kept.extend(inventory.needs(root, &kept)?);
     }
-    kept.extend(in_flight.into_iter().filter(|key| key.area() == Area::Packs));
+    kept.extend(
+        in_flight
+            .into_iter()
+            .filter(|key| key.area() == Area::Packs),
+    );
     let garbage = inventory.garbage(&kept)?;
     if !dry_run {
         inventory.sweep(&garbage)?;
@@ -43,7 +60,11 @@ fn is_younger(time: SystemTime, age: Option<Duration>) -> bool {
 }
 
 /// The bundles and runs that stay.
-fn retained_roots(registry: &dyn Remote, inventory: &Inventory, retention: Retention) -> Result<HashSet<Digest>> {
+fn retained_roots(
+    registry: &dyn Remote,
+    inventory: &Inventory,
+    retention: Retention,
+) -> Result<HashSet<Digest>> {
     let count = retention.count.unwrap_or(0);
     let mut retained = HashSet::default();
     let mut tagged = HashSet::default();
@@ -59,11 +80,21 @@ fn retained_roots(registry: &dyn Remote, inventory: &Inventory, retention: Reten
 
     let roots = inventory.roots();
     let is_root: HashSet<Digest> = roots.iter().copied().collect();
-    let bundle_of = |run: &Digest| inventory.objects[run].links.iter().find(|link| is_root.contains(*link));
-    let untagged_bundles = roots.iter().filter(|root| !tagged.contains(*root) && bundle_of(root).is_none());
+    let bundle_of = |run: &Digest| {
+        inventory.objects[run]
+            .links
+            .iter()
+            .find(|link| is_root.contains(*link))
+    };
+    let untagged_bundles = roots
+        .iter()
+        .filter(|root| !tagged.contains(*root) && bundle_of(root).is_none());
     retained.extend(untagged_bundles.take(count));
     for &root in &roots {
-        if is_younger(inventory.items[&Area::Objects.key(root)].modified, retention.age) {
+        if is_younger(
+            inventory.items[&Area::Objects.key(root)].modified,
+            retention.age,
+        ) {
             retained.insert(root);
         }
     }
@@ -82,6 +113,12 @@ fn in_flight(inventory: &Inventory) -> Result<Vec<Key>> {
     for root in inventory.roots() {
         referred_to.extend(inventory.needs(root, &referred_to)?);
     }
-    let unreferred = inventory.items.values().filter(|item| !referred_to.contains(&item.key));
-    Ok(unreferred.filter(|item| is_younger(item.modified, Some(GRACE))).map(|item| item.key.clone()).collect())
+    let unreferred = inventory
+        .items
+        .values()
+        .filter(|item| !referred_to.contains(&item.key));
+    Ok(unreferred
+        .filter(|item| is_younger(item.modified, Some(GRACE)))
+        .map(|item| item.key.clone())
+        .collect())
 }

@@ -13,7 +13,8 @@ use bytes::Bytes;
 
 use super::{Freed, Retention, collect_registry, collect_store};
 use crate::{
-    Area, Check, Digest, Error, Fetcher, Key, PushOptions, Result, Scanned, Silent, Store, Stored, Tag,
+    Area, Check, Digest, Error, Fetcher, Key, PushOptions, Result, Scanned, Silent, Store, Stored,
+    Tag,
     codec::Format,
     push,
     remote::{FolderRegistry, Item, Remote},
@@ -23,7 +24,10 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const ONLY_TAGS: Retention = Retention { count: None, age: None };
+const ONLY_TAGS: Retention = Retention {
+    count: None,
+    age: None,
+};
 
 /// Stands for a bundle if it links to trees, and for a run if it links to a bundle.
 struct Root {
@@ -57,7 +61,11 @@ impl World {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(&folder.path().join("store")).unwrap();
         let registry = FolderRegistry::shared(folder.path().join("registry"));
-        Self { folder, store, registry }
+        Self {
+            folder,
+            store,
+            registry,
+        }
     }
 
     fn offline(&self) -> Fetcher<'_> {
@@ -65,22 +73,32 @@ impl World {
     }
 
     fn online(&self) -> Fetcher<'_> {
-        Fetcher { remote: Some(&self.registry), ..self.offline() }
+        Fetcher {
+            remote: Some(&self.registry),
+            ..self.offline()
+        }
     }
 
     /// Stores a tree of files that each hold their own name.
     fn tree(&self, names: &[&str]) -> Digest {
-        let written = self.store.write_tree(None, &Silent, |writer| -> Result<()> {
-            for &name in names {
-                writer.stream(name.into(), false, name.len() as u64, &mut name.as_bytes())?;
-            }
-            Ok(())
-        });
+        let written = self
+            .store
+            .write_tree(None, &Silent, |writer| -> Result<()> {
+                for &name in names {
+                    writer.stream(name.into(), false, name.len() as u64, &mut name.as_bytes())?;
+                }
+                Ok(())
+            });
         written.unwrap().0
     }
 
     fn root(&self, name: &str, links: &[Digest]) -> Digest {
-        self.store.put(&Root { name: name.into(), links: links.to_vec() }).unwrap()
+        self.store
+            .put(&Root {
+                name: name.into(),
+                links: links.to_vec(),
+            })
+            .unwrap()
     }
 
     fn bundle(&self, name: &str) -> Digest {
@@ -89,7 +107,11 @@ impl World {
 
     fn publish(&self, root: Digest, tag: Option<&str>) -> Digest {
         let tag: Option<Tag> = tag.map(|tag| tag.parse().unwrap());
-        let options = PushOptions { tag: tag.as_ref(), deltas: true, check: Check::NewTrees };
+        let options = PushOptions {
+            tag: tag.as_ref(),
+            deltas: true,
+            check: Check::NewTrees,
+        };
         push(&self.offline(), &self.registry, root, options).unwrap();
         root
     }
@@ -100,7 +122,9 @@ impl World {
 
     fn check_out(&self, tree: Digest) -> PathBuf {
         let fetcher = self.online();
-        fetcher.checkout(&fetcher.get(tree).unwrap(), &[tree]).unwrap()
+        fetcher
+            .checkout(&fetcher.get(tree).unwrap(), &[tree])
+            .unwrap()
     }
 
     /// Shrinks the store as far as it goes, only copies included.
@@ -115,13 +139,17 @@ impl World {
     /// Every file of the store and the registry, except for locks.
     fn files(&self) -> BTreeSet<String> {
         let found = scan(self.folder.path(), &|path| !path.ends_with(b"/locks")).unwrap();
-        let files = found.into_iter().filter(|(_, item)| matches!(item, Scanned::File(_)));
+        let files = found
+            .into_iter()
+            .filter(|(_, item)| matches!(item, Scanned::File(_)));
         files.map(|(path, _)| path.to_string()).collect()
     }
 }
 
 fn items(registry: &dyn Remote) -> Vec<Key> {
-    let listed = Area::ALL.into_iter().flat_map(|area| registry.list(area, "").unwrap());
+    let listed = Area::ALL
+        .into_iter()
+        .flat_map(|area| registry.list(area, "").unwrap());
     listed.map(|item| item.key).collect()
 }
 
@@ -134,7 +162,10 @@ fn is_whole(registry: &dyn Remote, root: Digest) -> bool {
 }
 
 fn set_age(path: &Path, age: Duration) {
-    File::open(path).unwrap().set_modified(SystemTime::now() - age).unwrap();
+    File::open(path)
+        .unwrap()
+        .set_modified(SystemTime::now() - age)
+        .unwrap();
 }
 
 fn set_object_age(registry: &FolderRegistry, digest: Digest, age: Duration) {
@@ -196,7 +227,8 @@ impl Remote for Watched<'_> {
 #[test]
 fn a_store_keeps_what_is_tagged_or_pinned() {
     let world = World::new();
-    let [tagged, pinned, untagged] = ["tagged", "pinned", "untagged"].map(|name| world.bundle(name));
+    let [tagged, pinned, untagged] =
+        ["tagged", "pinned", "untagged"].map(|name| world.bundle(name));
     world.tag_locally(untagged, "t");
     world.tag_locally(tagged, "t");
     let pin = world.store.pin([pinned]).unwrap();
@@ -212,8 +244,16 @@ fn a_store_keeps_only_copies_unless_told_otherwise() {
     let world = World::new();
     let published = world.publish(world.bundle("published"), None);
     let only_copy = world.bundle("only copy");
-    let own_registry = Fetcher { remote: Some(world.store.registry()), ..world.offline() };
-    assert_eq!(collect_store(&own_registry, 0, false, false).unwrap().only_copies, 2);
+    let own_registry = Fetcher {
+        remote: Some(world.store.registry()),
+        ..world.offline()
+    };
+    assert_eq!(
+        collect_store(&own_registry, 0, false, false)
+            .unwrap()
+            .only_copies,
+        2
+    );
 
     let freed = collect_store(&world.online(), 0, false, false).unwrap();
     assert_eq!(freed.roots, [published]);
@@ -275,7 +315,12 @@ fn a_dry_run_removes_nothing_and_reports_the_same() {
     let published = collect_registry(&world.registry, ONLY_TAGS, true).unwrap();
     assert_eq!(world.files(), before);
     assert_eq!(world.empty_store().bytes, local.bytes);
-    assert_eq!(collect_registry(&world.registry, ONLY_TAGS, false).unwrap().bytes, published.bytes);
+    assert_eq!(
+        collect_registry(&world.registry, ONLY_TAGS, false)
+            .unwrap()
+            .bytes,
+        published.bytes
+    );
     assert_eq!(items(&world.registry), []);
 }
 
@@ -304,7 +349,13 @@ fn foreign_files_stay() {
         set_age(&path, DAY);
     }
     assert_eq!(world.empty_store().roots.len(), 1);
-    assert_eq!(collect_registry(&world.registry, ONLY_TAGS, false).unwrap().roots.len(), 1);
+    assert_eq!(
+        collect_registry(&world.registry, ONLY_TAGS, false)
+            .unwrap()
+            .roots
+            .len(),
+        1
+    );
     let files = world.files();
     for name in &planted {
         assert!(files.contains(name), "{name}");
@@ -317,18 +368,25 @@ fn a_damaged_object_stops_the_clean_up_of_a_registry() {
     let bundle = world.publish(world.bundle("bundle"), Some("t"));
     fs::write(world.registry.locate(&Area::Objects.key(bundle)), "damaged").unwrap();
     let before = world.files();
-    assert!(matches!(collect_registry(&world.registry, ONLY_TAGS, false), Err(Error::Corrupt { .. })));
+    assert!(matches!(
+        collect_registry(&world.registry, ONLY_TAGS, false),
+        Err(Error::Corrupt { .. })
+    ));
     assert_eq!(world.files(), before);
 }
 
 #[test]
 fn a_registry_keeps_the_newest_of_each_tag_with_their_runs() {
     let world = World::new();
-    let bundles = ["first", "second", "third"].map(|name| world.publish(world.bundle(name), Some("t")));
+    let bundles =
+        ["first", "second", "third"].map(|name| world.publish(world.bundle(name), Some("t")));
     let runs = bundles.map(|bundle| world.publish(world.root("run", &[bundle]), None));
     for (count, expected) in [(Some(2), [false, true, true]), (None, [false, false, true])] {
         collect_registry(&world.registry, Retention { count, age: None }, false).unwrap();
-        assert_eq!(bundles.map(|bundle| has_object(&world.registry, bundle)), expected);
+        assert_eq!(
+            bundles.map(|bundle| has_object(&world.registry, bundle)),
+            expected
+        );
         assert_eq!(runs.map(|run| is_whole(&world.registry, run)), expected);
     }
 }
@@ -340,7 +398,15 @@ fn a_recent_run_keeps_its_old_bundle() {
     let run = world.publish(world.root("run", &[used]), None);
     set_object_age(&world.registry, used, 2 * DAY);
     set_object_age(&world.registry, unused, 2 * DAY);
-    let freed = collect_registry(&world.registry, Retention { count: None, age: Some(DAY) }, false).unwrap();
+    let freed = collect_registry(
+        &world.registry,
+        Retention {
+            count: None,
+            age: Some(DAY),
+        },
+        false,
+    )
+    .unwrap();
     assert_eq!(freed.roots, [unused]);
     assert!(is_whole(&world.registry, run));
 }
@@ -349,7 +415,12 @@ fn a_recent_run_keeps_its_old_bundle() {
 fn content_that_nothing_refers_to_stays_while_its_push_may_be_under_way() {
     let world = World::new();
     world.publish(world.tree(&["file"]), None);
-    assert_eq!(collect_registry(&world.registry, ONLY_TAGS, false).unwrap().bytes, 0);
+    assert_eq!(
+        collect_registry(&world.registry, ONLY_TAGS, false)
+            .unwrap()
+            .bytes,
+        0
+    );
     for key in items(&world.registry) {
         set_age(&world.registry.locate(&key), DAY);
     }
@@ -363,10 +434,16 @@ fn what_refers_to_something_is_removed_before_it() {
     let tree = world.tree(&["file"]);
     let bundle = world.root("bundle", &[tree]);
     let run = world.publish(world.root("run", &[bundle]), None);
-    (&world.registry as &dyn Remote).record(&Area::Runs.key(bundle), run).unwrap();
+    (&world.registry as &dyn Remote)
+        .record(&Area::Runs.key(bundle), run)
+        .unwrap();
     let pack = world.registry.list(Area::Packs, "").unwrap().remove(0).key;
 
-    let watched = Watched { inner: &world.registry, limit: usize::MAX, deleted: Mutex::default() };
+    let watched = Watched {
+        inner: &world.registry,
+        limit: usize::MAX,
+        deleted: Mutex::default(),
+    };
     collect_registry(&watched, ONLY_TAGS, false).unwrap();
     let expected = [
         Area::Runs.key(bundle),
@@ -409,7 +486,9 @@ fn random_history(world: &World, rng: &mut fastrand::Rng) -> Vec<Digest> {
 
 fn tag_targets(registry: &dyn Remote) -> Vec<Digest> {
     let tags = registry.list(Area::Tags, "").unwrap();
-    tags.iter().map(|tag| registry.history(&tag.key).unwrap().last().unwrap().digest).collect()
+    tags.iter()
+        .map(|tag| registry.history(&tag.key).unwrap().last().unwrap().digest)
+        .collect()
 }
 
 #[test]
@@ -421,22 +500,40 @@ fn a_root_that_stays_is_always_whole() {
         let local = world.store.registry();
 
         let even_only_copies = rng.bool();
-        let freed = collect_store(&world.online(), rng.u64(..2_000), even_only_copies, false).unwrap();
+        let freed =
+            collect_store(&world.online(), rng.u64(..2_000), even_only_copies, false).unwrap();
         for &root in &roots {
             let stays = !freed.roots.contains(&root);
             assert_eq!(has_object(local, root), stays, "seed {seed}");
             assert_eq!(is_whole(local, root), stays, "seed {seed}");
-            assert!(stays || even_only_copies || is_whole(&world.registry, root), "seed {seed}");
+            assert!(
+                stays || even_only_copies || is_whole(&world.registry, root),
+                "seed {seed}"
+            );
         }
 
         // What stays in a registry is whole even if the clean-up is cut short.
-        let retention = Retention { count: Some(rng.usize(..3)), age: None };
+        let retention = Retention {
+            count: Some(rng.usize(..3)),
+            age: None,
+        };
         for limit in [rng.usize(..8), usize::MAX] {
-            let watched = Watched { inner: &world.registry, limit, deleted: Mutex::default() };
+            let watched = Watched {
+                inner: &world.registry,
+                limit,
+                deleted: Mutex::default(),
+            };
             let result = collect_registry(&watched, retention, false);
-            assert!(result.is_ok() || watched.deleted.into_inner().unwrap().len() == limit, "seed {seed}");
+            assert!(
+                result.is_ok() || watched.deleted.into_inner().unwrap().len() == limit,
+                "seed {seed}"
+            );
             for &root in &roots {
-                assert_eq!(is_whole(&world.registry, root), has_object(&world.registry, root), "seed {seed}");
+                assert_eq!(
+                    is_whole(&world.registry, root),
+                    has_object(&world.registry, root),
+                    "seed {seed}"
+                );
             }
         }
         for registry in [local, &world.registry] {
@@ -450,10 +547,17 @@ fn a_root_that_stays_is_always_whole() {
 #[test]
 fn a_tree_of_a_later_release_stops_the_clean_up() {
     let world = World::new();
-    let mut bytes = crate::Object::encode(&crate::Tree::default()).unwrap().bytes().to_vec();
+    let mut bytes = crate::Object::encode(&crate::Tree::default())
+        .unwrap()
+        .bytes()
+        .to_vec();
     crate::codec::write_field(&mut bytes, 99, Some("owners"), &true);
     let tree = Digest::of(&bytes);
-    world.store.registry().put(&Area::Objects.key(tree), bytes.into()).unwrap();
+    world
+        .store
+        .registry()
+        .put(&Area::Objects.key(tree), bytes.into())
+        .unwrap();
     world.root("bundle", &[tree]);
     let error = collect_store(&world.online(), 0, false, false).unwrap_err();
     assert!(matches!(error, Error::TooNew { uses, .. } if uses == "owners"));

@@ -70,11 +70,19 @@ fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 impl FolderRegistry {
     /// A registry that is published. Its folder is created by the first write.
     pub fn shared(path: PathBuf) -> Self {
-        Self { path, shared: true, damage: Mutex::default() }
+        Self {
+            path,
+            shared: true,
+            damage: Mutex::default(),
+        }
     }
 
     pub(crate) fn local(path: PathBuf) -> Self {
-        Self { path, shared: false, damage: Mutex::default() }
+        Self {
+            path,
+            shared: false,
+            damage: Mutex::default(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -108,9 +116,11 @@ impl FolderRegistry {
         let opened = match File::create_new(&path) {
             Ok(file) => inherit_access(&file, &folder).map(|()| file),
             // Another user's lock file can still be locked through a read-only handle.
-            Err(_) if path.exists() => {
-                File::options().read(true).append(true).open(&path).or_else(|_| File::open(&path))
-            }
+            Err(_) if path.exists() => File::options()
+                .read(true)
+                .append(true)
+                .open(&path)
+                .or_else(|_| File::open(&path)),
             Err(cause) => Err(cause),
         };
         opened.doing(|| format!("open {}", path.display()))
@@ -122,7 +132,8 @@ impl FolderRegistry {
         let draft_path = self.subfolder("tmp")?.join(own_name());
         let write = || {
             let file = File::create_new(&draft_path)?;
-            let mut draft = NamedTempFile::from_parts(file, tempfile::TempPath::try_from_path(&draft_path)?);
+            let mut draft =
+                NamedTempFile::from_parts(file, tempfile::TempPath::try_from_path(&draft_path)?);
             inherit_access(draft.as_file(), parent)?;
             draft.as_file_mut().write_all(bytes)?;
             match durability {
@@ -142,7 +153,11 @@ impl FolderRegistry {
     /// Moves a damaged file or folder of the local store to `damaged/`, where nothing reads or
     /// removes it.
     pub fn set_aside(&self, path: &Path, damage: &Error) -> Result<()> {
-        let name = format!("{}-{}", path.file_name().unwrap_or_default().display(), own_name());
+        let name = format!(
+            "{}-{}",
+            path.file_name().unwrap_or_default().display(),
+            own_name()
+        );
         let target = self.subfolder("damaged")?.join(name);
         optional(fs::rename(path, &target)).doing(|| format!("set {} aside", path.display()))?;
         self.note_damage(format!("{damage}; it is now {}", target.display()));
@@ -175,7 +190,10 @@ impl FolderRegistry {
     fn read_from(&self, key: &Key, range: Range<u64>) -> Result<Option<Bytes>> {
         let read = || {
             let mut file = File::open(self.locate(key))?;
-            let len = range.end.min(file.metadata()?.len()).saturating_sub(range.start);
+            let len = range
+                .end
+                .min(file.metadata()?.len())
+                .saturating_sub(range.start);
             let mut bytes = Vec::with_capacity(len as usize);
             file.seek(SeekFrom::Start(range.start))?;
             file.take(len).read_to_end(&mut bytes)?;
@@ -187,7 +205,11 @@ impl FolderRegistry {
 
 impl fmt::Display for FolderRegistry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.shared { self.path.display().fmt(f) } else { f.write_str("the local store") }
+        if self.shared {
+            self.path.display().fmt(f)
+        } else {
+            f.write_str("the local store")
+        }
     }
 }
 
@@ -200,7 +222,8 @@ impl Remote for FolderRegistry {
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
-        self.read_from(key, range)?.ok_or_else(|| Error::missing(key, self))
+        self.read_from(key, range)?
+            .ok_or_else(|| Error::missing(key, self))
     }
 
     fn size(&self, key: &Key) -> Result<Option<u64>> {
@@ -213,7 +236,11 @@ impl Remote for FolderRegistry {
         let path = self.locate(key);
         // The writer of a tree syncs its new packs together, before anything refers to them.
         let is_new_local_pack = !self.shared && key.area() == Area::Packs && !path.exists();
-        let durability = if is_new_local_pack { Durability::Later } else { Durability::Now };
+        let durability = if is_new_local_pack {
+            Durability::Later
+        } else {
+            Durability::Now
+        };
         self.replace(&path, &bytes, durability)
     }
 
@@ -233,13 +260,27 @@ impl Remote for FolderRegistry {
     }
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
-        let entries = optional(fs::read_dir(self.path.join(area.name()))).doing(|| format!("list {self}"))?;
+        let entries =
+            optional(fs::read_dir(self.path.join(area.name()))).doing(|| format!("list {self}"))?;
         let item = |entry: fs::DirEntry| {
-            let key = area.checked(entry.file_name().to_str().filter(|name| name.starts_with(prefix))?)?;
+            let key = area.checked(
+                entry
+                    .file_name()
+                    .to_str()
+                    .filter(|name| name.starts_with(prefix))?,
+            )?;
             let metadata = entry.metadata().ok()?;
-            Some(Item { key, size: metadata.len(), modified: metadata.modified().ok()? })
+            Some(Item {
+                key,
+                size: metadata.len(),
+                modified: metadata.modified().ok()?,
+            })
         };
-        let entries = entries.into_iter().flatten().collect::<io::Result<Vec<_>>>().doing(|| format!("list {self}"))?;
+        let entries = entries
+            .into_iter()
+            .flatten()
+            .collect::<io::Result<Vec<_>>>()
+            .doing(|| format!("list {self}"))?;
         Ok(entries.into_iter().filter_map(item).collect())
     }
 
@@ -260,7 +301,8 @@ impl Remote for FolderRegistry {
     }
 
     fn delete(&self, key: &Key) -> Result<()> {
-        optional(fs::remove_file(self.locate(key))).doing(|| format!("remove {key} from {self}"))?;
+        optional(fs::remove_file(self.locate(key)))
+            .doing(|| format!("remove {key} from {self}"))?;
         Ok(())
     }
 
@@ -271,7 +313,10 @@ impl Remote for FolderRegistry {
                 .and_then(|metadata| metadata.modified())
                 .is_ok_and(|time| time.elapsed().unwrap_or_default() > age)
         };
-        let entries = fs::read_dir(self.path.join("tmp")).into_iter().flatten().flatten();
+        let entries = fs::read_dir(self.path.join("tmp"))
+            .into_iter()
+            .flatten()
+            .flatten();
         for entry in entries {
             if is_own_name(&entry.file_name()) && is_old(&entry) {
                 // A scratch folder has such a name too, and this leaves it alone.
@@ -302,7 +347,8 @@ impl Remote for FolderRegistry {
         // A file with content and a freely chosen name may be the user's own, so it stays until
         // that name is written.
         let is_named_by_hash = !matches!(key.area(), Area::Tags | Area::Groups);
-        let is_rockruns = is_named_by_hash || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
+        let is_rockruns =
+            is_named_by_hash || path.metadata().is_ok_and(|metadata| metadata.len() == 0);
         if !is_rockruns || self.set_aside(&path, damage).is_err() {
             self.note_damage(format!("{damage}; it is ignored"));
         }

@@ -34,14 +34,25 @@ pub struct Http {
 }
 
 fn client(redirects: Policy) -> Result<Client> {
-    let client = Client::builder().user_agent("rockrun").redirect(redirects).timeout(STALL).build();
+    let client = Client::builder()
+        .user_agent("rockrun")
+        .redirect(redirects)
+        .timeout(STALL)
+        .build();
     client.map_err(|why| Error::Refused(format!("cannot set up HTTP: {}", causes(why))))
 }
 
 /// Starts to download any file. No token goes with the request.
 pub fn download(url: &str) -> Result<impl Read + use<>> {
-    let response = client(Policy::default())?.get(url).send().and_then(Response::error_for_status);
-    let name = url.split(['?', '#']).next().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
+    let response = client(Policy::default())?
+        .get(url)
+        .send()
+        .and_then(Response::error_for_status);
+    let name = url
+        .split(['?', '#'])
+        .next()
+        .and_then(|path| path.rsplit('/').next())
+        .unwrap_or_default();
     response.map_err(|why| Error::Unavailable(format!("cannot download {name}: {}", causes(why))))
 }
 
@@ -49,12 +60,19 @@ impl Http {
     pub fn new(address: &str, access: &Credentials) -> Result<Self> {
         let invalid = |why| Error::Invalid(format!("the registry's address is not a URL: {why}"));
         let base = Url::parse(&format!("{}/", address.trim_end_matches('/'))).map_err(invalid)?;
-        Ok(Self { client: client(Policy::default())?, writer: OnceLock::new(), base, access: access.clone() })
+        Ok(Self {
+            client: client(Policy::default())?,
+            writer: OnceLock::new(),
+            base,
+            access: access.clone(),
+        })
     }
 
     /// Starts a request that reads. The client drops the token if a redirect leads to another host.
     fn request(&self, method: Method, path: impl fmt::Display) -> RequestBuilder {
-        let Credentials { token, read_token, .. } = &self.access;
+        let Credentials {
+            token, read_token, ..
+        } = &self.access;
         let token = read_token.as_ref().or(token.as_ref());
         let request = self.client.request(method, format!("{}{path}", self.base));
         match token {
@@ -69,10 +87,16 @@ impl Http {
     }
 
     fn reach(&self, request: RequestBuilder) -> Result<Response> {
-        request.send().map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))
+        request
+            .send()
+            .map_err(|why| Error::Unavailable(format!("cannot reach {self}: {}", causes(why))))
     }
 
-    fn check_status(&self, response: Response, what: impl fmt::Display) -> Result<Option<Response>> {
+    fn check_status(
+        &self,
+        response: Response,
+        what: impl fmt::Display,
+    ) -> Result<Option<Response>> {
         let status = response.status();
         if status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE {
             return Ok(Some(response));
@@ -81,9 +105,18 @@ impl Http {
             return Ok(None);
         }
         let mut message = format!("{self} answered {status} for {what}");
-        if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain")) {
+        if response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/plain"))
+        {
             let detail = self.body(response, 500, &what).unwrap_or_default();
-            message += &format!(": {}", String::from_utf8_lossy(&detail).trim().replace(char::is_control, " "));
+            message += &format!(
+                ": {}",
+                String::from_utf8_lossy(&detail)
+                    .trim()
+                    .replace(char::is_control, " ")
+            );
         }
         Err(match status.as_u16() {
             400 => Error::Rejected(message),
@@ -94,13 +127,19 @@ impl Http {
     }
 
     fn body(&self, response: Response, limit: u64, what: impl fmt::Display) -> Result<Bytes> {
-        let mut bytes = Vec::with_capacity(response.content_length().unwrap_or(0).min(limit) as usize);
-        response.take(limit).read_to_end(&mut bytes).map_err(|why| self.broken(what, &why))?;
+        let mut bytes =
+            Vec::with_capacity(response.content_length().unwrap_or(0).min(limit) as usize);
+        response
+            .take(limit)
+            .read_to_end(&mut bytes)
+            .map_err(|why| self.broken(what, &why))?;
         Ok(bytes.into())
     }
 
     fn broken(&self, what: impl fmt::Display, why: &io::Error) -> Error {
-        Error::Unavailable(format!("the transfer of {what} from {self} broke off: {why}"))
+        Error::Unavailable(format!(
+            "the transfer of {what} from {self} broke off: {why}"
+        ))
     }
 
     /// Follows redirects with the same method and body.
@@ -112,9 +151,15 @@ impl Http {
                 self.writer.get_or_init(|| new)
             }
         };
-        let mut url = self.base.join(&key.to_string()).expect("a key is a plain path");
+        let mut url = self
+            .base
+            .join(&key.to_string())
+            .expect("a key is a plain path");
         for _ in 0..MAX_REDIRECTS {
-            let mut request = writer.request(method.clone(), url.clone()).timeout(UPLOAD).body(bytes.clone());
+            let mut request = writer
+                .request(method.clone(), url.clone())
+                .timeout(UPLOAD)
+                .body(bytes.clone());
             if let Some(token) = &self.access.token
                 && self.may_have_token(&url)
             {
@@ -127,12 +172,15 @@ impl Http {
                 None => return Err(Error::Refused(format!("{self} takes no writes"))),
             }
         }
-        Err(Error::Refused(format!("{self} redirects {key} more than {MAX_REDIRECTS} times")))
+        Err(Error::Refused(format!(
+            "{self} redirects {key} more than {MAX_REDIRECTS} times"
+        )))
     }
 
     /// Whether `url` is at the registry's own server, or at that host's usual port for HTTPS.
     fn may_have_token(&self, url: &Url) -> bool {
-        let is_upgrade = url.scheme() == "https" && url.port().is_none() && self.base.port().is_none();
+        let is_upgrade =
+            url.scheme() == "https" && url.port().is_none() && self.base.port().is_none();
         url.origin() == self.base.origin() || (is_upgrade && url.host() == self.base.host())
     }
 }
@@ -141,7 +189,9 @@ impl Http {
 pub(super) fn causes(error: reqwest::Error) -> String {
     let error = error.without_url();
     let chain = std::iter::successors(error.source(), |&cause| cause.source());
-    chain.last().map_or_else(|| error.to_string(), ToString::to_string)
+    chain
+        .last()
+        .map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 /// Where a response says to repeat its request.
@@ -149,12 +199,20 @@ fn redirect_of(response: &Response) -> Option<Url> {
     if !matches!(response.status().as_u16(), 301 | 302 | 307 | 308) {
         return None;
     }
-    response.url().join(response.headers().get(LOCATION)?.to_str().ok()?).ok()
+    response
+        .url()
+        .join(response.headers().get(LOCATION)?.to_str().ok()?)
+        .ok()
 }
 
 impl fmt::Display for Http {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.base.origin().ascii_serialization(), self.base.path().trim_end_matches('/'))
+        write!(
+            f,
+            "{}{}",
+            self.base.origin().ascii_serialization(),
+            self.base.path().trim_end_matches('/')
+        )
     }
 }
 
@@ -164,17 +222,30 @@ impl Remote for Http {
     }
 
     fn get(&self, key: &Key) -> Result<Option<Bytes>> {
-        let Some(response) = self.send(self.request(Method::GET, key), key)? else { return Ok(None) };
-        if response.content_length().is_some_and(|len| len > MAX_BYTES as u64) {
+        let Some(response) = self.send(self.request(Method::GET, key), key)? else {
+            return Ok(None);
+        };
+        if response
+            .content_length()
+            .is_some_and(|len| len > MAX_BYTES as u64)
+        {
             return Err(oversized(key));
         }
         let bytes = self.body(response, MAX_BYTES as u64 + 1, key)?;
-        if bytes.len() > MAX_BYTES { Err(oversized(key)) } else { Ok(Some(bytes)) }
+        if bytes.len() > MAX_BYTES {
+            Err(oversized(key))
+        } else {
+            Ok(Some(bytes))
+        }
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
-        let request = self.request(Method::GET, key).header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
-        let mut response = self.send(request, key)?.ok_or_else(|| Error::missing(key, self))?;
+        let request = self
+            .request(Method::GET, key)
+            .header(RANGE, format!("bytes={}-{}", range.start, range.end - 1));
+        let mut response = self
+            .send(request, key)?
+            .ok_or_else(|| Error::missing(key, self))?;
         match response.status() {
             StatusCode::PARTIAL_CONTENT => {}
             StatusCode::RANGE_NOT_SATISFIABLE => return Ok(Bytes::new()),
@@ -188,8 +259,18 @@ impl Remote for Http {
     }
 
     fn size(&self, key: &Key) -> Result<Option<u64>> {
-        let length = |response: Response| response.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
-        Ok(self.send(self.request(Method::HEAD, key), key)?.map(|response| length(response).unwrap_or(0)))
+        let length = |response: Response| {
+            response
+                .headers()
+                .get(CONTENT_LENGTH)?
+                .to_str()
+                .ok()?
+                .parse()
+                .ok()
+        };
+        Ok(self
+            .send(self.request(Method::HEAD, key), key)?
+            .map(|response| length(response).unwrap_or(0)))
     }
 
     fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
@@ -202,18 +283,32 @@ impl Remote for Http {
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
         let request = self.request(Method::GET, format!("{}/?{prefix}", area.name()));
-        let is_listing = |response: &Response| response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == LISTING);
+        let is_listing = |response: &Response| {
+            response
+                .headers()
+                .get(CONTENT_TYPE)
+                .is_some_and(|kind| kind == LISTING)
+        };
         let response = match self.send(request, "a listing") {
             Ok(Some(response)) if is_listing(&response) => response,
-            Ok(_) => return Err(Error::Refused(format!("{self} cannot list; give a whole hash or a tag"))),
+            Ok(_) => {
+                return Err(Error::Refused(format!(
+                    "{self} cannot list; give a whole hash or a tag"
+                )));
+            }
             // A static server may forbid reading its folders.
             Err(Error::Refused(why)) => {
-                return Err(Error::Refused(format!("{why}; if it cannot list, give a whole hash or a tag")));
+                return Err(Error::Refused(format!(
+                    "{why}; if it cannot list, give a whole hash or a tag"
+                )));
             }
             Err(error) => return Err(error),
         };
         let body = self.body(response, MAX_BYTES as u64, "a listing")?;
-        Ok(String::from_utf8_lossy(&body).lines().filter_map(|line| parse_listed(area, line)).collect())
+        Ok(String::from_utf8_lossy(&body)
+            .lines()
+            .filter_map(|line| parse_listed(area, line))
+            .collect())
     }
 }
 
@@ -224,5 +319,9 @@ fn parse_listed(area: Area, line: &str) -> Option<Item> {
     let size = fields.next()?.parse().ok()?;
     let seconds = fields.next()?.parse().ok()?;
     let modified = UNIX_EPOCH.checked_add(Duration::from_secs(seconds))?;
-    Some(Item { key, size, modified })
+    Some(Item {
+        key,
+        size,
+        modified,
+    })
 }

@@ -117,7 +117,10 @@ const UPLOAD: Duration = Duration::from_secs(15 * 60);
 /// Opens a folder, or an `http(s)://`, `s3://` or `oci://` address.
 pub fn open(address: &str, access: &Credentials) -> Result<Box<dyn Remote>> {
     let Some((scheme, location)) = address.split_once("://") else {
-        let looks_like_server = address.split('/').next().is_some_and(|first| first.contains(':'));
+        let looks_like_server = address
+            .split('/')
+            .next()
+            .is_some_and(|first| first.contains(':'));
         if looks_like_server && !Path::new(address).is_dir() {
             return Err(Error::Invalid(
                 "the registry looks like a server, but does not start with \
@@ -152,11 +155,16 @@ fn runtime() -> &'static tokio::runtime::Runtime {
 }
 
 fn cannot_clean(remote: impl Display) -> Error {
-    Error::Invalid(format!("{remote} cannot be cleaned from here: only a folder or a bucket can"))
+    Error::Invalid(format!(
+        "{remote} cannot be cleaned from here: only a folder or a bucket can"
+    ))
 }
 
 /// Repeats `attempt`, with growing pauses, while a network might be at fault.
-pub(crate) fn retrying<T>(remote: &dyn Remote, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn retrying<T>(
+    remote: &dyn Remote,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     const PAUSES_MS: [u64; 5] = [50, 200, 800, 2000, 4000];
     // Damage that comes back this often is in the stored copy, and not in the transfer.
     const RETRIES_AFTER_DAMAGE: usize = 3;
@@ -188,32 +196,49 @@ impl dyn Remote + '_ {
         match retrying(self, || self.get(key)?.map(&check).transpose()) {
             Err(Error::Corrupt { what, why }) => {
                 let damage = Error::corrupt(format!("{what} in {self}"), why);
-                if self.passes_over(key, &damage) { Ok(None) } else { Err(damage) }
+                if self.passes_over(key, &damage) {
+                    Ok(None)
+                } else {
+                    Err(damage)
+                }
             }
             other => other,
         }
     }
 
     pub fn object(&self, digest: Digest) -> Result<Option<Object>> {
-        self.read(&Area::Objects.key(digest), |bytes| Object::verify(digest, bytes))
+        self.read(&Area::Objects.key(digest), |bytes| {
+            Object::verify(digest, bytes)
+        })
     }
 
     /// Every entry of a tag or group, oldest first; none if it does not exist.
     pub fn history(&self, key: &Key) -> Result<Vec<TagEntry>> {
-        Ok(self.read(key, |bytes| TagEntry::parse_log(key, &bytes))?.unwrap_or_default())
+        Ok(self
+            .read(key, |bytes| TagEntry::parse_log(key, &bytes))?
+            .unwrap_or_default())
     }
 
     /// Points a tag at `digest`, or adds it to a group. Racing writers all get their line.
     pub fn record(&self, key: &Key, digest: Digest) -> Result<()> {
-        let entry = TagEntry { digest, time: now() };
+        let entry = TagEntry {
+            digest,
+            time: now(),
+        };
         retrying(self, || {
-            if self.history(key)?.last().is_some_and(|last| last.digest == digest) {
+            if self
+                .history(key)?
+                .last()
+                .is_some_and(|last| last.digest == digest)
+            {
                 return Ok(());
             }
             self.append(key, &format!("{digest} {}", entry.time))?;
             // Something between here and the registry may answer in its place.
             if self.as_folder().is_none() && !self.history(key)?.contains(&entry) {
-                return Err(Error::Unavailable(format!("{self} accepted a line for {key}, and does not show it")));
+                return Err(Error::Unavailable(format!(
+                    "{self} accepted a line for {key}, and does not show it"
+                )));
             }
             Ok(())
         })
@@ -221,5 +246,8 @@ impl dyn Remote + '_ {
 }
 
 fn oversized(key: &Key) -> Error {
-    Error::Refused(format!("{key} is larger than the limit of {} MiB", crate::codec::MAX_BYTES >> 20))
+    Error::Refused(format!(
+        "{key} is larger than the limit of {} MiB",
+        crate::codec::MAX_BYTES >> 20
+    ))
 }

@@ -51,7 +51,9 @@ impl LeaseKind {
         if id.len() != 16 || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return None;
         }
-        [Self::Push, Self::Gc].into_iter().find(|kind| kind.name() == name)
+        [Self::Push, Self::Gc]
+            .into_iter()
+            .find(|kind| kind.name() == name)
     }
 }
 
@@ -59,7 +61,11 @@ impl Lease {
     /// Keeps renewing a lease that has just been written, until the result is dropped.
     fn keep(store: Arc<AmazonS3>, path: Path) -> Self {
         let renewing = runtime().spawn(renew(store.clone(), path.clone()));
-        Self { store, path, renewing }
+        Self {
+            store,
+            path,
+            renewing,
+        }
     }
 }
 
@@ -83,9 +89,14 @@ impl S3 {
     /// `location` is `BUCKET[/PREFIX]`.
     pub fn new(location: &str, access: &Credentials) -> Result<Self> {
         let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
-        let is_plain = access.aws.iter().any(|(name, value)| name.contains("ENDPOINT") && value.starts_with("http://"));
+        let is_plain = access
+            .aws
+            .iter()
+            .any(|(name, value)| name.contains("ENDPOINT") && value.starts_with("http://"));
         let build = |limit| {
-            let options = ClientOptions::new().with_timeout(limit).with_allow_http(is_plain);
+            let options = ClientOptions::new()
+                .with_timeout(limit)
+                .with_allow_http(is_plain);
             let mut builder = AmazonS3Builder::new().with_client_options(options);
             for (name, value) in &access.aws {
                 if let Ok(key) = name.to_ascii_lowercase().parse() {
@@ -95,7 +106,10 @@ impl S3 {
             // Callers try again themselves.
             let built = builder
                 .with_bucket_name(bucket)
-                .with_retry(RetryConfig { max_retries: 1, ..RetryConfig::default() })
+                .with_retry(RetryConfig {
+                    max_retries: 1,
+                    ..RetryConfig::default()
+                })
                 .build();
             built.map_err(|why| Error::Invalid(format!("cannot use the bucket {bucket}: {why}")))
         };
@@ -129,16 +143,23 @@ impl S3 {
     }
 
     fn read(&self, key: &Key) -> Result<Option<(Bytes, UpdateVersion)>> {
-        let Some(found) = self.call(self.store.get(&self.path(key)))? else { return Ok(None) };
+        let Some(found) = self.call(self.store.get(&self.path(key)))? else {
+            return Ok(None);
+        };
         if found.meta.size > MAX_BYTES as u64 {
             return Err(oversized(key));
         }
-        let version = UpdateVersion { e_tag: found.meta.e_tag.clone(), version: found.meta.version.clone() };
+        let version = UpdateVersion {
+            e_tag: found.meta.e_tag.clone(),
+            version: found.meta.version.clone(),
+        };
         Ok(self.call(found.bytes())?.map(|bytes| (bytes, version)))
     }
 
     fn under(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
-        Ok(self.call(self.store.list(Some(&self.path(folder))).try_collect())?.unwrap_or_default())
+        Ok(self
+            .call(self.store.list(Some(&self.path(folder))).try_collect())?
+            .unwrap_or_default())
     }
 
     fn write(&self, path: &Path, bytes: Bytes) -> Result<()> {
@@ -150,18 +171,32 @@ impl S3 {
 
     /// Takes a lease, and waits until no live one of the other kind is left.
     fn lease(&self, kind: LeaseKind) -> Result<Box<dyn Any>> {
-        let path = self.path(format_args!("locks/{}-{:016x}", kind.name(), fastrand::u64(..)));
+        let path = self.path(format_args!(
+            "locks/{}-{:016x}",
+            kind.name(),
+            fastrand::u64(..)
+        ));
         let mut held = None;
         loop {
             self.write(&path, Bytes::new())?;
-            let lease = held.take().unwrap_or_else(|| Lease::keep(self.store.clone(), path.clone()));
+            let lease = held
+                .take()
+                .unwrap_or_else(|| Lease::keep(self.store.clone(), path.clone()));
             let mut leases = self.under("locks")?;
             leases.retain(|lease| LeaseKind::of(&lease.location).is_some());
             // Ages go by the bucket's own clock.
-            let now = leases.iter().map(|lease| lease.last_modified).max().unwrap_or_default();
-            let (live, lapsed): (Vec<_>, Vec<_>) =
-                leases.iter().partition(|lease| lease.last_modified + 3 * RENEWAL > now);
-            if live.iter().all(|lease| LeaseKind::of(&lease.location) == Some(kind)) {
+            let now = leases
+                .iter()
+                .map(|lease| lease.last_modified)
+                .max()
+                .unwrap_or_default();
+            let (live, lapsed): (Vec<_>, Vec<_>) = leases
+                .iter()
+                .partition(|lease| lease.last_modified + 3 * RENEWAL > now);
+            if live
+                .iter()
+                .all(|lease| LeaseKind::of(&lease.location) == Some(kind))
+            {
                 for lapsed in lapsed {
                     // A lapsed lease that cannot be deleted holds nobody up.
                     let _ = self.call(self.store.delete(&lapsed.location));
@@ -192,13 +227,21 @@ impl Remote for S3 {
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
         match self.call(self.store.get_range(&self.path(key), range.clone())) {
-            Err(_) if self.size(key).is_ok_and(|size| size.is_some_and(|size| size <= range.start)) => Ok(Bytes::new()),
+            Err(_)
+                if self
+                    .size(key)
+                    .is_ok_and(|size| size.is_some_and(|size| size <= range.start)) =>
+            {
+                Ok(Bytes::new())
+            }
             found => found?.ok_or_else(|| Error::missing(key, self)),
         }
     }
 
     fn size(&self, key: &Key) -> Result<Option<u64>> {
-        Ok(self.call(self.store.head(&self.path(key)))?.map(|meta| meta.size))
+        Ok(self
+            .call(self.store.head(&self.path(key)))?
+            .map(|meta| meta.size))
     }
 
     fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
@@ -212,9 +255,17 @@ impl Remote for S3 {
                 None => (Bytes::new(), PutMode::Create),
             };
             let new = [&old, line.as_bytes(), b"\n"].concat();
-            match runtime().block_on(self.store.put_opts(&self.path(key), new.into(), mode.into())) {
-                Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
-                    std::thread::sleep(Duration::from_millis(fastrand::u64(..10 * attempt.min(50))));
+            match runtime().block_on(
+                self.store
+                    .put_opts(&self.path(key), new.into(), mode.into()),
+            ) {
+                Err(
+                    object_store::Error::AlreadyExists { .. }
+                    | object_store::Error::Precondition { .. },
+                ) => {
+                    std::thread::sleep(Duration::from_millis(fastrand::u64(
+                        ..10 * attempt.min(50),
+                    )));
                 }
                 other => {
                     self.interpret(other)?;
@@ -222,15 +273,29 @@ impl Remote for S3 {
                 }
             }
         }
-        Err(Error::Unavailable(format!("{key} in {self} keeps changing")))
+        Err(Error::Unavailable(format!(
+            "{key} in {self} keeps changing"
+        )))
     }
 
     fn list(&self, area: Area, prefix: &str) -> Result<Vec<Item>> {
         let item = |meta: ObjectMeta| {
-            let key = area.checked(meta.location.filename().filter(|name| name.starts_with(prefix))?)?;
-            Some(Item { key, size: meta.size, modified: meta.last_modified.into() })
+            let key = area.checked(
+                meta.location
+                    .filename()
+                    .filter(|name| name.starts_with(prefix))?,
+            )?;
+            Some(Item {
+                key,
+                size: meta.size,
+                modified: meta.last_modified.into(),
+            })
         };
-        Ok(self.under(area.name())?.into_iter().filter_map(item).collect())
+        Ok(self
+            .under(area.name())?
+            .into_iter()
+            .filter_map(item)
+            .collect())
     }
 
     fn delete(&self, key: &Key) -> Result<()> {

@@ -19,19 +19,40 @@ pub struct Rules {
 
 /// A bearer token, or the password that a browser asked its user for.
 fn presented<B>(request: &Request<B>) -> Option<Vec<u8>> {
-    let (scheme, value) = request.headers().get(header::AUTHORIZATION)?.as_bytes().split_once_str(" ")?;
+    let (scheme, value) = request
+        .headers()
+        .get(header::AUTHORIZATION)?
+        .as_bytes()
+        .split_once_str(" ")?;
     if scheme.eq_ignore_ascii_case(b"basic") {
-        return Some(BASE64_STANDARD.decode(value).ok()?.split_once_str(":")?.1.to_vec());
+        return Some(
+            BASE64_STANDARD
+                .decode(value)
+                .ok()?
+                .split_once_str(":")?
+                .1
+                .to_vec(),
+        );
     }
-    if scheme.eq_ignore_ascii_case(b"bearer") { Some(value.to_vec()) } else { None }
+    if scheme.eq_ignore_ascii_case(b"bearer") {
+        Some(value.to_vec())
+    } else {
+        None
+    }
 }
 
 /// False when a proxy, or a web page whose name has been pointed at loopback, made the request.
 fn addressed_locally<B>(request: &Request<B>) -> bool {
-    let authority = request.headers().get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let authority = request
+        .headers()
+        .get(header::HOST)
+        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
     authority.is_none_or(|authority| {
         let host = authority.host().trim_matches(['[', ']']);
-        host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+        host == "localhost"
+            || host
+                .parse()
+                .is_ok_and(|address: IpAddr| address.is_loopback())
     })
 }
 
@@ -40,9 +61,13 @@ impl Rules {
         // Comparing BLAKE3 hashes takes constant time.
         let presented = presented(request).map(|token| blake3::hash(&token));
         let holds = |token: &Option<String>| {
-            token.as_ref().is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
+            token
+                .as_ref()
+                .is_some_and(|token| presented == Some(blake3::hash(token.as_bytes())))
         };
-        let Credentials { token, read_token, .. } = &self.access;
+        let Credentials {
+            token, read_token, ..
+        } = &self.access;
         if holds(token) {
             return Ok(());
         }
@@ -59,7 +84,8 @@ impl Rules {
             "writing needs the server's token; set ROCKRUN_TOKEN"
         };
         if presented.is_some() && !holds(read_token) {
-            let why = "this server does not know that token; check ROCKRUN_TOKEN and ROCKRUN_READ_TOKEN";
+            let why =
+                "this server does not know that token; check ROCKRUN_TOKEN and ROCKRUN_READ_TOKEN";
             return Err(Refusal(StatusCode::UNAUTHORIZED, why.into()));
         }
         Err(Refusal(StatusCode::UNAUTHORIZED, advice.into()))

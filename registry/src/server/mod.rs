@@ -46,16 +46,23 @@ pub struct Tls(tokio_rustls::TlsAcceptor);
 impl Tls {
     /// From a certificate chain and its key, both in PEM.
     pub fn read(chain: &Path, key: &Path) -> Result<Self> {
-        let invalid =
-            |path: &Path, why: &dyn std::fmt::Display| Error::Invalid(format!("cannot use {}: {why}", path.display()));
-        let certificates =
-            CertificateDer::pem_file_iter(chain).and_then(Iterator::collect).map_err(|why| invalid(chain, &why))?;
+        let invalid = |path: &Path, why: &dyn std::fmt::Display| {
+            Error::Invalid(format!("cannot use {}: {why}", path.display()))
+        };
+        let certificates = CertificateDer::pem_file_iter(chain)
+            .and_then(Iterator::collect)
+            .map_err(|why| invalid(chain, &why))?;
         let key = PrivateKeyDer::from_pem_file(key).map_err(|why| invalid(key, &why))?;
-        let builder =
-            ServerConfig::builder_with_provider(tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().into());
+        let builder = ServerConfig::builder_with_provider(
+            tokio_rustls::rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
         let config = builder
             .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, key))
+            .and_then(|builder| {
+                builder
+                    .with_no_client_auth()
+                    .with_single_cert(certificates, key)
+            })
             .map_err(|why| invalid(chain, &why))?;
         Ok(Self(Arc::new(config).into()))
     }
@@ -79,7 +86,9 @@ impl Refusal {
         *response.status_mut() = status;
         if status == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static("Basic realm=\"rockrun\"");
-            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, challenge);
         }
         response
     }
@@ -88,9 +97,13 @@ impl Refusal {
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let status = match &error {
-            Error::Invalid(_) | Error::Corrupt { .. } | Error::TooNew { .. } => StatusCode::BAD_REQUEST,
+            Error::Invalid(_) | Error::Corrupt { .. } | Error::TooNew { .. } => {
+                StatusCode::BAD_REQUEST
+            }
             Error::Missing { .. } => StatusCode::CONFLICT,
-            Error::Unavailable(_) | Error::Refused(_) | Error::Rejected(_) => StatusCode::BAD_GATEWAY,
+            Error::Unavailable(_) | Error::Refused(_) | Error::Rejected(_) => {
+                StatusCode::BAD_GATEWAY
+            }
             Error::Io { cause, .. } if cause.kind() == std::io::ErrorKind::StorageFull => {
                 StatusCode::INSUFFICIENT_STORAGE
             }
@@ -105,17 +118,31 @@ fn not_found() -> Refusal {
 }
 
 fn respond(kind: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()).map_err(|never| match never {}).boxed());
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    let mut response = Response::new(
+        Full::new(body.into())
+            .map_err(|never| match never {})
+            .boxed(),
+    );
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
     response
 }
 
 impl Server {
     /// Serves until the process ends.
     pub fn run(self, listener: TcpListener) -> Result<Infallible> {
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(64).build();
-        let shared = Arc::new(Shared { server: self, upload_room: Semaphore::new(write::UPLOAD_ROOM) });
-        runtime.doing(|| "start the server")?.block_on(shared.listen(listener))
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .enable_all()
+            .max_blocking_threads(64)
+            .build();
+        let shared = Arc::new(Shared {
+            server: self,
+            upload_room: Semaphore::new(write::UPLOAD_ROOM),
+        });
+        runtime
+            .doing(|| "start the server")?
+            .block_on(shared.listen(listener))
     }
 }
 
@@ -141,36 +168,63 @@ impl Shared {
 
     async fn serve_connection(self: Arc<Self>, stream: tokio::net::TcpStream) {
         let _ = stream.set_nodelay(true);
-        let Some(Tls(acceptor)) = self.server.tls.clone() else { return self.serve_http(stream).await };
+        let Some(Tls(acceptor)) = self.server.tls.clone() else {
+            return self.serve_http(stream).await;
+        };
         if let Ok(Ok(stream)) = tokio::time::timeout(HANDSHAKE, acceptor.accept(stream)).await {
             self.serve_http(stream).await;
         }
     }
 
-    async fn serve_http(self: Arc<Self>, stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin) {
-        let service = service_fn(|request| async { Ok::<_, Infallible>(self.clone().answer(request).await) });
+    async fn serve_http(
+        self: Arc<Self>,
+        stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin,
+    ) {
+        let service =
+            service_fn(|request| async { Ok::<_, Infallible>(self.clone().answer(request).await) });
         // A connection that breaks is the client's to retry.
-        let _ = http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service).await;
+        let _ = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .serve_connection(TokioIo::new(stream), service)
+            .await;
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response {
-        let mut response = self.route(request).await.unwrap_or_else(Refusal::into_response);
-        response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        let mut response = self
+            .route(request)
+            .await
+            .unwrap_or_else(Refusal::into_response);
+        response.headers_mut().insert(
+            header::X_CONTENT_TYPE_OPTIONS,
+            HeaderValue::from_static("nosniff"),
+        );
         response
     }
 
     async fn route(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Refusal> {
         self.server.rules.admit(&request)?;
         let path = request.uri().path().trim_start_matches('/').to_owned();
-        let stored = path.split_once('/').and_then(|(area, name)| Some((Area::parse(area)?, name)));
-        let key = || stored.and_then(|(area, name)| area.checked(name)).ok_or_else(not_found);
+        let stored = path
+            .split_once('/')
+            .and_then(|(area, name)| Some((Area::parse(area)?, name)));
+        let key = || {
+            stored
+                .and_then(|(area, name)| area.checked(name))
+                .ok_or_else(not_found)
+        };
         match (request.method().clone(), stored) {
-            (Method::GET, Some((area, ""))) => self.list(area, request.uri().query().unwrap_or("").to_owned()).await,
+            (Method::GET, Some((area, ""))) => {
+                self.list(area, request.uri().query().unwrap_or("").to_owned())
+                    .await
+            }
             (Method::GET | Method::HEAD, Some(_)) => self.item(key()?, &request).await,
             (Method::GET | Method::HEAD, None) => self.page(path).await,
             (Method::PUT, Some((area, _))) if !area.is_log() => self.upload(key()?, request).await,
             (Method::POST, Some((area, _))) if area.is_log() => self.upload(key()?, request).await,
-            _ => Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "that method does not apply here".into())),
+            _ => Err(Refusal(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "that method does not apply here".into(),
+            )),
         }
     }
 

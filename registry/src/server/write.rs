@@ -25,25 +25,38 @@ pub(super) const UPLOAD_ROOM: usize = 512 << 20;
 const STALL: Duration = Duration::from_secs(60);
 
 impl Shared {
-    pub(super) async fn upload(self: Arc<Self>, key: Key, request: Request<Incoming>) -> Result<Response, Refusal> {
+    pub(super) async fn upload(
+        self: Arc<Self>,
+        key: Key,
+        request: Request<Incoming>,
+    ) -> Result<Response, Refusal> {
         let limit = match key.area() {
             Area::Packs => MAX_PACK,
             area if area.is_log() => 16 << 10,
             _ => MAX_BYTES as u64,
         };
         let mut body = request.into_body();
-        let len =
-            body.size_hint().exact().ok_or(Refusal(StatusCode::LENGTH_REQUIRED, "give a Content-Length".into()))?;
+        let len = body.size_hint().exact().ok_or(Refusal(
+            StatusCode::LENGTH_REQUIRED,
+            "give a Content-Length".into(),
+        ))?;
         if len > limit {
-            return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, format!("the limit for {key} is {limit} bytes")));
+            return Err(Refusal(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("the limit for {key} is {limit} bytes"),
+            ));
         }
         let _room = self.upload_room.acquire_many(len as u32).await;
         let mut bytes = Vec::with_capacity(len as usize);
         let broken = || Refusal(StatusCode::REQUEST_TIMEOUT, "the upload broke off".into());
-        while let Some(frame) = tokio::time::timeout(STALL, body.frame()).await.map_err(|_| broken())? {
+        while let Some(frame) = tokio::time::timeout(STALL, body.frame())
+            .await
+            .map_err(|_| broken())?
+        {
             bytes.extend_from_slice(&frame.map_err(|_| broken())?.into_data().unwrap_or_default());
         }
-        self.blocking(move |server| accept(&*server.registry, &key, bytes.into())).await?;
+        self.blocking(move |server| accept(&*server.registry, &key, bytes.into()))
+            .await?;
         Ok(respond("text/plain", ""))
     }
 }
@@ -51,12 +64,21 @@ impl Shared {
 /// An object is whole once it is stored, except a tree, which also needs its index.
 fn require(registry: &dyn Remote, digest: Digest) -> Result<()> {
     let whole = registry.has(&Area::Indexes.key(digest))?
-        || registry.object(digest)?.is_some_and(|object| !object.is::<Tree>());
-    if whole { Ok(()) } else { Err(Error::missing(format!("object {digest}"), "this registry")) }
+        || registry
+            .object(digest)?
+            .is_some_and(|object| !object.is::<Tree>());
+    if whole {
+        Ok(())
+    } else {
+        Err(Error::missing(format!("object {digest}"), "this registry"))
+    }
 }
 
 fn stored_tree(registry: &dyn Remote, digest: Digest) -> Result<Tree> {
-    registry.object(digest)?.ok_or_else(|| Error::missing(format!("object {digest}"), "this registry"))?.decode()
+    registry
+        .object(digest)?
+        .ok_or_else(|| Error::missing(format!("object {digest}"), "this registry"))?
+        .decode()
 }
 
 fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
@@ -76,7 +98,12 @@ fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
         }
         Area::Indexes => {
             let tree = stored_tree(registry, digest)?;
-            verify_frames(registry, &tree, &Index::decode_for(&bytes, digest, &tree)?, &Silent)?;
+            verify_frames(
+                registry,
+                &tree,
+                &Index::decode_for(&bytes, digest, &tree)?,
+                &Silent,
+            )?;
         }
         Area::Deltas => {
             let deltas = Deltas::decode(&bytes, digest)?;

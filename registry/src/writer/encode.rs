@@ -75,7 +75,9 @@ pub(super) struct Workspace {
 impl Workspace {
     pub fn new() -> Self {
         let mut compressor = zstd::bulk::Compressor::new(LEVEL).expect("the level is valid");
-        compressor.set_parameter(zstd::zstd_safe::CParameter::MinMatch(MIN_MATCH)).expect("the length is valid");
+        compressor
+            .set_parameter(zstd::zstd_safe::CParameter::MinMatch(MIN_MATCH))
+            .expect("the length is valid");
         Self {
             compressor,
             raw: vec![0; SEGMENT as usize],
@@ -85,7 +87,11 @@ impl Workspace {
 }
 
 fn frame_id(pieces: &[Piece], hashes: &[Digest]) -> Digest {
-    if pieces[0].segment.is_some() { hashes[0] } else { group_id(hashes.iter().copied()) }
+    if pieces[0].segment.is_some() {
+        hashes[0]
+    } else {
+        group_id(hashes.iter().copied())
+    }
 }
 
 impl Encoder<'_> {
@@ -98,13 +104,17 @@ impl Encoder<'_> {
         } else {
             self.read_and_store(pieces, workspace)?
         };
-        self.progress.advance(pieces.iter().map(|piece| piece.len as u64).sum());
+        self.progress
+            .advance(pieces.iter().map(|piece| piece.len as u64).sum());
         let hashed = pieces.iter().zip(hashes).map(|(piece, hash)| HashedPiece {
             file: piece.file,
             segment: piece.segment,
             hash,
         });
-        Ok(Encoded { pieces: hashed.collect(), extent })
+        Ok(Encoded {
+            pieces: hashed.collect(),
+            extent,
+        })
     }
 
     /// Writes a frame of small files again, with only those that are kept.
@@ -126,7 +136,8 @@ impl Encoder<'_> {
                 kept.extend_from_slice(bytes);
             }
         }
-        self.packs.add(&zstd::bulk::compress(&kept, LEVEL).doing(|| "compress")?)
+        self.packs
+            .add(&zstd::bulk::compress(&kept, LEVEL).doing(|| "compress")?)
     }
 
     /// A frame with this content that the previous tree has, or that was written for this one.
@@ -137,13 +148,19 @@ impl Encoder<'_> {
         }
     }
 
-    fn read_and_store(&self, pieces: &[Piece], workspace: &mut Workspace) -> Result<(Extent, Vec<Digest>)> {
+    fn read_and_store(
+        &self,
+        pieces: &[Piece],
+        workspace: &mut Workspace,
+    ) -> Result<(Extent, Vec<Digest>)> {
         let mut hashes = Vec::with_capacity(pieces.len());
         let mut filled = 0;
         for piece in pieces {
             let bytes = &mut workspace.raw[filled..][..piece.len];
             match &piece.input {
-                Input::Disk(file) => file.read_at(bytes, u64::from(piece.segment.unwrap_or(0)) * SEGMENT)?,
+                Input::Disk(file) => {
+                    file.read_at(bytes, u64::from(piece.segment.unwrap_or(0)) * SEGMENT)?
+                }
                 Input::Memory(held) => bytes.copy_from_slice(held),
             }
             hashes.push(match piece.segment {

@@ -52,12 +52,21 @@ impl Listing {
         for (path, listed) in &self.entries {
             let node = match listed {
                 Listed::File { number } => {
-                    let ListedFile { size, executable, .. } = self.files[*number as usize];
-                    Node::File { digest: digests[*number as usize], size, executable }
+                    let ListedFile {
+                        size, executable, ..
+                    } = self.files[*number as usize];
+                    Node::File {
+                        digest: digests[*number as usize],
+                        size,
+                        executable,
+                    }
                 }
                 Listed::Other(node) => node.clone(),
             };
-            entries.push(TreeEntry { path: path.clone(), node });
+            entries.push(TreeEntry {
+                path: path.clone(),
+                node,
+            });
         }
         Tree::new(entries)
     }
@@ -72,22 +81,41 @@ impl Listing {
         encoded: Vec<Encoded>,
     ) -> Result<Vec<Frame>> {
         let numbered = tree.entries().iter().zip(0..);
-        let positions: HashMap<Digest, u32> = numbered.filter_map(|(entry, at)| Some((entry.file()?.0, at))).collect();
+        let positions: HashMap<Digest, u32> = numbered
+            .filter_map(|(entry, at)| Some((entry.file()?.0, at)))
+            .collect();
         let position = |file: u32| positions.get(&digests[file as usize]).copied();
 
         let mut frames = Vec::new();
         let mut segments = HashSet::default();
         for Encoded { pieces, mut extent } in encoded {
-            if let [HashedPiece { file, segment: Some(number), hash: chain }] = pieces[..] {
+            if let [
+                HashedPiece {
+                    file,
+                    segment: Some(number),
+                    hash: chain,
+                },
+            ] = pieces[..]
+            {
                 // Equal large files share one run of segments.
                 if let Some(entry) = position(file)
                     && segments.insert((entry, number))
                 {
-                    frames.push(Frame { content: Content::Segment { entry, number, chain }, extent });
+                    frames.push(Frame {
+                        content: Content::Segment {
+                            entry,
+                            number,
+                            chain,
+                        },
+                        extent,
+                    });
                 }
                 continue;
             }
-            let entries: Vec<u32> = pieces.iter().filter_map(|piece| position(piece.file)).collect();
+            let entries: Vec<u32> = pieces
+                .iter()
+                .filter_map(|piece| position(piece.file))
+                .collect();
             if entries.is_empty() {
                 continue;
             }
@@ -99,7 +127,10 @@ impl Listing {
                 });
                 extent = encoder.without_dropped(store, extent, members)?;
             }
-            frames.push(Frame { content: Content::Files(entries), extent });
+            frames.push(Frame {
+                content: Content::Files(entries),
+                extent,
+            });
         }
         Ok(frames)
     }
@@ -107,7 +138,9 @@ impl Listing {
     /// The stamp of each of the tree's entries, if it is a file whose ctime is before `settled`.
     pub fn stamps(&self, tree: &Tree, settled: i64) -> Vec<Option<Stamp>> {
         let stamp = |entry: &TreeEntry| match self.entries[&entry.path] {
-            Listed::File { number } => self.files[number as usize].stamp.filter(|stamp| stamp.ctime < settled),
+            Listed::File { number } => self.files[number as usize]
+                .stamp
+                .filter(|stamp| stamp.ctime < settled),
             Listed::Other(_) => None,
         };
         tree.entries().iter().map(stamp).collect()

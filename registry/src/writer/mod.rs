@@ -62,32 +62,61 @@ impl TreeWriter<'_> {
 
     /// Gives an earlier entry a second path. A tree does not record that the two shared an inode.
     pub fn hard_link(&mut self, path: BString, existing: &BString) -> Result<()> {
-        let missing =
-            || Error::Invalid(format!("{path:?} is a hard link to {existing:?}, which does not come before it"));
-        let listed = self.listing.entries.get(existing).ok_or_else(missing)?.clone();
+        let missing = || {
+            Error::Invalid(format!(
+                "{path:?} is a hard link to {existing:?}, which does not come before it"
+            ))
+        };
+        let listed = self
+            .listing
+            .entries
+            .get(existing)
+            .ok_or_else(missing)?
+            .clone();
         self.list(path, listed)
     }
 
     pub fn file(&mut self, path: BString, file: DiskFile) -> Result<()> {
         let previous = &self.encoder.previous;
         let digest = previous.digest(&path, file.stamp);
-        let listed = ListedFile { size: file.size(), executable: file.is_executable(), stamp: Some(file.stamp) };
+        let listed = ListedFile {
+            size: file.size(),
+            executable: file.is_executable(),
+            stamp: Some(file.stamp),
+        };
         self.add(path, listed, |segment, _| {
             let known = match segment {
                 None => digest,
-                Some(number) => digest.and_then(|digest| previous.chains.get(&digest)?.get(number as usize).copied()),
+                Some(number) => digest
+                    .and_then(|digest| previous.chains.get(&digest)?.get(number as usize).copied()),
             };
             Ok((Input::Disk(file.clone()), known))
         })
     }
 
     /// Reads exactly `size` bytes from `content`.
-    pub fn stream(&mut self, path: BString, executable: bool, size: u64, content: &mut dyn Read) -> Result<()> {
-        self.add(path.clone(), ListedFile { size, executable, stamp: None }, |_, len| {
-            let mut bytes = vec![0; len];
-            content.read_exact(&mut bytes).doing(|| format!("read {path:?}"))?;
-            Ok((Input::Memory(bytes), None))
-        })
+    pub fn stream(
+        &mut self,
+        path: BString,
+        executable: bool,
+        size: u64,
+        content: &mut dyn Read,
+    ) -> Result<()> {
+        self.add(
+            path.clone(),
+            ListedFile {
+                size,
+                executable,
+                stamp: None,
+            },
+            |_, len| {
+                let mut bytes = vec![0; len];
+                content
+                    .read_exact(&mut bytes)
+                    .doing(|| format!("read {path:?}"))?;
+                Ok((Input::Memory(bytes), None))
+            },
+        )
     }
 
     /// Adds what [`scan`](crate::scan) found. Special files are left out.
@@ -139,7 +168,13 @@ impl TreeWriter<'_> {
         let mut piece = |segment, len: u64| -> Result<Piece> {
             let len = len as usize;
             let (input, known) = input(segment, len)?;
-            Ok(Piece { file, segment, len, input, known })
+            Ok(Piece {
+                file,
+                segment,
+                len,
+                input,
+                known,
+            })
         };
         if size > SEGMENT {
             for number in 0..size.div_ceil(SEGMENT) {
@@ -168,12 +203,18 @@ impl TreeWriter<'_> {
     fn flush(&mut self) -> Result<()> {
         self.group_len = 0;
         let group = mem::take(&mut self.group);
-        if group.is_empty() { Ok(()) } else { self.send(group) }
+        if group.is_empty() {
+            Ok(())
+        } else {
+            self.send(group)
+        }
     }
 
     fn send(&self, job: Vec<Piece>) -> Result<()> {
         // A worker's own error is reported in place of this one.
-        self.jobs.send(job).map_err(|_| Error::Invalid("the workers stopped".into()))
+        self.jobs
+            .send(job)
+            .map_err(|_| Error::Invalid("the workers stopped".into()))
     }
 }
 
@@ -186,9 +227,14 @@ impl Store {
         progress: &dyn Progress,
         fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
     ) -> Result<(Digest, Tree), E> {
-        let settled = (SystemTime::now() - TOO_FRESH).duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as i64;
+        let settled = (SystemTime::now() - TOO_FRESH)
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_nanos() as i64;
         let encoder = Encoder {
-            previous: source.and_then(|source| Previous::load(self, source)).unwrap_or_default(),
+            previous: source
+                .and_then(|source| Previous::load(self, source))
+                .unwrap_or_default(),
             packs: PackWriter::new(self.registry()),
             progress,
             written: Mutex::default(),
@@ -201,8 +247,13 @@ impl Store {
         let names: Vec<String> = packs.iter().map(Digest::to_string).collect();
         let folder = self.path().join(Area::Packs.name());
         sync_files(&folder, &names).doing(|| format!("write {}", folder.display()))?;
-        let index = Index { tree: self.put(&tree)?, packs, frames };
-        self.registry().put(&Area::Indexes.key(index.tree), index.encode().into())?;
+        let index = Index {
+            tree: self.put(&tree)?,
+            packs,
+            frames,
+        };
+        self.registry()
+            .put(&Area::Indexes.key(index.tree), index.encode().into())?;
         if let Some(source) = source {
             Previous::save(self, source, &index, listing.stamps(&tree, settled))?;
         }
@@ -222,10 +273,18 @@ fn encode_all<E: From<Error>>(
         let encoding = thread::Builder::new()
             .spawn_scoped(scope, move || encode_queue(encoder, queue, threads))
             .doing(|| "start a thread")?;
-        let writer = TreeWriter { encoder, jobs, group: Vec::new(), group_len: 0, listing: Listing::default() };
+        let writer = TreeWriter {
+            encoder,
+            jobs,
+            group: Vec::new(),
+            group_len: 0,
+            listing: Listing::default(),
+        };
         let listing = writer.fill_and_close(fill);
         // A worker's error comes first, since it also makes `fill` fail.
-        let encoded = encoding.join().unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        let encoded = encoding
+            .join()
+            .unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         Ok((listing?, encoded))
     })
 }
@@ -233,7 +292,11 @@ fn encode_all<E: From<Error>>(
 /// Encodes jobs until the queue is closed, and returns the frames in the order of their files.
 ///
 /// The workers cannot be rayon's: they wait for the producer, which may itself need rayon.
-fn encode_queue(encoder: &Encoder, queue: Receiver<Vec<Piece>>, threads: usize) -> Result<Vec<Encoded>> {
+fn encode_queue(
+    encoder: &Encoder,
+    queue: Receiver<Vec<Piece>>,
+    threads: usize,
+) -> Result<Vec<Encoded>> {
     let encoded = Mutex::new(Vec::new());
     let failed = AtomicBool::new(false);
     // Each worker owns a receiver. After a failure they all leave, and that stops the producer.
@@ -268,7 +331,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(&folder.path().join("store")).unwrap();
         let path = folder.path().join("file");
-        std::fs::File::create(&path).unwrap().set_len(2 * SEGMENT).unwrap();
+        std::fs::File::create(&path)
+            .unwrap()
+            .set_len(2 * SEGMENT)
+            .unwrap();
         let file = DiskFile::all_at([path.as_path()]).unwrap().remove(0);
         std::fs::remove_file(&path).unwrap();
         let written = store.write_tree(None, &Silent, |writer| -> Result<()> {

@@ -12,7 +12,10 @@ use crate::{
     stored::{Content, Index},
 };
 
-const FORMAT: NoteFormat = NoteFormat { kind: *b"srce", version: 1 };
+const FORMAT: NoteFormat = NoteFormat {
+    kind: *b"srce",
+    version: 1,
+};
 
 #[derive(Serialize, Deserialize)]
 struct Note {
@@ -38,8 +41,14 @@ fn name(source: &[u8]) -> String {
 }
 
 fn pack_stamps(store: &Store, index: &Index) -> Vec<Option<Stamp>> {
-    let stamp = |pack: &Digest| rustix::fs::stat(store.path().join(Area::Packs.key(*pack).to_string())).ok();
-    index.packs.iter().map(|pack| stamp(pack).map(Stamp::from)).collect()
+    let stamp = |pack: &Digest| {
+        rustix::fs::stat(store.path().join(Area::Packs.key(*pack).to_string())).ok()
+    };
+    index
+        .packs
+        .iter()
+        .map(|pack| stamp(pack).map(Stamp::from))
+        .collect()
 }
 
 impl Previous {
@@ -50,23 +59,47 @@ impl Previous {
         let tree: Tree = registry.object(note.tree).ok()??.decode().ok()?;
         let index = Index::load(registry, note.tree, &tree).ok()??;
         let packs = pack_stamps(store, &index);
-        let mut previous = Self { stamps: note.stamps, ..Self::default() };
+        let mut previous = Self {
+            stamps: note.stamps,
+            ..Self::default()
+        };
         for frame in &index.frames {
             let pack = frame.extent.pack as usize;
             if packs[pack].is_some() && note.packs.get(pack) == Some(&packs[pack]) {
-                previous
-                    .frames
-                    .insert(frame.content.id(&tree), PackedFrame { pack: index.packs[pack], extent: frame.extent });
+                previous.frames.insert(
+                    frame.content.id(&tree),
+                    PackedFrame {
+                        pack: index.packs[pack],
+                        extent: frame.extent,
+                    },
+                );
             }
             if let Content::Segment { chain, .. } = frame.content {
-                previous.chains.entry(frame.content.files(&tree).next()?.0).or_default().push(chain);
+                previous
+                    .chains
+                    .entry(frame.content.files(&tree).next()?.0)
+                    .or_default()
+                    .push(chain);
             }
         }
         Some(Self { tree, ..previous })
     }
 
-    pub fn save(store: &Store, source: &[u8], index: &Index, stamps: Vec<Option<Stamp>>) -> Result<()> {
-        store.write_note(&name(source), FORMAT, &Note { tree: index.tree, stamps, packs: pack_stamps(store, index) })
+    pub fn save(
+        store: &Store,
+        source: &[u8],
+        index: &Index,
+        stamps: Vec<Option<Stamp>>,
+    ) -> Result<()> {
+        store.write_note(
+            &name(source),
+            FORMAT,
+            &Note {
+                tree: index.tree,
+                stamps,
+                packs: pack_stamps(store, index),
+            },
+        )
     }
 
     /// The file's hash, if it is provably the one that was hashed last time.

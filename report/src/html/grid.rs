@@ -34,9 +34,14 @@ impl Night {
 /// The status of a case that a summary does not name: `Passed` stands for any that is no failure.
 /// `None` if the summary cannot tell.
 fn of_unnamed(suite: &SuiteSummary) -> Option<Status> {
-    let all_named = suite.counts.failures() + suite.counts.of(Status::Flaky) == suite.notable.len() as u64;
+    let all_named =
+        suite.counts.failures() + suite.counts.of(Status::Flaky) == suite.notable.len() as u64;
     let all_ran = suite.counts.of(Status::NotRun) == 0 && suite.counts.total() > 0;
-    if all_named && all_ran { Some(Status::Passed) } else { None }
+    if all_named && all_ran {
+        Some(Status::Passed)
+    } else {
+        None
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +67,11 @@ fn trend(nights: &[Option<Status>]) -> Trend {
         let is_failing = status.is_failure();
         match streaks.last_mut() {
             Some(last) if last.is_failing == is_failing => last.nights += 1,
-            _ => streaks.push(Streak { is_failing, first_night: at, nights: 1 }),
+            _ => streaks.push(Streak {
+                is_failing,
+                first_night: at,
+                nights: 1,
+            }),
         }
     }
     let failing_streaks = streaks.iter().filter(|streak| streak.is_failing).count();
@@ -81,8 +90,16 @@ fn trend(nights: &[Option<Status>]) -> Trend {
 
 fn suite_cell((run, suite): (Digest, &SuiteSummary)) -> Markup {
     let bad = suite.counts.failures() + u64::from(suite.problems);
-    let worst = suite.counts.present().map(|(status, _)| status).find(|status| *status != Status::KnownFailure);
-    let tone = if bad > 0 { "bad" } else { worst.map_or("idle", tone) };
+    let worst = suite
+        .counts
+        .present()
+        .map(|(status, _)| status)
+        .find(|status| *status != Status::KnownFailure);
+    let tone = if bad > 0 {
+        "bad"
+    } else {
+        worst.map_or("idle", tone)
+    };
     html! {
         a .cell.(tone) href={ "../run/" (run) } title=(suite.counts) {
             @match tone { "bad" => (bad), "warn" => "~", "good" => "✓", _ => "–" }
@@ -91,15 +108,24 @@ fn suite_cell((run, suite): (Digest, &SuiteSummary)) -> Markup {
 }
 
 fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
-    let cells: Vec<_> = nights.iter().map(|night| night.suite(family, name)).collect();
-    let unnamed: Vec<_> = cells.iter().map(|cell| of_unnamed(cell.as_ref()?.1)).collect();
+    let cells: Vec<_> = nights
+        .iter()
+        .map(|night| night.suite(family, name))
+        .collect();
+    let unnamed: Vec<_> = cells
+        .iter()
+        .map(|cell| of_unnamed(cell.as_ref()?.1))
+        .collect();
     let mut cases = BTreeMap::<&str, Vec<Option<Status>>>::new();
     for (at, cell) in cells.iter().enumerate() {
         for (case, status) in cell.iter().flat_map(|(_, suite)| &suite.notable) {
             cases.entry(case).or_insert_with(|| unnamed.clone())[at] = Some(*status);
         }
     }
-    let mut cases: Vec<_> = cases.into_iter().map(|(case, statuses)| (trend(&statuses), case, statuses)).collect();
+    let mut cases: Vec<_> = cases
+        .into_iter()
+        .map(|(case, statuses)| (trend(&statuses), case, statuses))
+        .collect();
     cases.sort();
     html! {
         tr {
@@ -134,7 +160,10 @@ fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
 pub(super) fn sections(nights: &[Night]) -> Markup {
     let mut families = BTreeMap::<&str, BTreeSet<&str>>::new();
     for (_, run) in nights.iter().flat_map(|night| &night.runs) {
-        families.entry(&run.family).or_default().extend(run.suites.keys().map(String::as_str));
+        families
+            .entry(&run.family)
+            .or_default()
+            .extend(run.suites.keys().map(String::as_str));
     }
     html! {
         @if families.is_empty() {
@@ -162,10 +191,29 @@ pub(super) fn sections(nights: &[Night]) -> Markup {
 #[test]
 fn a_trend_tells_a_regression_from_a_flake() {
     let status = |mark| {
-        [('.', Status::Passed), ('x', Status::Failed), ('~', Status::Flaky)].into_iter().find(|pair| pair.0 == mark)
+        [
+            ('.', Status::Passed),
+            ('x', Status::Failed),
+            ('~', Status::Flaky),
+        ]
+        .into_iter()
+        .find(|pair| pair.0 == mark)
     };
-    let of = |marks: &str| trend(&marks.chars().map(|mark| Some(status(mark)?.1)).collect::<Vec<_>>());
-    assert_eq!(["..xx", ".x x", "x.xxx"].map(of), [2, 1, 2].map(Trend::FailingSince));
-    assert_eq!(["x.x", ".~.", "x.x."].map(of), [Trend::Flaky, Trend::Flaky, Trend::Flaky]);
+    let of = |marks: &str| {
+        trend(
+            &marks
+                .chars()
+                .map(|mark| Some(status(mark)?.1))
+                .collect::<Vec<_>>(),
+        )
+    };
+    assert_eq!(
+        ["..xx", ".x x", "x.xxx"].map(of),
+        [2, 1, 2].map(Trend::FailingSince)
+    );
+    assert_eq!(
+        ["x.x", ".~.", "x.x."].map(of),
+        [Trend::Flaky, Trend::Flaky, Trend::Flaky]
+    );
     assert_eq!(of(".xx. "), Trend::Fixed);
 }

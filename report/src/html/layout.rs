@@ -10,7 +10,8 @@ const SCRIPT: &str = include_str!("page.js");
 pub(super) fn page(title: &str, body: Markup) -> String {
     // A page cannot hold the hash of itself, so nothing in it can name this nonce.
     let nonce = blake3::hash(body.0.as_bytes()).to_hex();
-    let policy = format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'");
+    let policy =
+        format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'");
     let page = html! {
         (DOCTYPE)
         html lang="en" {

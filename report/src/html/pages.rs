@@ -39,10 +39,17 @@ fn subpage(title: &str, body: Markup) -> String {
 }
 
 fn object_page(registry: &dyn Remote, hash: &str) -> Result<Option<String>> {
-    let Ok(digest) = hash.parse() else { return Ok(None) };
-    let Some(object) = registry.object(digest)? else { return Ok(None) };
+    let Ok(digest) = hash.parse() else {
+        return Ok(None);
+    };
+    let Some(object) = registry.object(digest)? else {
+        return Ok(None);
+    };
     if object.is::<Run>() {
-        Ok(Some(subpage("Run", run(object.digest(), &object.decode()?))))
+        Ok(Some(subpage(
+            "Run",
+            run(object.digest(), &object.decode()?),
+        )))
     } else if object.is::<Bundle>() {
         Ok(Some(subpage("Bundle", bundle(registry, &object)?)))
     } else {
@@ -51,8 +58,17 @@ fn object_page(registry: &dyn Remote, hash: &str) -> Result<Option<String>> {
 }
 
 fn tags(registry: &dyn Remote) -> Result<Markup> {
-    let latest = |item: &Item| Ok((item.key.name().to_owned(), registry.history(&item.key)?.pop()));
-    let mut tags = registry.list(Area::Tags, "")?.par_iter().map(latest).collect::<Result<Vec<_>>>()?;
+    let latest = |item: &Item| {
+        Ok((
+            item.key.name().to_owned(),
+            registry.history(&item.key)?.pop(),
+        ))
+    };
+    let mut tags = registry
+        .list(Area::Tags, "")?
+        .par_iter()
+        .map(latest)
+        .collect::<Result<Vec<_>>>()?;
     tags.sort_by_key(|(name, entry)| (Reverse(entry.map(|entry| entry.time)), name.clone()));
     Ok(html! {
         h1 { "Tags" }
@@ -74,7 +90,9 @@ fn tags(registry: &dyn Remote) -> Result<Markup> {
 fn whole_runs(registry: &dyn Remote, bundle: Digest) -> Result<Vec<(Digest, Summary)>> {
     let log = registry.history(&runs_of(bundle))?;
     let read = |entry: &TagEntry| {
-        let Some(object) = registry.object(entry.digest)? else { return Ok(None) };
+        let Some(object) = registry.object(entry.digest)? else {
+            return Ok(None);
+        };
         if !object.is::<Run>() {
             return Ok(None);
         }
@@ -84,18 +102,29 @@ fn whole_runs(registry: &dyn Remote, bundle: Digest) -> Result<Vec<(Digest, Summ
         }
         Ok(Some((entry.digest, summary)))
     };
-    log[log.len().saturating_sub(RUNS)..].par_iter().map(read).filter_map(Result::transpose).collect()
+    log[log.len().saturating_sub(RUNS)..]
+        .par_iter()
+        .map(read)
+        .filter_map(Result::transpose)
+        .collect()
 }
 
 fn tag_page(registry: &dyn Remote, name: &str) -> Result<Option<String>> {
-    let Ok(name) = name.parse::<Tag>() else { return Ok(None) };
+    let Ok(name) = name.parse::<Tag>() else {
+        return Ok(None);
+    };
     let history = registry.history(&Area::Tags.named(&name))?;
     if history.is_empty() {
         return Ok(None);
     }
     let recent = history[history.len().saturating_sub(NIGHTS)..].par_iter();
     let nights: Vec<Night> = recent
-        .map(|entry| Ok(Night { time: entry.time, runs: whole_runs(registry, entry.digest)? }))
+        .map(|entry| {
+            Ok(Night {
+                time: entry.time,
+                runs: whole_runs(registry, entry.digest)?,
+            })
+        })
         .collect::<Result<_>>()?;
     let body = html! {
         h1 { (name) }
@@ -117,7 +146,12 @@ fn tag_page(registry: &dyn Remote, name: &str) -> Result<Option<String>> {
 fn bundle(registry: &dyn Remote, object: &Object) -> Result<Markup> {
     let bundle: Bundle = object.decode()?;
     let runs = whole_runs(registry, object.digest())?;
-    let tree = |digest| registry.object(digest)?.map(|object| object.decode::<Tree>()).transpose();
+    let tree = |digest| {
+        registry
+            .object(digest)?
+            .map(|object| object.decode::<Tree>())
+            .transpose()
+    };
     let mut suites = BTreeSet::new();
     for suite in &bundle.suites {
         if !suite.is_standby {
@@ -164,7 +198,12 @@ fn artifact_files(name: &str, tree: &Tree) -> Markup {
     }
 }
 
-fn run(digest: Digest, Run { bundle, summary, .. }: &Run) -> Markup {
+fn run(
+    digest: Digest,
+    Run {
+        bundle, summary, ..
+    }: &Run,
+) -> Markup {
     html! {
         (verdict(summary.outcome, &printable(&summary.bundle_name), &summary.counts()))
         dl .card {

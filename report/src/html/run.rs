@@ -147,8 +147,15 @@ struct Sample<'a> {
 /// Cases that did not count, by reason, the most first.
 fn exclusions(record: &Record) -> Markup {
     let mut reasons = BTreeMap::<(Status, String), Sample>::new();
-    for case in record.cases().filter(|case| case.status != Status::Passed && !case.is_notable()) {
-        let why = if case.status == Status::KnownFailure { case.decision.reason() } else { case.explanation() };
+    for case in record
+        .cases()
+        .filter(|case| case.status != Status::Passed && !case.is_notable())
+    {
+        let why = if case.status == Status::KnownFailure {
+            case.decision.reason()
+        } else {
+            case.explanation()
+        };
         let sample = reasons.entry((case.status, why)).or_default();
         sample.count += 1;
         if sample.count <= CASES {

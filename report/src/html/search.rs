@@ -15,13 +15,29 @@ use crate::{Subject, printable};
 
 /// A line for each case, in gzip and base64. `printable` leaves no tab or newline in a field.
 fn packed(subject: &Subject) -> io::Result<String> {
-    let mut lines = BufWriter::with_capacity(1 << 16, GzEncoder::new(Vec::new(), Compression::new(2)));
+    let mut lines =
+        BufWriter::with_capacity(1 << 16, GzEncoder::new(Vec::new(), Compression::new(2)));
     for case in subject.record.cases() {
-        let why = if case.status == Status::Passed { String::new() } else { case.explanation() };
-        let replay = if case.is_notable() { subject.replay_command(Some(&case)) } else { String::new() };
-        let [suite, name, why, replay] = [case.suite, case.name, &why, &replay].map(|text| printable(text));
+        let why = if case.status == Status::Passed {
+            String::new()
+        } else {
+            case.explanation()
+        };
+        let replay = if case.is_notable() {
+            subject.replay_command(Some(&case))
+        } else {
+            String::new()
+        };
+        let [suite, name, why, replay] =
+            [case.suite, case.name, &why, &replay].map(|text| printable(text));
         let time = case.duration().as_millis();
-        writeln!(lines, "{}\t{suite}\t{name}\t{}.{:03}\t{why}\t{replay}", case.status, time / 1000, time % 1000)?;
+        writeln!(
+            lines,
+            "{}\t{suite}\t{name}\t{}.{:03}\t{why}\t{replay}",
+            case.status,
+            time / 1000,
+            time % 1000
+        )?;
     }
     Ok(BASE64_STANDARD.encode(lines.into_inner()?.finish()?))
 }

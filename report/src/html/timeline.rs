@@ -44,7 +44,9 @@ fn failed_processes(record: &Record) -> Vec<bool> {
 fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> Markup {
     let took = match &process.end {
         Some(end) => end.duration,
-        None => record.parts[process.part].duration.saturating_sub(process.start.at),
+        None => record.parts[process.part]
+            .duration
+            .saturating_sub(process.start.at),
     };
     let width = (took.as_secs_f64() * steps_per_second - 1.0).max(1.0);
     let tone = if bar.has_failure { "bad" } else { "good" };
@@ -65,10 +67,16 @@ pub(super) fn section(record: &Record) -> Markup {
         let step = (start.at.as_secs_f64() * steps_per_second) as u32;
         let bar = Bar { has_failure, step };
         for gpu in &start.devices {
-            lanes.entry((process.part, Lane::Gpu(gpu))).or_default().insert(bar, process);
+            lanes
+                .entry((process.part, Lane::Gpu(gpu)))
+                .or_default()
+                .insert(bar, process);
         }
         if start.devices.is_empty() {
-            lanes.entry((process.part, Lane::Slot(start.slot))).or_default().insert(bar, process);
+            lanes
+                .entry((process.part, Lane::Slot(start.slot)))
+                .or_default()
+                .insert(bar, process);
         }
     }
     html! {

@@ -59,7 +59,11 @@ impl ListFailure {
 
     /// What follows "since".
     pub fn clause(&self) -> String {
-        if self.cause.is_some() { format!("it {}", self.message()) } else { self.message() }
+        if self.cause.is_some() {
+            format!("it {}", self.message())
+        } else {
+            self.message()
+        }
     }
 }
 
@@ -71,31 +75,57 @@ pub(crate) fn list_suite(
     workspace: Option<Workspace>,
 ) -> Result<Discovered> {
     let suite = testbed.suite(id);
-    let mut lister = SandboxedLister { testbed, suite: id, workspace, devices, last: None, took: Duration::ZERO };
+    let mut lister = SandboxedLister {
+        testbed,
+        suite: id,
+        workspace,
+        devices,
+        last: None,
+        took: Duration::ZERO,
+    };
     let cause = match framework::of(suite).list(suite, launch, &mut lister) {
         Ok(listing) if listing.is_empty() => None,
         Ok(listing) => {
-            let enabled = listing.iter().filter(|case| !case.flags.contains(CaseFlags::DISABLED)).count();
+            let enabled = listing
+                .iter()
+                .filter(|case| !case.flags.contains(CaseFlags::DISABLED))
+                .count();
             let listing = Arc::new(listing.number_twins());
-            return Ok(Discovered { listing, enabled, startup: lister.took, failure: None });
+            return Ok(Discovered {
+                listing,
+                enabled,
+                startup: lister.took,
+                failure: None,
+            });
         }
         Err(ListError::Suite(why)) => Some(testbed.secrets.masked(why)),
         Err(ListError::Other(error)) => return Err(error),
     };
-    let printed = lister.last.and_then(|folder| end_of_output(&folder, &testbed.secrets).ok()).unwrap_or_default();
-    let is_without_its_base =
-        testbed.sandbox.level() != Level::Namespaces && testbed.checkouts.files_of(id)?.base.is_some();
+    let printed = lister
+        .last
+        .and_then(|folder| end_of_output(&folder, &testbed.secrets).ok())
+        .unwrap_or_default();
+    let is_without_its_base = testbed.sandbox.level() != Level::Namespaces
+        && testbed.checkouts.files_of(id)?.base.is_some();
     if is_without_its_base && printed.contains_str(OLD_LIBRARY) {
-        let what = format!("the suite `{}` is built for newer libraries than this host's, so it", suite.name);
+        let what = format!(
+            "the suite `{}` is built for newer libraries than this host's, so it",
+            suite.name
+        );
         return Err(testbed.sandbox.needs_namespaces(what).into());
     }
-    Ok(Discovered { failure: Some(ListFailure { cause, printed }), ..Discovered::default() })
+    Ok(Discovered {
+        failure: Some(ListFailure { cause, printed }),
+        ..Discovered::default()
+    })
 }
 
 fn end_of_output(folder: &ProcessFolder, secrets: &Secrets) -> io::Result<Vec<u8>> {
     let mut file = File::open(folder.printed_path())?;
     // A secret that the cut would halve is masked with the part before it.
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(16 * SHOWN)))?;
+    file.seek(SeekFrom::Start(
+        file.metadata()?.len().saturating_sub(16 * SHOWN),
+    ))?;
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes)?;
     secrets.mask(&mut bytes);
@@ -121,18 +151,33 @@ impl SandboxedLister<'_> {
     ) -> Result<Ending> {
         let began = Instant::now();
         let output = &folder.path().join("output");
-        let placement =
-            Placement { suite: self.suite, workspace: self.workspace, devices: self.devices, folder, output };
+        let placement = Placement {
+            suite: self.suite,
+            workspace: self.workspace,
+            devices: self.devices,
+            folder,
+            output,
+        };
         let invocation = invocation_of(self.testbed, launch, placement)?;
         let printed = File::create(folder.printed_path()).doing(|| "start a sandbox")?;
-        let child =
-            self.testbed.sandbox.start(invocation, Stdio::Captured(printed.into())).doing(|| "start a sandbox")?;
+        let child = self
+            .testbed
+            .sandbox
+            .start(invocation, Stdio::Captured(printed.into()))
+            .doing(|| "start a sandbox")?;
 
         let limit = self.testbed.setup.startup_timeout;
         let mut reason_to_end = || {
             if began.elapsed() > limit {
-                Some(Ending::TimedOut(format!("it took more than {}", humantime::format_duration(limit))))
-            } else if folder.printed_path().metadata().is_ok_and(|printed| printed.len() > MAX_PRINTED) {
+                Some(Ending::TimedOut(format!(
+                    "it took more than {}",
+                    humantime::format_duration(limit)
+                )))
+            } else if folder
+                .printed_path()
+                .metadata()
+                .is_ok_and(|printed| printed.len() > MAX_PRINTED)
+            {
                 Some(Ending::TimedOut("it printed more than 4 GiB".into()))
             } else if self.testbed.setup.is_interrupted() || enough(folder) {
                 Some(Ending::Stopped)
@@ -151,9 +196,15 @@ impl Lister for SandboxedLister<'_> {
         enough: &mut dyn FnMut(&ProcessFolder) -> bool,
     ) -> Result<(Ending, &ProcessFolder), ListError> {
         let began = Instant::now();
-        let folder = self.testbed.sandbox.new_folder().doing(|| "start a sandbox");
+        let folder = self
+            .testbed
+            .sandbox
+            .new_folder()
+            .doing(|| "start a sandbox");
         let folder = folder.map_err(|why| ListError::Other(why.into()))?;
-        let ending = self.run_in(&folder, launch, enough).map_err(ListError::Other)?;
+        let ending = self
+            .run_in(&folder, launch, enough)
+            .map_err(ListError::Other)?;
         self.took = began.elapsed();
         Ok((ending, self.last.insert(folder)))
     }

@@ -36,10 +36,18 @@ impl Listings {
     pub fn from_plan(bundle: &Bundle, plan: &Plan) -> Self {
         let counterparts: Vec<Option<SuiteId>> = SuiteId::enumerate(&plan.suites)
             .map(|(id, planned)| {
-                if bundle.suites.get(id.index()).is_some_and(|suite| suite.name == planned.name) {
+                if bundle
+                    .suites
+                    .get(id.index())
+                    .is_some_and(|suite| suite.name == planned.name)
+                {
                     Some(id)
                 } else {
-                    bundle.suites.iter().position(|suite| suite.name == planned.name).map(SuiteId::at)
+                    bundle
+                        .suites
+                        .iter()
+                        .position(|suite| suite.name == planned.name)
+                        .map(SuiteId::at)
                 }
             })
             .collect();
@@ -52,7 +60,13 @@ impl Listings {
         let mut known = Self::default();
         for ((id, suite), listing) in SuiteId::enumerate(&bundle.suites).zip(listings) {
             if !suite.is_command() {
-                known.set(id, Discovered { listing: Arc::new(listing), ..Discovered::default() });
+                known.set(
+                    id,
+                    Discovered {
+                        listing: Arc::new(listing),
+                        ..Discovered::default()
+                    },
+                );
             }
         }
         known
@@ -71,7 +85,10 @@ impl Listings {
             }
             if testbed.suite(suite).is_command() {
                 // Its one case is known without its files, and without a process.
-                self.set(suite, list_suite(testbed, suite, Default::default(), &[], None)?);
+                self.set(
+                    suite,
+                    list_suite(testbed, suite, Default::default(), &[], None)?,
+                );
             } else {
                 to_list.push(suite);
             }
@@ -85,7 +102,8 @@ impl Listings {
         Ok(())
     }
 
-    /// Frees a suite's names, of which the plan has a copy, unless selecting cases takes them or they hold a secret.
+    /// Frees a suite's names, of which the plan has a copy, unless selecting cases takes them or
+    /// they hold a secret.
     pub fn forget_unless_needed(&mut self, bundle: &Bundle, suite: SuiteId, secrets: &Secrets) {
         if let Some(found) = self.0.get_mut(&suite)
             && !framework::of(&bundle.suites[suite]).selects_with_listing(&found.listing)
@@ -97,7 +115,11 @@ impl Listings {
 }
 
 /// Suites that use GPUs take turns on them, as their tests will.
-fn list_all(testbed: &Testbed, suites: Vec<SuiteId>, seed: u64) -> Result<Vec<(SuiteId, Discovered)>> {
+fn list_all(
+    testbed: &Testbed,
+    suites: Vec<SuiteId>,
+    seed: u64,
+) -> Result<Vec<(SuiteId, Discovered)>> {
     let listed = Mutex::new(Vec::new());
     let list = |suite: SuiteId, devices: &[DeviceId]| -> Result<()> {
         let launch = launch_of(testbed, suite, &Decision::default(), seed);

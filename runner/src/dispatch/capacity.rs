@@ -53,11 +53,16 @@ impl Needs {
 
 /// Takes each request from the resource that has most room, the largest requests first.
 fn allot(pool: &mut Pool, needs: &Needs) -> Option<Vec<String>> {
-    let mut requests: Vec<(usize, &(String, u32))> = needs.resources.iter().flatten().enumerate().collect();
+    let mut requests: Vec<(usize, &(String, u32))> =
+        needs.resources.iter().flatten().enumerate().collect();
     let mut ids = vec![String::new(); requests.len()];
     requests.sort_by_key(|(_, (_, slots))| std::cmp::Reverse(*slots));
     for (at, (kind, slots)) in requests {
-        let (id, free) = pool.get_mut(kind)?.iter_mut().rev().max_by_key(|(_, free)| **free)?;
+        let (id, free) = pool
+            .get_mut(kind)?
+            .iter_mut()
+            .rev()
+            .max_by_key(|(_, free)| **free)?;
         *free = free.checked_sub(*slots)?;
         ids[at] = id.clone();
     }
@@ -78,7 +83,11 @@ impl Capacity {
     }
 
     fn slots_for(&self, needs: &Needs) -> u32 {
-        if needs.serial { self.jobs } else { needs.slots.saturating_add(1).min(self.jobs) }
+        if needs.serial {
+            self.jobs
+        } else {
+            needs.slots.saturating_add(1).min(self.jobs)
+        }
     }
 
     fn load_for(&self, needs: &Needs) -> u32 {
@@ -108,7 +117,9 @@ impl Capacity {
 
     /// The GPUs with room, the idlest first.
     fn open_devices(&self, needs: &Needs) -> Vec<DeviceId> {
-        let has_room = |&id: &DeviceId| self.loads[id].is_some_and(|load| load + self.load_for(needs) <= self.per_gpu);
+        let has_room = |&id: &DeviceId| {
+            self.loads[id].is_some_and(|load| load + self.load_for(needs) <= self.per_gpu)
+        };
         let mut open: Vec<DeviceId> = DeviceId::all(self.loads.len()).filter(has_room).collect();
         open.sort_by_key(|&at| self.loads[at]);
         open
@@ -119,7 +130,10 @@ impl Capacity {
             && needs.locks.iter().all(|lock| !self.locks.contains(lock))
             && (needs.gpus == 0 || self.open_devices(needs).len() >= needs.gpus as usize)
             && (needs.resources.is_empty()
-                || self.pool.clone().is_none_or(|mut pool| allot(&mut pool, needs).is_some()))
+                || self
+                    .pool
+                    .clone()
+                    .is_none_or(|mut pool| allot(&mut pool, needs).is_some()))
     }
 
     pub fn allocate(&mut self, needs: &Needs) -> Allocation {
@@ -132,14 +146,20 @@ impl Capacity {
                 *taken += load;
             }
         }
-        let slot = (0..).find(|slot| !self.slots.contains(slot)).expect("there are fewer processes than numbers");
+        let slot = (0..)
+            .find(|slot| !self.slots.contains(slot))
+            .expect("there are fewer processes than numbers");
         self.slots.insert(slot);
         self.used += self.slots_for(needs);
         self.locks.extend(needs.locks.iter().cloned());
         Allocation {
             slot,
             devices,
-            resources: self.pool.as_mut().and_then(|pool| allot(pool, needs)).unwrap_or_default(),
+            resources: self
+                .pool
+                .as_mut()
+                .and_then(|pool| allot(pool, needs))
+                .unwrap_or_default(),
         }
     }
 
@@ -158,7 +178,11 @@ impl Capacity {
             self.locks.remove(lock);
         }
         for ((kind, slots), id) in needs.resources.iter().flatten().zip(&allocation.resources) {
-            if let Some(free) = self.pool.as_mut().and_then(|pool| pool.get_mut(kind)?.get_mut(id)) {
+            if let Some(free) = self
+                .pool
+                .as_mut()
+                .and_then(|pool| pool.get_mut(kind)?.get_mut(id))
+            {
                 *free += slots;
             }
         }

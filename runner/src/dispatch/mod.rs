@@ -1,6 +1,7 @@
 //! Decides what runs next, where, and in what batch.
 //!
-//! The dispatcher is a pure state machine: it starts nothing and reads no clock, so scripts of events test it.
+//! The dispatcher is a pure state machine: it starts nothing and reads no clock, so scripts of
+//! events test it.
 
 use rockrun_bundler::SuiteId;
 use rockrun_record::{CaseId, ProcessId, Verdict};
@@ -42,7 +43,8 @@ pub(crate) struct Queue {
     pub max_batch: usize,
     /// The seconds that each case of a batch adds to every other.
     pub cost_per_pair: f64,
-    /// The recorded process that it repeats. Its cases then go in one process as they are, and nothing is run again.
+    /// The recorded process that it repeats. Its cases then go in one process as they are, and
+    /// nothing is run again.
     pub origin: Option<ProcessId>,
     /// How many cases it has, if they are all of their binary's and are to stay in one process.
     pub whole: Option<usize>,
@@ -184,7 +186,9 @@ fn ranks(queues: &[Queue], seconds: &[f64]) -> Vec<u32> {
     let mut ranked: Vec<usize> = (0..queues.len()).collect();
     ranked.sort_by(|&a, &b| {
         let by_demand = demand(&queues[b].needs).cmp(&demand(&queues[a].needs));
-        by_demand.then(queues[a].round.cmp(&queues[b].round)).then(seconds[b].total_cmp(&seconds[a]))
+        by_demand
+            .then(queues[a].round.cmp(&queues[b].round))
+            .then(seconds[b].total_cmp(&seconds[a]))
     });
     let mut ranks = vec![0; queues.len()];
     for (queue, rank) in ranked.into_iter().zip(0..) {
@@ -222,7 +226,12 @@ struct Fates {
 }
 
 impl Dispatcher {
-    pub fn new(mut queues: Vec<Queue>, stages: Vec<Stage>, paces: HashMap<SuiteId, Pace>, capacity: Capacity) -> Self {
+    pub fn new(
+        mut queues: Vec<Queue>,
+        stages: Vec<Stage>,
+        paces: HashMap<SuiteId, Pace>,
+        capacity: Capacity,
+    ) -> Self {
         let pace_of = |queue: &Queue| paces.get(&queue.suite).copied().unwrap_or_default();
         let mut seconds = Vec::new();
         let mut waiting = [0.0; 2];
@@ -235,8 +244,14 @@ impl Dispatcher {
         let mut backlogs = Vec::new();
         for queue in &mut queues {
             let lanes = capacity.lanes(&queue.needs);
-            let share = queue.is_spread_over(lanes).then(|| waiting[queue.needs.class()] / lanes as f64);
-            backlogs.push(Backlog::new(std::mem::take(&mut queue.work), &pace_of(queue), share));
+            let share = queue
+                .is_spread_over(lanes)
+                .then(|| waiting[queue.needs.class()] / lanes as f64);
+            backlogs.push(Backlog::new(
+                std::mem::take(&mut queue.work),
+                &pace_of(queue),
+                share,
+            ));
         }
         let mut dispatcher = Self {
             capacity,
@@ -261,7 +276,10 @@ impl Dispatcher {
     fn refresh(&mut self, at: QueueId) {
         let (queue, entry) = (&self.queues[at], (self.ranks[at], at));
         if self.backlogs[at].len() > 0 && self.progress[queue.stage].waiting_for == 0 {
-            self.ready.entry(queue.needs.clone()).or_default().insert(entry);
+            self.ready
+                .entry(queue.needs.clone())
+                .or_default()
+                .insert(entry);
         } else if let Some(ready) = self.ready.get_mut(&queue.needs)
             && ready.remove(&entry)
             && ready.is_empty()
@@ -272,7 +290,10 @@ impl Dispatcher {
 
     /// Changes a queue's backlog or its suite's pace, and keeps the totals right.
     fn change<T>(&mut self, at: QueueId, change: impl FnOnce(&mut Backlog, &mut Pace) -> T) -> T {
-        let (backlog, pace) = (&mut self.backlogs[at], self.paces.entry(self.queues[at].suite).or_default());
+        let (backlog, pace) = (
+            &mut self.backlogs[at],
+            self.paces.entry(self.queues[at].suite).or_default(),
+        );
         let result = change(backlog, pace);
         self.waiting[self.queues[at].needs.class()] += backlog.update_total(pace);
         self.refresh(at);
@@ -290,14 +311,27 @@ impl Dispatcher {
             .filter(|(needs, _)| self.capacity.has_room_for(needs))
             .filter_map(|(_, ready)| ready.first());
         let (_, at) = *firsts.min()?;
-        let Queue { suite, round, needs, max_batch, cost_per_pair, origin, whole, .. } = self.queues[at].clone();
+        let Queue {
+            suite,
+            round,
+            needs,
+            max_batch,
+            cost_per_pair,
+            origin,
+            whole,
+            ..
+        } = self.queues[at].clone();
         let lanes = self.capacity.lanes(&needs);
-        let alongside =
-            self.running.values().filter(|running| self.queues[running.queue].needs.class() == needs.class());
-        let in_flight: f64 =
-            alongside.map(|running| (running.expected_end - now).clamp(0.0, running.expected_work)).sum();
-        let share =
-            self.queues[at].is_spread_over(lanes).then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
+        let alongside = self
+            .running
+            .values()
+            .filter(|running| self.queues[running.queue].needs.class() == needs.class());
+        let in_flight: f64 = alongside
+            .map(|running| (running.expected_end - now).clamp(0.0, running.expected_work))
+            .sum();
+        let share = self.queues[at]
+            .is_spread_over(lanes)
+            .then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
             let work = backlog.take(pace, share, max_batch.min(pace.most_under(cost_per_pair)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();
@@ -308,21 +342,50 @@ impl Dispatcher {
         let allocation = self.capacity.allocate(&needs);
         self.running.insert(
             allocation.slot,
-            Running { queue: at, work, expected_end: now + startup + expected_work, expected_work },
+            Running {
+                queue: at,
+                work,
+                expected_end: now + startup + expected_work,
+                expected_work,
+            },
         );
-        Some(Batch { origin, suite, round, is_whole: whole == Some(cases.len()), cases, allocation })
+        Some(Batch {
+            origin,
+            suite,
+            round,
+            is_whole: whole == Some(cases.len()),
+            cases,
+            allocation,
+        })
     }
 
     /// Whether a case with this verdict is now certain to fail the run.
-    pub fn is_final_failure(&self, round: u32, case: CaseId, verdict: Verdict, retries: Retries) -> bool {
-        let history = self.histories.get(&(round, case)).copied().unwrap_or_default();
-        verdict != Verdict::Unclear && retries(case, verdict).is_some_and(|allowed| history.retries >= allowed)
+    pub fn is_final_failure(
+        &self,
+        round: u32,
+        case: CaseId,
+        verdict: Verdict,
+        retries: Retries,
+    ) -> bool {
+        let history = self
+            .histories
+            .get(&(round, case))
+            .copied()
+            .unwrap_or_default();
+        verdict != Verdict::Unclear
+            && retries(case, verdict).is_some_and(|allowed| history.retries >= allowed)
     }
 
-    /// Takes back a batch that has not started, and gives its stage these queues in place of all that it had.
+    /// Takes back a batch that has not started, and gives its stage these queues in place of all
+    /// that it had.
     pub fn replace_stage(&mut self, batch: &Batch, queues: Vec<Queue>) -> Consequences {
-        let like = self.running.remove(&batch.allocation.slot).expect("the batch was handed out").queue;
-        self.capacity.release(&self.queues[like].needs, &batch.allocation, &[]);
+        let like = self
+            .running
+            .remove(&batch.allocation.slot)
+            .expect("the batch was handed out")
+            .queue;
+        self.capacity
+            .release(&self.queues[like].needs, &batch.allocation, &[]);
         let stage = self.queues[like].stage;
         for at in std::mem::take(&mut self.progress[stage].queues) {
             self.change(at, |backlog, _| backlog.clear());
@@ -331,28 +394,47 @@ impl Dispatcher {
         for queue in queues {
             self.add_queue(queue, self.ranks[like]);
         }
-        Consequences { voided: Vec::new(), blocked: self.release_followers(stage) }
+        Consequences {
+            voided: Vec::new(),
+            blocked: self.release_followers(stage),
+        }
     }
 
     fn add_queue(&mut self, mut queue: Queue, rank: u32) {
         let work = std::mem::take(&mut queue.work);
         self.queues.push(queue);
-        self.backlogs.push(Backlog::new(Vec::new(), &Pace::default(), None));
+        self.backlogs
+            .push(Backlog::new(Vec::new(), &Pace::default(), None));
         self.ranks.push(rank);
-        self.change(QueueId::at(self.queues.len() - 1), |backlog, _| backlog.put_back(work));
+        self.change(QueueId::at(self.queues.len() - 1), |backlog, _| {
+            backlog.put_back(work)
+        });
     }
 
     pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Consequences {
-        let Running { queue, work, .. } = self.running.remove(&batch.allocation.slot).expect("the batch is running");
-        self.capacity.release(&self.queues[queue].needs, &batch.allocation, &results.lost);
+        let Running { queue, work, .. } = self
+            .running
+            .remove(&batch.allocation.slot)
+            .expect("the batch is running");
+        self.capacity
+            .release(&self.queues[queue].needs, &batch.allocation, &results.lost);
         let is_replayed = batch.origin.is_some();
-        let Fates { voided, mut again, to_clarify, mut has_failure } =
-            if is_replayed { Fates::default() } else { self.fates(batch, results, retries) };
+        let Fates {
+            voided,
+            mut again,
+            to_clarify,
+            mut has_failure,
+        } = if is_replayed {
+            Fates::default()
+        } else {
+            self.fates(batch, results, retries)
+        };
 
         if results.verdicts.len() < work.len() {
             // The rest of a batch resumes, unless its process got nowhere and so would again.
             if !is_replayed && (!results.lost.is_empty() || !results.verdicts.is_empty()) {
-                let reported: HashSet<CaseId> = results.verdicts.iter().map(|(case, _)| *case).collect();
+                let reported: HashSet<CaseId> =
+                    results.verdicts.iter().map(|(case, _)| *case).collect();
                 again.extend(batch.cases.iter().filter(|case| !reported.contains(case)));
             } else {
                 has_failure = true;
@@ -363,12 +445,19 @@ impl Dispatcher {
         self.progress[stage].failed |= has_failure;
         self.change(queue, |backlog, pace| {
             pace.learn(results);
-            backlog.put_back(work.into_iter().filter(|work| again.contains(&work.case)).collect());
+            backlog.put_back(
+                work.into_iter()
+                    .filter(|work| again.contains(&work.case))
+                    .collect(),
+            );
         });
         if !to_clarify.is_empty() {
             self.set_apart(queue, to_clarify);
         }
-        Consequences { voided, blocked: self.release_followers(stage) }
+        Consequences {
+            voided,
+            blocked: self.release_followers(stage),
+        }
     }
 
     fn fates(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Fates {
@@ -387,7 +476,10 @@ impl Dispatcher {
                     fates.voided.push(case);
                     fates.again.insert(case);
                 }
-                Fate::Clarify => fates.to_clarify.push(Work { case, ..Work::default() }),
+                Fate::Clarify => fates.to_clarify.push(Work {
+                    case,
+                    ..Work::default()
+                }),
                 Fate::Retry => {
                     fates.again.insert(case);
                 }
@@ -396,10 +488,20 @@ impl Dispatcher {
         fates
     }
 
-    /// Queues cases that only a report can settle, away from any that might crash before it is written.
+    /// Queues cases that only a report can settle, away from any that might crash before it is
+    /// written.
     fn set_apart(&mut self, like: QueueId, work: Vec<Work>) {
-        let max_batch = self.queues[like].max_batch.min(crate::framework::MAX_REPORTED);
-        self.add_queue(Queue { max_batch, work, ..self.queues[like].clone() }, self.ranks[like]);
+        let max_batch = self.queues[like]
+            .max_batch
+            .min(crate::framework::MAX_REPORTED);
+        self.add_queue(
+            Queue {
+                max_batch,
+                work,
+                ..self.queues[like].clone()
+            },
+            self.ranks[like],
+        );
     }
 
     /// If a stage is done, lets those that wait for it start. Returns those that never will.
@@ -415,8 +517,11 @@ impl Dispatcher {
                 if self.progress[follower].waiting_for > 0 || self.progress[follower].open == 0 {
                     continue;
                 }
-                let failed_set_up =
-                    self.stages[follower].set_up_by.iter().copied().find(|&set_up| self.progress[set_up].failed);
+                let failed_set_up = self.stages[follower]
+                    .set_up_by
+                    .iter()
+                    .copied()
+                    .find(|&set_up| self.progress[set_up].failed);
                 for queue in self.progress[follower].queues.clone() {
                     self.change(queue, |backlog, _| {
                         if failed_set_up.is_some() {
@@ -427,7 +532,10 @@ impl Dispatcher {
                 if let Some(by) = failed_set_up {
                     self.progress[follower].open = 0;
                     self.progress[follower].failed = true;
-                    blocked.push(Blocked { stage: follower, by });
+                    blocked.push(Blocked {
+                        stage: follower,
+                        by,
+                    });
                     done.push(follower);
                 }
             }

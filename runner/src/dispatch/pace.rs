@@ -60,11 +60,18 @@ enum Times {
 
 impl Pace {
     pub fn new(startup: f64) -> Self {
-        Self { startup, ..Self::default() }
+        Self {
+            startup,
+            ..Self::default()
+        }
     }
 
     fn mean(&self) -> Option<f64> {
-        if self.measured_cases > 0.0 { Some((self.measured_seconds / self.measured_cases).max(1e-6)) } else { None }
+        if self.measured_cases > 0.0 {
+            Some((self.measured_seconds / self.measured_cases).max(1e-6))
+        } else {
+            None
+        }
     }
 
     fn total_seconds(&self, work: &[Work]) -> f64 {
@@ -72,7 +79,10 @@ impl Pace {
     }
 
     pub(super) fn seconds(&self, work: &Work) -> f64 {
-        work.estimate.map(f64::from).or(self.mean()).unwrap_or(GUESS)
+        work.estimate
+            .map(f64::from)
+            .or(self.mean())
+            .unwrap_or(GUESS)
     }
 
     pub(super) fn learn(&mut self, results: &Results) {
@@ -92,8 +102,14 @@ impl Pace {
     /// How much to take, when `share` is what each lane has left to do.
     fn budget(&self, share: f64, times: Times) -> f64 {
         if times == Times::Known {
-            if share > NEGLIGIBLE * self.startup { share / 2.0 } else { share.max(self.startup) }
-        } else if self.startup >= SLOW_STARTUP || (self.startup >= SLOW_STARTUP / 10.0 && share >= MANY * GUESS) {
+            if share > NEGLIGIBLE * self.startup {
+                share / 2.0
+            } else {
+                share.max(self.startup)
+            }
+        } else if self.startup >= SLOW_STARTUP
+            || (self.startup >= SLOW_STARTUP / 10.0 && share >= MANY * GUESS)
+        {
             share
         } else {
             share / 4.0
@@ -129,7 +145,11 @@ fn split_slow_fixtures(work: &mut [Work], pace: &Pace, share: f64, times: Times)
 
 /// Cuts the cases into the units that stay together: fixtures, or stretches if there are very many.
 fn units(work: &[Work]) -> impl Iterator<Item = &[Work]> {
-    let min_len = if work.len() > HUGE { work.len() / STRETCHES } else { 1 };
+    let min_len = if work.len() > HUGE {
+        work.len() / STRETCHES
+    } else {
+        1
+    };
     // A stretch may grow to twice its size in order to end where a fixture does.
     let may_grow = move |len: usize| min_len == 1 || len < 2 * min_len;
     let mut len = 0;
@@ -155,7 +175,11 @@ fn spread(work: &[Work], pace: &Pace, share: f64, times: Times) -> Vec<Work> {
         keyed.push((key, unit));
     }
     keyed.sort_unstable_by_key(|(key, _)| *key);
-    keyed.into_iter().flat_map(|(_, unit)| unit).copied().collect()
+    keyed
+        .into_iter()
+        .flat_map(|(_, unit)| unit)
+        .copied()
+        .collect()
 }
 
 impl Backlog {
@@ -163,11 +187,20 @@ impl Backlog {
     /// runs or at regular steps. With no `share`, they stay as they are.
     pub fn new(mut work: Vec<Work>, pace: &Pace, share: Option<f64>) -> Self {
         if let Some(share) = share {
-            let times = if work.iter().all(|work| work.estimate.is_some()) { Times::Known } else { Times::Guessed };
+            let times = if work.iter().all(|work| work.estimate.is_some()) {
+                Times::Known
+            } else {
+                Times::Guessed
+            };
             split_slow_fixtures(&mut work, pace, share, times);
             work = spread(&work, pace, share, times);
         }
-        let mut backlog = Self { work: VecDeque::new(), estimated: 0.0, unknown: 0, total: 0.0 };
+        let mut backlog = Self {
+            work: VecDeque::new(),
+            estimated: 0.0,
+            unknown: 0,
+            total: 0.0,
+        };
         backlog.put_back(work);
         backlog.update_total(pace);
         backlog
@@ -201,15 +234,25 @@ impl Backlog {
 
     /// How many seconds of work the next batch may take.
     fn budget(&self, pace: &Pace, share: Option<f64>) -> f64 {
-        let Some(share) = share else { return f64::INFINITY };
-        let times = if self.unknown == 0 || pace.mean().is_some() { Times::Known } else { Times::Guessed };
+        let Some(share) = share else {
+            return f64::INFINITY;
+        };
+        let times = if self.unknown == 0 || pace.mean().is_some() {
+            Times::Known
+        } else {
+            Times::Guessed
+        };
         let budget = pace.budget(share, times);
         // A small remainder is not worth a process of its own.
         let min_remainder = match times {
             Times::Known => pace.startup / 2.0,
             Times::Guessed => budget / 8.0,
         };
-        if self.total - budget < min_remainder { f64::INFINITY } else { budget }
+        if self.total - budget < min_remainder {
+            f64::INFINITY
+        } else {
+            budget
+        }
     }
 
     /// Takes at least one case. With no `share`, it takes as many as are allowed.
@@ -222,9 +265,13 @@ impl Backlog {
             // A fixture is split only once it has proved far slower than was thought.
             let belongs = |work: &Work| work.follows && seconds < (2.0 * budget).max(SLOW_STARTUP);
             let next = match self.work.front() {
-                Some(work) if taken.is_empty() || fits(work) || belongs(work) => self.work.pop_front(),
+                Some(work) if taken.is_empty() || fits(work) || belongs(work) => {
+                    self.work.pop_front()
+                }
                 // The slowest cases are at the front, so quick ones from the back fill the gap.
-                Some(_) if self.unknown == 0 => self.work.pop_back_if(|work| !work.follows && fits(work)),
+                Some(_) if self.unknown == 0 => {
+                    self.work.pop_back_if(|work| !work.follows && fits(work))
+                }
                 _ => None,
             };
             let Some(work) = next else { break };

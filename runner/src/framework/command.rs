@@ -6,7 +6,9 @@ use rockrun_bundler::{Suite, cmake_regex};
 use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
 use rockrun_sandbox::{Ending, ProcessFolder};
 
-use super::{Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker};
+use super::{
+    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
+};
 
 /// Expressions are searched in windows of this size, which overlap by half.
 const WINDOW: usize = 16 << 20;
@@ -26,7 +28,10 @@ impl Framework for Command {
 
     fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
         let judge = &suite.judge;
-        let restart = judge.timeout_after_match.as_ref().map_or(&[][..], |(_, expressions)| expressions);
+        let restart = judge
+            .timeout_after_match
+            .as_ref()
+            .map_or(&[][..], |(_, expressions)| expressions);
         Box::new(Follow {
             suite,
             running: None,
@@ -52,9 +57,13 @@ struct Window {
 impl Window {
     /// `^` and `$` match only at the true ends of the output.
     fn matches(&self, expression: &str) -> bool {
-        let Ok(regex) = cmake_regex(expression) else { return false };
+        let Ok(regex) = cmake_regex(expression) else {
+            return false;
+        };
         let start = if self.has_slid { 1 } else { 0 };
-        let Some(found) = regex.find_at(&self.bytes, start) else { return false };
+        let Some(found) = regex.find_at(&self.bytes, start) else {
+            return false;
+        };
         self.is_last || found.end() < self.bytes.len() || !expression.contains('$')
     }
 }
@@ -67,12 +76,19 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(expressions: &'a [String]) -> Self {
-        Self { expressions, found: None }
+        Self {
+            expressions,
+            found: None,
+        }
     }
 
     fn look(&mut self, window: &Window) {
         if self.found.is_none() {
-            self.found = self.expressions.iter().map(String::as_str).find(|expression| window.matches(expression));
+            self.found = self
+                .expressions
+                .iter()
+                .map(String::as_str)
+                .find(|expression| window.matches(expression));
         }
     }
 }
@@ -105,11 +121,18 @@ impl<'a> Follow<'a> {
     }
 
     fn has_expressions(&self) -> bool {
-        [&self.pass, &self.fail, &self.skip, &self.restart].iter().any(|search| !search.expressions.is_empty())
+        [&self.pass, &self.fail, &self.skip, &self.restart]
+            .iter()
+            .any(|search| !search.expressions.is_empty())
     }
 
     fn search_window(&mut self) {
-        for search in [&mut self.pass, &mut self.fail, &mut self.skip, &mut self.restart] {
+        for search in [
+            &mut self.pass,
+            &mut self.fail,
+            &mut self.skip,
+            &mut self.restart,
+        ] {
             search.look(&self.window);
         }
     }
@@ -121,7 +144,10 @@ impl<'a> Follow<'a> {
         } else if self.pass.found.is_some() {
             None
         } else if !self.pass.expressions.is_empty() {
-            Some(format!("its output does not match {:?}", self.pass.expressions.join("|")))
+            Some(format!(
+                "its output does not match {:?}",
+                self.pass.expressions.join("|")
+            ))
         } else if code != 0 {
             Some(Ending::Exit(code).to_string())
         } else {
@@ -170,16 +196,34 @@ impl<'a> Follower<'a> for Follow<'a> {
 
     fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
         self.running(tracker);
-        let Running { ticket, output, began } = self.running.take().expect("just made");
+        let Running {
+            ticket,
+            output,
+            began,
+        } = self.running.take().expect("just made");
         if let Ending::Exit(code) = *ending {
             self.window.is_last = true;
             self.search_window();
             let (verdict, cause) = self.judge(code);
-            let detail = Detail { cause, site: String::new(), output: tracker.store(output, verdict.into()) };
-            tracker.end(ticket, Report { verdict, duration: began.elapsed(), detail });
+            let detail = Detail {
+                cause,
+                site: String::new(),
+                output: tracker.store(output, verdict.into()),
+            };
+            tracker.end(
+                ticket,
+                Report {
+                    verdict,
+                    duration: began.elapsed(),
+                    detail,
+                },
+            );
         } else {
             tracker.blame_ending(ticket, ending, output, String::new());
         }
-        Finish { clean: true, shared: false }
+        Finish {
+            clean: true,
+            shared: false,
+        }
     }
 }

@@ -50,12 +50,27 @@ fn followers_take_any_bytes_in_any_pieces() {
         timeout: Duration::from_secs(9),
     });
     for (kind, seed) in SEEDS {
-        let suite = Suite { kind, ..Suite::default() };
+        let suite = Suite {
+            kind,
+            ..Suite::default()
+        };
         rockrun_fuzz::fuzz(5_000, &[seed], |bytes| {
             let framework = super::of(&suite);
-            let mut tracker = Tracker::new(&members, framework, SuiteId(0), ProcessId(0), &log, &secrets);
+            let mut tracker = Tracker::new(
+                &members,
+                framework,
+                SuiteId(0),
+                ProcessId(0),
+                &log,
+                &secrets,
+            );
             let mut follower = framework.follower(&suite);
-            let (sent, printed) = bytes.split_at(bytes.iter().position(|&byte| byte == b'|').unwrap_or(bytes.len()));
+            let (sent, printed) = bytes.split_at(
+                bytes
+                    .iter()
+                    .position(|&byte| byte == b'|')
+                    .unwrap_or(bytes.len()),
+            );
             let size = 1 + bytes.len() % 97;
             for piece in printed.get(1..).unwrap_or_default().chunks(size) {
                 follower.output(piece, &mut tracker);
@@ -67,7 +82,9 @@ fn followers_take_any_bytes_in_any_pieces() {
             follower.finish(&Ending::Exit(1), &folder, &mut tracker);
             let verdicts = |case| -> Vec<Verdict> {
                 let of_case = |event: &Event| match event {
-                    Event::Attempt(attempt) if attempt.case == CaseId(case) => Some(attempt.verdict),
+                    Event::Attempt(attempt) if attempt.case == CaseId(case) => {
+                        Some(attempt.verdict)
+                    }
                     _ => None,
                 };
                 tracker.events.iter().filter_map(of_case).collect()

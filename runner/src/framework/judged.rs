@@ -16,7 +16,12 @@ impl<F: Framework> Framework for Judged<F> {
         self.0.prepare(launch, seed);
     }
 
-    fn list(&self, suite: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+    fn list(
+        &self,
+        suite: &Suite,
+        launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError> {
         self.0.list(suite, launch, lister)
     }
 

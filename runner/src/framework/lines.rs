@@ -29,7 +29,8 @@ impl Lines {
     /// The next line with its newline, or the front of a very long one. Once the input has ended,
     /// what is left counts as a line.
     pub fn peek(&mut self, input: Input) -> Option<&[u8]> {
-        let newline = memchr::memchr(b'\n', &self.bytes[self.searched..]).map(|at| self.searched + at);
+        let newline =
+            memchr::memchr(b'\n', &self.bytes[self.searched..]).map(|at| self.searched + at);
         self.searched = newline.unwrap_or(self.bytes.len());
         let end = match newline {
             Some(at) => at + 1,

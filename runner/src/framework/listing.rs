@@ -39,7 +39,11 @@ impl Listing {
             _ => self.tag_sets.insert_full(tags).0 as u32,
         };
         self.names.push_str(name);
-        self.items.push(Item { name_end: self.names.len(), tags, flags });
+        self.items.push(Item {
+            name_end: self.names.len(),
+            tags,
+            flags,
+        });
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,7 +59,11 @@ impl Listing {
         self.items.iter().map(move |item| {
             let name = &self.names[start..item.name_end];
             start = item.name_end;
-            Listed { name, tags: item.tags, flags: item.flags }
+            Listed {
+                name,
+                tags: item.tags,
+                flags: item.flags,
+            }
         })
     }
 
@@ -65,7 +73,11 @@ impl Listing {
         let hasher = foldhash::quality::RandomState::default();
         let mut hashes: Vec<u64> = self.iter().map(|case| hasher.hash_one(case.name)).collect();
         hashes.par_sort_unstable();
-        let repeated: HashSet<u64> = hashes.windows(2).filter(|pair| pair[0] == pair[1]).map(|pair| pair[0]).collect();
+        let repeated: HashSet<u64> = hashes
+            .windows(2)
+            .filter(|pair| pair[0] == pair[1])
+            .map(|pair| pair[0])
+            .collect();
         let mut names = HashSet::default();
         if repeated.is_empty() {
             return names;
@@ -82,7 +94,11 @@ impl Listing {
     /// Gives cases that share a name each one of their own, numbered in the order in which they
     /// run.
     pub fn number_twins(self) -> Self {
-        let mut counts: HashMap<&str, u32> = self.repeated_names().into_iter().map(|name| (name, 0)).collect();
+        let mut counts: HashMap<&str, u32> = self
+            .repeated_names()
+            .into_iter()
+            .map(|name| (name, 0))
+            .collect();
         if counts.is_empty() {
             return self;
         }
@@ -95,8 +111,15 @@ impl Listing {
             };
             *count += 1;
             let number = *count;
-            let name = if number > 1 { format!("{} #{number}", case.name) } else { case.name.to_owned() };
-            let flags = case.flags.with(CaseFlags::SHARES_NAME, true).with(CaseFlags::NUMBERED, number > 1);
+            let name = if number > 1 {
+                format!("{} #{number}", case.name)
+            } else {
+                case.name.to_owned()
+            };
+            let flags = case
+                .flags
+                .with(CaseFlags::SHARES_NAME, true)
+                .with(CaseFlags::NUMBERED, number > 1);
             numbered.push(&name, tags, flags);
         }
         numbered

@@ -36,7 +36,12 @@ pub(crate) trait Framework: Sync {
     fn prepare(&self, launch: &mut Launch, seed: u64);
 
     /// Finds the suite's cases, by as many processes as that takes.
-    fn list(&self, suite: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError>;
+    fn list(
+        &self,
+        suite: &Suite,
+        launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError>;
 
     /// Makes `launch` run these cases and no others. There is at least one.
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing);
@@ -68,7 +73,9 @@ pub(crate) trait Framework: Sync {
 
     /// Reads the filters of a suite's entries.
     fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
-        Box::new(Unfiltered { entries: entries.len() })
+        Box::new(Unfiltered {
+            entries: entries.len(),
+        })
     }
 
     /// Whether its cases have tags, which count as labels.
@@ -138,7 +145,12 @@ pub(crate) trait Follower<'a> {
     fn channel_lost(&mut self, _tracker: &mut Tracker<'a>) {}
 
     /// Settles all that is open. A case that was running goes to [`Tracker::blame_ending`].
-    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish;
+    fn finish(
+        &mut self,
+        ending: &Ending,
+        folder: &ProcessFolder,
+        tracker: &mut Tracker<'a>,
+    ) -> Finish;
 }
 
 /// What a follower makes of a process as a whole.
@@ -176,7 +188,9 @@ impl From<io::Error> for ListError {
 fn expect_success(ending: &Ending) -> Result<(), ListError> {
     match ending {
         Ending::Exit(0) => Ok(()),
-        Ending::Exit(_) | Ending::Signal(_) => Err(ListError::Suite(format!("it ended with {ending}"))),
+        Ending::Exit(_) | Ending::Signal(_) => {
+            Err(ListError::Suite(format!("it ended with {ending}")))
+        }
         other => Err(ListError::Suite(other.to_string())),
     }
 }

@@ -6,6 +6,10 @@ pub(crate) fn common_prefix_len(first: &[u8], last: &[u8]) -> usize {
 }
 
 /// Splits items, whose sorted names agree in their first `depth` bytes, by the byte after those.
-pub(crate) fn branches<'n, T>(items: &[T], depth: usize, name: impl Fn(&T) -> &'n [u8]) -> impl Iterator<Item = &[T]> {
+pub(crate) fn branches<'n, T>(
+    items: &[T],
+    depth: usize,
+    name: impl Fn(&T) -> &'n [u8],
+) -> impl Iterator<Item = &[T]> {
     items.chunk_by(move |a, b| name(a).get(depth) == name(b).get(depth))
 }

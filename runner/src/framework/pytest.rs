@@ -9,7 +9,8 @@ use rockrun_sandbox::{Ending, IO, ProcessFolder};
 use serde::Deserialize;
 
 use super::{
-    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker, expect_success,
+    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
+    expect_success,
     lines::{Input, Lines},
 };
 
@@ -27,14 +28,21 @@ pub(super) struct Pytest;
 #[serde(rename_all = "lowercase")]
 enum Message {
     Start(String),
-    End { verdict: Verdict, seconds: f64, site: String },
+    End {
+        verdict: Verdict,
+        seconds: f64,
+        site: String,
+    },
     Done,
 }
 
 impl Framework for Pytest {
     fn prepare(&self, launch: &mut Launch, seed: u64) {
         launch.drop_variables(&["PYTEST_ADDOPTS"]);
-        let path = launch.env.get("PYTHONPATH").map_or_else(|| IO.into(), |own| format!("{own}:{IO}"));
+        let path = launch
+            .env
+            .get("PYTHONPATH")
+            .map_or_else(|| IO.into(), |own| format!("{own}:{IO}"));
         // Without a fixed hash seed, ids that come from sets would differ between processes.
         let variables = [
             ("PYTHONPATH", path),
@@ -42,32 +50,60 @@ impl Framework for Pytest {
             ("PYTHONDONTWRITEBYTECODE", "1".into()),
             ("PYTHONUNBUFFERED", "1".into()),
         ];
-        launch.env.extend(variables.map(|(name, value)| (name.to_owned(), value)));
-        // rockrun does the capturing, so that output survives a crash and costs bounded memory.
         launch
-            .argv
-            .extend(["-p", "rockrun_pytest", "-p", "no:cacheprovider", "--capture=no", "--color=no"].map(String::from));
+            .env
+            .extend(variables.map(|(name, value)| (name.to_owned(), value)));
+        // rockrun does the capturing, so that output survives a crash and costs bounded memory.
+        launch.argv.extend(
+            [
+                "-p",
+                "rockrun_pytest",
+                "-p",
+                "no:cacheprovider",
+                "--capture=no",
+                "--color=no",
+            ]
+            .map(String::from),
+        );
         launch.argv.push(format!("--rootdir={ROOT}"));
-        launch.files.push(("rockrun_pytest.py".into(), PLUGIN.into()));
+        launch
+            .files
+            .push(("rockrun_pytest.py".into(), PLUGIN.into()));
     }
 
-    fn list(&self, _: &Suite, mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
-        launch.argv.extend(["--collect-only", "-qq"].map(String::from));
+    fn list(
+        &self,
+        _: &Suite,
+        mut launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError> {
+        launch
+            .argv
+            .extend(["--collect-only", "-qq"].map(String::from));
         let (ending, folder) = lister.run(&launch, &mut |_| false)?;
         if ending != Ending::Exit(NO_TESTS) {
             expect_success(&ending)?;
         }
         let mut listing = Listing::default();
         for line in folder.written("list")?.lines() {
-            let (name, markers): (String, Vec<String>) = serde_json::from_str(&line?).map_err(std::io::Error::from)?;
+            let (name, markers): (String, Vec<String>) =
+                serde_json::from_str(&line?).map_err(std::io::Error::from)?;
             listing.push(&name, markers, CaseFlags::default());
         }
         Ok(listing)
     }
 
     fn select(&self, launch: &mut Launch, cases: &[Member], _: &Listing) {
-        let names: Vec<&str> = cases.iter().map(|case| case.flags.own_name(case.name)).collect();
-        launch.files.push(("selection".into(), serde_json::to_vec(&names).expect("strings always encode").into()));
+        let names: Vec<&str> = cases
+            .iter()
+            .map(|case| case.flags.own_name(case.name))
+            .collect();
+        launch.files.push((
+            "selection".into(),
+            serde_json::to_vec(&names)
+                .expect("strings always encode")
+                .into(),
+        ));
     }
 
     fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
@@ -125,13 +161,33 @@ impl<'a> Follow<'a> {
     fn handle(&mut self, message: Message, tracker: &mut Tracker<'a>) {
         match message {
             Message::Start(name) if self.running.is_none() => {
-                self.running = Some(Running { ticket: tracker.claim(&name), output: tracker.capture() });
+                self.running = Some(Running {
+                    ticket: tracker.claim(&name),
+                    output: tracker.capture(),
+                });
             }
-            Message::End { verdict, seconds, site } => {
-                let Some(Running { ticket, output }) = self.running.take() else { return };
+            Message::End {
+                verdict,
+                seconds,
+                site,
+            } => {
+                let Some(Running { ticket, output }) = self.running.take() else {
+                    return;
+                };
                 let duration = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
-                tracker.end(ticket, Report { verdict, duration, detail });
+                let detail = Detail {
+                    cause: String::new(),
+                    site,
+                    output: tracker.store(output, verdict.into()),
+                };
+                tracker.end(
+                    ticket,
+                    Report {
+                        verdict,
+                        duration,
+                        detail,
+                    },
+                );
                 tracker.restart_clock(None);
             }
             Message::Done if self.running.is_none() => self.done = true,
@@ -152,7 +208,14 @@ impl<'a> Follower<'a> for Follow<'a> {
             tracker.blame_ending(ticket, ending, output, String::new());
         }
         // A process whose cases were all skipped while they were collected has found no tests.
-        let codes: &[i32] = if tracker.failures > 0 { &[1] } else { &[0, NO_TESTS] };
-        Finish { clean: self.done && matches!(ending, Ending::Exit(code) if codes.contains(code)), shared: false }
+        let codes: &[i32] = if tracker.failures > 0 {
+            &[1]
+        } else {
+            &[0, NO_TESTS]
+        };
+        Finish {
+            clean: self.done && matches!(ending, Ending::Exit(code) if codes.contains(code)),
+            shared: false,
+        }
     }
 }

@@ -12,8 +12,8 @@ use std::{
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 use rockrun_record::{
-    Attempt, Capture, CaseFlags, CaseId, Detail, Event, Importance, Log, Output, Plan, Problem, ProcessId, Secrets,
-    Verdict,
+    Attempt, Capture, CaseFlags, CaseId, Detail, Event, Importance, Log, Output, Plan, Problem,
+    ProcessId, Secrets, Verdict,
 };
 use rockrun_sandbox::Ending;
 
@@ -34,7 +34,12 @@ pub(crate) struct Member<'a> {
 
 impl<'a> Member<'a> {
     pub fn of(plan: &'a Plan, id: CaseId) -> Self {
-        Self { id, name: plan.name(id), flags: plan.cases[id].flags, timeout: plan.decision(id).timeout }
+        Self {
+            id,
+            name: plan.name(id),
+            flags: plan.cases[id].flags,
+            timeout: plan.decision(id).timeout,
+        }
     }
 }
 
@@ -122,16 +127,31 @@ impl<'a> Tracker<'a> {
             expected: 0,
             repeats: HashMap::default(),
             clock: Clock::default(),
-            between: members.iter().map(|member| member.timeout).max().unwrap_or_default().max(MIN_BETWEEN),
+            between: members
+                .iter()
+                .map(|member| member.timeout)
+                .max()
+                .unwrap_or_default()
+                .max(MIN_BETWEEN),
             has_blamed_a_case: false,
         }
     }
 
     fn position(&self, name: &str) -> Option<usize> {
-        if self.members.get(self.expected).is_some_and(|member| member.name == name) {
+        if self
+            .members
+            .get(self.expected)
+            .is_some_and(|member| member.name == name)
+        {
             return Some(self.expected);
         }
-        let by_name = self.by_name.get_or_init(|| self.members.iter().map(|member| member.name).zip(0..).collect());
+        let by_name = self.by_name.get_or_init(|| {
+            self.members
+                .iter()
+                .map(|member| member.name)
+                .zip(0..)
+                .collect()
+        });
         by_name.get(name).map(|&at| at as usize)
     }
 
@@ -159,10 +179,14 @@ impl<'a> Tracker<'a> {
             return Some(at);
         }
         let earlier_starts = if first.is_some() { 1 } else { 0 };
-        let starts = self.repeats.entry(name.to_owned()).or_insert(earlier_starts);
+        let starts = self
+            .repeats
+            .entry(name.to_owned())
+            .or_insert(earlier_starts);
         *starts += 1;
         let twin = format!("{name} #{starts}");
-        self.position(&twin).filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
+        self.position(&twin)
+            .filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
     }
 
     /// Notes that the framework has started a case, and starts its clock.
@@ -170,12 +194,17 @@ impl<'a> Tracker<'a> {
         let at = self.position_to_claim(name);
         self.first_start.get_or_insert_with(Instant::now);
         self.restart_clock(at.map(|at| self.members[at].timeout));
-        let Some(at) = at else { return Ticket::Unrequested(name.into()) };
+        let Some(at) = at else {
+            return Ticket::Unrequested(name.into());
+        };
         let order = self.claims;
         self.claims += 1;
         self.claimed[at] = true;
         self.expected = at + 1;
-        Ticket::Member { at: at as u32, order }
+        Ticket::Member {
+            at: at as u32,
+            order,
+        }
     }
 
     /// Restarts the clock: for a case with this limit, or for what lies between cases.
@@ -196,7 +225,9 @@ impl<'a> Tracker<'a> {
         }
         match self.clock.limit {
             Some(limit) if elapsed > limit => Some(format!("timed out after {}", shown(limit))),
-            None if elapsed > self.between => Some(format!("hung for {} outside any case", shown(self.between))),
+            None if elapsed > self.between => {
+                Some(format!("hung for {} outside any case", shown(self.between)))
+            }
             _ => None,
         }
     }
@@ -217,11 +248,20 @@ impl<'a> Tracker<'a> {
     }
 
     /// Gives a case its verdict.
-    pub fn end(&mut self, ticket: Ticket, Report { verdict, duration, mut detail }: Report) {
+    pub fn end(
+        &mut self,
+        ticket: Ticket,
+        Report {
+            verdict,
+            duration,
+            mut detail,
+        }: Report,
+    ) {
         self.failures += u32::from(verdict.is_bad());
         match ticket {
             Ticket::Member { at, order } => {
-                let has_detail = detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
+                let has_detail =
+                    detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
                 let detail = if has_detail {
                     detail.cause = self.secrets.masked(detail.cause);
                     detail.site = self.secrets.masked(detail.site);
@@ -242,7 +282,10 @@ impl<'a> Tracker<'a> {
                 }));
             }
             Ticket::Unrequested(name) if verdict.is_bad() && !self.came_along(&name) => {
-                self.problem(format!("{name} failed, having run unasked or a second time"), detail.output);
+                self.problem(
+                    format!("{name} failed, having run unasked or a second time"),
+                    detail.output,
+                );
             }
             Ticket::Unrequested(_) => {}
         }
@@ -266,7 +309,8 @@ impl<'a> Tracker<'a> {
         if *ending == Ending::Stopped {
             return;
         }
-        let fault = fault_messages().find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
+        let fault = fault_messages()
+            .find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
         let cause = match (fault, ending) {
             (Some((_, fault)), _) => format!("{fault}, {ending}"),
             (None, Ending::Exit(_)) => format!("{ending} in the middle of the case"),
@@ -278,16 +322,36 @@ impl<'a> Tracker<'a> {
             _ => Verdict::Crashed,
         };
         self.has_blamed_a_case |= matches!(ticket, Ticket::Member { .. });
-        let duration = self.clock.since.map(|since| since.elapsed()).unwrap_or_default();
+        let duration = self
+            .clock
+            .since
+            .map(|since| since.elapsed())
+            .unwrap_or_default();
         let output = self.store(output, Importance::Failure);
-        self.end(ticket, Report { verdict, duration, detail: Detail { cause, site, output } });
+        self.end(
+            ticket,
+            Report {
+                verdict,
+                duration,
+                detail: Detail {
+                    cause,
+                    site,
+                    output,
+                },
+            },
+        );
     }
 
     /// Records a failure that is no case's.
     pub fn problem(&mut self, message: String, output: Option<Output>) {
         self.has_problem = true;
         let message = self.secrets.masked(message);
-        self.events.push(Event::Problem(Problem { suite: self.suite, process: Some(self.process), message, output }));
+        self.events.push(Event::Problem(Problem {
+            suite: self.suite,
+            process: Some(self.process),
+            message,
+            output,
+        }));
     }
 
     /// What went wrong with the process that no case or earlier problem accounts for.
@@ -304,7 +368,11 @@ impl<'a> Tracker<'a> {
         };
         if self.claims == 0 && !self.has_problem {
             let unreported = self.awaited();
-            Some(format!("{how}, and reported none of its {} cases, such as {}", unreported.len(), unreported[0]))
+            Some(format!(
+                "{how}, and reported none of its {} cases, such as {}",
+                unreported.len(),
+                unreported[0]
+            ))
         } else if leaked {
             Some(format!("a leak was reported at exit, and {how}"))
         } else if !finish.clean && !self.has_problem {
@@ -321,6 +389,13 @@ impl<'a> Tracker<'a> {
         }
         let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
         let went_wrong = self.failures > 0 || self.has_problem;
-        self.store(outside, if went_wrong { Importance::Failure } else { Importance::Routine })
+        self.store(
+            outside,
+            if went_wrong {
+                Importance::Failure
+            } else {
+                Importance::Routine
+            },
+        )
     }
 }

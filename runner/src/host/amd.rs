@@ -55,7 +55,12 @@ fn target(version: u64, device_id: u64) -> String {
         (0, 0x66a0..=0x66af) => "gfx906".into(),
         (0, 0x7388..=0x7390) => "gfx908".into(),
         (0, _) => format!("amd-{device_id:04x}"),
-        _ => format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100),
+        _ => format!(
+            "gfx{}{:x}{:x}",
+            version / 10_000,
+            version / 100 % 100,
+            version % 100
+        ),
     }
 }
 
@@ -64,7 +69,10 @@ fn video_memory(folder: &Path) -> u64 {
     let mut total = 0;
     for number in numbered(&banks, "") {
         let bank = properties(&banks.join(number.to_string()));
-        if matches!(bank.get("heap_type"), Some(&(PUBLIC_VIDEO_MEMORY | PRIVATE_VIDEO_MEMORY))) {
+        if matches!(
+            bank.get("heap_type"),
+            Some(&(PUBLIC_VIDEO_MEMORY | PRIVATE_VIDEO_MEMORY))
+        ) {
             total += bank.get("size_in_bytes").copied().unwrap_or(0);
         }
     }
@@ -82,9 +90,17 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
         let retries = attribute(root.join("sys/module/amdgpu/parameters/noretry")) == "0";
         arch += if retries { ":xnack+" } else { ":xnack-" };
     }
-    let names =
-        [attribute(root.join("sys/class/drm").join(&id).join("device/product_name")), attribute(folder.join("name"))];
-    let name = names.into_iter().find(|name| !name.is_empty() && name != "ip discovery");
+    let names = [
+        attribute(
+            root.join("sys/class/drm")
+                .join(&id)
+                .join("device/product_name"),
+        ),
+        attribute(folder.join("name")),
+    ];
+    let name = names
+        .into_iter()
+        .find(|name| !name.is_empty() && name != "ip discovery");
     Gpu {
         vendor: Amd.name().into(),
         id,
@@ -111,7 +127,11 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
         let render_node = Path::new("/dev/dri").join(&gpu.id);
         if host.can_open(&render_node) {
             host.probed_nodes.push(render_node.clone());
-            cards.push(Card { gpu, render_node, unique_id: format!("GPU-{:016x}", value("unique_id")) });
+            cards.push(Card {
+                gpu,
+                render_node,
+                unique_id: format!("GPU-{:016x}", value("unique_id")),
+            });
         }
     }
     cards
@@ -119,7 +139,10 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
 
 fn device(cards: &[Card], number: usize) -> Device {
     let card = &cards[number];
-    let with_this_id = cards.iter().filter(|other| other.unique_id == card.unique_id).count();
+    let with_this_id = cards
+        .iter()
+        .filter(|other| other.unique_id == card.unique_id)
+        .count();
     let is_unique = card.unique_id != NO_ID && with_this_id == 1;
     Device {
         gpu: card.gpu.clone(),
@@ -139,21 +162,32 @@ fn position_by_id(cards: &[Card], word: &str) -> Option<usize> {
         return None;
     }
     let word = word.to_uppercase();
-    let mut matching = (0..cards.len()).filter(|&at| cards[at].unique_id.to_uppercase().starts_with(&word));
+    let mut matching =
+        (0..cards.len()).filter(|&at| cards[at].unique_id.to_uppercase().starts_with(&word));
     let first = matching.next();
-    if matching.next().is_some() { None } else { first }
+    if matching.next().is_some() {
+        None
+    } else {
+        first
+    }
 }
 
 /// The devices that the allocation variables leave to this process.
 fn allocated(cards: &[Card], surroundings: &Surroundings, host: &mut Host) -> Vec<Device> {
-    let mut devices = (0..cards.len()).map(|number| device(cards, number)).collect();
+    let mut devices = (0..cards.len())
+        .map(|number| device(cards, number))
+        .collect();
     let rocr_list = surroundings.env.get("ROCR_VISIBLE_DEVICES");
     if let Some(list) = rocr_list {
-        devices = host.allocate(devices, "ROCR_VISIBLE_DEVICES", list, |word| position_by_id(cards, word));
+        devices = host.allocate(devices, "ROCR_VISIBLE_DEVICES", list, |word| {
+            position_by_id(cards, word)
+        });
     }
     // HIP reads the first of these that is set, and counts within what ROCr has left.
     for variable in ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"] {
-        let Some(list) = surroundings.env.get(variable) else { continue };
+        let Some(list) = surroundings.env.get(variable) else {
+            continue;
+        };
         // Slurm sets both to the same list, which means those devices once and not twice over.
         if rocr_list != Some(list) {
             devices = host.allocate(devices, variable, list, |_| None);
@@ -183,9 +217,14 @@ impl Vendor for Amd {
 
     /// During a reset, and after one that failed, the driver refuses to report its load.
     fn fault(&self, root: &Path, device: &Device) -> Option<String> {
-        let load = root.join("sys/class/drm").join(&device.gpu.id).join("device/gpu_busy_percent");
+        let load = root
+            .join("sys/class/drm")
+            .join(&device.gpu.id)
+            .join("device/gpu_busy_percent");
         for _ in 0..40 {
-            let Err(cause) = fs::read(&load) else { return None };
+            let Err(cause) = fs::read(&load) else {
+                return None;
+            };
             match cause.raw_os_error() {
                 Some(libc::EPERM | libc::EBUSY) => thread::sleep(Duration::from_millis(500)),
                 // Partitions and some APUs have no such file.
@@ -197,7 +236,12 @@ impl Vendor for Amd {
     }
 
     fn allocation_variables(&self) -> &'static [&'static str] {
-        &["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"]
+        &[
+            "ROCR_VISIBLE_DEVICES",
+            "HIP_VISIBLE_DEVICES",
+            "CUDA_VISIBLE_DEVICES",
+            "GPU_DEVICE_ORDINAL",
+        ]
     }
 
     fn fault_messages(&self) -> &'static [(&'static str, &'static str)] {

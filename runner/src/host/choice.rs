@@ -14,7 +14,8 @@ pub(crate) struct GpuChoice<'a> {
 
 impl GpuChoice<'_> {
     fn admits(&self, device: &Device) -> bool {
-        self.arch.is_none_or(|arch| arch_matches(arch, &device.gpu.arch))
+        self.arch
+            .is_none_or(|arch| arch_matches(arch, &device.gpu.arch))
     }
 }
 
@@ -27,11 +28,22 @@ impl Host {
             self.devices.retain(|device| choice.admits(device));
         }
         let rank = |device: &&Device| {
-            let suites = choice.suites.iter().filter(|&&suite| device.can_run(&bundle.suites[suite])).count();
+            let suites = choice
+                .suites
+                .iter()
+                .filter(|&&suite| device.can_run(&bundle.suites[suite]))
+                .count();
             (suites, device.gpu.memory)
         };
-        if let Some(best) = self.devices.iter().rev().max_by_key(rank).map(|device| device.gpu.clone()) {
-            self.devices.retain(|device| device.gpu.arch == best.arch && device.gpu.name == best.name);
+        if let Some(best) = self
+            .devices
+            .iter()
+            .rev()
+            .max_by_key(rank)
+            .map(|device| device.gpu.clone())
+        {
+            self.devices
+                .retain(|device| device.gpu.arch == best.arch && device.gpu.name == best.name);
         }
         self
     }

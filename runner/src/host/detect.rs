@@ -10,7 +10,10 @@ use super::{Device, Host, Obstacle, Surroundings, VENDORS};
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) fn open_node(root: &Path, node: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).open(under(root, node))
+    File::options()
+        .read(true)
+        .write(true)
+        .open(under(root, node))
 }
 
 /// Runs `work`, giving up on it if it blocks in a driver. The error completes "the driver …".
@@ -18,12 +21,17 @@ fn with_timeout<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) ->
     let (sender, receiver) = mpsc::channel();
     let started = thread::Builder::new().spawn(move || sender.send(work()));
     started.map_err(|why| format!("cannot be asked, for lack of a thread: {why}"))?;
-    receiver.recv_timeout(DRIVER_TIMEOUT).map_err(|_| "does not answer".into())
+    receiver
+        .recv_timeout(DRIVER_TIMEOUT)
+        .map_err(|_| "does not answer".into())
 }
 
 impl Host {
     pub fn detect(surroundings: &Surroundings) -> Self {
-        let mut host = Self { root: surroundings.root.clone(), ..Self::default() };
+        let mut host = Self {
+            root: surroundings.root.clone(),
+            ..Self::default()
+        };
         for vendor in VENDORS {
             let surroundings = surroundings.clone();
             let mut next = host.clone();
@@ -33,20 +41,27 @@ impl Host {
             };
             match with_timeout(find) {
                 Ok(next) => host = next,
-                Err(why) => host
-                    .obstruct(format!("a GPU driver {why}"), "look in the kernel's log; the machine may need a reset"),
+                Err(why) => host.obstruct(
+                    format!("a GPU driver {why}"),
+                    "look in the kernel's log; the machine may need a reset",
+                ),
             }
         }
         host
     }
 
     pub(super) fn obstruct(&mut self, problem: impl Into<String>, fix: impl Into<String>) {
-        self.obstacles.push(Obstacle { problem: problem.into(), fix: fix.into() });
+        self.obstacles.push(Obstacle {
+            problem: problem.into(),
+            fix: fix.into(),
+        });
     }
 
     /// Opens a node, as only that shows what a device cgroup allows.
     pub(super) fn can_open(&mut self, node: &Path) -> bool {
-        let Err(cause) = open_node(&self.root, node) else { return true };
+        let Err(cause) = open_node(&self.root, node) else {
+            return true;
+        };
         let fix = match cause.raw_os_error() {
             Some(libc::EACCES) => "join the group that owns it, usually `render` or `video`",
             Some(libc::ENOENT) => "load the driver, or pass the device into this container",
@@ -73,8 +88,11 @@ impl Host {
             }
         }
         if chosen.len() < devices.len() {
-            let problem =
-                format!("{variable}={list} leaves out {} of {} GPUs", devices.len() - chosen.len(), devices.len());
+            let problem = format!(
+                "{variable}={list} leaves out {} of {} GPUs",
+                devices.len() - chosen.len(),
+                devices.len()
+            );
             self.obstruct(problem, "none is needed if that is the allocation");
         }
         chosen.into_iter().map(|at| devices[at].clone()).collect()

@@ -18,13 +18,19 @@ fn vdso_size() -> u64 {
         Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
     };
     let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    maps.lines().filter(|line| line.contains("[vdso") || line.contains("[vvar")).filter_map(size).sum()
+    maps.lines()
+        .filter(|line| line.contains("[vdso") || line.contains("[vvar"))
+        .filter_map(size)
+        .sum()
 }
 
 fn cpu_model() -> Option<String> {
     // Reading no further than needed matters: the kernel samples each core's clock for this file.
     let reader = BufReader::with_capacity(512, fs::File::open("/proc/cpuinfo").ok()?);
-    let line = reader.lines().map_while(Result::ok).find(|line| line.starts_with("model name"))?;
+    let line = reader
+        .lines()
+        .map_while(Result::ok)
+        .find(|line| line.starts_with("model name"))?;
     let (_, model) = line.split_once(':')?;
     Some(model.trim().to_owned())
 }

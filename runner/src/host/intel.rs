@@ -21,8 +21,12 @@ struct Card {
 
 /// How many devices Level Zero makes of the card in its flat mode.
 fn tiles(pci: &Path, arch: &str) -> usize {
-    let card = numbered(&pci.join("drm"), "card").first().map(|card| pci.join(format!("drm/card{card}/gt")));
-    let units = numbered(pci, "tile").len().max(card.map_or(0, |folder| numbered(&folder, "gt").len()));
+    let card = numbered(&pci.join("drm"), "card")
+        .first()
+        .map(|card| pci.join(format!("drm/card{card}/gt")));
+    let units = numbered(pci, "tile")
+        .len()
+        .max(card.map_or(0, |folder| numbered(&folder, "gt").len()));
     // On other platforms a second unit is the media engine.
     if arch == "pvc" { units.max(1) } else { 1 }
 }
@@ -36,13 +40,21 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
         let pci = class.join(&id).join("device");
         let render_node = Path::new("/dev/dri").join(&id);
         let uevent = attribute(pci.join("uevent"));
-        let field = |key: &str| uevent.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+        let field = |key: &str| {
+            uevent
+                .lines()
+                .find_map(|line| line.strip_prefix(key))
+                .unwrap_or_default()
+        };
         let driver = field("DRIVER=");
-        let is_intel = attribute(pci.join("vendor")) == "0x8086" && ["i915", "xe"].contains(&driver);
+        let is_intel =
+            attribute(pci.join("vendor")) == "0x8086" && ["i915", "xe"].contains(&driver);
         if !is_intel || !host.can_open(&render_node) {
             continue;
         }
-        let device_id = u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16).unwrap_or(0);
+        let device_id =
+            u32::from_str_radix(attribute(pci.join("device")).trim_start_matches("0x"), 16)
+                .unwrap_or(0);
         let gpu = Gpu {
             vendor: Intel.name().into(),
             id,
@@ -53,7 +65,12 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
         };
         let tiles = tiles(&pci, &gpu.arch);
         host.probed_nodes.push(render_node.clone());
-        cards.push(Card { gpu, render_node, pci_slot: field("PCI_SLOT_NAME=").into(), tiles });
+        cards.push(Card {
+            gpu,
+            render_node,
+            pci_slot: field("PCI_SLOT_NAME=").into(),
+            tiles,
+        });
     }
     cards
 }
@@ -66,7 +83,11 @@ fn is_allocated(cards: &[Card], number: usize, surroundings: &Surroundings) -> b
     };
     let lists = |word: String| mask.split(',').any(|listed| listed.trim() == word);
     let mut tiles = 0..cards[number].tiles;
-    if surroundings.env.get("ZE_FLAT_DEVICE_HIERARCHY").is_some_and(|mode| mode == "COMPOSITE") {
+    if surroundings
+        .env
+        .get("ZE_FLAT_DEVICE_HIERARCHY")
+        .is_some_and(|mode| mode == "COMPOSITE")
+    {
         lists(number.to_string()) || tiles.all(|tile| lists(format!("{number}.{tile}")))
     } else {
         // The flat mode numbers the tiles of all cards in one sequence.
@@ -133,6 +154,9 @@ impl Vendor for Intel {
     /// These give one device for each card, and make SYCL fail rather than take the CPU if the GPU
     /// is gone.
     fn defaults(&self) -> &'static [(&'static str, &'static str)] {
-        &[("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE"), ("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu")]
+        &[
+            ("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE"),
+            ("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu"),
+        ]
     }
 }

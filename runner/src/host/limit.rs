@@ -12,13 +12,19 @@ pub(crate) struct GpuLimit {
 }
 
 fn is_numbered_in_order(devices: &[&Device]) -> bool {
-    devices.iter().enumerate().all(|(at, device)| device.number == at)
+    devices
+        .iter()
+        .enumerate()
+        .all(|(at, device)| device.number == at)
 }
 
 impl Host {
     /// What a sandbox must show for a process to use these devices.
     pub(crate) fn nodes_of(&self, ids: &[DeviceId]) -> Devices {
-        let mut shown = Devices { root: self.root.clone(), ..Devices::default() };
+        let mut shown = Devices {
+            root: self.root.clone(),
+            ..Devices::default()
+        };
         for &id in ids {
             shown.nodes.extend_from_slice(&self.devices[id].nodes);
             shown.links.extend_from_slice(&self.devices[id].links);
@@ -34,8 +40,13 @@ impl Host {
         let own: Vec<&Device> = ids.iter().map(|&id| &self.devices[id]).collect();
         let Some(first) = own.first() else {
             let hiding = VENDORS.iter().filter(|vendor| vendor.can_hide_all());
-            let variables = hiding.map(|vendor| (vendor.allocation_variables()[0], String::new())).collect();
-            return GpuLimit { variables, ids: Vec::new() };
+            let variables = hiding
+                .map(|vendor| (vendor.allocation_variables()[0], String::new()))
+                .collect();
+            return GpuLimit {
+                variables,
+                ids: Vec::new(),
+            };
         };
         // A test may use its id as a position in the runtime's variable, or put it in that
         // variable. A number serves both ways only if each listed GPU is at the position of its own
@@ -49,7 +60,10 @@ impl Host {
             Some(uuid) if !is_numbered_in_order(&listed) => uuid.clone(),
             _ => device.number.to_string(),
         };
-        let selectors: Vec<&str> = listed.iter().map(|device| device.selector.as_str()).collect();
+        let selectors: Vec<&str> = listed
+            .iter()
+            .map(|device| device.selector.as_str())
+            .collect();
         GpuLimit {
             variables: vec![(first.vendor.allocation_variables()[0], selectors.join(","))],
             ids: own.iter().map(id).collect(),

@@ -112,15 +112,23 @@ trait Vendor: Sync {
 }
 
 pub(crate) fn is_allocation_variable(name: &str) -> bool {
-    VENDORS.iter().any(|vendor| vendor.allocation_variables().contains(&name))
+    VENDORS
+        .iter()
+        .any(|vendor| vendor.allocation_variables().contains(&name))
 }
 
 pub(crate) fn fault_messages() -> impl Iterator<Item = (&'static str, &'static str)> {
-    VENDORS.into_iter().flat_map(Vendor::fault_messages).copied()
+    VENDORS
+        .into_iter()
+        .flat_map(Vendor::fault_messages)
+        .copied()
 }
 
 pub(crate) fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
-    VENDORS.iter().flat_map(|vendor| vendor.driver_files(libraries)).collect()
+    VENDORS
+        .iter()
+        .flat_map(|vendor| vendor.driver_files(libraries))
+        .collect()
 }
 
 /// Something that keeps a GPU from being used, and the way out.
@@ -141,7 +149,10 @@ pub struct Host {
 
 impl Host {
     pub fn gpus(&self) -> Vec<Gpu> {
-        self.devices.iter().map(|device| device.gpu.clone()).collect()
+        self.devices
+            .iter()
+            .map(|device| device.gpu.clone())
+            .collect()
     }
 }
 

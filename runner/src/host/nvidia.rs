@@ -52,7 +52,10 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
         driver: nvml.sys_driver_version()?,
         firmware: device.vbios_version().unwrap_or_default(),
     };
-    Ok(Card::Usable { gpu, uuid: device.uuid()? })
+    Ok(Card::Usable {
+        gpu,
+        uuid: device.uuid()?,
+    })
 }
 
 /// Loads NVML, if there is a driver that tests can use.
@@ -67,10 +70,16 @@ fn load_nvml(root: &Path, host: &mut Host) -> Option<&'static Nvml> {
         );
         return None;
     }
-    match Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() {
+    match Nvml::builder()
+        .lib_path("libnvidia-ml.so.1".as_ref())
+        .init()
+    {
         Ok(nvml) => Some(NVML.get_or_init(|| nvml)),
         Err(why) => {
-            host.obstruct(format!("cannot use NVML: {why}"), "install the libraries that match the NVIDIA driver");
+            host.obstruct(
+                format!("cannot use NVML: {why}"),
+                "install the libraries that match the NVIDIA driver",
+            );
             None
         }
     }
@@ -82,8 +91,14 @@ fn node_of(gpu: &Gpu) -> PathBuf {
 
 /// The nodes that a process needs whichever GPU it uses.
 fn shared_nodes(root: &Path) -> Vec<PathBuf> {
-    let optional = OPTIONAL.into_iter().filter(|node| open_node(root, node.as_ref()).is_ok());
-    [CONTROL, UNIFIED_MEMORY].into_iter().chain(optional).map(PathBuf::from).collect()
+    let optional = OPTIONAL
+        .into_iter()
+        .filter(|node| open_node(root, node.as_ref()).is_ok());
+    [CONTROL, UNIFIED_MEMORY]
+        .into_iter()
+        .chain(optional)
+        .map(PathBuf::from)
+        .collect()
 }
 
 /// The GPUs that this process is not kept from, in the order of their buses.
@@ -116,7 +131,9 @@ fn cuda_order(cards: &[Card]) -> Vec<usize> {
     let mut capabilities = Vec::new();
     for card in cards {
         // The speed of an unusable card is not known, so the order of the buses has to do.
-        let Card::Usable { gpu, .. } = card else { return order };
+        let Card::Usable { gpu, .. } = card else {
+            return order;
+        };
         capabilities.push(gpu.arch["sm_".len()..].parse::<u32>().unwrap_or(0));
     }
     order.sort_by_key(|&at| Reverse(capabilities[at]));
@@ -124,18 +141,39 @@ fn cuda_order(cards: &[Card]) -> Vec<usize> {
 }
 
 /// The positions of the cards that `CUDA_VISIBLE_DEVICES` leaves to this process.
-fn allocated(cards: &[Card], cuda_order: &[usize], surroundings: &Surroundings, host: &mut Host) -> Vec<usize> {
+fn allocated(
+    cards: &[Card],
+    cuda_order: &[usize],
+    surroundings: &Surroundings,
+    host: &mut Host,
+) -> Vec<usize> {
     let bus_order: Vec<usize> = (0..cards.len()).collect();
-    let Some(list) = surroundings.env.get("CUDA_VISIBLE_DEVICES") else { return bus_order };
-    let counts_by_bus = surroundings.env.get("CUDA_DEVICE_ORDER").is_some_and(|order| order == "PCI_BUS_ID");
-    let order = if counts_by_bus { &bus_order } else { cuda_order };
+    let Some(list) = surroundings.env.get("CUDA_VISIBLE_DEVICES") else {
+        return bus_order;
+    };
+    let counts_by_bus = surroundings
+        .env
+        .get("CUDA_DEVICE_ORDER")
+        .is_some_and(|order| order == "PCI_BUS_ID");
+    let order = if counts_by_bus {
+        &bus_order
+    } else {
+        cuda_order
+    };
     let position_by_uuid = |word: &str| {
         if word.len() <= "GPU-".len() {
             return None;
         }
-        order.iter().position(|&at| matches!(&cards[at], Card::Usable { uuid, .. } if uuid.starts_with(word)))
+        order.iter().position(
+            |&at| matches!(&cards[at], Card::Usable { uuid, .. } if uuid.starts_with(word)),
+        )
     };
-    host.allocate(order.to_vec(), "CUDA_VISIBLE_DEVICES", list, position_by_uuid)
+    host.allocate(
+        order.to_vec(),
+        "CUDA_VISIBLE_DEVICES",
+        list,
+        position_by_uuid,
+    )
 }
 
 impl Vendor for Nvidia {
@@ -148,12 +186,16 @@ impl Vendor for Nvidia {
     }
 
     fn find(&self, surroundings: &Surroundings, host: &mut Host) {
-        let Some(nvml) = load_nvml(&surroundings.root, host) else { return };
+        let Some(nvml) = load_nvml(&surroundings.root, host) else {
+            return;
+        };
         let cards = open_cards(nvml, host);
         let cuda_order = cuda_order(&cards);
         let shared_nodes = shared_nodes(&surroundings.root);
         for at in allocated(&cards, &cuda_order, surroundings, host) {
-            let Card::Usable { gpu, uuid } = &cards[at] else { continue };
+            let Card::Usable { gpu, uuid } = &cards[at] else {
+                continue;
+            };
             let mut nodes = shared_nodes.clone();
             nodes.push(node_of(gpu));
             host.devices.push(Device {
@@ -161,7 +203,10 @@ impl Vendor for Nvidia {
                 nodes,
                 links: Vec::new(),
                 selector: uuid.clone(),
-                number: cuda_order.iter().position(|&other| other == at).expect("the order has every card"),
+                number: cuda_order
+                    .iter()
+                    .position(|&other| other == at)
+                    .expect("the order has every card"),
                 runtime_count: cards.len(),
                 uuid: Some(uuid.clone()),
                 vendor: &Self,
@@ -175,7 +220,11 @@ impl Vendor for Nvidia {
     }
 
     fn fault(&self, _: &Path, device: &Device) -> Option<String> {
-        match NVML.get()?.device_by_uuid(device.selector.as_str()).and_then(|device| device.performance_state()) {
+        match NVML
+            .get()?
+            .device_by_uuid(device.selector.as_str())
+            .and_then(|device| device.performance_state())
+        {
             Ok(_) | Err(NvmlError::NotSupported) => None,
             Err(why) => Some(format!("NVML reports: {why}")),
         }
@@ -196,8 +245,9 @@ impl Vendor for Nvidia {
 
 /// NVIDIA's libraries, which must match its kernel module, and its monitoring tool.
 fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
-    let Some(folder) =
-        libraries.candidates(DRIVER_LIBRARY).find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
+    let Some(folder) = libraries
+        .candidates(DRIVER_LIBRARY)
+        .find_map(|path| Some(path.canonicalize().ok()?.parent()?.to_owned()))
     else {
         return Vec::new();
     };
@@ -210,7 +260,12 @@ fn driver_files(libraries: &HostLibraries) -> Vec<(String, PathBuf)> {
             files.insert(name, path);
         }
     }
-    let tool = [folder.join("../bin/nvidia-smi"), "/usr/bin/nvidia-smi".into()].into_iter().find(|path| path.is_file());
+    let tool = [
+        folder.join("../bin/nvidia-smi"),
+        "/usr/bin/nvidia-smi".into(),
+    ]
+    .into_iter()
+    .find(|path| path.is_file());
     if let Some(tool) = tool
         && let Ok(path) = tool.canonicalize()
     {

@@ -4,13 +4,29 @@ use std::path::{Path, PathBuf};
 
 /// A one-line file of sysfs; empty if there is none.
 pub(super) fn attribute(path: PathBuf) -> String {
-    std::fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+    std::fs::read_to_string(path)
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 /// The numbers that follow `prefix` in a folder's names, in order.
 pub(super) fn numbered(folder: &Path, prefix: &str) -> Vec<u32> {
-    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
-    let mut numbers: Vec<u32> = folder.read_dir().into_iter().flatten().flatten().filter_map(number).collect();
+    let number = |entry: std::fs::DirEntry| {
+        entry
+            .file_name()
+            .to_str()?
+            .strip_prefix(prefix)?
+            .parse()
+            .ok()
+    };
+    let mut numbers: Vec<u32> = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(number)
+        .collect();
     numbers.sort_unstable();
     numbers
 }
@@ -18,5 +34,12 @@ pub(super) fn numbered(folder: &Path, prefix: &str) -> Vec<u32> {
 /// A kernel module's own version, or else the kernel's.
 pub(super) fn driver_version(root: &Path, module: &str) -> String {
     let version = attribute(root.join("sys/module").join(module).join("version"));
-    if version.is_empty() { rustix::system::uname().release().to_string_lossy().into_owned() } else { version }
+    if version.is_empty() {
+        rustix::system::uname()
+            .release()
+            .to_string_lossy()
+            .into_owned()
+    } else {
+        version
+    }
 }

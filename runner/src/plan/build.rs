@@ -42,11 +42,22 @@ pub struct Preview {
 
 pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<Preview> {
     let (testbed, mut listings) = testbed_for(setup, bundle, options)?;
-    let Planned { plan, unlisted, notes, .. } = plan(&testbed, options, &mut listings)?;
-    Ok(Preview { bundle: testbed.bundle().clone(), plan, unlisted, notes })
+    let Planned {
+        plan,
+        unlisted,
+        notes,
+        ..
+    } = plan(&testbed, options, &mut listings)?;
+    Ok(Preview {
+        bundle: testbed.bundle().clone(),
+        plan,
+        unlisted,
+        notes,
+    })
 }
 
-/// Opens a bundle, on the GPUs that fit the selection best. With it comes what is known of its cases beforehand.
+/// Opens a bundle, on the GPUs that fit the selection best. With it comes what is known of its
+/// cases beforehand.
 pub(crate) fn testbed_for<'a>(
     setup: &'a Setup<'a>,
     bundle: Digest,
@@ -58,11 +69,26 @@ pub(crate) fn testbed_for<'a>(
         Some(earlier) => Listings::from_plan(&open.bundle, &earlier.plan),
         None => Listings::default(),
     };
-    Ok((Testbed::new(setup, open, GpuChoice { suites: &suites, arch: options.arch }, &[])?, listings))
+    Ok((
+        Testbed::new(
+            setup,
+            open,
+            GpuChoice {
+                suites: &suites,
+                arch: options.arch,
+            },
+            &[],
+        )?,
+        listings,
+    ))
 }
 
 /// Adds to `listings` every suite that the plan has.
-pub(crate) fn plan(testbed: &Testbed, options: &PlanOptions, listings: &mut Listings) -> Result<Planned> {
+pub(crate) fn plan(
+    testbed: &Testbed,
+    options: &PlanOptions,
+    listings: &mut Listings,
+) -> Result<Planned> {
     let bundle = testbed.bundle();
     let gpus = gpus_to_plan_for(testbed, options);
     let selector = selector_for(bundle, options, &gpus)?;
@@ -81,15 +107,30 @@ pub(crate) fn plan(testbed: &Testbed, options: &PlanOptions, listings: &mut List
     for &suite in &standbys {
         gatherer.add_selected(suite, &listings[suite].listing)?;
     }
-    add_fixtures(&mut gatherer, testbed, &[candidates, standbys].concat(), listings)?;
+    add_fixtures(
+        &mut gatherer,
+        testbed,
+        &[candidates, standbys].concat(),
+        listings,
+    )?;
 
-    let Gathered { cases, unlisted, notes } = gatherer.finish()?;
+    let Gathered {
+        cases,
+        unlisted,
+        notes,
+    } = gatherer.finish()?;
     let mut plan = decider.decide(bundle, &testbed.setup.variables, options, cases)?;
     let order = order_of(testbed, &plan)?;
     if options.shard.total > 1 {
         shard::assign(&mut plan, &order, options.shard.total, options.timings);
     }
-    Ok(Planned { plan, unlisted, notes, order, decider })
+    Ok(Planned {
+        plan,
+        unlisted,
+        notes,
+        order,
+        decider,
+    })
 }
 
 /// A plan of one suite alone, from a new listing.
@@ -101,11 +142,21 @@ pub(crate) fn plan_suite(
     found: &Discovered,
 ) -> Result<Result<Plan, Unlisted>> {
     let bundle = testbed.bundle();
-    let mut gatherer = Gatherer::new(bundle, options, selector_for(bundle, options, &decider.gpus)?, &testbed.secrets);
+    let mut gatherer = Gatherer::new(
+        bundle,
+        options,
+        selector_for(bundle, options, &decider.gpus)?,
+        &testbed.secrets,
+    );
     if let Some(unlisted) = gatherer.add_discovered(suite, found)? {
         return Ok(Err(unlisted));
     }
-    let mut plan = decider.decide(bundle, &testbed.setup.variables, options, gatherer.finish()?.cases)?;
+    let mut plan = decider.decide(
+        bundle,
+        &testbed.setup.variables,
+        options,
+        gatherer.finish()?.cases,
+    )?;
     for case in &mut plan.cases {
         case.shard = options.shard.index;
     }
@@ -119,13 +170,23 @@ fn gpus_to_plan_for(testbed: &Testbed, options: &PlanOptions) -> Vec<Gpu> {
     }
     let own = testbed.host.gpus();
     match options.arch {
-        Some(arch) if !own.first().is_some_and(|gpu| arch_matches(arch, &gpu.arch)) => vec![assumed_gpu(arch)],
+        Some(arch) if !own.first().is_some_and(|gpu| arch_matches(arch, &gpu.arch)) => {
+            vec![assumed_gpu(arch)]
+        }
         _ => own,
     }
 }
 
-fn selector_for<'a>(bundle: &'a Bundle, options: &PlanOptions<'a>, gpus: &[Gpu]) -> Result<Selector<'a>> {
-    Selector::new(options.selection, bundle, options.arch.or(gpus.first().map(Gpu::target)))
+fn selector_for<'a>(
+    bundle: &'a Bundle,
+    options: &PlanOptions<'a>,
+    gpus: &[Gpu],
+) -> Result<Selector<'a>> {
+    Selector::new(
+        options.selection,
+        bundle,
+        options.arch.or(gpus.first().map(Gpu::target)),
+    )
 }
 
 /// Returns the standbys that are to run in place of suites that could not be listed.
@@ -141,12 +202,22 @@ fn add_candidates(
             && let Some(own) = gatherer.standbys_of(suite)
         {
             let name = &testbed.suite(suite).name;
-            gatherer.notes.push(format!("{name} runs whole, as under ctest, since {}", failure.clause()));
+            gatherer.notes.push(format!(
+                "{name} runs whole, as under ctest, since {}",
+                failure.clause()
+            ));
             standbys.extend(own);
             continue;
         }
-        let Some(unlisted) = gatherer.add_discovered(suite, &listings[suite])? else { continue };
-        if testbed.open.order.may_change_cases(suite, &testbed.bundle().suites) && gatherer.add_stand_in(suite)? {
+        let Some(unlisted) = gatherer.add_discovered(suite, &listings[suite])? else {
+            continue;
+        };
+        if testbed
+            .open
+            .order
+            .may_change_cases(suite, &testbed.bundle().suites)
+            && gatherer.add_stand_in(suite)?
+        {
             // Whatever it lists after the tests that it waits for then counts as new.
             listings.set(suite, Discovered::default());
         } else {
@@ -157,7 +228,12 @@ fn add_candidates(
 }
 
 /// Adds the set-ups and clean-ups of those of `suites` that have a selected case, and then theirs.
-fn add_fixtures(gatherer: &mut Gatherer, testbed: &Testbed, suites: &[SuiteId], listings: &mut Listings) -> Result<()> {
+fn add_fixtures(
+    gatherer: &mut Gatherer,
+    testbed: &Testbed,
+    suites: &[SuiteId],
+    listings: &mut Listings,
+) -> Result<()> {
     let brings = &testbed.open.order.brings;
     let mut wanted = Vec::new();
     for &suite in suites {

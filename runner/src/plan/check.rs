@@ -38,7 +38,10 @@ pub enum Finding {
 
 /// Where a rule is written.
 fn source(rule: &Rule) -> String {
-    rule.rulings.first().map(|ruling| ruling.source.clone()).unwrap_or_default()
+    rule.rulings
+        .first()
+        .map(|ruling| ruling.source.clone())
+        .unwrap_or_default()
 }
 
 /// `today` is written like 2027-06-30.
@@ -50,7 +53,10 @@ pub fn check_policy(
     today: &str,
 ) -> Result<Vec<Finding>> {
     let everything = Selection::default();
-    let options = PlanOptions { cases_from, ..PlanOptions::new(&everything) };
+    let options = PlanOptions {
+        cases_from,
+        ..PlanOptions::new(&everything)
+    };
     let (testbed, mut listings) = testbed_for(setup, bundle, &options)?;
     let bundle = testbed.bundle();
     let planned = plan(&testbed, &options, &mut listings)?;
@@ -63,16 +69,31 @@ pub fn check_policy(
     let mut findings = unused(&rules, bundle, &planned.plan)?;
     for rule in &rules {
         if !rule.expires.is_empty() && rule.expires.as_str() < today {
-            findings.push(Finding::Expired { source: source(rule), date: rule.expires.clone() });
+            findings.push(Finding::Expired {
+                source: source(rule),
+                date: rule.expires.clone(),
+            });
         }
     }
     let mut archs = archs_named(bundle, &rules);
     archs.extend(extra_arch.map(Some));
     for tier in tiers_named(bundle, &rules) {
         for &arch in &archs {
-            let selection = Selection { tier: tier.map(Into::into), ..Selection::default() };
-            let options = PlanOptions { arch, cases_from, ..PlanOptions::new(&selection) };
-            if plan(&testbed, &options, &mut listings)?.plan.runnable(0).next().is_none() {
+            let selection = Selection {
+                tier: tier.map(Into::into),
+                ..Selection::default()
+            };
+            let options = PlanOptions {
+                arch,
+                cases_from,
+                ..PlanOptions::new(&selection)
+            };
+            if plan(&testbed, &options, &mut listings)?
+                .plan
+                .runnable(0)
+                .next()
+                .is_none()
+            {
                 let [tier, arch] = [tier, arch].map(|name| name.unwrap_or_default().to_owned());
                 findings.push(Finding::SelectsNothing { tier, arch });
             }
@@ -82,7 +103,9 @@ pub fn check_policy(
 }
 
 fn conditions(rules: &[Rule]) -> impl Iterator<Item = &Condition> {
-    rules.iter().flat_map(|rule| rule.when.iter().chain(&rule.unless))
+    rules
+        .iter()
+        .flat_map(|rule| rule.when.iter().chain(&rule.unless))
 }
 
 /// The tiers of the bundle's labels and rules; or only `None`, if there are none.
@@ -128,27 +151,62 @@ pub struct Anywhere<'a> {
 
 impl<'a> Anywhere<'a> {
     pub fn new(bundle: &'a Bundle, plan: &'a Plan) -> Result<Self> {
-        let unconditional = |rule| Rule { when: Vec::new(), unless: Vec::new(), ..rule };
-        let settings = wire::encode(&rules_of(bundle).into_iter().map(unconditional).collect::<Vec<_>>());
-        let rules = Rules::new(&Context { settings, ..Context::default() }).map_err(Error::cannot_run)?;
-        Ok(Self { rules, bundle, plan, groups: Default::default() })
+        let unconditional = |rule| Rule {
+            when: Vec::new(),
+            unless: Vec::new(),
+            ..rule
+        };
+        let settings = wire::encode(
+            &rules_of(bundle)
+                .into_iter()
+                .map(unconditional)
+                .collect::<Vec<_>>(),
+        );
+        let rules = Rules::new(&Context {
+            settings,
+            ..Context::default()
+        })
+        .map_err(Error::cannot_run)?;
+        Ok(Self {
+            rules,
+            bundle,
+            plan,
+            groups: Default::default(),
+        })
     }
 
     /// What the case would be given on a host where every condition held.
     pub fn rulings(&mut self, id: CaseId) -> Vec<Ruling> {
         let case = self.plan.cases[id];
-        let group = self.groups.entry((case.suite, case.tags)).or_insert_with(|| {
-            let suite = &self.bundle.suites[case.suite];
-            let labels: BTreeSet<_> = select::labels_of(suite).chain(self.plan.tags(id)).collect();
-            Group { suite: suite.name.clone(), backend: String::new(), labels: labels.into_iter().cloned().collect() }
-        });
-        self.rules.decide(&Case { name: self.plan.name(id), group }).into_iter().map(Ruling::from).collect()
+        let group = self
+            .groups
+            .entry((case.suite, case.tags))
+            .or_insert_with(|| {
+                let suite = &self.bundle.suites[case.suite];
+                let labels: BTreeSet<_> =
+                    select::labels_of(suite).chain(self.plan.tags(id)).collect();
+                Group {
+                    suite: suite.name.clone(),
+                    backend: String::new(),
+                    labels: labels.into_iter().cloned().collect(),
+                }
+            });
+        self.rules
+            .decide(&Case {
+                name: self.plan.name(id),
+                group,
+            })
+            .into_iter()
+            .map(Ruling::from)
+            .collect()
     }
 }
 
 fn unused(rules: &[Rule], bundle: &Bundle, plan: &Plan) -> Result<Vec<Finding>> {
-    let globs: Vec<(&Rule, &String)> =
-        rules.iter().flat_map(|rule| rule.tests.iter().map(move |glob| (rule, glob))).collect();
+    let globs: Vec<(&Rule, &String)> = rules
+        .iter()
+        .flat_map(|rule| rule.tests.iter().map(move |glob| (rule, glob)))
+        .collect();
     let glob_set = GlobSet::new(globs.iter().map(|(_, glob)| *glob));
     let mut anywhere = Anywhere::new(bundle, plan)?;
     let mut is_matched = vec![false; globs.len()];
@@ -165,7 +223,10 @@ fn unused(rules: &[Rule], bundle: &Bundle, plan: &Plan) -> Result<Vec<Finding>> 
         if !used_sources.contains(&source) {
             findings.push(Finding::MatchesNothing { source });
         } else if !is_matched {
-            findings.push(Finding::StaleGlob { source, glob: glob.clone() });
+            findings.push(Finding::StaleGlob {
+                source,
+                glob: glob.clone(),
+            });
         }
     }
     findings.dedup();

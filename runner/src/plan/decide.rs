@@ -24,7 +24,10 @@ pub(crate) struct Decider {
 impl Decider {
     pub(super) fn load(fetcher: &Fetcher, bundle: &Bundle, gpus: Vec<Gpu>) -> Result<Self> {
         let module: Module = fetcher.get(bundle.policy.module)?;
-        Ok(Self { policy: Policy::load(&module.wasm, &fetcher.store.private("compiled")?)?, gpus })
+        Ok(Self {
+            policy: Policy::load(&module.wasm, &fetcher.store.private("compiled")?)?,
+            gpus,
+        })
     }
 
     pub(super) fn decide(
@@ -34,8 +37,15 @@ impl Decider {
         options: &PlanOptions,
         cases: Undecided,
     ) -> Result<Plan> {
-        let Undecided { mut plan, traits, traits_of_cases } = cases;
-        let groups: Vec<sdk::Group> = traits.iter().map(|traits| self.group_of(bundle, traits)).collect();
+        let Undecided {
+            mut plan,
+            traits,
+            traits_of_cases,
+        } = cases;
+        let groups: Vec<sdk::Group> = traits
+            .iter()
+            .map(|traits| self.group_of(bundle, traits))
+            .collect();
         let mut decisions = IndexSet::new();
         for (arch, ids) in self.cases_by_arch(bundle, variables, &plan) {
             let context = sdk::Context {
@@ -44,17 +54,24 @@ impl Decider {
                 variables: bundle.variables.clone().into_iter().collect(),
                 settings: bundle.policy.settings.to_vec(),
             };
-            let asked: Vec<(u32, &str)> = ids.iter().map(|&id| (traits_of_cases[id], plan.name(id))).collect();
+            let asked: Vec<(u32, &str)> = ids
+                .iter()
+                .map(|&id| (traits_of_cases[id], plan.name(id)))
+                .collect();
             let answer = self.policy.decide(&context, &groups, &asked)?;
 
             let mut known = HashMap::<(u32, u32), DecisionId>::default();
             for (id, rulings) in ids.into_iter().zip(answer.cases) {
                 let own_traits = traits_of_cases[id];
-                plan.cases[id].decision = *known.entry((own_traits, rulings)).or_insert_with(|| {
-                    let decision =
-                        decision_of(&traits[own_traits as usize], &answer.decisions[rulings as usize], options);
-                    DecisionId::at(decisions.insert_full(decision).0)
-                });
+                plan.cases[id].decision =
+                    *known.entry((own_traits, rulings)).or_insert_with(|| {
+                        let decision = decision_of(
+                            &traits[own_traits as usize],
+                            &answer.decisions[rulings as usize],
+                            options,
+                        );
+                        DecisionId::at(decisions.insert_full(decision).0)
+                    });
             }
         }
         plan.decisions = Vec::from_iter(decisions);
@@ -63,33 +80,75 @@ impl Decider {
 
     fn group_of(&self, bundle: &Bundle, traits: &Traits) -> sdk::Group {
         let suite = &bundle.suites[traits.suite];
-        let backend = self.gpus.first().map_or("", |gpu| host::backend_for(gpu, suite));
-        sdk::Group { suite: suite.name.clone(), backend: backend.into(), labels: traits.labels.clone() }
+        let backend = self
+            .gpus
+            .first()
+            .map_or("", |gpu| host::backend_for(gpu, suite));
+        sdk::Group {
+            suite: suite.name.clone(),
+            backend: backend.into(),
+            labels: traits.labels.clone(),
+        }
     }
 
-    /// A suite's variables can make it see the same GPU with other features, so the policy is asked once for each view.
-    fn cases_by_arch(&self, bundle: &Bundle, variables: &Variables, plan: &Plan) -> BTreeMap<String, Vec<CaseId>> {
+    /// A suite's variables can make it see the same GPU with other features, so the policy is asked
+    /// once for each view.
+    fn cases_by_arch(
+        &self,
+        bundle: &Bundle,
+        variables: &Variables,
+        plan: &Plan,
+    ) -> BTreeMap<String, Vec<CaseId>> {
         let arch_of = |id: SuiteId| {
-            let variable = |name: &str| variables.get(name).cloned().or_else(|| bundle.suites[id].variable(name));
-            self.gpus.first().map(|gpu| host::arch_as_seen(gpu, &variable)).unwrap_or_default()
+            let variable = |name: &str| {
+                variables
+                    .get(name)
+                    .cloned()
+                    .or_else(|| bundle.suites[id].variable(name))
+            };
+            self.gpus
+                .first()
+                .map(|gpu| host::arch_as_seen(gpu, &variable))
+                .unwrap_or_default()
         };
         let mut by_arch = BTreeMap::<String, Vec<CaseId>>::new();
         let mut ids = plan.ids();
         for cases in plan.cases.chunk_by(|a, b| a.suite == b.suite) {
-            by_arch.entry(arch_of(cases[0].suite)).or_default().extend(ids.by_ref().take(cases.len()));
+            by_arch
+                .entry(arch_of(cases[0].suite))
+                .or_default()
+                .extend(ids.by_ref().take(cases.len()));
         }
         by_arch
     }
 
     fn describe_gpus(&self, arch: String) -> Option<sdk::Gpu> {
-        let Gpu { vendor, name, driver, firmware, .. } = self.gpus.first()?.clone();
+        let Gpu {
+            vendor,
+            name,
+            driver,
+            firmware,
+            ..
+        } = self.gpus.first()?.clone();
         let memory = self.gpus.iter().map(|gpu| gpu.memory).min()?;
-        Some(sdk::Gpu { vendor, arch, name, count: self.gpus.len() as u32, memory, driver, firmware })
+        Some(sdk::Gpu {
+            vendor,
+            arch,
+            name,
+            count: self.gpus.len() as u32,
+            memory,
+            driver,
+            firmware,
+        })
     }
 }
 
 /// Where rulings disagree on a number, the last wins.
-pub(super) fn decision_of(traits: &Traits, of_policy: &[sdk::Ruling], options: &PlanOptions) -> Decision {
+pub(super) fn decision_of(
+    traits: &Traits,
+    of_policy: &[sdk::Ruling],
+    options: &PlanOptions,
+) -> Decision {
     let mut rulings: Vec<Ruling> = of_policy.iter().cloned().map(Ruling::from).collect();
     if let Some(reason) = traits.disabled {
         rulings.push(Ruling {
@@ -99,14 +158,23 @@ pub(super) fn decision_of(traits: &Traits, of_policy: &[sdk::Ruling], options: &
             link: String::new(),
         });
     }
-    let mut decision = Decision { timeout: traits.timeout, retries: options.retries, ..Decision::default() };
+    let mut decision = Decision {
+        timeout: traits.timeout,
+        retries: options.retries,
+        ..Decision::default()
+    };
     for ruling in &rulings {
         match ruling.action {
             Action::Skip => decision.excluded = !options.selection.run_excluded,
-            Action::Timeout { milliseconds } => decision.timeout = Duration::from_millis(milliseconds),
+            Action::Timeout { milliseconds } => {
+                decision.timeout = Duration::from_millis(milliseconds)
+            }
             Action::Retries(retries) => decision.retries = retries,
             _ => {}
         }
     }
-    Decision { rulings, ..decision }
+    Decision {
+        rulings,
+        ..decision
+    }
 }

@@ -84,41 +84,74 @@ struct Class {
 /// What holds for a class that has a selected entry.
 struct Treatment {
     traits: u32,
-    /// What `-k` searches besides a case's name: the suite's name, the labels and the entries' names, in lower case.
+    /// What `-k` searches besides a case's name: the suite's name, the labels and the entries'
+    /// names, in lower case.
     keyword_text: String,
     /// No entry has a name, so `-R` and `-E` judge each case's own.
     is_unnamed: bool,
 }
 
 impl Undecided {
-    fn push(&mut self, name: &str, suite: SuiteId, traits: u32, tags: TagSetId, flags: CaseFlags) -> Result<()> {
-        self.plan.push(name, suite, DecisionId::default(), tags, flags)?;
+    fn push(
+        &mut self,
+        name: &str,
+        suite: SuiteId,
+        traits: u32,
+        tags: TagSetId,
+        flags: CaseFlags,
+    ) -> Result<()> {
+        self.plan
+            .push(name, suite, DecisionId::default(), tags, flags)?;
         self.traits_of_cases.push(traits);
         Ok(())
     }
 }
 
 impl<'a> Gatherer<'a> {
-    pub fn new(bundle: &'a Bundle, options: &'a PlanOptions<'a>, selector: Selector<'a>, secrets: &'a Secrets) -> Self {
+    pub fn new(
+        bundle: &'a Bundle,
+        options: &'a PlanOptions<'a>,
+        selector: Selector<'a>,
+        secrets: &'a Secrets,
+    ) -> Self {
         let mut cases = Undecided::default();
         for suite in &bundle.suites {
-            let is_fixture = !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
+            let is_fixture =
+                !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
             let rounds = if is_fixture { 1 } else { options.repeat };
-            cases.plan.suites.push(PlannedSuite { name: suite.name.clone(), rounds });
+            cases.plan.suites.push(PlannedSuite {
+                name: suite.name.clone(),
+                rounds,
+            });
         }
         let has_cases = vec![false; bundle.suites.len()];
-        Self { options, unlisted: Vec::new(), notes: Vec::new(), bundle, selector, secrets, cases, has_cases }
+        Self {
+            options,
+            unlisted: Vec::new(),
+            notes: Vec::new(),
+            bundle,
+            selector,
+            secrets,
+            cases,
+            has_cases,
+        }
     }
 
     pub fn finish(mut self) -> Result<Gathered> {
         let count = self.cases.plan.cases.len() as u64;
         if count * u64::from(self.options.repeat) > MAX_CASES {
-            return Err(Error::input(format!("a run can hold {MAX_CASES} cases, repeats counted")));
+            return Err(Error::input(format!(
+                "a run can hold {MAX_CASES} cases, repeats counted"
+            )));
         }
         if count == 0 && self.unlisted.is_empty() {
             self.notes.push(self.selector.advice(self.bundle));
         }
-        Ok(Gathered { cases: self.cases, unlisted: self.unlisted, notes: self.notes })
+        Ok(Gathered {
+            cases: self.cases,
+            unlisted: self.unlisted,
+            notes: self.notes,
+        })
     }
 
     pub fn has_cases_of(&self, suite: SuiteId) -> bool {
@@ -128,27 +161,47 @@ impl<'a> Gatherer<'a> {
     /// The suites that run this one's selected entries whole, if each has one.
     pub fn standbys_of(&self, id: SuiteId) -> Option<Vec<SuiteId>> {
         let suite = &self.bundle.suites[id];
-        let selected = suite.entries.iter().filter(|entry| self.selector.admits_entry(suite, entry, &[]));
+        let selected = suite
+            .entries
+            .iter()
+            .filter(|entry| self.selector.admits_entry(suite, entry, &[]));
         let standbys: Vec<SuiteId> = selected.map(|entry| entry.standby).collect::<Option<_>>()?;
-        if standbys.is_empty() { None } else { Some(standbys) }
+        if standbys.is_empty() {
+            None
+        } else {
+            Some(standbys)
+        }
     }
 
     /// Adds the suite's selected cases, or says what keeps it from running.
-    pub fn add_discovered(&mut self, suite: SuiteId, found: &Discovered) -> Result<Option<Unlisted>> {
+    pub fn add_discovered(
+        &mut self,
+        suite: SuiteId,
+        found: &Discovered,
+    ) -> Result<Option<Unlisted>> {
         match &found.failure {
-            Some(failure) => Ok(Some(Unlisted { suite, message: failure.message(), printed: failure.printed.clone() })),
+            Some(failure) => Ok(Some(Unlisted {
+                suite,
+                message: failure.message(),
+                printed: failure.printed.clone(),
+            })),
             None => self.add_selected(suite, &found.listing),
         }
     }
 
     pub fn add_selected(&mut self, suite: SuiteId, listing: &Listing) -> Result<Option<Unlisted>> {
         let is_used = self.add(suite, listing, Which::Selected)?;
-        // An earlier run has only the cases that it selected, so says nothing of an entry that has none.
+        // An earlier run has only the cases that it selected, so says nothing of an entry that has
+        // none.
         if self.options.cases_from.is_some() {
             return Ok(None);
         }
         let complaint = self.check_entries(&self.bundle.suites[suite], &is_used);
-        Ok(complaint.map(|message| Unlisted { suite, message, printed: Vec::new() }))
+        Ok(complaint.map(|message| Unlisted {
+            suite,
+            message,
+            printed: Vec::new(),
+        }))
     }
 
     pub fn add_all(&mut self, suite: SuiteId, listing: &Listing) -> Result<()> {
@@ -156,20 +209,29 @@ impl<'a> Gatherer<'a> {
         Ok(())
     }
 
-    /// Adds one case that stands for those that the suite will have once the tests that it waits for have run.
-    /// False if the selection rules that out.
+    /// Adds one case that stands for those that the suite will have once the tests that it waits
+    /// for have run. False if the selection rules that out.
     pub fn add_stand_in(&mut self, id: SuiteId) -> Result<bool> {
         let suite = &self.bundle.suites[id];
         if !self.selector.admits_keyword("", &suite.name) {
             return Ok(false);
         }
-        let traits = Traits { suite: id, labels: suite.labels.clone(), timeout: DEFAULT_TIMEOUT, disabled: None };
+        let traits = Traits {
+            suite: id,
+            labels: suite.labels.clone(),
+            timeout: DEFAULT_TIMEOUT,
+            disabled: None,
+        };
         let traits = self.cases.traits.insert_full(traits).0 as u32;
         let tags = TagSetId::at(self.cases.plan.tag_sets.len());
         self.cases.plan.tag_sets.push(Vec::new());
-        self.cases.push(&suite.name, id, traits, tags, CaseFlags::default())?;
+        self.cases
+            .push(&suite.name, id, traits, tags, CaseFlags::default())?;
         self.has_cases[id] = true;
-        self.notes.push(format!("{} shows its cases only after the tests that it waits for", suite.name));
+        self.notes.push(format!(
+            "{} shows its cases only after the tests that it waits for",
+            suite.name
+        ));
         Ok(true)
     }
 
@@ -180,7 +242,11 @@ impl<'a> Gatherer<'a> {
         let coverage = framework::of(suite).coverage(entries);
         let first_tags = self.cases.plan.tag_sets.len() as u32;
         for tags in &listing.tag_sets {
-            self.cases.plan.tag_sets.push(tags.iter().map(|tag| self.secrets.conceal(tag).into_owned()).collect());
+            self.cases.plan.tag_sets.push(
+                tags.iter()
+                    .map(|tag| self.secrets.conceal(tag).into_owned())
+                    .collect(),
+            );
         }
 
         let mut is_used = vec![false; entries.len()];
@@ -189,7 +255,12 @@ impl<'a> Gatherer<'a> {
         for case in listing.iter() {
             let tags = &listing.tag_sets[case.tags as usize];
             class.entries.clear();
-            coverage.find(case.flags.own_name(case.name), tags, case.flags, &mut class.entries);
+            coverage.find(
+                case.flags.own_name(case.name),
+                tags,
+                case.flags,
+                &mut class.entries,
+            );
             class.tags = case.tags;
             class.is_disabled = case.flags.contains(CaseFlags::DISABLED);
             if !treatments.contains_key(&class) {
@@ -198,11 +269,21 @@ impl<'a> Gatherer<'a> {
                 }
                 treatments.insert(class.clone(), self.treatment_of(id, &class, tags, which));
             }
-            let Some(treatment) = &treatments[&class] else { continue };
+            let Some(treatment) = &treatments[&class] else {
+                continue;
+            };
             let name = self.secrets.conceal(case.name);
             if which == Which::All || self.admits(treatment, &name) {
-                let flags = case.flags.with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
-                self.cases.push(&name, id, treatment.traits, TagSetId(first_tags + case.tags), flags)?;
+                let flags = case
+                    .flags
+                    .with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
+                self.cases.push(
+                    &name,
+                    id,
+                    treatment.traits,
+                    TagSetId(first_tags + case.tags),
+                    flags,
+                )?;
                 self.has_cases[id] = true;
             }
         }
@@ -214,7 +295,13 @@ impl<'a> Gatherer<'a> {
             && self.selector.admits_keyword(&treatment.keyword_text, name)
     }
 
-    fn treatment_of(&mut self, id: SuiteId, class: &Class, tags: &[String], which: Which) -> Option<Treatment> {
+    fn treatment_of(
+        &mut self,
+        id: SuiteId,
+        class: &Class,
+        tags: &[String],
+        which: Which,
+    ) -> Option<Treatment> {
         let suite = &self.bundle.suites[id];
         let entries = entries_of(suite);
         let mut selected: Vec<&Entry> = class.entries.iter().map(|&at| &entries[at]).collect();
@@ -226,11 +313,21 @@ impl<'a> Gatherer<'a> {
         }
 
         let of_entries = selected.iter().flat_map(|entry| &entry.labels);
-        let mut labels: Vec<String> = suite.labels.iter().chain(of_entries).chain(tags).cloned().collect();
+        let mut labels: Vec<String> = suite
+            .labels
+            .iter()
+            .chain(of_entries)
+            .chain(tags)
+            .cloned()
+            .collect();
         labels.sort();
         labels.dedup();
         let mut keyword_text = String::new();
-        for text in [&suite.name].into_iter().chain(&labels).chain(selected.iter().map(|entry| &entry.name)) {
+        for text in [&suite.name]
+            .into_iter()
+            .chain(&labels)
+            .chain(selected.iter().map(|entry| &entry.name))
+        {
             keyword_text += &text.to_lowercase();
             keyword_text.push('\n');
         }
@@ -241,7 +338,12 @@ impl<'a> Gatherer<'a> {
         } else {
             None
         };
-        let traits = Traits { suite: id, labels, timeout: self.timeout_of(suite, &selected), disabled };
+        let traits = Traits {
+            suite: id,
+            labels,
+            timeout: self.timeout_of(suite, &selected),
+            disabled,
+        };
         Some(Treatment {
             traits: self.cases.traits.insert_full(traits).0 as u32,
             keyword_text,
@@ -250,15 +352,20 @@ impl<'a> Gatherer<'a> {
     }
 
     fn timeout_of(&self, suite: &Suite, entries: &[&Entry]) -> Duration {
-        match (entries.iter().filter_map(|entry| entry.timeout).max(), self.options.timeout) {
-            // An entry's limit is for a whole binary, so the user's limit on one case may be tighter.
+        match (
+            entries.iter().filter_map(|entry| entry.timeout).max(),
+            self.options.timeout,
+        ) {
+            // An entry's limit is for a whole binary, so the user's limit on one case may be
+            // tighter.
             (Some(of_entry), Some(given)) if !suite.is_command() => of_entry.min(given),
             (Some(of_entry), _) => of_entry,
             (None, given) => suite.timeout.or(given).unwrap_or(DEFAULT_TIMEOUT),
         }
     }
 
-    /// Notes the selected entries that cover no case. If that is all of them, it returns a complaint instead.
+    /// Notes the selected entries that cover no case. If that is all of them, it returns a
+    /// complaint instead.
     fn check_entries(&mut self, suite: &Suite, is_used: &[bool]) -> Option<String> {
         let mut empty = Vec::new();
         let mut any_used = false;
@@ -274,7 +381,11 @@ impl<'a> Gatherer<'a> {
         }
         let first = empty.first()?;
         if any_used {
-            self.notes.push(format!("{} entries of {} match no case, such as {first}", empty.len(), suite.name));
+            self.notes.push(format!(
+                "{} entries of {} match no case, such as {first}",
+                empty.len(),
+                suite.name
+            ));
             None
         } else if first.is_empty() {
             Some("its filter matches none of its cases".into())

@@ -1,4 +1,5 @@
-//! Which cases run, and how: suites are listed, cases selected and put to the policy, and then split into shards.
+//! Which cases run, and how: suites are listed, cases selected and put to the policy, and then
+//! split into shards.
 
 mod build;
 mod check;

@@ -15,8 +15,8 @@ use crate::{
 /// Even a case that takes no time costs something to start and report, in microseconds.
 const OVERHEAD: u64 = 100;
 
-/// GoogleTest is slow to select this many scattered cases. A shard of more gets them in groups with a common prefix,
-/// each no more than one part in `GROUPS` of its load.
+/// GoogleTest is slow to select this many scattered cases. A shard of more gets them in groups with
+/// a common prefix, each no more than one part in `GROUPS` of its load.
 const CROWDED: usize = 20_000;
 const GROUPS: u64 = 32;
 
@@ -32,7 +32,8 @@ fn weight(cases: &[Weighed]) -> u64 {
     cases.iter().map(|case| case.weight).sum()
 }
 
-/// Cuts one suite's cases, sorted by name, into groups with a common prefix that are known to weigh at most `most`.
+/// Cuts one suite's cases, sorted by name, into groups with a common prefix that are known to weigh
+/// at most `most`.
 fn by_prefix<'a>(plan: &Plan, cases: &'a [Weighed], most: u64) -> Vec<&'a [Weighed]> {
     let name = |case: &Weighed| plan.name(case.id).as_bytes();
     let (mut groups, mut open) = (Vec::new(), vec![cases]);
@@ -54,12 +55,19 @@ pub(super) fn assign(plan: &mut Plan, order: &Order, total: u32, earlier: Option
     let is_crowded = earlier.is_some() && cases.len() > CROWDED * total as usize;
     let suite = |case: &Weighed| plan.cases[case.id].suite;
     let workspace = |case: &Weighed| order.workspace[suite(case)];
-    cases.par_sort_by_key(|case| (workspace(case), suite(case), is_crowded.then(|| plan.name(case.id))));
+    cases.par_sort_by_key(|case| {
+        (
+            workspace(case),
+            suite(case),
+            is_crowded.then(|| plan.name(case.id)),
+        )
+    });
 
     // A unit goes to one shard.
     let mut units = Vec::new();
-    let belong_together =
-        |a: &Weighed, b: &Weighed| workspace(a) == workspace(b) && (workspace(a).is_some() || suite(a) == suite(b));
+    let belong_together = |a: &Weighed, b: &Weighed| {
+        workspace(a) == workspace(b) && (workspace(a).is_some() || suite(a) == suite(b))
+    };
     for cases in cases.chunk_by(belong_together) {
         match workspace(&cases[0]) {
             Some(_) => units.push(cases),
@@ -68,9 +76,22 @@ pub(super) fn assign(plan: &mut Plan, order: &Order, total: u32, earlier: Option
         }
     }
     // Dealt last, cases of unknown weight would all fill the one gap that the groups leave.
-    let is_guess = |unit: &[Weighed]| is_crowded && matches!(unit, [Weighed { is_timed: false, .. }]);
+    let is_guess = |unit: &[Weighed]| {
+        is_crowded
+            && matches!(
+                unit,
+                [Weighed {
+                    is_timed: false,
+                    ..
+                }]
+            )
+    };
     units.par_sort_by_cached_key(|unit| {
-        (!is_guess(unit), Reverse(weight(unit)), unit.iter().map(|case| (case.key, case.id)).min())
+        (
+            !is_guess(unit),
+            Reverse(weight(unit)),
+            unit.iter().map(|case| (case.key, case.id)).min(),
+        )
     });
     deal(plan, &units, total);
 }
@@ -87,12 +108,26 @@ fn weigh(plan: &Plan, earlier: Option<&Record>) -> Vec<Weighed> {
     let weigh_case = |id: CaseId| {
         let key = case_key(&plan.suite(id).name, plan.name(id));
         if plan.decision(id).excluded {
-            return Weighed { id, weight: 0, key, is_timed: true };
+            return Weighed {
+                id,
+                weight: 0,
+                key,
+                is_timed: true,
+            };
         }
         let time = known.get(&key);
-        Weighed { id, weight: OVERHEAD + time.unwrap_or(&mean), key, is_timed: time.is_some() }
+        Weighed {
+            id,
+            weight: OVERHEAD + time.unwrap_or(&mean),
+            key,
+            is_timed: time.is_some(),
+        }
     };
-    (0..plan.cases.len()).into_par_iter().map(CaseId::at).map(weigh_case).collect()
+    (0..plan.cases.len())
+        .into_par_iter()
+        .map(CaseId::at)
+        .map(weigh_case)
+        .collect()
 }
 
 fn deal(plan: &mut Plan, units: &[&[Weighed]], total: u32) {

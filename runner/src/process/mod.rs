@@ -54,7 +54,8 @@ pub(crate) struct Executed {
     pub is_stuck: bool,
 }
 
-/// A process that has had the signal that its suite wants at a timeout, and is killed at `deadline`.
+/// A process that has had the signal that its suite wants at a timeout, and is killed at
+/// `deadline`.
 struct Warned {
     deadline: Instant,
     why: String,
@@ -73,7 +74,10 @@ fn kill_and_wait(child: Child) -> bool {
 }
 
 /// Waits for a process whose output needs no following. `overdue` can end it.
-pub(crate) fn wait(mut child: Child, overdue: &mut dyn FnMut() -> Option<Ending>) -> io::Result<Ending> {
+pub(crate) fn wait(
+    mut child: Child,
+    overdue: &mut dyn FnMut() -> Option<Ending>,
+) -> io::Result<Ending> {
     let mut sources = Sources::new(&mut child, None, None);
     let ending = loop {
         if ready(&sources.descriptors(&child), TICK / 4) {
@@ -88,9 +92,15 @@ pub(crate) fn wait(mut child: Child, overdue: &mut dyn FnMut() -> Option<Ending>
     Ok(ending)
 }
 
-/// A scheduler that ends a job signals every process in it, and a test may die before rockrun hears of it.
+/// A scheduler that ends a job signals every process in it, and a test may die before rockrun hears
+/// of it.
 fn was_cancelled(interrupt: &AtomicBool, ending: &Ending) -> bool {
-    if ![Ending::Signal(libc::SIGTERM), Ending::Exit(128 + libc::SIGTERM)].contains(ending) {
+    if ![
+        Ending::Signal(libc::SIGTERM),
+        Ending::Exit(128 + libc::SIGTERM),
+    ]
+    .contains(ending)
+    {
         return false;
     }
     let deadline = Instant::now() + CANCEL_GRACE;
@@ -101,10 +111,23 @@ fn was_cancelled(interrupt: &AtomicBool, ending: &Ending) -> bool {
 }
 
 pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
-    let Job { invocation, channel, suite, tracker, startup_timeout, interrupt, should_stop, emit } = job;
+    let Job {
+        invocation,
+        channel,
+        suite,
+        tracker,
+        startup_timeout,
+        interrupt,
+        should_stop,
+        emit,
+    } = job;
     let folder = invocation.view.folder;
     let (reader, writer) = output_pipe()?;
-    let fifo = if channel == Channel::Fifo { Some(folder.make_fifo(FIFO)?) } else { None };
+    let fifo = if channel == Channel::Fifo {
+        Some(folder.make_fifo(FIFO)?)
+    } else {
+        None
+    };
 
     let began = Instant::now();
     let mut child = sandbox.start(invocation, Stdio::Captured(writer))?;
@@ -127,15 +150,30 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     // What is stuck may go on writing for ever, so it is read only once more.
     while watched.deliver()? > 0 && !is_stuck {}
 
-    let Watched { mut follower, mut tracker, .. } = watched;
+    let Watched {
+        mut follower,
+        mut tracker,
+        ..
+    } = watched;
     let finish = follower.finish(&ending, folder, &mut tracker);
     let output = tracker.close(&ending, &finish);
     emit(std::mem::take(&mut tracker.events));
     if let Some(why) = tracker.broken {
         return Err(why);
     }
-    let startup = tracker.first_start.map_or(duration, |first| (first - began).min(duration));
-    Ok(Executed { end: End { ending, duration, startup, output, shared: finish.shared }, is_stuck })
+    let startup = tracker
+        .first_start
+        .map_or(duration, |first| (first - began).min(duration));
+    Ok(Executed {
+        end: End {
+            ending,
+            duration,
+            startup,
+            output,
+            shared: finish.shared,
+        },
+        is_stuck,
+    })
 }
 
 fn output_pipe() -> io::Result<(OwnedFd, OwnedFd)> {
@@ -160,7 +198,8 @@ struct Watched<'a> {
 
 impl Watched<'_> {
     fn deliver(&mut self) -> io::Result<usize> {
-        self.sources.deliver(&mut self.buffer, &mut *self.follower, &mut self.tracker)
+        self.sources
+            .deliver(&mut self.buffer, &mut *self.follower, &mut self.tracker)
     }
 
     /// Returns when the process has ended, or is to be killed.
@@ -176,9 +215,17 @@ impl Watched<'_> {
             let delivered = self.deliver()?;
             if has_ended {
                 let ending = child.ending()?;
-                return Ok(self.warned.take().map_or(ending, |warned| Ending::TimedOut(warned.why)));
+                return Ok(self
+                    .warned
+                    .take()
+                    .map_or(ending, |warned| Ending::TimedOut(warned.why)));
             }
-            if self.sources.closed.take_if(|closed| closed.elapsed() > CHANNEL_GRACE).is_some() {
+            if self
+                .sources
+                .closed
+                .take_if(|closed| closed.elapsed() > CHANNEL_GRACE)
+                .is_some()
+            {
                 self.follower.channel_lost(&mut self.tracker);
             }
             if !self.tracker.events.is_empty() {
@@ -204,9 +251,14 @@ impl Watched<'_> {
             return (Instant::now() > warned.deadline).then(|| warned.why.clone());
         }
         let why = self.tracker.overdue(self.began, self.startup_timeout)?;
-        let Some((signal, grace)) = &self.suite.judge.timeout_signal else { return Some(why) };
+        let Some((signal, grace)) = &self.suite.judge.timeout_signal else {
+            return Some(why);
+        };
         child.signal(signal_number(signal).unwrap_or(libc::SIGTERM));
-        self.warned = Some(Warned { deadline: Instant::now() + *grace, why });
+        self.warned = Some(Warned {
+            deadline: Instant::now() + *grace,
+            why,
+        });
         None
     }
 }

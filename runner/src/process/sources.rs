@@ -17,7 +17,10 @@ pub(super) const PIPE_SIZE: usize = 1 << 20;
 
 /// Waits for any of `sources` to have input, and says whether the first does.
 pub(super) fn ready(sources: &[BorrowedFd], timeout: Duration) -> bool {
-    let mut watched: Vec<PollFd> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
+    let mut watched: Vec<PollFd> = sources
+        .iter()
+        .map(|source| PollFd::new(source, PollFlags::IN))
+        .collect();
     let polled = rustix::event::poll(&mut watched, Timespec::try_from(timeout).ok().as_ref());
     polled.is_ok() && !watched[0].revents().is_empty()
 }
@@ -41,7 +44,11 @@ enum SourceState {
 }
 
 /// Reads what is there now, up to a limit, so that an endless writer cannot hold the reader.
-fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<SourceState> {
+fn drain(
+    mut source: impl Read,
+    buffer: &mut [u8],
+    each: &mut dyn FnMut(&[u8]),
+) -> io::Result<SourceState> {
     let mut total = 0;
     while total < 8 * PIPE_SIZE {
         match source.read(buffer) {
@@ -51,7 +58,9 @@ fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) 
                 total += len;
             }
             Err(why) if why.kind() == io::ErrorKind::WouldBlock => break,
-            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => return Ok(SourceState::Closed),
+            Err(why) if why.kind() == io::ErrorKind::ConnectionReset => {
+                return Ok(SourceState::Closed);
+            }
             Err(why) if why.kind() == io::ErrorKind::Interrupted => {}
             Err(why) => return Err(why),
         }
@@ -61,17 +70,36 @@ fn drain(mut source: impl Read, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) 
 
 impl Sources {
     pub fn new(child: &mut Child, pipe: Option<File>, fifo: Option<File>) -> Self {
-        Self { pipe, fifo, listener: child.listener.take(), streams: Vec::new(), closed: None }
+        Self {
+            pipe,
+            fifo,
+            listener: child.listener.take(),
+            streams: Vec::new(),
+            closed: None,
+        }
     }
 
     pub fn descriptors<'a>(&'a self, child: &'a Child) -> Vec<BorrowedFd<'a>> {
-        let files = [&self.pipe, &self.fifo].into_iter().flatten().map(AsFd::as_fd);
-        let sockets = self.listener.iter().map(AsFd::as_fd).chain(self.streams.iter().flatten().map(AsFd::as_fd));
-        [child.as_fd()].into_iter().chain(files).chain(sockets).collect()
+        let files = [&self.pipe, &self.fifo]
+            .into_iter()
+            .flatten()
+            .map(AsFd::as_fd);
+        let sockets = self
+            .listener
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(self.streams.iter().flatten().map(AsFd::as_fd));
+        [child.as_fd()]
+            .into_iter()
+            .chain(files)
+            .chain(sockets)
+            .collect()
     }
 
     fn accept(&mut self) -> io::Result<()> {
-        let Some(listener) = &self.listener else { return Ok(()) };
+        let Some(listener) = &self.listener else {
+            return Ok(());
+        };
         while ready(&[listener.as_fd()], Duration::ZERO) {
             let (stream, _) = listener.accept()?;
             stream.set_nonblocking(true)?;
@@ -80,7 +108,11 @@ impl Sources {
         Ok(())
     }
 
-    pub fn read_channel(&mut self, buffer: &mut [u8], each: &mut dyn FnMut(&[u8])) -> io::Result<()> {
+    pub fn read_channel(
+        &mut self,
+        buffer: &mut [u8],
+        each: &mut dyn FnMut(&[u8]),
+    ) -> io::Result<()> {
         self.accept()?;
         if let Some(fifo) = &self.fifo {
             drain(fifo, buffer, each)?;
@@ -90,7 +122,11 @@ impl Sources {
             // The sender holds small writes back until the last is acknowledged.
             let _ = rustix::net::sockopt::set_tcp_quickack(&*stream, true);
             let is_own = at == 0;
-            let state = if is_own { drain(&*stream, buffer, each)? } else { drain(&*stream, buffer, &mut |_| {})? };
+            let state = if is_own {
+                drain(&*stream, buffer, each)?
+            } else {
+                drain(&*stream, buffer, &mut |_| {})?
+            };
             if state == SourceState::Closed {
                 *slot = None;
                 if is_own {
@@ -103,7 +139,9 @@ impl Sources {
 
     /// Whether the test's own stream has bytes that have not been read.
     fn has_unread_events(&self) -> bool {
-        let Some(Some(stream)) = self.streams.first() else { return false };
+        let Some(Some(stream)) = self.streams.first() else {
+            return false;
+        };
         stream.peek(&mut [0]).is_ok_and(|len| len > 0)
     }
 

@@ -34,10 +34,19 @@ pub enum Bisection {
 
 fn judge(digest: Digest, record: &Record) -> Probe {
     let counts = record.counts();
-    let in_process = record.problems.iter().any(|problem| problem.process.is_some());
-    let failed = [Status::Crashed, Status::TimedOut, Status::Failed, Status::Flaky, Status::KnownFailure]
+    let in_process = record
+        .problems
         .iter()
-        .any(|&status| counts.of(status) > 0);
+        .any(|problem| problem.process.is_some());
+    let failed = [
+        Status::Crashed,
+        Status::TimedOut,
+        Status::Failed,
+        Status::Flaky,
+        Status::KnownFailure,
+    ]
+    .iter()
+    .any(|&status| counts.of(status) > 0);
     let passed = counts.of(Status::Passed) + counts.of(Status::UnexpectedPass) > 0;
     if record.outcome() == Outcome::CouldNotRun {
         Probe::Skipped("it could not finish".into())
@@ -83,7 +92,11 @@ fn search(len: usize, mut probe: impl FnMut(usize) -> Result<Probe>) -> Result<B
     let mut bad = None;
     let mut stride = 1;
     while !open.is_empty() {
-        let pick = if good.is_some() { open.len() / 2 } else { open.len().saturating_sub(stride) };
+        let pick = if good.is_some() {
+            open.len() / 2
+        } else {
+            open.len().saturating_sub(stride)
+        };
         let at = open[pick];
         match probe(at)? {
             Probe::Skipped(_) => {
@@ -130,7 +143,9 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let len = rng.usize(1..200);
             let first_bad = rng.usize(..=len);
-            let broken: Vec<bool> = (0..len).map(|_| seed % 2 == 0 && rng.u8(..4) == 0).collect();
+            let broken: Vec<bool> = (0..len)
+                .map(|_| seed % 2 == 0 && rng.u8(..4) == 0)
+                .collect();
             let mut probes = 0;
             let found = search(len, |at| {
                 probes += usize::from(!broken[at]);
@@ -142,8 +157,15 @@ mod tests {
                     Probe::Bad(Digest::default())
                 })
             });
-            let expected = match ((0..first_bad).rfind(|&at| !broken[at]), (first_bad..len).find(|&at| !broken[at])) {
-                (Some(good), Some(bad)) => Bisection::Found { good, bad, run: Digest::default() },
+            let expected = match (
+                (0..first_bad).rfind(|&at| !broken[at]),
+                (first_bad..len).find(|&at| !broken[at]),
+            ) {
+                (Some(good), Some(bad)) => Bisection::Found {
+                    good,
+                    bad,
+                    run: Digest::default(),
+                },
                 (Some(good), None) => Bisection::NotFailing(good),
                 (None, Some(bad)) => Bisection::NeverPassed(bad),
                 (None, None) => Bisection::NoneRan,

@@ -27,7 +27,11 @@ pub(super) struct Trial<'a> {
 
 impl Trial<'_> {
     fn narrowed_cases(&self, process: ProcessId) -> Option<&[CaseId]> {
-        if process == self.targets[0].process { self.only } else { None }
+        if process == self.targets[0].process {
+            self.only
+        } else {
+            None
+        }
     }
 
     /// The recorded plan, in which only the targets count.
@@ -56,13 +60,24 @@ impl Repeating<'_> {
     /// The cases after which a process can be stopped. With none, it runs to its end.
     fn stop_after(&self, process: ProcessId, workspace: Option<Workspace>) -> HashSet<CaseId> {
         let record = self.replay.recorded.record;
-        // Kept files and shared output belong to the whole process, so can be compared only if all of it runs.
-        let has_shared_output = record.process(process).end.as_ref().is_some_and(|end| end.shared);
+        // Kept files and shared output belong to the whole process, so can be compared only if all
+        // of it runs.
+        let has_shared_output = record
+            .process(process)
+            .end
+            .as_ref()
+            .is_some_and(|end| end.shared);
         if has_shared_output || !record.kept_files(process).is_empty() || workspace.is_some() {
             return HashSet::default();
         }
-        let own = self.trial.targets.iter().filter(|target| target.process == process);
-        own.map(|target| target.case).collect::<Option<_>>().unwrap_or_default()
+        let own = self
+            .trial
+            .targets
+            .iter()
+            .filter(|target| target.process == process);
+        own.map(|target| target.case)
+            .collect::<Option<_>>()
+            .unwrap_or_default()
     }
 }
 
@@ -74,9 +89,19 @@ impl Workload for Repeating<'_> {
         let stop_after = self.stop_after(process, workspace);
         if self.trial.narrowed_cases(process).is_some() || recorded.has_concealed_cases(process) {
             let select_from = Some(self.replay.listings[&process].clone());
-            return Ok(Recipe { launch: recorded.launch_without_cases(process)?, select_from, workspace, stop_after });
+            return Ok(Recipe {
+                launch: recorded.launch_without_cases(process)?,
+                select_from,
+                workspace,
+                stop_after,
+            });
         }
-        Ok(Recipe { launch: recorded.launch(process)?, select_from: None, workspace, stop_after })
+        Ok(Recipe {
+            launch: recorded.launch(process)?,
+            select_from: None,
+            workspace,
+            stop_after,
+        })
     }
 }
 
@@ -84,12 +109,18 @@ impl Replay<'_> {
     /// A workspace that no earlier round or trial has written in.
     pub(super) fn workspace(&self, suite: SuiteId, round: u32) -> Option<Workspace> {
         let workspaces = &self.recorded.testbed.open.order.workspace;
-        Some(Workspace(workspaces[suite]?.0 + (self.rounds_done + round) * workspaces.len() as u32))
+        Some(Workspace(
+            workspaces[suite]?.0 + (self.rounds_done + round) * workspaces.len() as u32,
+        ))
     }
 
     /// Runs the targets' processes after their fixtures.
     pub(super) fn execute(&mut self, trial: &Trial, observer: &dyn Observer) -> Result<Journal> {
-        let processes = with_fixtures(self.recorded.record, &self.recorded.testbed.open.order, trial.targets);
+        let processes = with_fixtures(
+            self.recorded.record,
+            &self.recorded.testbed.open.order,
+            trial.targets,
+        );
         let journal = self.execute_processes(&processes, trial, observer);
         self.rounds_done += trial.rounds;
         journal
@@ -102,17 +133,26 @@ impl Replay<'_> {
         observer: &dyn Observer,
     ) -> Result<Journal> {
         let testbed = &self.recorded.testbed;
-        let mut header = Header { started: rockrun_registry::now(), ..self.header.clone() };
+        let mut header = Header {
+            started: rockrun_registry::now(),
+            ..self.header.clone()
+        };
         if trial.only.is_some() {
             header.altered.push("fewer cases ran before it".into());
         }
         let plan = trial.plan(&self.recorded.record.plan);
         let mut journal = Journal::create(testbed.setup.fetcher.store, header, Arc::new(plan))?;
         let (queues, stages) = self.schedule(processes, trial);
-        observer.begin(&journal.record, queues.iter().map(|queue| queue.work.len() as u64).sum());
+        observer.begin(
+            &journal.record,
+            queues.iter().map(|queue| queue.work.len() as u64).sum(),
+        );
         let engine = Engine {
             testbed,
-            workload: &mut Repeating { replay: self, trial },
+            workload: &mut Repeating {
+                replay: self,
+                trial,
+            },
             dispatcher: Dispatcher::new(queues, stages, HashMap::default(), capacity_of(testbed)),
             journal: &mut journal,
             observer,
@@ -133,21 +173,39 @@ impl Replay<'_> {
             for &process in processes {
                 let start = &recorded.record.process(process).start;
                 let cases = trial.narrowed_cases(process).unwrap_or(&start.cases);
-                let usual = needs_of(&recorded.testbed, start.suite, recorded.record.plan.decision(cases[0]));
+                let usual = needs_of(
+                    &recorded.testbed,
+                    start.suite,
+                    recorded.record.plan.decision(cases[0]),
+                );
                 let stage = StageId::at(stages.len());
                 queues.push(Queue {
                     stage,
                     suite: start.suite,
                     round,
-                    needs: Needs { gpus: recorded.gpus_for(process), resources: Vec::new(), ..usual },
+                    needs: Needs {
+                        gpus: recorded.gpus_for(process),
+                        resources: Vec::new(),
+                        ..usual
+                    },
                     max_batch: usize::MAX,
                     origin: Some(process),
-                    work: cases.iter().map(|&case| Work { case, ..Work::default() }).collect(),
+                    work: cases
+                        .iter()
+                        .map(|&case| Work {
+                            case,
+                            ..Work::default()
+                        })
+                        .collect(),
                     ..Queue::default()
                 });
-                let before =
-                    self.workspace(start.suite, round).and_then(|workspace| latest_in.insert(workspace, stage));
-                stages.push(Stage { after: Vec::from_iter(before), set_up_by: Vec::new() });
+                let before = self
+                    .workspace(start.suite, round)
+                    .and_then(|workspace| latest_in.insert(workspace, stage));
+                stages.push(Stage {
+                    after: Vec::from_iter(before),
+                    set_up_by: Vec::new(),
+                });
             }
         }
         (queues, stages)

@@ -21,17 +21,27 @@ use crate::{
 };
 
 /// The host's tools that a shell offers, where the host has them.
-const TOOLS: [&str; 8] = ["gdb", "cuda-gdb", "rocgdb", "lldb", "strace", "ltrace", "less", "vi"];
+const TOOLS: [&str; 8] = [
+    "gdb", "cuda-gdb", "rocgdb", "lldb", "strace", "ltrace", "less", "vi",
+];
 
 /// gdb otherwise starts its program through a shell and with more variables, which moves the stack.
 const GDB_OPTIONS: &str = "-iex 'set startup-with-shell off' -iex 'unset environment LINES' -iex 'unset environment COLUMNS' \
     -iex 'unset environment TERM' -iex 'set libthread-db-search-path $pdir:$sdir'";
 
 impl Replay<'_> {
-    /// Runs `prefix` followed by the recorded command; or with no `prefix`, a shell in which `rerun` is that command.
+    /// Runs `prefix` followed by the recorded command; or with no `prefix`, a shell in which
+    /// `rerun` is that command.
     pub fn interact(&mut self, prefix: &[String]) -> Result<Ending> {
-        let is_one_process = self.targets.iter().all(|target| target.process == self.targets[0].process);
-        let target = if is_one_process { self.targets[0] } else { self.single("a shell or a debugger")? };
+        let is_one_process = self
+            .targets
+            .iter()
+            .all(|target| target.process == self.targets[0].process);
+        let target = if is_one_process {
+            self.targets[0]
+        } else {
+            self.single("a shell or a debugger")?
+        };
         self.run_fixtures(target)?;
 
         let testbed = &self.recorded.testbed;
@@ -43,7 +53,9 @@ impl Replay<'_> {
         let mut launch = self.launch_for_terminal(target.process)?;
         match prefix.split_first() {
             Some((tool, arguments)) => {
-                let program = tools.offer(tool, &mut launch).unwrap_or_else(|| tool.clone());
+                let program = tools
+                    .offer(tool, &mut launch)
+                    .unwrap_or_else(|| tool.clone());
                 launch.argv = [&[program], arguments, &launch.argv].concat();
             }
             None => {
@@ -62,22 +74,37 @@ impl Replay<'_> {
             folder: &folder,
             output: &folder.path().join("output"),
         };
-        let child = testbed.sandbox.start(invocation_of(testbed, &launch, placement)?, Stdio::Terminal);
-        match child.and_then(|child| process::wait(child, &mut || None)).doing(|| "run the sandbox")? {
-            Ending::NotStarted(why) => {
-                Err(Error::cannot_run(why)
-                    .hint("the program must be in the bundle, or under /usr or /opt on this host"))
-            }
+        let child = testbed
+            .sandbox
+            .start(invocation_of(testbed, &launch, placement)?, Stdio::Terminal);
+        match child
+            .and_then(|child| process::wait(child, &mut || None))
+            .doing(|| "run the sandbox")?
+        {
+            Ending::NotStarted(why) => Err(Error::cannot_run(why)
+                .hint("the program must be in the bundle, or under /usr or /opt on this host")),
             ending => Ok(ending),
         }
     }
 
     fn run_fixtures(&self, target: Target) -> Result<()> {
-        let mut fixtures = with_fixtures(self.recorded.record, &self.recorded.testbed.open.order, &[target]);
+        let mut fixtures = with_fixtures(
+            self.recorded.record,
+            &self.recorded.testbed.open.order,
+            &[target],
+        );
         fixtures.remove(&target.process);
         if !fixtures.is_empty() {
-            self.execute_processes(&fixtures, &Trial { targets: &[target], only: None, rounds: 1 }, &Quiet)?
-                .discard()?;
+            self.execute_processes(
+                &fixtures,
+                &Trial {
+                    targets: &[target],
+                    only: None,
+                    rounds: 1,
+                },
+                &Quiet,
+            )?
+            .discard()?;
         }
         Ok(())
     }
@@ -86,11 +113,18 @@ impl Replay<'_> {
         let recorded = &self.recorded;
         if recorded.has_concealed_cases(process) {
             let cases = &recorded.record.process(process).start.cases;
-            let planned: Vec<Member> = cases.iter().map(|&id| Member::of(&recorded.record.plan, id)).collect();
+            let planned: Vec<Member> = cases
+                .iter()
+                .map(|&id| Member::of(&recorded.record.plan, id))
+                .collect();
             let names = real_names(&planned, &recorded.testbed.secrets);
             let mut launch = recorded.launch_without_cases(process)?;
             let framework = framework::of(recorded.testbed.suite(recorded.suite_of(process)));
-            framework.select(&mut launch, &with_real_names(planned, &names), &self.listings[&process]);
+            framework.select(
+                &mut launch,
+                &with_real_names(planned, &names),
+                &self.listings[&process],
+            );
             return Ok(launch);
         }
         let mut launch = recorded.launch(process)?;
@@ -122,38 +156,66 @@ impl HostTools<'_> {
         {
             script += &format!("export TERM={}\n", shell_word(terminal));
         }
-        script += &format!("exec {command} {} \"$@\"\n", if is_gdb { GDB_OPTIONS } else { "" });
+        script += &format!(
+            "exec {command} {} \"$@\"\n",
+            if is_gdb { GDB_OPTIONS } else { "" }
+        );
         launch.files.push((name.into(), script.into()));
         Some(format!("{IO}/{name}"))
     }
 
     /// Only what lies under `/usr` and `/opt` can be seen from a sandbox.
     fn find(&self, tool: &str) -> Option<PathBuf> {
-        let mut folders: Vec<PathBuf> =
-            self.env.get("PATH").map(|list| std::env::split_paths(list).collect()).unwrap_or_default();
+        let mut folders: Vec<PathBuf> = self
+            .env
+            .get("PATH")
+            .map(|list| std::env::split_paths(list).collect())
+            .unwrap_or_default();
         folders.push("/usr/bin".into());
-        let mut found = folders.iter().filter_map(|folder| folder.join(tool).canonicalize().ok());
+        let mut found = folders
+            .iter()
+            .filter_map(|folder| folder.join(tool).canonicalize().ok());
         found.find(|path| path.starts_with("/usr") || path.starts_with("/opt"))
     }
 
-    /// Runs the program on the host's own loader and libraries, which may be newer than the bundle's.
+    /// Runs the program on the host's own loader and libraries, which may be newer than the
+    /// bundle's.
     fn command_for(&self, program: &Path) -> String {
         if self.is_userland_the_hosts {
             return shell_word(&program.display().to_string());
         }
-        let inside = |path: &Path| format!("{HOST_ROOT}{}", path.canonicalize().unwrap_or_default().display());
+        let inside = |path: &Path| {
+            format!(
+                "{HOST_ROOT}{}",
+                path.canonicalize().unwrap_or_default().display()
+            )
+        };
         let no_tree = Tree::default();
         let libraries = HostLibraries::new(Vec::new());
-        let linker =
-            Linker::new(TreeView { tree: &no_tree, on_disk: Box::new(|_| None), aliases: Vec::new() }, &libraries);
+        let linker = Linker::new(
+            TreeView {
+                tree: &no_tree,
+                on_disk: Box::new(|_| None),
+                aliases: Vec::new(),
+            },
+            &libraries,
+        );
         let place = Place::Host(program.to_owned());
         let Some(loader) = linker.elf(&place).and_then(|elf| elf.interpreter.clone()) else {
             return shell_word(&inside(program));
         };
         let closure = linker.closure(&place, &[]);
-        let folders: BTreeSet<String> = closure.host.values().filter_map(|path| Some(inside(path.parent()?))).collect();
-        let words =
-            [inside(loader.as_ref()), "--library-path".into(), Vec::from_iter(folders).join(":"), inside(program)];
+        let folders: BTreeSet<String> = closure
+            .host
+            .values()
+            .filter_map(|path| Some(inside(path.parent()?)))
+            .collect();
+        let words = [
+            inside(loader.as_ref()),
+            "--library-path".into(),
+            Vec::from_iter(folders).join(":"),
+            inside(program),
+        ];
         words.map(|word| shell_word(&word)).join(" ")
     }
 }
@@ -171,5 +233,9 @@ export PATH="$io:$PATH" PS1='rockrun$ '
 command -v bash >/dev/null && exec bash --norc --noprofile
 exec sh"#;
     let recorded = std::mem::take(&mut launch.argv);
-    launch.argv = ["/bin/sh", "-c", script, "sh", IO].map(String::from).into_iter().chain(recorded).collect();
+    launch.argv = ["/bin/sh", "-c", script, "sh", IO]
+        .map(String::from)
+        .into_iter()
+        .chain(recorded)
+        .collect();
 }

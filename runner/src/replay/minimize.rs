@@ -20,7 +20,10 @@ pub struct Minimized {
 
 /// Finds a set with which `fails` holds, one member at a time: the shortest prefix that still fails
 /// ends in a case that is needed. That takes about log₂ n trials for each member.
-fn shrink<T: Copy>(mut candidates: &[T], mut fails: impl FnMut(&[T]) -> Result<bool>) -> Result<Option<Vec<T>>> {
+fn shrink<T: Copy>(
+    mut candidates: &[T],
+    mut fails: impl FnMut(&[T]) -> Result<bool>,
+) -> Result<Option<Vec<T>>> {
     let mut needed = Vec::new();
     if fails(&needed)? {
         return Ok(Some(needed));
@@ -52,9 +55,14 @@ impl Replay<'_> {
         let target = self.single("--minimize")?;
         let original = self.recorded.record;
         let Some(failure) = failure_of(original, target) else {
-            return Err(Error::input("that case passed, so there is no failure to shrink"));
+            return Err(Error::input(
+                "that case passed, so there is no failure to shrink",
+            ));
         };
-        let ran = original.attempts_of(target.process).into_iter().map(|attempt| attempt.case);
+        let ran = original
+            .attempts_of(target.process)
+            .into_iter()
+            .map(|attempt| attempt.case);
         let preceding: Vec<CaseId> = ran.take_while(|&case| Some(case) != target.case).collect();
 
         let mut trials = 0;
@@ -64,23 +72,46 @@ impl Replay<'_> {
             if cases.is_empty() {
                 return Ok(false);
             }
-            let journal = self.execute(&Trial { targets: &[target], only: Some(&cases), rounds: 1 }, &Quiet)?;
-            let (Some(process), None) = (journal.record.process_ids().next_back(), journal.record.stop()) else {
+            let journal = self.execute(
+                &Trial {
+                    targets: &[target],
+                    only: Some(&cases),
+                    rounds: 1,
+                },
+                &Quiet,
+            )?;
+            let (Some(process), None) = (
+                journal.record.process_ids().next_back(),
+                journal.record.stop(),
+            ) else {
                 return Err(Error::cannot_run("the search was cut short"));
             };
-            let fails = failure_of(&journal.record, Target { process, ..target }).as_ref() == Some(&failure);
+            let fails = failure_of(&journal.record, Target { process, ..target }).as_ref()
+                == Some(&failure);
             trials += 1;
             tried(before.len(), fails);
             // The last trial that fails is the smallest.
-            let superseded = if fails { smallest_failing.replace(journal) } else { Some(journal) };
+            let superseded = if fails {
+                smallest_failing.replace(journal)
+            } else {
+                Some(journal)
+            };
             if let Some(journal) = superseded {
                 journal.discard()?;
             }
             Ok(fails)
         });
         let store = self.recorded.testbed.setup.fetcher.store;
-        let run = smallest_failing.map(|journal| journal.finish(store).digest).transpose()?;
-        Ok(Minimized { target, preceding: preceding.len(), needed: needed?, trials, run })
+        let run = smallest_failing
+            .map(|journal| journal.finish(store).digest)
+            .transpose()?;
+        Ok(Minimized {
+            target,
+            preceding: preceding.len(),
+            needed: needed?,
+            trials,
+            run,
+        })
     }
 }
 
@@ -100,7 +131,10 @@ mod tests {
                 trials += 1;
                 Ok(poisoners.iter().all(|case| cases.contains(case)))
             });
-            assert!(trials <= 2 + 11 * poisoners.len(), "{trials} trials for {poisoners:?}");
+            assert!(
+                trials <= 2 + 11 * poisoners.len(),
+                "{trials} trials for {poisoners:?}"
+            );
             assert_eq!(found.unwrap(), Some(poisoners));
         }
         assert_eq!(shrink(&all, |_| Ok(false)).unwrap(), None);

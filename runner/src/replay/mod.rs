@@ -13,8 +13,8 @@ use std::{collections::BTreeSet, sync::Arc};
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 use rockrun_record::{
-    Aspect, Comparison, Concluded, Difference, Expression, Header, HostFacts, ProcessId, Record, Target, compare,
-    some_of,
+    Aspect, Comparison, Concluded, Difference, Expression, Header, HostFacts, ProcessId, Record,
+    Target, compare, some_of,
 };
 use rockrun_registry::{Digest, Fetcher};
 
@@ -29,7 +29,8 @@ use self::{
     targets::{targets, with_fixtures},
 };
 use crate::{
-    Error, Result, Setup, fit::check_gpus, framework::Listing, host::GpuChoice, open::OpenBundle, testbed::Testbed,
+    Error, Result, Setup, fit::check_gpus, framework::Listing, host::GpuChoice, open::OpenBundle,
+    testbed::Testbed,
 };
 
 pub struct Replay<'a> {
@@ -63,17 +64,29 @@ impl<'a> Replay<'a> {
         swaps: &[Swap],
     ) -> Result<Option<Self>> {
         let targets = targets(record, keyword);
-        let Some(first) = targets.first() else { return Ok(None) };
+        let Some(first) = targets.first() else {
+            return Ok(None);
+        };
         require_trust(&setup.fetcher, digest, record)?;
         let then = &record.part_of(first.process).header;
-        let recorded = Recorded { record, testbed: testbed_like(setup, record, then, &targets, swaps)? };
+        let recorded = Recorded {
+            record,
+            testbed: testbed_like(setup, record, then, &targets, swaps)?,
+        };
         let testbed = &recorded.testbed;
 
         let processes = with_fixtures(record, &testbed.open.order, &targets);
         for &process in &processes {
-            check_gpus(&testbed.host, testbed.suite(recorded.suite_of(process)), recorded.gpus_for(process))?;
+            check_gpus(
+                &testbed.host,
+                testbed.suite(recorded.suite_of(process)),
+                recorded.gpus_for(process),
+            )?;
         }
-        let suites: BTreeSet<SuiteId> = processes.iter().map(|&process| recorded.suite_of(process)).collect();
+        let suites: BTreeSet<SuiteId> = processes
+            .iter()
+            .map(|&process| recorded.suite_of(process))
+            .collect();
         let suites = Vec::from_iter(suites);
         testbed.checkouts.fetch(&suites)?;
         let header = Header {
@@ -97,10 +110,24 @@ impl<'a> Replay<'a> {
     pub fn run(&mut self, rounds: u32) -> Result<Replayed> {
         let setup = self.recorded.testbed.setup;
         let targets = self.targets.clone();
-        let journal = self.execute(&Trial { targets: &targets, only: None, rounds }, setup.observer)?;
+        let journal = self.execute(
+            &Trial {
+                targets: &targets,
+                only: None,
+                rounds,
+            },
+            setup.observer,
+        )?;
         let Concluded { digest, record } = journal.finish(setup.fetcher.store);
-        let comparisons = targets.iter().map(|&target| compare(self.recorded.record, &record, target)).collect();
-        Ok(Replayed { digest: digest?, record, comparisons })
+        let comparisons = targets
+            .iter()
+            .map(|&target| compare(self.recorded.record, &record, target))
+            .collect();
+        Ok(Replayed {
+            digest: digest?,
+            record,
+            comparisons,
+        })
     }
 
     /// The one target that `what` can work on.
@@ -109,8 +136,15 @@ impl<'a> Replay<'a> {
             return Ok(only);
         }
         let plan = &self.recorded.record.plan;
-        let names: Vec<&str> = self.targets.iter().filter_map(|target| Some(plan.name(target.case?))).collect();
-        let error = Error::input(format!("{what} takes one failure, and there are {}", self.targets.len()));
+        let names: Vec<&str> = self
+            .targets
+            .iter()
+            .filter_map(|target| Some(plan.name(target.case?)))
+            .collect();
+        let error = Error::input(format!(
+            "{what} takes one failure, and there are {}",
+            self.targets.len()
+        ));
         Err(error.hint(format!("pick one with -k: {}", some_of(&names))))
     }
 }
@@ -118,7 +152,11 @@ impl<'a> Replay<'a> {
 /// A run says what to execute just as a bundle does, so one from elsewhere needs a signature too.
 fn require_trust(fetcher: &Fetcher, digest: Digest, record: &Record) -> Result<()> {
     for part in &record.parts {
-        if !part.files.as_ref().is_some_and(|(tree, _)| fetcher.store.was_made_here(*tree)) {
+        if !part
+            .files
+            .as_ref()
+            .is_some_and(|(tree, _)| fetcher.store.was_made_here(*tree))
+        {
             return Ok(fetcher.require_signature(digest)?);
         }
     }
@@ -138,15 +176,31 @@ fn testbed_like<'a>(
         return Err(Error::cannot_run("the run's plan does not fit its bundle"));
     }
     let patch = patch::with_swaps(&setup.fetcher, &open, swaps)?;
-    let suites: Vec<SuiteId> = targets.iter().map(|target| record.process(target.process).start.suite).collect();
-    let gpus = GpuChoice { suites: &suites, arch: then.host.gpus.first().map(|gpu| gpu.target()) };
+    let suites: Vec<SuiteId> = targets
+        .iter()
+        .map(|target| record.process(target.process).start.suite)
+        .collect();
+    let gpus = GpuChoice {
+        suites: &suites,
+        arch: then.host.gpus.first().map(|gpu| gpu.target()),
+    };
     Testbed::new(setup, open.with_patch(patch), gpus, &then.host.limits)
 }
 
 fn alterations(setup: &Setup, then: &Header, swaps: &[Swap]) -> Vec<String> {
     let mut altered = then.altered.clone();
-    altered.extend(swaps.iter().map(|swap| format!("{} was replaced", swap.path)));
-    altered.extend(setup.variables.recorded.keys().map(|name| format!("{name} was set")));
+    altered.extend(
+        swaps
+            .iter()
+            .map(|swap| format!("{} was replaced", swap.path)),
+    );
+    altered.extend(
+        setup
+            .variables
+            .recorded
+            .keys()
+            .map(|name| format!("{name} was set")),
+    );
     altered
 }
 
@@ -154,8 +208,16 @@ fn differences(then: &HostFacts, now: &HostFacts) -> Vec<Difference> {
     let mut differences = then.differences(now);
     if then.level == now.level {
         // The recorded run may have had more suites, and so more libraries.
-        differences
-            .retain(|difference| !matches!(difference, Difference { what: Aspect::Library(_), after: None, .. }));
+        differences.retain(|difference| {
+            !matches!(
+                difference,
+                Difference {
+                    what: Aspect::Library(_),
+                    after: None,
+                    ..
+                }
+            )
+        });
     }
     differences
 }

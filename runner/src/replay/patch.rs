@@ -19,26 +19,43 @@ pub struct Swap {
 }
 
 /// Stores the bundle's patch with `swaps` added.
-pub(super) fn with_swaps(fetcher: &Fetcher, open: &OpenBundle, swaps: &[Swap]) -> Result<Option<Digest>> {
+pub(super) fn with_swaps(
+    fetcher: &Fetcher,
+    open: &OpenBundle,
+    swaps: &[Swap],
+) -> Result<Option<Digest>> {
     if swaps.is_empty() {
         return Ok(open.patch);
     }
     let trees = Trees {
         aliases: &open.bundle.aliases,
         artifacts: whole_tree(fetcher, &open.bundle)?,
-        base: open.bundle.base.tree().map(|base| fetcher.get(base)).transpose()?.unwrap_or_default(),
+        base: open
+            .bundle
+            .base
+            .tree()
+            .map(|base| fetcher.get(base))
+            .transpose()?
+            .unwrap_or_default(),
     };
     let mut items = BTreeMap::<BString, Scanned>::new();
     if let Some(earlier) = open.patch {
-        items.extend(scan(&fetcher.checkout(&fetcher.get(earlier)?, &[earlier])?, &|_| true)?);
+        items.extend(scan(
+            &fetcher.checkout(&fetcher.get(earlier)?, &[earlier])?,
+            &|_| true,
+        )?);
     }
     for swap in swaps {
         let in_patch = trees.locate(&swap.path)?;
-        let file = DiskFile::all_at([swap.local.as_path()]).map_err(Error::input)?.remove(0);
+        let file = DiskFile::all_at([swap.local.as_path()])
+            .map_err(Error::input)?
+            .remove(0);
         items.insert(in_patch, Scanned::File(file));
     }
     let (digest, _) = fetcher.store.write_tree(None, &Silent, |writer| {
-        items.into_iter().try_for_each(|(path, item)| writer.scanned(path, item))
+        items
+            .into_iter()
+            .try_for_each(|(path, item)| writer.scanned(path, item))
     })?;
     Ok(Some(digest))
 }
@@ -52,7 +69,9 @@ struct Trees<'a> {
 impl Trees<'_> {
     /// The path in a patch of the file that a swap names.
     fn locate(&self, path: &str) -> Result<BString> {
-        let (side, tree, inside) = if let Some((_, inside)) = Alias::locate(self.aliases, path.as_ref()) {
+        let (side, tree, inside) = if let Some((_, inside)) =
+            Alias::locate(self.aliases, path.as_ref())
+        {
             (Side::Artifacts, &self.artifacts, inside)
         } else if let Some(inside) = path.strip_prefix(TREE).filter(|rest| rest.starts_with('/')) {
             (Side::Artifacts, &self.artifacts, inside.into())
@@ -64,16 +83,24 @@ impl Trees<'_> {
         // A library's symlinks are followed, to the file that the loader maps.
         match tree.resolve(&inside) {
             Some(real) if matches!(tree.get(&real), Some(Node::File { .. })) => {
-                Ok([side.patch_folder().as_bytes(), b"/", &real].concat().into())
+                Ok([side.patch_folder().as_bytes(), b"/", &real]
+                    .concat()
+                    .into())
             }
-            _ => Err(Error::input(format!("the bundle has no file {path}")).hint(self.advice(path))),
+            _ => {
+                Err(Error::input(format!("the bundle has no file {path}")).hint(self.advice(path)))
+            }
         }
     }
 
     fn advice(&self, missing: &str) -> String {
         let name = split_path(missing.as_bytes()).1;
         for (lead, tree) in [("", &self.artifacts), ("/", &self.base)] {
-            if let Some(entry) = tree.entries().iter().find(|entry| split_path(&entry.path).1 == name) {
+            if let Some(entry) = tree
+                .entries()
+                .iter()
+                .find(|entry| split_path(&entry.path).1 == name)
+            {
                 return format!("did you mean {lead}{}?", entry.path);
             }
         }

@@ -10,7 +10,8 @@ use rockrun_bundler::SuiteId;
 use rockrun_record::{CaseFlags, Decision, Launch, ProcessId, Record};
 
 use crate::{
-    Error, Result, discover::list_suite, framework::Listing, host::DeviceId, launch::launch_of, testbed::Testbed,
+    Error, Result, discover::list_suite, framework::Listing, host::DeviceId, launch::launch_of,
+    testbed::Testbed,
 };
 
 pub(super) struct Recorded<'a> {
@@ -25,7 +26,11 @@ impl Recorded<'_> {
 
     /// As many GPUs as the process had.
     pub fn gpus_for(&self, process: ProcessId) -> u32 {
-        if self.testbed.setup.no_gpu { 0 } else { self.record.process(process).start.devices.len() as u32 }
+        if self.testbed.setup.no_gpu {
+            0
+        } else {
+            self.record.process(process).start.devices.len() as u32
+        }
     }
 
     pub fn first_devices_for(&self, process: ProcessId) -> Vec<DeviceId> {
@@ -35,7 +40,11 @@ impl Recorded<'_> {
     /// Whether the recorded launch lacks the real names of some cases, which hold a secret.
     pub fn has_concealed_cases(&self, process: ProcessId) -> bool {
         let cases = &self.record.process(process).start.cases;
-        cases.iter().any(|&id| self.record.plan.cases[id].flags.contains(CaseFlags::CONCEALED))
+        cases.iter().any(|&id| {
+            self.record.plan.cases[id]
+                .flags
+                .contains(CaseFlags::CONCEALED)
+        })
     }
 
     /// The recorded launch, with any variables that the user gives now.
@@ -43,7 +52,9 @@ impl Recorded<'_> {
         let given = &self.testbed.setup.variables;
         let mut launch = self.record.launch(process)?;
         launch.env.extend(given.recorded.clone());
-        launch.passed.retain(|name| !given.recorded.contains_key(name));
+        launch
+            .passed
+            .retain(|name| !given.recorded.contains_key(name));
         for name in given.passed.keys() {
             if !launch.passed.contains(name) {
                 launch.passed.push(name.clone());
@@ -52,12 +63,22 @@ impl Recorded<'_> {
         Ok(launch)
     }
 
-    /// What the process would be started with before any cases are chosen, with its recorded variables.
+    /// What the process would be started with before any cases are chosen, with its recorded
+    /// variables.
     pub fn launch_without_cases(&self, process: ProcessId) -> Result<Launch> {
         let seed = self.record.part_of(process).header.seed;
-        let fresh = launch_of(&self.testbed, self.suite_of(process), &Decision::default(), seed);
+        let fresh = launch_of(
+            &self.testbed,
+            self.suite_of(process),
+            &Decision::default(),
+            seed,
+        );
         let Launch { env, passed, .. } = self.launch(process)?;
-        Ok(Launch { env, passed, ..fresh })
+        Ok(Launch {
+            env,
+            passed,
+            ..fresh
+        })
     }
 
     /// What the recorded processes had and would now lack, a line each.
@@ -67,13 +88,22 @@ impl Recorded<'_> {
         for &process in processes {
             for name in self.record.launch(process)?.passed {
                 if setup.variables.get(&name).is_none() {
-                    lacking.insert(format!("the run was given {name}, whose value is not stored; pass --env {name}"));
+                    lacking.insert(format!(
+                        "the run was given {name}, whose value is not stored; pass --env {name}"
+                    ));
                 }
             }
             let header = &self.record.part_of(process).header;
             for target in &header.mounts {
-                if setup.permissions.mounts.iter().all(|mount| mount.target.as_os_str() != target.as_str()) {
-                    lacking.insert(format!("the run could see the host's files at {target}; pass --mount"));
+                if setup
+                    .permissions
+                    .mounts
+                    .iter()
+                    .all(|mount| mount.target.as_os_str() != target.as_str())
+                {
+                    lacking.insert(format!(
+                        "the run could see the host's files at {target}; pass --mount"
+                    ));
                 }
             }
             if header.network && !setup.permissions.network {
@@ -83,35 +113,64 @@ impl Recorded<'_> {
         Ok(Vec::from_iter(lacking))
     }
 
-    /// Lists each process's suite with that process's variables, and checks that the cases that it ran exist here.
-    pub fn list_cases(&self, processes: &BTreeSet<ProcessId>) -> Result<HashMap<ProcessId, Arc<Listing>>> {
+    /// Lists each process's suite with that process's variables, and checks that the cases that it
+    /// ran exist here.
+    pub fn list_cases(
+        &self,
+        processes: &BTreeSet<ProcessId>,
+    ) -> Result<HashMap<ProcessId, Arc<Listing>>> {
         let mut listings = HashMap::default();
         let mut alike = BTreeMap::<_, (Launch, Vec<ProcessId>)>::new();
         for &process in processes {
             let suite = self.suite_of(process);
-            if self.testbed.open.order.may_change_cases(suite, &self.testbed.bundle().suites) {
+            if self
+                .testbed
+                .open
+                .order
+                .may_change_cases(suite, &self.testbed.bundle().suites)
+            {
                 // Its cases may exist only once its fixtures have run.
                 listings.insert(process, Arc::default());
                 continue;
             }
             let launch = self.launch_without_cases(process)?;
-            alike.entry((suite, launch.env.clone())).or_insert((launch, Vec::new())).1.push(process);
+            alike
+                .entry((suite, launch.env.clone()))
+                .or_insert((launch, Vec::new()))
+                .1
+                .push(process);
         }
         for ((suite, _), (launch, processes)) in alike {
-            let found = list_suite(&self.testbed, suite, launch, &self.first_devices_for(processes[0]), None)?;
+            let found = list_suite(
+                &self.testbed,
+                suite,
+                launch,
+                &self.first_devices_for(processes[0]),
+                None,
+            )?;
             let name = &self.record.plan.suites[suite].name;
             if let Some(failure) = &found.failure {
                 let printed = String::from_utf8_lossy(&failure.printed);
-                return Err(Error::cannot_run(format!("{name}: {}\n{}", failure.message(), printed.trim_end())));
+                return Err(Error::cannot_run(format!(
+                    "{name}: {}\n{}",
+                    failure.message(),
+                    printed.trim_end()
+                )));
             }
             let missing = self.missing_cases(&processes, &found.listing);
             if let Some(first) = missing.first() {
-                let message =
-                    format!("{} recorded cases of {name} do not exist on this host, such as {first}", missing.len());
+                let message = format!(
+                    "{} recorded cases of {name} do not exist on this host, such as {first}",
+                    missing.len()
+                );
                 return Err(Error::cannot_run(message)
                     .hint("their names may depend on the GPU, or on a variable that is missing"));
             }
-            listings.extend(processes.into_iter().map(|process| (process, found.listing.clone())));
+            listings.extend(
+                processes
+                    .into_iter()
+                    .map(|process| (process, found.listing.clone())),
+            );
         }
         Ok(listings)
     }
@@ -120,9 +179,15 @@ impl Recorded<'_> {
         let listed: HashSet<&str> = listing.iter().map(|case| case.name).collect();
         let plan = &self.record.plan;
         let mut missing = Vec::new();
-        for attempt in processes.iter().flat_map(|&process| self.record.attempts_of(process)) {
+        for attempt in processes
+            .iter()
+            .flat_map(|&process| self.record.attempts_of(process))
+        {
             let name = plan.name(attempt.case);
-            let exists = if plan.cases[attempt.case].flags.contains(CaseFlags::CONCEALED) {
+            let exists = if plan.cases[attempt.case]
+                .flags
+                .contains(CaseFlags::CONCEALED)
+            {
                 listed.contains(self.testbed.secrets.reveal(name).as_str())
             } else {
                 listed.contains(name)

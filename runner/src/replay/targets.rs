@@ -20,13 +20,27 @@ pub(super) fn targets(record: &Record, keyword: Option<&Expression>) -> Vec<Targ
 }
 
 fn target(case: &Case) -> Option<Target> {
-    Some(Target { process: case.deciding_attempt()?.process, case: Some(case.id) })
+    Some(Target {
+        process: case.deciding_attempt()?.process,
+        case: Some(case.id),
+    })
 }
 
 fn failures(record: &Record) -> Vec<Target> {
-    let mut targets: Vec<Target> = record.cases().filter(went_wrong).filter_map(|case| target(&case)).collect();
-    let processes: BTreeSet<ProcessId> = record.problems.iter().filter_map(|problem| problem.process).collect();
-    targets.extend(processes.into_iter().map(|process| Target { process, case: None }));
+    let mut targets: Vec<Target> = record
+        .cases()
+        .filter(went_wrong)
+        .filter_map(|case| target(&case))
+        .collect();
+    let processes: BTreeSet<ProcessId> = record
+        .problems
+        .iter()
+        .filter_map(|problem| problem.process)
+        .collect();
+    targets.extend(processes.into_iter().map(|process| Target {
+        process,
+        case: None,
+    }));
     targets
 }
 
@@ -41,14 +55,21 @@ fn named_cases(record: &Record, keyword: &Expression) -> Vec<Target> {
 
 /// The targets' processes, and those that ran before them on the same host and in the same
 /// workspace.
-pub(super) fn with_fixtures(record: &Record, order: &Order, targets: &[Target]) -> BTreeSet<ProcessId> {
+pub(super) fn with_fixtures(
+    record: &Record,
+    order: &Order,
+    targets: &[Target],
+) -> BTreeSet<ProcessId> {
     let workspace_of = |id: ProcessId| {
         let process = record.process(id);
         Some((process.part, order.workspace[process.start.suite]?))
     };
     let mut processes: BTreeSet<ProcessId> = targets.iter().map(|target| target.process).collect();
     // The processes are in ascending order, so the last of each workspace stays.
-    let last: HashMap<_, ProcessId> = processes.iter().filter_map(|&id| Some((workspace_of(id)?, id))).collect();
+    let last: HashMap<_, ProcessId> = processes
+        .iter()
+        .filter_map(|&id| Some((workspace_of(id)?, id)))
+        .collect();
     for id in record.process_ids() {
         if let Some(workspace) = workspace_of(id)
             && let Some(&last_target) = last.get(&workspace)

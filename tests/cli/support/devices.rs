@@ -1,4 +1,5 @@
-//! Stand-in GPUs, as files under the world's `ROCKRUN_DEVICE_ROOT`; and a host that refuses namespaces.
+//! Stand-in GPUs, as files under the world's `ROCKRUN_DEVICE_ROOT`; and a host that refuses
+//! namespaces.
 
 use std::{collections::BTreeMap, os::unix::process::CommandExt, process::Command};
 
@@ -10,7 +11,10 @@ impl World {
     /// AMD GPUs with these `gfx_target_version`s, as `renderD128` and up.
     pub fn amd(&self, versions: &[u32]) {
         let nodes = "devices/sys/devices/virtual/kfd/kfd/topology/nodes";
-        self.write(&format!("{nodes}/0/properties"), "cpu_cores_count 8\nsimd_count 0\n");
+        self.write(
+            &format!("{nodes}/0/properties"),
+            "cpu_cores_count 8\nsimd_count 0\n",
+        );
         self.write("devices/dev/kfd", "");
         for (at, version) in versions.iter().enumerate() {
             let (node, minor, id) = (at + 1, 128 + at, 0xab00 + at);
@@ -28,7 +32,10 @@ impl World {
 
     /// Three H100s behind a stand-in NVML.
     pub fn nvidia(&mut self) {
-        self.install(&fixtures::compile("tests/fixtures/standin_nvml.c", "-shared -fPIC"), "nvml/libnvidia-ml.so.1");
+        self.install(
+            &fixtures::compile("tests/fixtures/standin_nvml.c", "-shared -fPIC"),
+            "nvml/libnvidia-ml.so.1",
+        );
         self.set("LD_LIBRARY_PATH", self.path("nvml").display());
         self.set("NVML_LOST", self.folder("shared").display());
         for node in ["nvidiactl", "nvidia-uvm", "nvidia0", "nvidia1", "nvidia2"] {
@@ -38,7 +45,10 @@ impl World {
 }
 
 /// Makes these system calls fail for the command, as a container's seccomp profile does.
-#[expect(unsafe_code, reason = "the filter must be installed between fork and exec")]
+#[expect(
+    unsafe_code,
+    reason = "the filter must be installed between fork and exec"
+)]
 pub fn denying(mut command: Command, calls: &[i64]) -> Command {
     let rules: BTreeMap<i64, _> = calls.iter().map(|&call| (call, Vec::new())).collect();
     let filter = SeccompFilter::new(
@@ -50,11 +60,18 @@ pub fn denying(mut command: Command, calls: &[i64]) -> Command {
     let program: BpfProgram = filter.unwrap().try_into().unwrap();
     // SAFETY: installing a ready filter makes two system calls, and allocates nothing.
     unsafe {
-        command.pre_exec(move || seccompiler::apply_filter(&program).map_err(|_| std::io::ErrorKind::Other.into()))
+        command.pre_exec(move || {
+            seccompiler::apply_filter(&program).map_err(|_| std::io::ErrorKind::Other.into())
+        })
     };
     command
 }
 
 /// What Docker's default profile refuses, of what rockrun would use.
-pub const DOCKER: [i64; 5] =
-    [libc::SYS_unshare, libc::SYS_setns, libc::SYS_mount, libc::SYS_pivot_root, libc::SYS_personality];
+pub const DOCKER: [i64; 5] = [
+    libc::SYS_unshare,
+    libc::SYS_setns,
+    libc::SYS_mount,
+    libc::SYS_pivot_root,
+    libc::SYS_personality,
+];

@@ -11,13 +11,18 @@ use super::{REPOSITORY, ROCKRUN, finish};
 
 /// What `scripts/setup --all` installs from conda-forge.
 pub fn tools() -> PathBuf {
-    std::env::var_os("ROCKRUN_TOOLS").map_or_else(|| Path::new(REPOSITORY).join("target/tools"), Into::into)
+    std::env::var_os("ROCKRUN_TOOLS")
+        .map_or_else(|| Path::new(REPOSITORY).join("target/tools"), Into::into)
 }
 
 /// Runs `make` to create a path, unless that was done before for the same `recipe`.
 pub fn cached(name: &str, recipe: &[u8], make: impl FnOnce(&Path)) -> PathBuf {
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}", &blake3::hash(recipe).to_hex()[..12]));
-    let (lock, done) = (File::create(path.with_extension("lock")).unwrap(), path.with_extension("done"));
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR"))
+        .join(format!("{name}-{}", &blake3::hash(recipe).to_hex()[..12]));
+    let (lock, done) = (
+        File::create(path.with_extension("lock")).unwrap(),
+        path.with_extension("done"),
+    );
     lock.lock().unwrap();
     if !done.exists() {
         let _ = fs::remove_dir_all(&path);
@@ -29,12 +34,23 @@ pub fn cached(name: &str, recipe: &[u8], make: impl FnOnce(&Path)) -> PathBuf {
 
 pub fn compile(source: &str, flags: &str) -> PathBuf {
     let source = Path::new(REPOSITORY).join(source);
-    let compiler = if source.extension().unwrap() == "c" { "cc" } else { "c++" };
+    let compiler = if source.extension().unwrap() == "c" {
+        "cc"
+    } else {
+        "c++"
+    };
     cached(
         source.file_stem().unwrap().to_str().unwrap(),
         &[&fs::read(&source).unwrap(), flags.as_bytes()].concat(),
         |path| {
-            finish(Command::new(compiler).arg(&source).args(flags.split_whitespace()).arg("-o").arg(path)).expect(0);
+            finish(
+                Command::new(compiler)
+                    .arg(&source)
+                    .args(flags.split_whitespace())
+                    .arg("-o")
+                    .arg(path),
+            )
+            .expect(0);
         },
     )
 }
@@ -47,8 +63,13 @@ pub fn gtest() -> &'static Path {
 
 /// Built against the system's Catch2, which is version 2 on Debian 12.
 pub fn system_catch2() -> PathBuf {
-    let has_library = finish(Command::new("c++").arg("-print-file-name=libCatch2.a")).out.starts_with('/');
-    compile("tests/fixtures/standin_catch2.cc", if has_library { "-s -lCatch2" } else { "-s" })
+    let has_library = finish(Command::new("c++").arg("-print-file-name=libCatch2.a"))
+        .out
+        .starts_with('/');
+    compile(
+        "tests/fixtures/standin_catch2.cc",
+        if has_library { "-s -lCatch2" } else { "-s" },
+    )
 }
 
 /// The `compiled` folder of a store that has run the built-in policy.
@@ -62,9 +83,19 @@ pub fn compiled_policy() -> &'static Path {
         .concat();
         let store = cached("store", &recipe, |store| {
             let config = store.with_extension("toml");
-            fs::write(&config, "base = 'host'\n[[suite]]\nname = 'x'\nkind = 'command'\ncommand = ['true']").unwrap();
+            fs::write(
+                &config,
+                "base = 'host'\n[[suite]]\nname = 'x'\nkind = 'command'\ncommand = ['true']",
+            )
+            .unwrap();
             let rockrun = |words: &[&str]| {
-                finish(Command::new(ROCKRUN).env_clear().env("ROCKRUN_HOME", store).args(words)).expect(0)
+                finish(
+                    Command::new(ROCKRUN)
+                        .env_clear()
+                        .env("ROCKRUN_HOME", store)
+                        .args(words),
+                )
+                .expect(0)
             };
             rockrun(&["pack", config.to_str().unwrap(), "--tag", "x"]);
             rockrun(&["list", "x", "--no-sandbox"]);

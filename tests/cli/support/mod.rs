@@ -47,8 +47,14 @@ impl World {
     }
 
     pub fn under(parent: &Path) -> Self {
-        // Awkward on purpose: mount options and search paths have their own uses for commas and spaces.
-        Self::of(tempfile::Builder::new().prefix("rockrun é, ").tempdir_in(parent).unwrap())
+        // Awkward on purpose: mount options and search paths have their own uses for commas and
+        // spaces.
+        Self::of(
+            tempfile::Builder::new()
+                .prefix("rockrun é, ")
+                .tempdir_in(parent)
+                .unwrap(),
+        )
     }
 
     /// With a path that other programs can take too.
@@ -57,7 +63,10 @@ impl World {
     }
 
     fn of(folder: TempDir) -> Self {
-        let mut world = Self { folder, env: BTreeMap::new() };
+        let mut world = Self {
+            folder,
+            env: BTreeMap::new(),
+        };
         world.set("PATH", "/usr/bin:/bin");
         world.set("HOME", world.folder("home").display());
         world.set("ROCKRUN_DEVICE_ROOT", world.folder("devices").display());
@@ -69,7 +78,8 @@ impl World {
         self.env.insert(name.into(), value.to_string());
     }
 
-    /// From now on uses a store that is empty, but for the compiled built-in policy, which a debug build is slow to make.
+    /// From now on uses a store that is empty, but for the compiled built-in policy, which a debug
+    /// build is slow to make.
     pub fn switch_store(&mut self, name: &str) {
         let compiled = self.folder(&format!("{name}/compiled"));
         for file in fixtures::compiled_policy().read_dir().unwrap().flatten() {
@@ -130,7 +140,9 @@ impl World {
     /// Runs a shell script that must succeed, and returns its output.
     #[track_caller]
     pub fn shell(&self, script: &str) -> String {
-        finish(self.program("bash", "-euo pipefail -c").arg(script)).expect(0).out
+        finish(self.program("bash", "-euo pipefail -c").arg(script))
+            .expect(0)
+            .out
     }
 
     /// Packs `dist` with these suites under the tag `t`, and returns the hash.
@@ -138,7 +150,10 @@ impl World {
     pub fn pack(&self, suites: &str) -> String {
         self.folder("dist");
         let (top, tables) = suites.split_at(suites.find("[[").unwrap_or(0));
-        self.write("rockrun.toml", format!("name = 'test'\n{top}\n[[artifact]]\npath = 'dist'\n{tables}"));
+        self.write(
+            "rockrun.toml",
+            format!("name = 'test'\n{top}\n[[artifact]]\npath = 'dist'\n{tables}"),
+        );
         self.rockrun("pack --tag t").hash()
     }
 
@@ -151,7 +166,10 @@ impl World {
 
     /// The options that give tests a folder in which to leave marks, as `$SHARED`.
     pub fn shared(&self) -> String {
-        format!("--mount '{0}:rw' --env 'SHARED={0}'", self.folder("shared").display())
+        format!(
+            "--mount '{0}:rw' --env 'SHARED={0}'",
+            self.folder("shared").display()
+        )
     }
 
     pub fn results(&self, line: &str) -> Results {
@@ -160,41 +178,70 @@ impl World {
 
     pub fn results_of(&self, mut command: Command) -> Results {
         let finished = finish(command.args(["--json", "results.json"]));
-        Results { finished, json: serde_json::from_str(&self.read("results.json")).unwrap_or_default() }
+        Results {
+            finished,
+            json: serde_json::from_str(&self.read("results.json")).unwrap_or_default(),
+        }
     }
 
     /// Starts `rockrun serve`, and returns it with its address.
     pub fn serve(&self, line: &str) -> (Running, String) {
         let mut server = Running(
-            self.command(&format!("serve {line}")).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(),
+            self.command(&format!("serve {line}"))
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
         );
-        let address =
-            BufReader::new(server.0.stdout.take().unwrap()).lines().next().expect("the server did not start").unwrap();
+        let address = BufReader::new(server.0.stdout.take().unwrap())
+            .lines()
+            .next()
+            .expect("the server did not start")
+            .unwrap();
         (server, address)
     }
 
     /// Every file under a folder.
     pub fn files(&self, path: &str) -> Vec<PathBuf> {
-        let mut files: Vec<PathBuf> =
-            self.shell(&format!("find '{path}' -type f")).lines().map(|line| self.path(line)).collect();
+        let mut files: Vec<PathBuf> = self
+            .shell(&format!("find '{path}' -type f"))
+            .lines()
+            .map(|line| self.path(line))
+            .collect();
         files.sort();
         files
     }
 }
 
 pub fn gtest_suite(name: &str, arguments: &str) -> String {
-    let words: Vec<&str> = ["bin/standin"].into_iter().chain(arguments.split_whitespace()).collect();
-    format!("[[suite]]\nname = '{name}'\nkind = 'gtest'\ncommand = {}\n", serde_json::json!(words))
+    let words: Vec<&str> = ["bin/standin"]
+        .into_iter()
+        .chain(arguments.split_whitespace())
+        .collect();
+    format!(
+        "[[suite]]\nname = '{name}'\nkind = 'gtest'\ncommand = {}\n",
+        serde_json::json!(words)
+    )
 }
 
 pub fn script_suite(name: &str, script: &str) -> String {
-    format!("[[suite]]\nname = '{name}'\nkind = 'command'\ncommand = {}\n", serde_json::json!(["bash", "-euc", script]))
+    format!(
+        "[[suite]]\nname = '{name}'\nkind = 'command'\ncommand = {}\n",
+        serde_json::json!(["bash", "-euc", script])
+    )
 }
 
 pub fn finish(command: &mut Command) -> Finished {
-    let output = command.output().unwrap_or_else(|why| panic!("cannot run {command:?}: {why}; run scripts/setup"));
-    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Finished { code: output.status.code().unwrap_or(-1), out, err }
+    let output = command
+        .output()
+        .unwrap_or_else(|why| panic!("cannot run {command:?}: {why}; run scripts/setup"));
+    let [out, err] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Finished {
+        code: output.status.code().unwrap_or(-1),
+        out,
+        err,
+    }
 }
 
 #[track_caller]
@@ -216,7 +263,12 @@ impl Finished {
     /// Checks that stdout or stderr has this text.
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
-        assert!(self.out.contains(text) || self.err.contains(text), "no {text:?} in\n{}\n{}", self.out, self.err);
+        assert!(
+            self.out.contains(text) || self.err.contains(text),
+            "no {text:?} in\n{}\n{}",
+            self.out,
+            self.err
+        );
         self
     }
 
@@ -224,7 +276,10 @@ impl Finished {
     #[track_caller]
     pub fn hash(self) -> String {
         let hash = self.expect(0).out.trim_end().to_owned();
-        assert!(hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()), "{hash:?}");
+        assert!(
+            hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            "{hash:?}"
+        );
         hash
     }
 }
@@ -232,12 +287,18 @@ impl Finished {
 impl Results {
     #[track_caller]
     pub fn expect(self, code: i32) -> Self {
-        Self { finished: self.finished.expect(code), ..self }
+        Self {
+            finished: self.finished.expect(code),
+            ..self
+        }
     }
 
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
-        Self { finished: self.finished.says(text), ..self }
+        Self {
+            finished: self.finished.says(text),
+            ..self
+        }
     }
 
     pub fn run(&self) -> &str {
@@ -252,27 +313,54 @@ impl Results {
     pub fn field(&self, key: &str) -> BTreeMap<&str, &str> {
         self.cases()
             .iter()
-            .map(|case| (case["name"].as_str().unwrap(), case[key].as_str().unwrap_or_default()))
+            .map(|case| {
+                (
+                    case["name"].as_str().unwrap(),
+                    case[key].as_str().unwrap_or_default(),
+                )
+            })
             .collect()
     }
 
     /// Checks the status of every case, written as `name=status`, apart by `;` or by spaces.
     #[track_caller]
     pub fn statuses(self, expected: &str) -> Self {
-        let pairs: Vec<&str> =
-            if expected.contains(';') { expected.split(';').collect() } else { expected.split_whitespace().collect() };
-        let expected: BTreeMap<&str, &str> = pairs.iter().filter_map(|pair| pair.trim().rsplit_once('=')).collect();
-        assert_eq!(self.field("status"), expected, "\n{}\n{}", self.finished.out, self.finished.err);
+        let pairs: Vec<&str> = if expected.contains(';') {
+            expected.split(';').collect()
+        } else {
+            expected.split_whitespace().collect()
+        };
+        let expected: BTreeMap<&str, &str> = pairs
+            .iter()
+            .filter_map(|pair| pair.trim().rsplit_once('='))
+            .collect();
+        assert_eq!(
+            self.field("status"),
+            expected,
+            "\n{}\n{}",
+            self.finished.out,
+            self.finished.err
+        );
         self
     }
 
     /// Checks the errors outside any case, by a part of each message.
     #[track_caller]
     pub fn errors(self, expected: &[&str]) -> Self {
-        let found: Vec<&str> =
-            self.json["errors"].as_array().unwrap().iter().map(|error| error["message"].as_str().unwrap()).collect();
-        let all_there = expected.iter().all(|part| found.iter().any(|message| message.contains(part)));
-        assert!(all_there && found.len() == expected.len(), "{found:?} are not {expected:?}\n{}", self.finished.out);
+        let found: Vec<&str> = self.json["errors"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|error| error["message"].as_str().unwrap())
+            .collect();
+        let all_there = expected
+            .iter()
+            .all(|part| found.iter().any(|message| message.contains(part)));
+        assert!(
+            all_there && found.len() == expected.len(),
+            "{found:?} are not {expected:?}\n{}",
+            self.finished.out
+        );
         self
     }
 

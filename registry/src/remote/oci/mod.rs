@@ -37,7 +37,10 @@ pub struct Oci {
 }
 
 fn describe(media_type: &str, bytes: &[u8]) -> OciDescriptor {
-    let hex: String = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+    let hex: String = Sha256::digest(bytes)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect();
     OciDescriptor {
         media_type: media_type.into(),
         digest: format!("sha256:{hex}"),
@@ -52,19 +55,31 @@ fn tag_of(key: &Key) -> String {
 
 /// What the tags of a log's lines start with.
 fn log_prefix(key: &Key) -> String {
-    format!("log-{}-", &Digest::of(key.to_string().as_bytes()).to_string()[..20])
+    format!(
+        "log-{}-",
+        &Digest::of(key.to_string().as_bytes()).to_string()[..20]
+    )
 }
 
 impl Oci {
     pub fn new(location: &str, access: &Credentials) -> Result<Self> {
-        let repository: Reference =
-            location.parse().map_err(|why| Error::Invalid(format!("`{location}` is not an OCI reference: {why}")))?;
+        let repository: Reference = location.parse().map_err(|why| {
+            Error::Invalid(format!("`{location}` is not an OCI reference: {why}"))
+        })?;
         let host = repository.resolve_registry().to_owned();
         // As with Docker, only loopback is spoken to in the clear.
-        let name = host.rsplit_once(':').map_or(host.as_str(), |(name, _)| name);
-        let is_loopback =
-            name == "localhost" || name.parse().is_ok_and(|address: std::net::IpAddr| address.is_loopback());
-        let protocol = if is_loopback { ClientProtocol::Http } else { ClientProtocol::Https };
+        let name = host
+            .rsplit_once(':')
+            .map_or(host.as_str(), |(name, _)| name);
+        let is_loopback = name == "localhost"
+            || name
+                .parse()
+                .is_ok_and(|address: std::net::IpAddr| address.is_loopback());
+        let protocol = if is_loopback {
+            ClientProtocol::Http
+        } else {
+            ClientProtocol::Https
+        };
         let client = |limit| {
             let config = ClientConfig {
                 protocol: protocol.clone(),
@@ -73,23 +88,37 @@ impl Oci {
                 connect_timeout: Some(STALL),
                 ..ClientConfig::default()
             };
-            Client::try_from(config).map_err(|why| Error::Refused(format!("cannot set up HTTP: {why}")))
+            Client::try_from(config)
+                .map_err(|why| Error::Refused(format!("cannot set up HTTP: {why}")))
         };
         let auth = match access.login.and_then(|login| login(&host)) {
             Some((user, password)) => RegistryAuth::Basic(user, password),
             None => RegistryAuth::Anonymous,
         };
-        let oci = Self { client: client(STALL)?, uploads: client(UPLOAD)?, repository, auth, packs: Mutex::default() };
+        let oci = Self {
+            client: client(STALL)?,
+            uploads: client(UPLOAD)?,
+            repository,
+            auth,
+            packs: Mutex::default(),
+        };
         runtime().block_on(oci.client.store_auth_if_needed(&host, &oci.auth));
         Ok(oci)
     }
 
     fn tagged(&self, tag: &str) -> Reference {
-        Reference::with_tag(self.repository.registry().into(), self.repository.repository().into(), tag.into())
+        Reference::with_tag(
+            self.repository.registry().into(),
+            self.repository.repository().into(),
+            tag.into(),
+        )
     }
 
     /// Waits for a request. Returns `None` if there is no such thing.
-    fn call<T>(&self, request: impl Future<Output = Result<T, OciDistributionError>>) -> Result<Option<T>> {
+    fn call<T>(
+        &self,
+        request: impl Future<Output = Result<T, OciDistributionError>>,
+    ) -> Result<Option<T>> {
         use OciDistributionError::*;
         let is_absent = |code: &OciErrorCode| {
             matches!(
@@ -102,18 +131,23 @@ impl Oci {
         };
         match runtime().block_on(request) {
             Ok(found) => Ok(Some(found)),
-            Err(RegistryError { envelope, .. }) if envelope.errors.iter().any(|error| is_absent(&error.code)) => {
+            Err(RegistryError { envelope, .. })
+                if envelope.errors.iter().any(|error| is_absent(&error.code)) =>
+            {
                 Ok(None)
             }
             Err(ImageManifestNotFoundError(_) | ServerError { code: 404, .. }) => Ok(None),
             Err(RequestError(why)) if why.status().is_some_and(|status| status == 404) => Ok(None),
-            Err(why @ (AuthenticationFailure(_) | UnauthorizedError { .. } | RegistryError { .. })) => {
-                Err(Error::Refused(format!("{self} refuses: {why}; `docker login` may help")))
-            }
+            Err(
+                why @ (AuthenticationFailure(_) | UnauthorizedError { .. } | RegistryError { .. }),
+            ) => Err(Error::Refused(format!(
+                "{self} refuses: {why}; `docker login` may help"
+            ))),
             // After a redirect, the URL may hold a signature.
-            Err(RequestError(why)) => {
-                Err(Error::Unavailable(format!("cannot reach {self}: {}", super::http::causes(why))))
-            }
+            Err(RequestError(why)) => Err(Error::Unavailable(format!(
+                "cannot reach {self}: {}",
+                super::http::causes(why)
+            ))),
             Err(why) => Err(Error::Unavailable(format!("{self}: {why}"))),
         }
     }
@@ -122,12 +156,18 @@ impl Oci {
         if let Some(known) = self.packs.lock().unwrap().get(tag) {
             return Ok(Some(known.clone()));
         }
-        let found = self.call(self.client.pull_image_manifest(&self.tagged(tag), &self.auth))?;
+        let found = self.call(
+            self.client
+                .pull_image_manifest(&self.tagged(tag), &self.auth),
+        )?;
         let blob = found.and_then(|(mut manifest, _)| manifest.layers.pop());
         if let Some(blob) = &blob
             && tag.starts_with("packs-")
         {
-            self.packs.lock().unwrap().insert(tag.to_owned(), blob.clone());
+            self.packs
+                .lock()
+                .unwrap()
+                .insert(tag.to_owned(), blob.clone());
         }
         Ok(blob)
     }
@@ -139,14 +179,19 @@ impl Oci {
         }
         self.call(async {
             // Answering a range is optional.
-            let (mut stream, mut skip) =
-                match self.client.pull_blob_stream_partial(&self.repository, blob, range.start, Some(len)).await? {
-                    BlobResponse::Partial(stream) => (stream, 0),
-                    BlobResponse::Full(stream) => (stream, range.start as usize),
-                };
+            let (mut stream, mut skip) = match self
+                .client
+                .pull_blob_stream_partial(&self.repository, blob, range.start, Some(len))
+                .await?
+            {
+                BlobResponse::Partial(stream) => (stream, 0),
+                BlobResponse::Full(stream) => (stream, range.start as usize),
+            };
             let mut bytes = Vec::with_capacity(len as usize);
             while bytes.len() < len as usize {
-                let Some(chunk) = stream.try_next().await? else { break };
+                let Some(chunk) = stream.try_next().await? else {
+                    break;
+                };
                 bytes.extend_from_slice(&chunk[skip.min(chunk.len())..]);
                 skip = skip.saturating_sub(chunk.len());
             }
@@ -168,9 +213,16 @@ impl Oci {
         let layer = describe(ITEM, &bytes);
         let target = self.tagged(tag);
         let written = self.call(async {
-            self.uploads.auth(&target, &self.auth, RegistryOperation::Push).await?;
+            self.uploads
+                .auth(&target, &self.auth, RegistryOperation::Push)
+                .await?;
             for (blob, bytes) in [(&config, Bytes::from_static(b"{}")), (&layer, bytes)] {
-                if !self.uploads.blob_exists(&target, &blob.digest).await.unwrap_or(false) {
+                if !self
+                    .uploads
+                    .blob_exists(&target, &blob.digest)
+                    .await
+                    .unwrap_or(false)
+                {
                     self.uploads.push_blob(&target, bytes, &blob.digest).await?;
                 }
             }
@@ -194,9 +246,12 @@ impl Oci {
     fn tags(&self, prefix: &str) -> Result<Vec<String>> {
         let mut all = BTreeSet::new();
         let mut last = None;
-        while let Some(page) =
-            self.call(self.client.list_tags(&self.repository, &self.auth, Some(1000), last.as_deref()))?
-        {
+        while let Some(page) = self.call(self.client.list_tags(
+            &self.repository,
+            &self.auth,
+            Some(1000),
+            last.as_deref(),
+        ))? {
             let known = all.len();
             last = page.tags.last().cloned();
             all.extend(page.tags);
@@ -205,13 +260,21 @@ impl Oci {
                 break;
             }
         }
-        Ok(all.into_iter().filter(|tag| tag.starts_with(prefix)).collect())
+        Ok(all
+            .into_iter()
+            .filter(|tag| tag.starts_with(prefix))
+            .collect())
     }
 }
 
 impl fmt::Display for Oci {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "oci://{}/{}", self.repository.registry(), self.repository.repository())
+        write!(
+            f,
+            "oci://{}/{}",
+            self.repository.registry(),
+            self.repository.repository()
+        )
     }
 }
 
@@ -229,7 +292,11 @@ impl Remote for Oci {
             }
             log.push(b'\n');
         }
-        if log.is_empty() { Ok(None) } else { Ok(Some(log.into())) }
+        if log.is_empty() {
+            Ok(None)
+        } else {
+            Ok(Some(log.into()))
+        }
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
@@ -263,7 +330,13 @@ impl Remote for Oci {
         let tags = self.tags(&format!("{}-{prefix}", area.name()))?;
         Ok(tags
             .iter()
-            .filter_map(|tag| Some(Item { key: area.checked(tag.split_once('-')?.1)?, size: 0, modified: UNIX_EPOCH }))
+            .filter_map(|tag| {
+                Some(Item {
+                    key: area.checked(tag.split_once('-')?.1)?,
+                    size: 0,
+                    modified: UNIX_EPOCH,
+                })
+            })
             .collect())
     }
 }

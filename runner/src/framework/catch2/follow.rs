@@ -46,13 +46,19 @@ enum Copying {
 
 /// Reads an `OverallResult` element.
 fn result_of(tag: &BytesStart) -> (Verdict, Duration) {
-    let verdict = match (attribute(tag, "success").as_str(), attribute(tag, "skips").as_str()) {
+    let verdict = match (
+        attribute(tag, "success").as_str(),
+        attribute(tag, "skips").as_str(),
+    ) {
         ("true", "" | "0") => Verdict::Passed,
         ("true", _) => Verdict::Skipped,
         _ => Verdict::Failed,
     };
     let seconds = attribute(tag, "durationInSeconds").parse().unwrap_or(0.0);
-    (verdict, Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    (
+        verdict,
+        Duration::try_from_secs_f64(seconds).unwrap_or_default(),
+    )
 }
 
 impl Running<'_> {
@@ -70,7 +76,10 @@ impl Running<'_> {
             b"Expression" if value("success") == "false" => {
                 (failed(&format!("{} failed\n", value("type"))), Copying::Off)
             }
-            b"Expression" => (format!("{}: {} passed\n", place(), value("type")), Copying::Off),
+            b"Expression" => (
+                format!("{}: {} passed\n", place(), value("type")),
+                Copying::Off,
+            ),
             b"Original" => ("  ".into(), Copying::Waiting),
             b"Expanded" => ("  with expansion: ".into(), Copying::Waiting),
             b"Info" => ("message: ".into(), Copying::Waiting),
@@ -129,13 +138,40 @@ impl<'a> Follow<'a> {
             (Token::Close(b"Catch" | b"Catch2TestRun"), None) => self.done = true,
             (Token::Open(tag), Some(case)) => case.open(tag),
             (Token::Text(text), Some(case)) => case.text(text),
-            (Token::Close(b"TestCase"), Some(Running { result: Some(result), fatal: false, .. })) => {
+            (
+                Token::Close(b"TestCase"),
+                Some(Running {
+                    result: Some(result),
+                    fatal: false,
+                    ..
+                }),
+            ) => {
                 let (verdict, duration) = *result;
-                let Running { ticket, output, site, .. } = self.running.take().expect("just matched");
-                let site = if verdict.is_bad() { site } else { String::new() };
-                let detail = Detail { cause: String::new(), site, output: tracker.store(output, verdict.into()) };
+                let Running {
+                    ticket,
+                    output,
+                    site,
+                    ..
+                } = self.running.take().expect("just matched");
+                let site = if verdict.is_bad() {
+                    site
+                } else {
+                    String::new()
+                };
+                let detail = Detail {
+                    cause: String::new(),
+                    site,
+                    output: tracker.store(output, verdict.into()),
+                };
                 self.skips += u32::from(verdict == Verdict::Skipped);
-                tracker.end(ticket, Report { verdict, duration, detail });
+                tracker.end(
+                    ticket,
+                    Report {
+                        verdict,
+                        duration,
+                        detail,
+                    },
+                );
                 tracker.restart_clock(None);
             }
             (Token::Close(_), Some(case)) if case.copying != Copying::Off => {
@@ -162,11 +198,22 @@ impl<'a> Follower<'a> for Follow<'a> {
     }
 
     fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
-        if let Some(Running { ticket, output, site, .. }) = self.running.take() {
+        if let Some(Running {
+            ticket,
+            output,
+            site,
+            ..
+        }) = self.running.take()
+        {
             tracker.blame_ending(ticket, ending, output, site);
         }
         // With failures, the exit code is a count or a constant, depending on the version.
-        let fits = |code: i32| tracker.failures > 0 || code == 0 || (code == ALL_SKIPPED && self.skips > 0);
-        Finish { clean: self.done && matches!(*ending, Ending::Exit(code) if fits(code)), shared: true }
+        let fits = |code: i32| {
+            tracker.failures > 0 || code == 0 || (code == ALL_SKIPPED && self.skips > 0)
+        };
+        Finish {
+            clean: self.done && matches!(*ending, Ending::Exit(code) if fits(code)),
+            shared: true,
+        }
     }
 }

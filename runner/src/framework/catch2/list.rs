@@ -12,10 +12,17 @@ use crate::framework::{ListError, Lister, Listing, expect_success};
 const LIST: &str = "list.xml";
 
 pub(super) fn list(launch: &Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
-    let as_xml = for_all_cases(launch, &["--list-tests", "-r", "xml", "-o", &format!("{IO}/{LIST}")]);
+    let as_xml = for_all_cases(
+        launch,
+        &["--list-tests", "-r", "xml", "-o", &format!("{IO}/{LIST}")],
+    );
     let (ending, folder) = lister.run(&as_xml, &mut |_| false)?;
     let mut xml = Vec::new();
-    if folder.written(LIST).and_then(|mut file| file.read_to_end(&mut xml)).is_ok_and(|len| len > 0) {
+    if folder
+        .written(LIST)
+        .and_then(|mut file| file.read_to_end(&mut xml))
+        .is_ok_and(|len| len > 0)
+    {
         expect_success(&ending)?;
         return Ok(from_xml(&xml));
     }
@@ -27,7 +34,11 @@ pub(super) fn list(launch: &Launch, lister: &mut dyn Lister) -> Result<Listing, 
     }
     let names = version_2_names(launch, lister)?;
     if names.len() != tags.len() {
-        return Err(ListError::Suite(format!("it lists {} cases one way and {} another", tags.len(), names.len())));
+        return Err(ListError::Suite(format!(
+            "it lists {} cases one way and {} another",
+            tags.len(),
+            names.len()
+        )));
     }
     let mut listing = Listing::default();
     for (name, tags) in names.iter().zip(&tags) {
@@ -39,7 +50,9 @@ pub(super) fn list(launch: &Launch, lister: &mut dyn Lister) -> Result<Listing, 
 /// Adds `arguments` and the pattern `*`, without which hidden cases are not listed.
 fn for_all_cases(launch: &Launch, arguments: &[&str]) -> Launch {
     let mut launch = launch.clone();
-    launch.argv.extend(arguments.iter().map(|&word| word.into()));
+    launch
+        .argv
+        .extend(arguments.iter().map(|&word| word.into()));
     launch.argv.push("*".into());
     launch
 }
@@ -50,9 +63,14 @@ fn version_2_names(launch: &Launch, lister: &mut dyn Lister) -> Result<Vec<Strin
     let mut names = Vec::new();
     for line in folder.printed()?.byte_lines() {
         let line = String::from_utf8_lossy(&line?).into_owned();
-        let Some((name, _)) = line.rsplit_once("\t@") else { continue };
+        let Some((name, _)) = line.rsplit_once("\t@") else {
+            continue;
+        };
         // A name that starts with `#` is printed in quotes.
-        match name.strip_prefix("\"#").and_then(|rest| rest.strip_suffix('"')) {
+        match name
+            .strip_prefix("\"#")
+            .and_then(|rest| rest.strip_suffix('"'))
+        {
             Some(rest) => names.push(format!("#{rest}")),
             None => names.push(name.to_owned()),
         }
@@ -62,9 +80,15 @@ fn version_2_names(launch: &Launch, lister: &mut dyn Lister) -> Result<Vec<Strin
 
 /// `tags` is of the form `[a][b]`.
 fn add(listing: &mut Listing, name: &str, tags: &str, flags: CaseFlags) {
-    let mut tags: Vec<String> =
-        tags.split(['[', ']']).map(str::trim).filter(|tag| !tag.is_empty()).map(Into::into).collect();
-    let hidden = tags.iter().any(|tag| tag == "." || tag == "!hide" || tag == "!benchmark");
+    let mut tags: Vec<String> = tags
+        .split(['[', ']'])
+        .map(str::trim)
+        .filter(|tag| !tag.is_empty())
+        .map(Into::into)
+        .collect();
+    let hidden = tags
+        .iter()
+        .any(|tag| tag == "." || tag == "!hide" || tag == "!benchmark");
     tags.retain(|tag| tag != "!hide");
     listing.push(name.trim(), tags, flags.with(CaseFlags::HIDDEN, hidden));
 }
@@ -89,9 +113,10 @@ fn from_xml(xml: &[u8]) -> Listing {
 /// and tags by six.
 fn version_2_tags(text: impl BufRead) -> std::io::Result<Vec<String>> {
     let mut cases: Vec<String> = Vec::new();
-    for line in
-        text.byte_lines().skip_while(|line| line.as_ref().is_ok_and(|line| !line.ends_with(b"Matching test cases:")))
-    {
+    for line in text.byte_lines().skip_while(|line| {
+        line.as_ref()
+            .is_ok_and(|line| !line.ends_with(b"Matching test cases:"))
+    }) {
         let line = String::from_utf8_lossy(&line?).into_owned();
         match (line.len() - line.trim_start().len(), cases.last_mut()) {
             (2, _) => cases.push(String::new()),

@@ -24,12 +24,23 @@ impl Framework for Catch2 {
             "XML_OUTPUT_FILE",
         ]);
         launch.argv.extend(["--order".into(), "decl".into()]);
-        if !launch.argv.iter().any(|argument| argument.starts_with("--rng-seed")) {
-            launch.argv.extend(["--rng-seed".into(), (seed as u32).to_string()]);
+        if !launch
+            .argv
+            .iter()
+            .any(|argument| argument.starts_with("--rng-seed"))
+        {
+            launch
+                .argv
+                .extend(["--rng-seed".into(), (seed as u32).to_string()]);
         }
     }
 
-    fn list(&self, _: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+    fn list(
+        &self,
+        _: &Suite,
+        launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError> {
         list::list(&launch, lister)
     }
 
@@ -40,11 +51,23 @@ impl Framework for Catch2 {
             specs.push('\n');
         }
         launch.files.push(("cases".into(), specs.into()));
-        launch.argv.extend(["--input-file".into(), format!("{IO}/cases")]);
+        launch
+            .argv
+            .extend(["--input-file".into(), format!("{IO}/cases")]);
     }
 
     fn ask_for_reports(&self, launch: &mut Launch, _: &[Member]) {
-        launch.argv.extend(["-o", &format!("{IO}/{FIFO}"), "-r", "xml", "--durations", "yes"].map(String::from));
+        launch.argv.extend(
+            [
+                "-o",
+                &format!("{IO}/{FIFO}"),
+                "-r",
+                "xml",
+                "--durations",
+                "yes",
+            ]
+            .map(String::from),
+        );
         launch.channel = Channel::Fifo;
     }
 

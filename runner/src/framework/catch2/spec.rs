@@ -77,18 +77,32 @@ impl Parser {
     fn end_name(&mut self) {
         let Some(text) = self.take_text() else { return };
         let negated = mem::take(&mut self.negated);
-        self.terms.push(Pattern { text, is_tag: false, negated });
+        self.terms.push(Pattern {
+            text,
+            is_tag: false,
+            negated,
+        });
     }
 
     fn end_tag(&mut self) {
-        let Some(mut text) = self.take_text() else { return };
+        let Some(mut text) = self.take_text() else {
+            return;
+        };
         let negated = mem::take(&mut self.negated);
         // `[.slow]` is short for `[.][slow]`.
         if text.starts_with('.') && text != "." {
-            self.terms.push(Pattern { text: ".".into(), is_tag: true, negated });
+            self.terms.push(Pattern {
+                text: ".".into(),
+                is_tag: true,
+                negated,
+            });
             text.remove(0);
         }
-        self.terms.push(Pattern { text, is_tag: true, negated });
+        self.terms.push(Pattern {
+            text,
+            is_tag: true,
+            negated,
+        });
     }
 
     fn end_alternative(&mut self) {
@@ -140,7 +154,13 @@ impl Specifications {
                 _ => Vec::new(),
             };
             if let [terms] = &alternatives[..]
-                && let [Pattern { text, is_tag: false, negated: false }] = &terms[..]
+                && let [
+                    Pattern {
+                        text,
+                        is_tag: false,
+                        negated: false,
+                    },
+                ] = &terms[..]
                 && !text.contains('*')
             {
                 named.entry(text.clone()).or_default().push(at);
@@ -159,12 +179,18 @@ impl Coverage for Specifications {
         // Ruling other cases out is not enough to bring a hidden one in.
         let must_be_asked_for = is_hidden && !flags.contains(CaseFlags::PICKED_BY_ANY_FILTER);
         let picks = |terms: &Vec<Pattern>| {
-            terms.iter().all(|term| term.found(&name, tags) != term.negated)
+            terms
+                .iter()
+                .all(|term| term.found(&name, tags) != term.negated)
                 && (!must_be_asked_for || terms.iter().any(|term| !term.negated))
         };
         covering.extend(self.named.get(&name).into_iter().flatten());
         for (entry, alternatives) in &self.others {
-            let covers = if alternatives.is_empty() { !is_hidden } else { alternatives.iter().any(picks) };
+            let covers = if alternatives.is_empty() {
+                !is_hidden
+            } else {
+                alternatives.iter().any(picks)
+            };
             if covers {
                 covering.push(*entry);
             }

@@ -29,7 +29,11 @@ fn unescaped(bytes: &[u8]) -> String {
 }
 
 pub(super) fn attribute(tag: &BytesStart, name: &str) -> String {
-    tag.try_get_attribute(name).ok().flatten().map(|attribute| unescaped(&attribute.value)).unwrap_or_default()
+    tag.try_get_attribute(name)
+        .ok()
+        .flatten()
+        .map(|attribute| unescaped(&attribute.value))
+        .unwrap_or_default()
 }
 
 impl Tokens {
@@ -48,13 +52,19 @@ impl Tokens {
                 None if rest.len() > MAX_TAG => 1,
                 None => break,
             };
-            let Some(token) = rest.split_off(..len) else { break };
+            let Some(token) = rest.split_off(..len) else {
+                break;
+            };
             match token {
                 [b'<', b'?' | b'!', ..] => {}
                 [b'<', b'/', name @ .., b'>'] => each(Token::Close(name)),
                 [b'<', inside @ .., b'>'] => {
-                    let content = String::from_utf8_lossy(inside.strip_suffix(b"/").unwrap_or(inside));
-                    let tag = BytesStart::from_content(&*content, content.find(' ').unwrap_or(content.len()));
+                    let content =
+                        String::from_utf8_lossy(inside.strip_suffix(b"/").unwrap_or(inside));
+                    let tag = BytesStart::from_content(
+                        &*content,
+                        content.find(' ').unwrap_or(content.len()),
+                    );
                     each(Token::Open(&tag));
                     if inside.ends_with(b"/") {
                         each(Token::Close(tag.name().as_ref()));

@@ -41,7 +41,11 @@ impl Filters {
                 patterns.resize(globs.len(), Pattern { entry, rules_out });
             }
         }
-        Self { globs: GlobSet::new(globs), patterns, unfiltered }
+        Self {
+            globs: GlobSet::new(globs),
+            patterns,
+            unfiltered,
+        }
     }
 }
 

@@ -47,18 +47,31 @@ fn repair(text: String) -> String {
 }
 
 /// Every case, with its verdict if it ran.
-pub(super) fn read(file: impl Read) -> serde_json::Result<impl Iterator<Item = (String, Option<Verdict>)>> {
+pub(super) fn read(
+    file: impl Read,
+) -> serde_json::Result<impl Iterator<Item = (String, Option<Verdict>)>> {
     let document: Document = serde_json::from_reader(file)?;
     Ok(document.testsuites.into_iter().flat_map(|group| {
         let suite = repair(group.name);
         group.testsuite.into_iter().map(move |test| {
             let verdict = match test {
-                Test { failures: Some(_), .. } => Some(Verdict::Failed),
-                Test { status: Some(Word::Notrun) | None, .. } => None,
-                Test { result: Some(Word::Skipped), .. } => Some(Verdict::Skipped),
+                Test {
+                    failures: Some(_), ..
+                } => Some(Verdict::Failed),
+                Test {
+                    status: Some(Word::Notrun) | None,
+                    ..
+                } => None,
+                Test {
+                    result: Some(Word::Skipped),
+                    ..
+                } => Some(Verdict::Skipped),
                 _ => Some(Verdict::Passed),
             };
-            (names::normalise(&format!("{suite}.{}", repair(test.name))).into_owned(), verdict)
+            (
+                names::normalise(&format!("{suite}.{}", repair(test.name))).into_owned(),
+                verdict,
+            )
         })
     }))
 }

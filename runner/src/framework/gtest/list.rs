@@ -23,7 +23,10 @@ const LIST: &str = "list.json";
 const LONG: u64 = 32 << 10;
 
 pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
-    launch.argv.extend(["--gtest_list_tests".into(), format!("--gtest_output=json:{IO}/{LIST}")]);
+    launch.argv.extend([
+        "--gtest_list_tests".into(),
+        format!("--gtest_output=json:{IO}/{LIST}"),
+    ]);
     let mut text = Text::default();
     let mut enough = |folder: &ProcessFolder| {
         let is_printed = folder.written(LIST).is_ok();
@@ -35,7 +38,11 @@ pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listin
     }
     expect_success(&ending)?;
     // Before version 1.10, or where `main` chooses its own report, there is only the text.
-    let Some(cases) = folder.written(LIST).ok().and_then(|file| json::read(file).ok()) else {
+    let Some(cases) = folder
+        .written(LIST)
+        .ok()
+        .and_then(|file| json::read(file).ok())
+    else {
         text.catch_up(folder)?;
         if !text.is_mixed && text.lines.len() == 0 {
             return Ok(text.listing);
@@ -53,7 +60,11 @@ pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listin
 }
 
 fn add(listing: &mut Listing, name: &str) {
-    listing.push(name, Vec::new(), CaseFlags::default().with(CaseFlags::DISABLED, names::is_disabled(name)));
+    listing.push(
+        name,
+        Vec::new(),
+        CaseFlags::default().with(CaseFlags::DISABLED, names::is_disabled(name)),
+    );
 }
 
 fn printed(folder: &ProcessFolder) -> io::Result<Vec<u8>> {
@@ -72,7 +83,10 @@ fn from_mixed_text(text: &[u8], chatter: &[u8]) -> Listing {
         *expected.entry(line).or_default() += 1;
     }
     // Output that does not end its line runs into the first suite's name.
-    let mut unended = chatter.lines_with_terminator().next_back().filter(|line| !line.ends_with(b"\n"));
+    let mut unended = chatter
+        .lines_with_terminator()
+        .next_back()
+        .filter(|line| !line.ends_with(b"\n"));
     let mut listing = Listing::default();
     let mut suite = None;
     for mut line in ByteSlice::lines(text) {
@@ -86,7 +100,9 @@ fn from_mixed_text(text: &[u8], chatter: &[u8]) -> Listing {
         }
         let line = without_comment(line).to_str_lossy().into_owned();
         match (line.strip_prefix("  "), &suite) {
-            (Some(case), Some(suite)) => add(&mut listing, &names::normalise(&format!("{suite}{case}"))),
+            (Some(case), Some(suite)) => {
+                add(&mut listing, &names::normalise(&format!("{suite}{case}")))
+            }
             (None, _) if line.ends_with('.') => suite = Some(line),
             _ => {}
         }
@@ -96,8 +112,8 @@ fn from_mixed_text(text: &[u8], chatter: &[u8]) -> Listing {
 
 /// A line of the list may end in `  # GetParam() = …`.
 fn without_comment(line: &[u8]) -> &[u8] {
-    let comment =
-        memchr::memchr_iter(b'#', line).find(|&at| line[..at].ends_with(b"  ") && line[at..].starts_with(b"# "));
+    let comment = memchr::memchr_iter(b'#', line)
+        .find(|&at| line[..at].ends_with(b"  ") && line[at..].starts_with(b"# "));
     comment.map_or(line, |at| &line[..at - 2])
 }
 
@@ -143,7 +159,9 @@ impl Text {
     fn line(&mut self, line: &[u8]) {
         let is_word = |word: &str| {
             !word.is_empty()
-                && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'/' | b'<' | b'>'))
+                && word.bytes().all(|byte| {
+                    byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'/' | b'<' | b'>')
+                })
         };
         let line = &*without_comment(line).to_str_lossy();
         match (line.strip_prefix("  "), line.strip_suffix('.')) {
@@ -155,7 +173,10 @@ impl Text {
                 self.name = line.to_owned();
                 self.suite_len = line.len();
             }
-            _ => self.is_mixed |= !self.listing.is_empty() || !line.starts_with("Running main() from "),
+            _ => {
+                self.is_mixed |=
+                    !self.listing.is_empty() || !line.starts_with("Running main() from ")
+            }
         }
     }
 }
@@ -163,7 +184,12 @@ impl Text {
 #[test]
 fn any_name_is_read_and_other_output_is_not() {
     let chatter = "Devices.\n  gfx942\nloading...";
-    let text = format!("{chatter}Conv 2d.  # TypeParam = float\n  3x3-same\n  é/0  # GetParam() = 1\nA.\n  b\n");
+    let text = format!(
+        "{chatter}Conv 2d.  # TypeParam = float\n  3x3-same\n  é/0  # GetParam() = 1\nA.\n  b\n"
+    );
     let listing = from_mixed_text(text.as_bytes(), chatter.as_bytes());
-    assert_eq!(listing.iter().map(|case| case.name).collect::<Vec<_>>(), ["Conv 2d.3x3-same", "Conv 2d.é/0", "A.b"]);
+    assert_eq!(
+        listing.iter().map(|case| case.name).collect::<Vec<_>>(),
+        ["Conv 2d.3x3-same", "Conv 2d.é/0", "A.b"]
+    );
 }

@@ -31,23 +31,29 @@ pub(super) struct Marker<'a> {
 }
 
 pub(super) fn is_banner(line: &[u8]) -> bool {
-    BANNERS.iter().any(|banner| line.starts_with(banner.as_bytes()))
+    BANNERS
+        .iter()
+        .any(|banner| line.starts_with(banner.as_bytes()))
 }
 
 /// The last marker on a line.
 pub(super) fn find(line: &[u8]) -> Option<Marker<'_>> {
     let line = line.strip_suffix(b"\n")?;
-    let (at, verdict) = memchr::memrchr_iter(b'[', line).find_map(|at| match line.get(at..at + WIDTH)? {
-        b"[ RUN      ] " => Some((at, None)),
-        b"[       OK ] " => Some((at, Some(Verdict::Passed))),
-        b"[  FAILED  ] " => Some((at, Some(Verdict::Failed))),
-        b"[  SKIPPED ] " => Some((at, Some(Verdict::Skipped))),
-        _ => None,
-    })?;
+    let (at, verdict) =
+        memchr::memrchr_iter(b'[', line).find_map(|at| match line.get(at..at + WIDTH)? {
+            b"[ RUN      ] " => Some((at, None)),
+            b"[       OK ] " => Some((at, Some(Verdict::Passed))),
+            b"[  FAILED  ] " => Some((at, Some(Verdict::Failed))),
+            b"[  SKIPPED ] " => Some((at, Some(Verdict::Skipped))),
+            _ => None,
+        })?;
     let rest = &line[at + WIDTH..];
     let timed = rest.strip_suffix(b" ms)").and_then(|rest| {
         let open = memchr::memrchr(b'(', rest)?;
-        Some((rest[..open].strip_suffix(b" ")?, rest[open + 1..].to_str().ok()?.parse().ok()?))
+        Some((
+            rest[..open].strip_suffix(b" ")?,
+            rest[open + 1..].to_str().ok()?.parse().ok()?,
+        ))
     });
     let (name, milliseconds) = timed.map_or((rest, None), |(name, time)| (name, Some(time)));
     let (name, parameters) = if verdict == Some(Verdict::Failed)
@@ -61,5 +67,11 @@ pub(super) fn find(line: &[u8]) -> Option<Marker<'_>> {
         Ok(name) => names::normalise(name),
         Err(_) => name.to_str_lossy(),
     };
-    Some(Marker { before: &line[..at], verdict, name, parameters, milliseconds })
+    Some(Marker {
+        before: &line[..at],
+        verdict,
+        name,
+        parameters,
+        milliseconds,
+    })
 }

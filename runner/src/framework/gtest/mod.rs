@@ -49,17 +49,31 @@ impl Framework for Gtest {
     fn prepare(&self, launch: &mut Launch, seed: u64) {
         launch.drop_variables(&UNSAFE_VARIABLES);
         // gtest takes seeds from 1 to 99,999, and reads 0 as "use the clock".
-        launch.argv.push(format!("--gtest_random_seed={}", seed.wrapping_sub(1) % 99_999 + 1));
+        launch.argv.push(format!(
+            "--gtest_random_seed={}",
+            seed.wrapping_sub(1) % 99_999 + 1
+        ));
     }
 
-    fn list(&self, _: &Suite, launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
+    fn list(
+        &self,
+        _: &Suite,
+        launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError> {
         list::list(launch, lister)
     }
 
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
-        launch.files.push(("flags".into(), format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into()));
+        launch.files.push((
+            "flags".into(),
+            format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into(),
+        ));
         launch.argv.push(format!("--gtest_flagfile={IO}/flags"));
-        if cases.iter().any(|case| case.flags.contains(CaseFlags::DISABLED)) {
+        if cases
+            .iter()
+            .any(|case| case.flags.contains(CaseFlags::DISABLED))
+        {
             launch.argv.push("--gtest_also_run_disabled_tests".into());
         }
     }
@@ -67,9 +81,13 @@ impl Framework for Gtest {
     fn select_all(&self, _: &mut Launch, _: &[Member], _: &Listing) {}
 
     fn ask_for_reports(&self, launch: &mut Launch, cases: &[Member]) {
-        launch.argv.push(format!("--gtest_stream_result_to=127.0.0.1:{PORT}"));
+        launch
+            .argv
+            .push(format!("--gtest_stream_result_to=127.0.0.1:{PORT}"));
         if cases.len() <= MAX_REPORTED {
-            launch.argv.push(format!("--gtest_output=json:{IO}/{REPORT}"));
+            launch
+                .argv
+                .push(format!("--gtest_output=json:{IO}/{REPORT}"));
         }
         launch.channel = Channel::Socket;
     }
@@ -91,9 +109,18 @@ impl Framework for Gtest {
     }
 
     fn why_disabled(&self, suite: &Suite) -> Option<&'static str> {
-        let runs_them_too = suite.command.iter().any(|word| word.starts_with("--gtest_also_run_disabled_tests"))
-            || suite.variable("GTEST_ALSO_RUN_DISABLED_TESTS").is_some_and(|value| value != "0");
-        if runs_them_too { None } else { Some("its name says DISABLED_") }
+        let runs_them_too = suite
+            .command
+            .iter()
+            .any(|word| word.starts_with("--gtest_also_run_disabled_tests"))
+            || suite
+                .variable("GTEST_ALSO_RUN_DISABLED_TESTS")
+                .is_some_and(|value| value != "0");
+        if runs_them_too {
+            None
+        } else {
+            Some("its name says DISABLED_")
+        }
     }
 
     fn selects_with_listing(&self, listed: &Listing) -> bool {

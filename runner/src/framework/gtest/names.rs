@@ -19,8 +19,15 @@ pub(super) fn normalise(name: &str) -> Cow<'_, str> {
         if after.starts_with('I') {
             continue;
         }
-        let Some(rest) = after.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix("ID_") else { continue };
-        let padded = [15, 16].into_iter().find_map(|len| rest.get(len..)?.strip_prefix("____"));
+        let Some(rest) = after
+            .trim_start_matches(|c: char| c.is_ascii_digit())
+            .strip_prefix("ID_")
+        else {
+            continue;
+        };
+        let padded = [15, 16]
+            .into_iter()
+            .find_map(|len| rest.get(len..)?.strip_prefix("____"));
         let parameter = padded
             .or_else(|| rest.split_once("__").map(|(_, parameter)| parameter))
             .unwrap_or_default()
@@ -50,7 +57,9 @@ pub(super) fn pattern(name: &str) -> Cow<'_, str> {
 
 pub(super) fn is_disabled(name: &str) -> bool {
     name.contains("DISABLED_")
-        && name.match_indices("DISABLED_").any(|(at, _)| at == 0 || name[..at].ends_with(['.', '/']))
+        && name
+            .match_indices("DISABLED_")
+            .any(|(at, _)| at == 0 || name[..at].ends_with(['.', '/']))
 }
 
 #[cfg(test)]
@@ -72,7 +81,10 @@ mod tests {
             for device in uuids {
                 let native = format!("urTest.Success/CUDA__NVIDIA_H100_ID{device}{parameter}");
                 let name = normalise(&native);
-                assert_eq!(name, format!("urTest.Success/CUDA__NVIDIA_H100_IDxID{parameter}"));
+                assert_eq!(
+                    name,
+                    format!("urTest.Success/CUDA__NVIDIA_H100_IDxID{parameter}")
+                );
                 assert!(glob_matches(&pattern(&name), &native), "{native}");
             }
         }

@@ -135,7 +135,13 @@ impl<'a> Follow<'a> {
                 self.close_front(tracker);
                 continue;
             }
-            let Open { ticket, messages, mut output, state, .. } = self.open.pop_front().expect("just seen");
+            let Open {
+                ticket,
+                messages,
+                mut output,
+                state,
+                ..
+            } = self.open.pop_front().expect("just seen");
             match state {
                 OutputState::Ended { marker, since, .. } => output.write(&[marker, since].concat()),
                 OutputState::Unseen => {
@@ -150,7 +156,9 @@ impl<'a> Follow<'a> {
 
     /// Blames a death in `SetUpTestSuite` on each of the suite's cases, since each would meet it.
     fn blame_suite_set_up(&mut self, ending: &Ending, tracker: &mut Tracker<'a>) {
-        let Some(suite) = self.suites.last() else { return };
+        let Some(suite) = self.suites.last() else {
+            return;
+        };
         if suite.started_any || suite.passed.is_some() || *ending == Ending::Stopped {
             return;
         }
@@ -158,7 +166,12 @@ impl<'a> Follow<'a> {
         for name in tracker.awaited() {
             if name.split('.').next() == Some(&suite.name) {
                 let ticket = tracker.claim(name);
-                tracker.blame_ending(ticket, ending, suite.set_up.captured(tracker), "SetUpTestSuite".into());
+                tracker.blame_ending(
+                    ticket,
+                    ending,
+                    suite.set_up.captured(tracker),
+                    "SetUpTestSuite".into(),
+                );
             }
         }
     }
@@ -207,7 +220,12 @@ impl<'a> Follower<'a> for Follow<'a> {
         }
     }
 
-    fn finish(&mut self, ending: &Ending, folder: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
+    fn finish(
+        &mut self,
+        ending: &Ending,
+        folder: &ProcessFolder,
+        tracker: &mut Tracker<'a>,
+    ) -> Finish {
         self.caught_up(tracker);
         let reported = self.read_report(folder);
         // A report with no end to the stream means that a test closed the socket.
@@ -229,7 +247,9 @@ impl<'a> Follower<'a> for Follow<'a> {
         let expected = if tracker.failures > 0 { 0..=1 } else { 0..=0 };
         let agreed = tracker.failures > 0 || self.passed != Some(false);
         Finish {
-            clean: complete && agreed && matches!(ending, Ending::Exit(code) if expected.contains(code)),
+            clean: complete
+                && agreed
+                && matches!(ending, Ending::Exit(code) if expected.contains(code)),
             shared: self.shared,
         }
     }

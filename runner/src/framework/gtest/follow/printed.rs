@@ -42,8 +42,14 @@ impl<'a> Follow<'a> {
                 printed.advance(plain.len());
             }
             let can_wait = input == Input::Open && printed.len() < MAX_WAITING;
-            let unconfirmed = if can_wait { Unconfirmed::Wait } else { Unconfirmed::DecideNow };
-            let Some(line) = printed.peek(input) else { break };
+            let unconfirmed = if can_wait {
+                Unconfirmed::Wait
+            } else {
+                Unconfirmed::DecideNow
+            };
+            let Some(line) = printed.peek(input) else {
+                break;
+            };
             if self.line(line, unconfirmed, tracker) == Progress::Blocked {
                 break;
             }
@@ -54,9 +60,16 @@ impl<'a> Follow<'a> {
     }
 
     /// Gives one line of output to the case that printed it.
-    fn line(&mut self, line: &[u8], unconfirmed: Unconfirmed, tracker: &mut Tracker<'a>) -> Progress {
+    fn line(
+        &mut self,
+        line: &[u8],
+        unconfirmed: Unconfirmed,
+        tracker: &mut Tracker<'a>,
+    ) -> Progress {
         match marker::find(line) {
-            Some(marker @ Marker { verdict: None, .. }) => self.start_marker(line, marker, unconfirmed, tracker),
+            Some(marker @ Marker { verdict: None, .. }) => {
+                self.start_marker(line, marker, unconfirmed, tracker)
+            }
             Some(marker) => self.end_marker(line, marker, unconfirmed, tracker),
             None => self.as_text(line, tracker),
         }
@@ -77,7 +90,11 @@ impl<'a> Follow<'a> {
         if !self.streaming && tracker.awaits(&marker.name) {
             self.begin(marker.name.to_string(), tracker);
         }
-        let next = if front_has_ended { self.open.get(1) } else { self.open.front() };
+        let next = if front_has_ended {
+            self.open.get(1)
+        } else {
+            self.open.front()
+        };
         match next {
             Some(case) if case.name == marker.name => {
                 if front_has_ended {
@@ -102,7 +119,9 @@ impl<'a> Follow<'a> {
         tracker: &mut Tracker<'a>,
     ) -> Progress {
         let verdict = marker.verdict.expect("it is an end marker");
-        let Some(case) = self.open.front_mut() else { return self.as_text(line, tracker) };
+        let Some(case) = self.open.front_mut() else {
+            return self.as_text(line, tracker);
+        };
         let may_end_case = match case.state {
             OutputState::Unseen => false,
             OutputState::Printing => true,
@@ -117,14 +136,20 @@ impl<'a> Follow<'a> {
             None => !self.streaming,
             Some(end) => {
                 end.passed == (verdict == Verdict::Passed)
-                    && marker.milliseconds.is_none_or(|shown| shown == end.milliseconds)
+                    && marker
+                        .milliseconds
+                        .is_none_or(|shown| shown == end.milliseconds)
             }
         };
         if !genuine {
             return self.as_text(line, tracker);
         }
         let certain = case.end.is_some_and(|end| end.passed);
-        let text = if certain { Vec::new() } else { line[marker.before.len()..].to_vec() };
+        let text = if certain {
+            Vec::new()
+        } else {
+            line[marker.before.len()..].to_vec()
+        };
         let ended = OutputState::Ended {
             verdict,
             milliseconds: marker.milliseconds.unwrap_or(0),
@@ -151,9 +176,15 @@ impl<'a> Follow<'a> {
     }
 
     fn text(&mut self, line: &[u8], tracker: &mut Tracker<'a>) {
-        match self.open.front_mut().map(|case| (&mut case.state, &mut case.output)) {
+        match self
+            .open
+            .front_mut()
+            .map(|case| (&mut case.state, &mut case.output))
+        {
             Some((OutputState::Printing, output)) => output.write(line),
-            Some((OutputState::Ended { since, .. }, _)) if since.len() < MAX_WAITING => since.extend(line),
+            Some((OutputState::Ended { since, .. }, _)) if since.len() < MAX_WAITING => {
+                since.extend(line)
+            }
             _ => self.outside(line, tracker),
         }
     }

@@ -29,12 +29,27 @@ fn verdicts_by_name(reported: &[(String, Option<Verdict>)]) -> HashMap<&str, Ver
 impl<'a> Follow<'a> {
     /// Gives the oldest open case its verdict, or holds it until more is known.
     pub(super) fn close_front(&mut self, tracker: &mut Tracker<'a>) {
-        let Some(Open { ticket, name, suite, end, messages, mut output, state, .. }) = self.open.pop_front() else {
+        let Some(Open {
+            ticket,
+            name,
+            suite,
+            end,
+            messages,
+            mut output,
+            state,
+            ..
+        }) = self.open.pop_front()
+        else {
             return;
         };
         let mut cause = String::new();
         let marked = match state {
-            OutputState::Ended { verdict, milliseconds, marker, since } => {
+            OutputState::Ended {
+                verdict,
+                milliseconds,
+                marker,
+                since,
+            } => {
                 if let Some(parameters) = marker::find(&marker).and_then(|marker| marker.parameters)
                     && parameters.len() <= MAX_PARAMETERS
                 {
@@ -53,19 +68,41 @@ impl<'a> Follow<'a> {
         };
         let (verdict, milliseconds) = match end {
             Some(end) if end.passed => (Verdict::Passed, end.milliseconds),
-            Some(end) => (marked.map_or(Verdict::Unclear, |(verdict, _)| verdict), end.milliseconds),
+            Some(end) => (
+                marked.map_or(Verdict::Unclear, |(verdict, _)| verdict),
+                end.milliseconds,
+            ),
             None => marked.unwrap_or((Verdict::Unclear, 0)),
         };
-        let detail = Detail { cause, site: messages.site, output: tracker.store(output, verdict.into()) };
-        let report = Report { verdict, duration: Duration::from_millis(milliseconds), detail };
+        let detail = Detail {
+            cause,
+            site: messages.site,
+            output: tracker.store(output, verdict.into()),
+        };
+        let report = Report {
+            verdict,
+            duration: Duration::from_millis(milliseconds),
+            detail,
+        };
         if end.is_some() && matches!(verdict, Verdict::Passed | Verdict::Failed) {
             self.give(ticket, suite, report, tracker);
         } else {
-            self.held.push(Held { ticket, name, suite, report });
+            self.held.push(Held {
+                ticket,
+                name,
+                suite,
+                report,
+            });
         }
     }
 
-    fn give(&mut self, ticket: Ticket, suite: Option<usize>, mut report: Report, tracker: &mut Tracker<'a>) {
+    fn give(
+        &mut self,
+        ticket: Ticket,
+        suite: Option<usize>,
+        mut report: Report,
+        tracker: &mut Tracker<'a>,
+    ) {
         if !report.verdict.is_bad() {
             report.detail.site.clear();
         } else if let Some(suite) = suite {
@@ -79,10 +116,27 @@ impl<'a> Follow<'a> {
         if self.bad_start {
             return;
         }
-        let suite_passed = |held: &mut Held| held.suite.is_some_and(|suite| self.suites[suite].passed == Some(true));
+        let suite_passed = |held: &mut Held| {
+            held.suite
+                .is_some_and(|suite| self.suites[suite].passed == Some(true))
+        };
         let skipped: Vec<Held> = self.held.extract_if(.., suite_passed).collect();
-        for Held { ticket, suite, report, .. } in skipped {
-            self.give(ticket, suite, Report { verdict: Verdict::Skipped, ..report }, tracker);
+        for Held {
+            ticket,
+            suite,
+            report,
+            ..
+        } in skipped
+        {
+            self.give(
+                ticket,
+                suite,
+                Report {
+                    verdict: Verdict::Skipped,
+                    ..report
+                },
+                tracker,
+            );
         }
     }
 
@@ -92,7 +146,11 @@ impl<'a> Follow<'a> {
     }
 
     /// Settles held cases by gtest's report, and picks up those that only the report knows of.
-    pub(super) fn settle(&mut self, reported: Option<Vec<(String, Option<Verdict>)>>, tracker: &mut Tracker<'a>) {
+    pub(super) fn settle(
+        &mut self,
+        reported: Option<Vec<(String, Option<Verdict>)>>,
+        tracker: &mut Tracker<'a>,
+    ) {
         let verdicts = verdicts_by_name(reported.as_deref().unwrap_or_default());
         for mut held in mem::take(&mut self.held) {
             if let Some(&verdict) = verdicts.get(held.name.as_str()) {
@@ -111,7 +169,11 @@ impl<'a> Follow<'a> {
     fn judge_by_set_up(&self, held: &mut Held, tracker: &mut Tracker<'a>) {
         let Some(suite) = held.suite else {
             // Without the stream, only the printed summary says which suites failed.
-            let suite_failed = || self.failed_suites.iter().any(|suite| held.name.split('.').next() == Some(suite));
+            let suite_failed = || {
+                self.failed_suites
+                    .iter()
+                    .any(|suite| held.name.split('.').next() == Some(suite))
+            };
             if held.report.verdict == Verdict::Skipped && suite_failed() {
                 held.report.verdict = Verdict::Failed;
                 held.report.detail.cause = "its suite's set-up or tear-down failed".into();
@@ -120,9 +182,13 @@ impl<'a> Follow<'a> {
         };
         let suite = &self.suites[suite];
         if suite.passed == Some(false) && !suite.set_up.text.is_empty() {
-            held.report = suite.set_up.report(Verdict::Failed, "SetUpTestSuite failed", tracker);
+            held.report = suite
+                .set_up
+                .report(Verdict::Failed, "SetUpTestSuite failed", tracker);
         } else if self.has_global_failure() && self.bad_start {
-            held.report = self.environment.report(Verdict::Failed, "global set-up failed", tracker);
+            held.report = self
+                .environment
+                .report(Verdict::Failed, "global set-up failed", tracker);
         } else if suite.passed == Some(true) {
             held.report.verdict = Verdict::Skipped;
         }
@@ -134,7 +200,8 @@ impl<'a> Follow<'a> {
         let nothing_ran = self.bad_start && self.passed.is_some() && self.suites.is_empty();
         for name in tracker.awaited() {
             let report = if nothing_ran && self.has_global_failure() {
-                self.environment.report(Verdict::Failed, "global set-up failed", tracker)
+                self.environment
+                    .report(Verdict::Failed, "global set-up failed", tracker)
             } else if nothing_ran {
                 self.environment.report(Verdict::Skipped, "", tracker)
             } else if !self.streaming
@@ -152,11 +219,23 @@ impl<'a> Follow<'a> {
     }
 
     pub(super) fn report_failures_outside_cases(&self, tracker: &mut Tracker<'a>) {
-        for suite in self.suites.iter().filter(|suite| suite.passed == Some(false)) {
+        for suite in self
+            .suites
+            .iter()
+            .filter(|suite| suite.passed == Some(false))
+        {
             if !suite.set_up.text.is_empty() {
-                self.report_failure(&format!("{}: SetUpTestSuite", suite.name), &suite.set_up, tracker);
+                self.report_failure(
+                    &format!("{}: SetUpTestSuite", suite.name),
+                    &suite.set_up,
+                    tracker,
+                );
             } else if !suite.tear_down.text.is_empty() || !suite.failed_any {
-                self.report_failure(&format!("{}: TearDownTestSuite", suite.name), &suite.tear_down, tracker);
+                self.report_failure(
+                    &format!("{}: TearDownTestSuite", suite.name),
+                    &suite.tear_down,
+                    tracker,
+                );
             }
         }
         for suite in &self.failed_suites {
