@@ -13,17 +13,15 @@ use cap_std::{
 };
 use foldhash::HashMap;
 use rayon::prelude::*;
+use rockrun_base::{
+    disk::{fixed_times, start_writeback, sync_files},
+    mapped,
+};
 use rustix::fs::AtFlags;
 
 use crate::{
-    Digest, Error, IoResultExt, Result, Store,
-    disk::{fixed_times, start_writeback, sync_files},
-    index::SEGMENT,
-    mapped,
-    positional::NoteFormat,
-    slot::Slot,
-    stamp::Stamp,
-    stamp_table::StampTable,
+    Digest, Error, IoResultExt, Result, Store, index::SEGMENT, positional::NoteFormat, slot::Slot,
+    stamp::Stamp, stamp_table::StampTable,
 };
 
 const FORMAT: NoteFormat = NoteFormat {

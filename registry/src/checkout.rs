@@ -11,12 +11,12 @@ use bstr::{BStr, ByteSlice};
 use cap_std::{ambient_authority, fs::Dir};
 use foldhash::HashMap;
 use rayon::prelude::*;
+use rockrun_base::disk::{FIXED_MTIME, fixed_times, remove_folder};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::{
     Digest, Error, Fetcher, IoResultExt, Node, Object, Result, Store, Tree, TreeEntry,
     cache::{Cache, file_mode},
-    disk::{FIXED_MTIME, fixed_times, remove_folder},
     slot::Slot,
     split_path,
     stamp::Stamp,

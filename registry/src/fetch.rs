@@ -7,6 +7,7 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
+use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag,
@@ -14,7 +15,6 @@ use crate::{
     cache::Cache,
     delta::apply_deltas,
     frames::read_pieces,
-    object::closure,
     remote::Remote,
     sign::{add_signatures, copy_signatures},
     slot::Slot,

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 
 use bytes::Bytes;
+use rockrun_base::parallel::{in_parallel, workers};
 
 use crate::{
     Area, Digest, Error, Progress, Result, Tree,
     index::{FilePiece, SEGMENT},
-    parallel::{in_parallel, workers},
     remote::{Remote, retrying},
     stored::{Extent, Frame, Index},
 };

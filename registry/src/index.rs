@@ -3,7 +3,9 @@
 //! An index is transport only. Nothing in it is trusted: whatever it points at is checked against
 //! the tree's file hashes before use.
 
-use blake3::hazmat::{self, HasherExt, Mode};
+use blake3::hazmat::{
+    HasherExt, Mode, {self},
+};
 use foldhash::{HashMap, HashSet};
 
 use crate::{

@@ -6,26 +6,15 @@
 
 mod cache;
 mod checkout;
-pub mod codec;
 mod delta;
-mod digest;
-mod disk;
 mod disk_file;
-mod error;
 mod fetch;
 mod frames;
 pub mod gc;
 mod index;
-mod key;
-mod log;
-mod mapped;
-mod object;
 mod pack;
-mod parallel;
-pub mod positional;
 mod progress;
 mod push;
-pub mod remote;
 mod scan;
 pub mod server;
 mod sign;
@@ -34,29 +23,30 @@ mod stamp;
 mod stamp_table;
 mod store;
 mod stored;
-mod tag;
 mod text;
 mod transfer;
 mod tree;
 mod verify;
 mod writer;
 
-pub use digest::Digest;
-pub use disk::{FIXED_MTIME, fixed_times, reclaim, remove_folder};
 pub use disk_file::DiskFile;
-pub use error::{Error, IoResultExt, Result};
 pub use fetch::{Fetched, Fetcher};
-pub use key::{Area, Key};
-pub use log::{TagEntry, now};
-pub use object::{Object, Stored};
-pub use parallel::in_parallel;
 pub use progress::{Progress, Silent};
 pub use push::{Check, PushOptions, Pushed, push};
+pub use rockrun_base::{
+    Digest, Error, IoResultExt, Result, codec,
+    disk::{FIXED_MTIME, fixed_times, reclaim, remove_folder},
+    fields,
+    object::{Object, Stored},
+    parallel::in_parallel,
+    position, positional, variants,
+};
+pub use rockrun_remote as remote;
+pub use rockrun_remote::{Area, Key, Tag, TagEntry, now};
 pub use scan::{Scanned, scan};
 pub use sign::{Signers, SigningKey};
 pub use store::{Pin, Scratch, Store};
 pub use stored::{Node, Tree, TreeEntry};
-pub use tag::Tag;
 pub use text::read_text;
 pub use tree::{Change, Conflict, split_path};
 pub use verify::{Verified, verify_local, verify_remote};

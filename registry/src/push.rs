@@ -5,14 +5,13 @@ use std::{sync::Mutex, time::UNIX_EPOCH};
 
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
+use rockrun_base::{object::closure, parallel::in_parallel};
 
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     delta::DeltaPlan,
     frames::read_together,
-    object::closure,
     pack::{PACK_SIZE, PackedFrame},
-    parallel::in_parallel,
     remote::{Remote, retrying},
     scan,
     sign::copy_signatures,

@@ -2,18 +2,20 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File},
+    fs::{
+        DirBuilder, File, {self},
+    },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use rockrun_base::disk::{is_own_name, own_name, remove_folder};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Area, Digest, IoResultExt, Object, Result, Stored, Tag, TagEntry,
     codec::Format,
-    disk::{is_own_name, own_name, remove_folder},
     positional::NoteFormat,
     remote::{Durability, FolderRegistry, Item, Remote},
     stamp::Stamp,

@@ -149,10 +149,14 @@ impl<'a> Transfer<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{self, File};
+    use std::fs::{
+        File, {self},
+    };
+
+    use rockrun_base::mapped;
 
     use super::*;
-    use crate::{Silent, Store, frames::read_pieces, mapped};
+    use crate::{Silent, Store, frames::read_pieces};
 
     /// A store with the packs of one file of three segments, and an empty cache.
     struct Fixture {

@@ -8,7 +8,9 @@ use rayon::prelude::*;
 use crate::{
     Digest, Error, Result, Stored,
     codec::Format,
-    stored::{self, Node, Tree, TreeEntry},
+    stored::{
+        Node, Tree, TreeEntry, {self},
+    },
 };
 
 /// Limits that keep a tree usable on every Linux file system.

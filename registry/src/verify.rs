@@ -1,12 +1,12 @@
 //! Checks every byte of a stored copy, trusting no stamp.
 
 use rayon::prelude::*;
+use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Store, Tree,
     cache::{Cache, Condition},
     frames::read_pieces,
-    object::closure,
     remote::{Remote, retrying},
     slot::Slot,
     stored::Index,

@@ -12,13 +12,13 @@ use std::{
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
+use rockrun_dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId};
 use rockrun_record::{Event, Journal, Plan, Problem, ProcessId, Start, Stop};
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::Workspace;
 
 use crate::{
     Observer, Result, catch_panic,
-    dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId},
     resources::ResourceFile,
     testbed::Testbed,
     worker::{Done, Recipe, Worker},

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use rockrun_bundler::{Resource, Suite, SuiteId};
+use rockrun_dispatch::Needs;
+use rockrun_host::Host;
 use rockrun_policy::sdk::arch_matches;
 use rockrun_record::{Action, Decision, Plan};
 
-use crate::{Error, Result, dispatch::Needs, host::Host, testbed::Testbed};
+use crate::{Error, Result, testbed::Testbed};
 
 pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> Needs {
     let suite = testbed.suite(id);

@@ -7,17 +7,14 @@
 use std::{collections::BTreeMap, path::Path};
 
 use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Suite, SuiteId};
+use rockrun_framework as framework;
+use rockrun_host::{DeviceId, is_allocation_variable};
 use rockrun_record::{Action, Channel, Decision, Launch};
 use rockrun_sandbox::{
     DRIVER, HOME, Invocation, Level, OUTPUT, PORT, ProcessFolder, TMP, USER_NAME, View, Workspace,
 };
 
-use crate::{
-    Result, Variables, framework,
-    host::{DeviceId, is_allocation_variable},
-    resources::gpu_id_placeholder,
-    testbed::Testbed,
-};
+use crate::{Result, Variables, resources::gpu_id_placeholder, testbed::Testbed};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];

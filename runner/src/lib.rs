@@ -1,5 +1,4 @@
-//! Finds GPUs, and plans, runs and replays the tests of a bundle. Each step is a value that the
-//! next one takes:
+//! Plans, runs and replays the tests of a bundle. Each step is a value that the next one takes:
 //!
 //! ```text
 //! OpenBundle → Testbed → Listings → Planned → Queue → Batch → Event → Record
@@ -9,12 +8,9 @@
 
 mod checkouts;
 mod discover;
-mod dispatch;
 mod engine;
 mod error;
 mod fit;
-mod framework;
-pub mod host;
 mod launch;
 mod open;
 mod order;
@@ -33,5 +29,6 @@ mod verdict_tests;
 mod worker;
 
 pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use rockrun_host as host;
 pub use run::{RunOptions, run};
 pub use setup::{Observer, Quiet, Setup, Variables};

@@ -2,15 +2,14 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Suite, SuiteId};
+use rockrun_dispatch::{Capacity, Needs, Queue, StageId, Work};
+use rockrun_framework as framework;
+use rockrun_framework::Member;
 use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 
 use crate::{
     discover::{Discovered, Listings},
-    dispatch::{Capacity, Needs, Queue, StageId, Work},
     fit::needs_of,
-    framework::{
-        Member, {self},
-    },
     testbed::Testbed,
     timings::Timings,
 };

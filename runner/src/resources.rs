@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use rockrun_bundler::Suite;
+use rockrun_dispatch::Allocation;
 use rockrun_record::Launch;
 use serde::Deserialize;
-
-use crate::dispatch::Allocation;
 
 /// CTest's description of a machine's resources.
 #[derive(Deserialize)]

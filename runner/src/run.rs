@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
+use rockrun_dispatch::{Batch, Dispatcher, Pace, Stage, StageId};
 use rockrun_record::{
     Capture, Concluded, Decision, Event, Header, Importance, Journal, Log, Plan, Problem, Secrets,
 };
@@ -12,7 +13,6 @@ use rockrun_registry::{Digest, IoResultExt};
 use crate::{
     Result, Setup,
     discover::{Listings, list_suite},
-    dispatch::{Batch, Dispatcher, Pace, Stage, StageId},
     engine::{Engine, Revision, Workload},
     fit::check_host,
     launch::launch_of,

@@ -7,14 +7,12 @@ use std::{
     time::Duration,
 };
 
+use rockrun_host::{Host, Surroundings};
 use rockrun_record::{Event, Record};
 use rockrun_registry::Fetcher;
 use rockrun_sandbox::{Permissions, Sandbox, Settings};
 
-use crate::{
-    Error, Result,
-    host::{Host, Surroundings},
-};
+use crate::{Error, Result};
 
 /// The variables that the user gives to tests.
 #[derive(Clone, Debug, Default)]

@@ -13,15 +13,12 @@ use rockrun_bundler::{
     Bundle, Suite, SuiteId,
     userland::{HostLibraries, Linker, TreeView},
 };
+use rockrun_host as host;
+use rockrun_host::{GpuChoice, Host};
 use rockrun_record::{Header, HostFacts, Secrets};
 use rockrun_sandbox::{Checkout, Level, Limit, Sandbox, Settings};
 
-use crate::{
-    Error, Result, Setup,
-    checkouts::Checkouts,
-    host::{self, GpuChoice, Host},
-    open::OpenBundle,
-};
+use crate::{Error, Result, Setup, checkouts::Checkouts, open::OpenBundle};
 
 pub(crate) struct Testbed<'a> {
     pub setup: &'a Setup<'a>,

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 use rockrun_bundler::SuiteId;
+use rockrun_dispatch::{Batch, Capacity, Dispatcher, Needs, Queue, Results, Stage, Work};
 use rockrun_policy::sdk::{
     Action, {self},
 };
@@ -12,8 +13,6 @@ use rockrun_record::{
     Problem, ProcessId, Record, Ruling, Shard, Start, Stop, TagSetId, Verdict,
 };
 use rockrun_sandbox::Level;
-
-use crate::dispatch::{Batch, Capacity, Dispatcher, Needs, Queue, Results, Stage, Work};
 
 const SHARDS: u32 = 2;
 const BAD: [Verdict; 5] = [
@@ -264,7 +263,7 @@ impl ShardRun {
 
 #[test]
 fn a_run_or_a_merge_passes_only_if_a_rerun_or_a_rule_excuses_all_that_went_wrong() {
-    let host = crate::host::facts(Vec::new(), Level::None, Vec::new(), Default::default());
+    let host = rockrun_host::facts(Vec::new(), Level::None, Vec::new(), Default::default());
     let mut passes_despite_trouble = 0;
     for seed in 0..20_000 {
         let mut rng = Rng::with_seed(seed);

@@ -10,6 +10,10 @@ use std::{
 };
 
 use foldhash::HashSet;
+use rockrun_dispatch::Batch;
+use rockrun_framework as framework;
+use rockrun_framework::{Listing, Member, Tracker};
+use rockrun_host::DeviceId;
 use rockrun_record::{
     CaseFlags, CaseId, End, Event, KeptFiles, LAUNCH, Launch, Log, Plan, ProcessId, Secrets,
     Verdict,
@@ -19,11 +23,6 @@ use rockrun_sandbox::{Ending, Workspace};
 
 use crate::{
     Result,
-    dispatch::Batch,
-    framework::{
-        Listing, Member, Tracker, {self},
-    },
-    host::DeviceId,
     launch::{Placement, invocation_of},
     process::{
         Executed, Job, {self},

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Mutex};
 
 use foldhash::{HashMap, HashSet};
+use rockrun_base::parallel::{in_parallel, workers};
 
 use super::{FileId, PIECE, pieces, search::Base};
 use crate::{
@@ -11,7 +12,6 @@ use crate::{
     frames::{open_frame, read_together},
     index::{FilePiece, SEGMENT},
     pack::PackWriter,
-    parallel::{in_parallel, workers},
     remote::Remote,
     slot::Slot,
     split_path,

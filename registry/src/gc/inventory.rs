@@ -3,11 +3,11 @@
 use std::{cmp::Reverse, sync::Mutex};
 
 use foldhash::{HashMap, HashSet};
+use rockrun_base::parallel::in_parallel;
 
 use crate::{
     Area, Digest, Error, Key, Result, Stored, TagEntry, Tree,
     codec::Format,
-    parallel::in_parallel,
     remote::{Item, Remote},
     stored::{Deltas, Index},
     verify::is_sound_pack,

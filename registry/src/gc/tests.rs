@@ -2,7 +2,9 @@ use std::{
     any::Any,
     collections::BTreeSet,
     fmt,
-    fs::{self, File},
+    fs::{
+        File, {self},
+    },
     ops::Range,
     path::{Path, PathBuf},
     sync::Mutex,

@@ -11,7 +11,9 @@ use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{
     Method, Request, StatusCode,
     body::Incoming,
-    header::{self, HeaderValue},
+    header::{
+        HeaderValue, {self},
+    },
     server::conn::http1,
     service::service_fn,
 };

@@ -8,7 +8,9 @@ use http_body_util::{BodyExt, StreamBody, combinators::BoxBody};
 use hyper::{
     Method, Request, StatusCode,
     body::{Frame, Incoming},
-    header::{self, HeaderValue},
+    header::{
+        HeaderValue, {self},
+    },
 };
 
 use super::{Refusal, Response, Shared, not_found, respond};

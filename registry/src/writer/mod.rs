@@ -18,6 +18,10 @@ use std::{
 
 use bstr::BString;
 use crossbeam_channel::{Receiver, Sender, bounded};
+use rockrun_base::{
+    disk::sync_files,
+    parallel::{in_parallel, workers},
+};
 
 use self::{
     encode::{Encoded, Encoder, Input, Piece, Workspace},
@@ -26,13 +30,7 @@ use self::{
 };
 use crate::{
     Area, Digest, DiskFile, Error, IoResultExt, Node, Progress, Result, Scanned, Store, Tree,
-    disk::sync_files,
-    index::SEGMENT,
-    pack::PackWriter,
-    parallel::{in_parallel, workers},
-    remote::Remote,
-    stored::Index,
-    tree::check_path,
+    index::SEGMENT, pack::PackWriter, remote::Remote, stored::Index, tree::check_path,
 };
 
 /// A file changed this recently could change again within the same tick of a coarse file-system

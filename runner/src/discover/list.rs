@@ -2,21 +2,24 @@
 
 use std::{
     fs::File,
-    io::{self, Read, Seek, SeekFrom},
+    io::{
+        Read, Seek, SeekFrom, {self},
+    },
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use bstr::ByteSlice;
 use rockrun_bundler::SuiteId;
+use rockrun_framework as framework;
+use rockrun_framework::{ListError, Lister, Listing};
+use rockrun_host::DeviceId;
 use rockrun_record::{CaseFlags, Launch, Secrets};
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Level, ProcessFolder, Stdio, Workspace};
 
 use crate::{
-    Result,
-    framework::{self, ListError, Lister, Listing},
-    host::DeviceId,
+    Error, Result,
     launch::{Placement, invocation_of},
     process,
     testbed::Testbed,
@@ -81,9 +84,14 @@ pub(crate) fn list_suite(
         workspace,
         devices,
         last: None,
+        error: None,
         took: Duration::ZERO,
     };
-    let cause = match framework::of(suite).list(suite, launch, &mut lister) {
+    let listed = framework::of(suite).list(suite, launch, &mut lister);
+    if let Some(error) = lister.error {
+        return Err(error);
+    }
+    let cause = match listed {
         Ok(listing) if listing.is_empty() => None,
         Ok(listing) => {
             let enabled = listing
@@ -99,7 +107,7 @@ pub(crate) fn list_suite(
             });
         }
         Err(ListError::Suite(why)) => Some(testbed.secrets.masked(why)),
-        Err(ListError::Other(error)) => return Err(error),
+        Err(ListError::CannotRun) => unreachable!("the lister keeps the cause"),
     };
     let printed = lister
         .last
@@ -140,9 +148,15 @@ struct SandboxedLister<'a> {
     /// The folder of the latest process, and its time.
     last: Option<ProcessFolder>,
     took: Duration,
+    /// Why a process could not be run.
+    error: Option<Error>,
 }
 
 impl SandboxedLister<'_> {
+    fn cannot_run(&mut self, error: Error) -> ListError {
+        self.error = Some(error);
+        ListError::CannotRun
+    }
     fn run_in(
         &self,
         folder: &ProcessFolder,
@@ -201,10 +215,10 @@ impl Lister for SandboxedLister<'_> {
             .sandbox
             .new_folder()
             .doing(|| "start a sandbox");
-        let folder = folder.map_err(|why| ListError::Other(why.into()))?;
+        let folder = folder.map_err(|why| self.cannot_run(why.into()))?;
         let ending = self
             .run_in(&folder, launch, enough)
-            .map_err(ListError::Other)?;
+            .map_err(|why| self.cannot_run(why))?;
         self.took = began.elapsed();
         Ok((ending, self.last.insert(folder)))
     }

@@ -6,18 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 use rockrun_bundler::{Bundle, SuiteId};
+use rockrun_framework as framework;
+use rockrun_framework::Listing;
+use rockrun_host::DeviceId;
 use rockrun_record::{Decision, Plan, Secrets};
 use rockrun_registry::in_parallel;
 
 pub(crate) use self::list::{Discovered, list_suite};
-use crate::{
-    Error, Result,
-    fit::needs_of,
-    framework::{self, Listing},
-    host::DeviceId,
-    launch::launch_of,
-    testbed::Testbed,
-};
+use crate::{Error, Result, fit::needs_of, launch::launch_of, testbed::Testbed};
 
 /// What has been found out about suites so far.
 #[derive(Default)]

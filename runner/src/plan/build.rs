@@ -3,6 +3,7 @@
 use std::thread;
 
 use rockrun_bundler::{Bundle, SuiteId};
+use rockrun_host::{GpuChoice, assumed_gpu};
 use rockrun_policy::sdk::arch_matches;
 use rockrun_record::{Gpu, Plan};
 use rockrun_registry::Digest;
@@ -17,7 +18,6 @@ use super::{
 use crate::{
     Result, Setup,
     discover::{Discovered, Listings},
-    host::{GpuChoice, assumed_gpu},
     open::OpenBundle,
     order::Order,
     testbed::Testbed,

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use rockrun_bundler::{Bundle, Module, SuiteId};
+use rockrun_host as host;
 use rockrun_policy::{Policy, sdk};
 use rockrun_record::{Action, CaseId, Decision, DecisionId, Gpu, Plan, Ruling};
 use rockrun_registry::Fetcher;
@@ -13,7 +14,7 @@ use super::{
     PlanOptions,
     gather::{Traits, Undecided},
 };
-use crate::{Result, Variables, host};
+use crate::{Result, Variables};
 
 /// The policy, and the GPUs that it is told of. They are all of one kind.
 pub(crate) struct Decider {

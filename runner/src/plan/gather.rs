@@ -5,17 +5,15 @@ use std::{borrow::Cow, time::Duration};
 use foldhash::HashMap;
 use indexmap::IndexSet;
 use rockrun_bundler::{Bundle, Entry, Suite, SuiteId};
+use rockrun_framework as framework;
+use rockrun_framework::Listing;
 use rockrun_record::{CaseFlags, DecisionId, Plan, PlannedSuite, Secrets, TagSetId};
 
 use super::{
     PlanOptions,
     select::{Selector, entries_of},
 };
-use crate::{
-    Error, Result,
-    discover::Discovered,
-    framework::{self, Listing},
-};
+use crate::{Error, Result, discover::Discovered};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 

@@ -7,10 +7,11 @@ use regex::bytes::Regex;
 use rockrun_bundler::{
     Bundle, Entry, Suite, SuiteId, TIERS, arch::ever_wider_families, cmake_regex,
 };
+use rockrun_framework as framework;
 use rockrun_policy::sdk::glob_matches;
 use rockrun_record::{Expression, shell_word, some_of};
 
-use crate::{Error, Result, framework};
+use crate::{Error, Result};
 
 /// Labels of this form mark the entry that stands in for another on some GPUs.
 const GPU_LABEL: &str = "ex_gpu_";

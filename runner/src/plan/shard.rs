@@ -4,13 +4,10 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use foldhash::HashMap;
 use rayon::prelude::*;
+use rockrun_framework::prefix::{branches, common_prefix_len};
 use rockrun_record::{CaseId, Plan, Record};
 
-use crate::{
-    framework::prefix::{branches, common_prefix_len},
-    order::Order,
-    timings::case_key,
-};
+use crate::{order::Order, timings::case_key};
 
 /// Even a case that takes no time costs something to start and report, in microseconds.
 const OVERHEAD: u64 = 100;

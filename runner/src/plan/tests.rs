@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use rockrun_bundler::{Base, Bundle, Entry, Filter, Kind, PolicyRef, Schedule, Suite, SuiteId};
-use rockrun_policy::sdk::{self, Action};
+use rockrun_framework::Listing;
+use rockrun_policy::sdk::{
+    Action, {self},
+};
 use rockrun_record::{CaseFlags, Decision, Plan, Secrets};
 
 use super::{
@@ -13,7 +16,7 @@ use super::{
     select::Selector,
     shard,
 };
-use crate::{framework::Listing, order::Order};
+use crate::order::Order;
 
 fn bundle(suites: Vec<Suite>) -> Bundle {
     Bundle {

@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rockrun_framework::{FIFO, Follower};
 use rockrun_record::{Channel, End, Event};
 use rockrun_sandbox::{Child, Ending, Invocation, Sandbox, Stdio, signal_number};
-
-use crate::framework::{FIFO, Follower};
 mod sources;
 
 use std::{
@@ -15,12 +14,11 @@ use std::{
 };
 
 use rockrun_bundler::Suite;
+use rockrun_framework as framework;
+use rockrun_framework::Tracker;
 use rustix::pipe::PipeFlags;
 
 use self::sources::{PIPE_SIZE, Sources, ready};
-use crate::framework::{
-    Tracker, {self},
-};
 
 /// How often limits and the stop flag are looked at.
 const TICK: Duration = Duration::from_millis(20);

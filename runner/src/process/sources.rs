@@ -2,16 +2,17 @@
 
 use std::{
     fs::File,
-    io::{self, Read},
+    io::{
+        Read, {self},
+    },
     net::{TcpListener, TcpStream},
     os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},
 };
 
+use rockrun_framework::{Follower, Tracker};
 use rockrun_sandbox::Child;
 use rustix::event::{PollFd, PollFlags, Timespec};
-
-use crate::framework::{Follower, Tracker};
 
 pub(super) const PIPE_SIZE: usize = 1 << 20;
 

@@ -4,13 +4,13 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
+use rockrun_dispatch::{Batch, Dispatcher, Needs, Queue, Stage, StageId, Work};
 use rockrun_record::{CaseId, Header, Journal, NO_SHARD, Plan, ProcessId, Target};
 use rockrun_sandbox::Workspace;
 
 use super::{Replay, targets::with_fixtures};
 use crate::{
     Observer, Result,
-    dispatch::{Batch, Dispatcher, Needs, Queue, Stage, StageId, Work},
     engine::{Engine, Workload},
     fit::needs_of,
     queues::capacity_of,

@@ -6,14 +6,15 @@ use std::{
 };
 
 use rockrun_bundler::userland::{HostLibraries, Linker, Place, TreeView};
+use rockrun_framework as framework;
+use rockrun_framework::{FIFO, Member};
 use rockrun_record::{Launch, ProcessId, Target, shell_word};
 use rockrun_registry::{IoResultExt, Tree};
 use rockrun_sandbox::{Ending, HOST_ROOT, IO, Stdio};
 
 use super::{Replay, with_fixtures};
 use crate::{
-    Error, Quiet, Result, framework,
-    framework::{FIFO, Member},
+    Error, Quiet, Result,
     launch::{Placement, invocation_of},
     process,
     replay::{BTreeSet, Trial},

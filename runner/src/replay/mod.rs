@@ -12,6 +12,8 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
+use rockrun_framework::Listing;
+use rockrun_host::GpuChoice;
 use rockrun_record::{
     Aspect, Comparison, Concluded, Difference, Expression, Header, HostFacts, ProcessId, Record,
     Target, compare, some_of,
@@ -28,10 +30,7 @@ use self::{
     recorded::Recorded,
     targets::{targets, with_fixtures},
 };
-use crate::{
-    Error, Result, Setup, fit::check_gpus, framework::Listing, host::GpuChoice, open::OpenBundle,
-    testbed::Testbed,
-};
+use crate::{Error, Result, Setup, fit::check_gpus, open::OpenBundle, testbed::Testbed};
 
 pub struct Replay<'a> {
     pub targets: Vec<Target>,

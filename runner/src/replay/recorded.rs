@@ -7,12 +7,11 @@ use std::{
 
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
+use rockrun_framework::Listing;
+use rockrun_host::DeviceId;
 use rockrun_record::{CaseFlags, Decision, Launch, ProcessId, Record};
 
-use crate::{
-    Error, Result, discover::list_suite, framework::Listing, host::DeviceId, launch::launch_of,
-    testbed::Testbed,
-};
+use crate::{Error, Result, discover::list_suite, launch::launch_of, testbed::Testbed};
 
 pub(super) struct Recorded<'a> {
     pub record: &'a Record,

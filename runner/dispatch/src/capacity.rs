@@ -1,0 +1,190 @@
+//! What is free on the host: process slots, GPUs, locks and CTest's resources.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rockrun_host::DeviceId;
+
+/// What one process takes while it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Needs {
+    /// How many process slots it takes beyond the first.
+    pub slots: u32,
+    pub gpus: u32,
+    /// It has the host to itself.
+    pub serial: bool,
+    /// It has its GPUs to itself.
+    pub exclusive: bool,
+    pub locks: Vec<String>,
+    /// Groups of a kind of resource and a number of its slots.
+    pub resources: Vec<Vec<(String, u32)>>,
+}
+
+/// What one process was given.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocation {
+    pub slot: u32,
+    pub devices: Vec<DeviceId>,
+    /// For each resource that it asked for, in order: the id of the one that it got.
+    pub resources: Vec<String>,
+}
+
+/// The free slots of each resource, by kind and id.
+pub type Pool = BTreeMap<String, BTreeMap<String, u32>>;
+
+#[derive(Debug)]
+pub struct Capacity {
+    jobs: u32,
+    per_gpu: u32,
+    used: u32,
+    slots: BTreeSet<u32>,
+    /// How many places of each GPU are taken; `None` once it is retired.
+    loads: Vec<Option<u32>>,
+    locks: BTreeSet<String>,
+    /// `None` until a test has described the resources; groups are not counted till then.
+    pub pool: Option<Pool>,
+}
+
+impl Needs {
+    /// Work on GPUs and work without are balanced apart.
+    pub(super) fn class(&self) -> usize {
+        usize::from(self.gpus > 0)
+    }
+}
+
+/// Takes each request from the resource that has most room, the largest requests first.
+fn allot(pool: &mut Pool, needs: &Needs) -> Option<Vec<String>> {
+    let mut requests: Vec<(usize, &(String, u32))> =
+        needs.resources.iter().flatten().enumerate().collect();
+    let mut ids = vec![String::new(); requests.len()];
+    requests.sort_by_key(|(_, (_, slots))| std::cmp::Reverse(*slots));
+    for (at, (kind, slots)) in requests {
+        let (id, free) = pool
+            .get_mut(kind)?
+            .iter_mut()
+            .rev()
+            .max_by_key(|(_, free)| **free)?;
+        *free = free.checked_sub(*slots)?;
+        ids[at] = id.clone();
+    }
+    Some(ids)
+}
+
+impl Capacity {
+    pub fn new(jobs: u32, gpus: usize, per_gpu: u32) -> Self {
+        Self {
+            jobs,
+            per_gpu,
+            used: 0,
+            slots: BTreeSet::new(),
+            loads: vec![Some(0); gpus],
+            locks: BTreeSet::new(),
+            pool: None,
+        }
+    }
+
+    fn slots_for(&self, needs: &Needs) -> u32 {
+        if needs.serial {
+            self.jobs
+        } else {
+            needs.slots.saturating_add(1).min(self.jobs)
+        }
+    }
+
+    fn load_for(&self, needs: &Needs) -> u32 {
+        if needs.exclusive { self.per_gpu } else { 1 }
+    }
+
+    pub fn usable_gpus(&self) -> u32 {
+        self.loads.iter().flatten().count() as u32
+    }
+
+    /// How many such processes could run at once.
+    pub fn lanes(&self, needs: &Needs) -> u32 {
+        if !needs.locks.is_empty() {
+            return 1;
+        }
+        let mut lanes = self.jobs / self.slots_for(needs);
+        let gpu_places = self.usable_gpus() * (self.per_gpu / self.load_for(needs));
+        if let Some(on_gpus) = gpu_places.checked_div(needs.gpus) {
+            lanes = lanes.min(on_gpus);
+        }
+        lanes.max(1)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.used >= self.jobs
+    }
+
+    /// The GPUs with room, the idlest first.
+    fn open_devices(&self, needs: &Needs) -> Vec<DeviceId> {
+        let has_room = |&id: &DeviceId| {
+            self.loads[id].is_some_and(|load| load + self.load_for(needs) <= self.per_gpu)
+        };
+        let mut open: Vec<DeviceId> = DeviceId::all(self.loads.len()).filter(has_room).collect();
+        open.sort_by_key(|&at| self.loads[at]);
+        open
+    }
+
+    pub fn has_room_for(&self, needs: &Needs) -> bool {
+        self.used + self.slots_for(needs) <= self.jobs
+            && needs.locks.iter().all(|lock| !self.locks.contains(lock))
+            && (needs.gpus == 0 || self.open_devices(needs).len() >= needs.gpus as usize)
+            && (needs.resources.is_empty()
+                || self
+                    .pool
+                    .clone()
+                    .is_none_or(|mut pool| allot(&mut pool, needs).is_some()))
+    }
+
+    pub fn allocate(&mut self, needs: &Needs) -> Allocation {
+        let mut devices = self.open_devices(needs);
+        devices.truncate(needs.gpus as usize);
+        devices.sort_unstable();
+        let load = self.load_for(needs);
+        for &id in &devices {
+            if let Some(taken) = &mut self.loads[id] {
+                *taken += load;
+            }
+        }
+        let slot = (0..)
+            .find(|slot| !self.slots.contains(slot))
+            .expect("there are fewer processes than numbers");
+        self.slots.insert(slot);
+        self.used += self.slots_for(needs);
+        self.locks.extend(needs.locks.iter().cloned());
+        Allocation {
+            slot,
+            devices,
+            resources: self
+                .pool
+                .as_mut()
+                .and_then(|pool| allot(pool, needs))
+                .unwrap_or_default(),
+        }
+    }
+
+    pub fn release(&mut self, needs: &Needs, allocation: &Allocation, lost: &[DeviceId]) {
+        let load = self.load_for(needs);
+        for &id in &allocation.devices {
+            if lost.contains(&id) {
+                self.loads[id] = None;
+            } else if let Some(taken) = &mut self.loads[id] {
+                *taken -= load;
+            }
+        }
+        self.slots.remove(&allocation.slot);
+        self.used -= self.slots_for(needs);
+        for lock in &needs.locks {
+            self.locks.remove(lock);
+        }
+        for ((kind, slots), id) in needs.resources.iter().flatten().zip(&allocation.resources) {
+            if let Some(free) = self
+                .pool
+                .as_mut()
+                .and_then(|pool| pool.get_mut(kind)?.get_mut(id))
+            {
+                *free += slots;
+            }
+        }
+    }
+}

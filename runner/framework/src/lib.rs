@@ -1,0 +1,197 @@
+//! Test frameworks. Each can list a suite's cases, ask for some of them, and follow a process that
+//! runs those.
+
+mod catch2;
+mod command;
+#[cfg(test)]
+mod fuzz;
+mod gtest;
+mod judged;
+mod lines;
+mod listing;
+pub mod prefix;
+mod pytest;
+mod tracker;
+
+use std::io;
+
+use rockrun_bundler::{Entry, Judge, Kind, Suite};
+use rockrun_record::{CaseFlags, Launch};
+use rockrun_sandbox::{Ending, ProcessFolder};
+
+pub use self::{
+    listing::Listing,
+    tracker::{Member, Report, Ticket, Tracker},
+};
+
+/// The name of a [`Channel::Fifo`](rockrun_record::Channel::Fifo) in a process's folder.
+pub const FIFO: &str = "channel";
+
+/// A framework's closing report costs more than an empty case does. A larger batch than this may go
+/// without, and the few cases that only the report could have settled are run again.
+pub const MAX_REPORTED: usize = 20_000;
+
+pub trait Framework: Sync {
+    /// Adjusts what every process of the suite starts with.
+    fn prepare(&self, launch: &mut Launch, seed: u64);
+
+    /// Finds the suite's cases, by as many processes as that takes.
+    fn list(
+        &self,
+        suite: &Suite,
+        launch: Launch,
+        lister: &mut dyn Lister,
+    ) -> Result<Listing, ListError>;
+
+    /// Makes `launch` run these cases and no others. There is at least one.
+    fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing);
+
+    /// Selects as [`select`](Self::select) does, where the cases are just those that the binary
+    /// runs unasked.
+    fn select_all(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
+        self.select(launch, cases, listed);
+    }
+
+    /// Makes `launch` report in the way that the follower reads.
+    fn ask_for_reports(&self, _launch: &mut Launch, _cases: &[Member]) {}
+
+    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a>;
+
+    /// Cases with the same fixture share set-up, and are kept together when that costs little.
+    fn fixture<'n>(&self, name: &'n str) -> &'n str {
+        name
+    }
+
+    /// The seconds that each of these cases adds to every other in its process.
+    fn cost_per_pair(&self, _cases: &[Member], _listed: &Listing) -> f64 {
+        0.0
+    }
+
+    fn max_batch(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Reads the filters of a suite's entries.
+    fn coverage(&self, entries: &[Entry]) -> Box<dyn Coverage> {
+        Box::new(Unfiltered {
+            entries: entries.len(),
+        })
+    }
+
+    /// Whether its cases have tags, which count as labels.
+    fn has_tags(&self) -> bool {
+        false
+    }
+
+    /// The reason for leaving out the cases that are listed as disabled. `None` if this suite runs
+    /// them.
+    fn why_disabled(&self, _suite: &Suite) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether [`select`](Self::select) looks at these cases. If not, they need not be kept in
+    /// memory.
+    fn selects_with_listing(&self, _listed: &Listing) -> bool {
+        false
+    }
+
+    /// Whether asking for one case also runs the other, for lack of a way to tell their names
+    /// apart.
+    fn also_selects(&self, asked: &str, other: &str) -> bool {
+        asked == other
+    }
+}
+
+pub fn of(suite: &Suite) -> &'static dyn Framework {
+    let is_judged = suite.judge != Judge::default();
+    match suite.kind {
+        Kind::Gtest if is_judged => &judged::Judged(gtest::Gtest),
+        Kind::Catch2 if is_judged => &judged::Judged(catch2::Catch2),
+        Kind::Gtest => &gtest::Gtest,
+        Kind::Catch2 => &catch2::Catch2,
+        Kind::Pytest => &pytest::Pytest,
+        Kind::Command => &command::Command,
+    }
+}
+
+/// Which of a suite's entries would run a case.
+pub trait Coverage {
+    /// Adds their positions to `covering`, which is empty, in ascending order.
+    fn find(&self, name: &str, tags: &[String], flags: CaseFlags, covering: &mut Vec<usize>);
+}
+
+/// Every entry covers every case.
+struct Unfiltered {
+    entries: usize,
+}
+
+impl Coverage for Unfiltered {
+    fn find(&self, _: &str, _: &[String], _: CaseFlags, covering: &mut Vec<usize>) {
+        covering.extend(0..self.entries);
+    }
+}
+
+/// Turns what a process writes into verdicts.
+pub trait Follower<'a> {
+    /// Its stdout and stderr, which are one pipe.
+    fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>);
+
+    fn channel(&mut self, _bytes: &[u8], _tracker: &mut Tracker<'a>) {}
+
+    /// All output that was written before the channel's last bytes has now been delivered.
+    fn caught_up(&mut self, _tracker: &mut Tracker<'a>) {}
+
+    /// The channel closed, and the process lives on.
+    fn channel_lost(&mut self, _tracker: &mut Tracker<'a>) {}
+
+    /// Settles all that is open. A case that was running goes to [`Tracker::blame_ending`].
+    fn finish(
+        &mut self,
+        ending: &Ending,
+        folder: &ProcessFolder,
+        tracker: &mut Tracker<'a>,
+    ) -> Finish;
+}
+
+/// What a follower makes of a process as a whole.
+pub struct Finish {
+    /// The framework reached its normal end, with an exit code that fits its results.
+    pub clean: bool,
+    /// Cases' output could not be told apart.
+    pub shared: bool,
+}
+
+/// Runs the processes that list cases.
+pub trait Lister {
+    /// Runs `launch` until it ends, or until `enough`, which is asked now and then, says to stop
+    /// it.
+    fn run(
+        &mut self,
+        launch: &Launch,
+        enough: &mut dyn FnMut(&ProcessFolder) -> bool,
+    ) -> Result<(Ending, &ProcessFolder), ListError>;
+}
+
+pub enum ListError {
+    /// The suite's own fault, as the end of a sentence that starts "cannot list its cases: ".
+    Suite(String),
+    /// The [`Lister`] could not run a process, through no fault of the suite. It keeps the cause.
+    CannotRun,
+}
+
+impl From<io::Error> for ListError {
+    fn from(why: io::Error) -> Self {
+        Self::Suite(why.to_string())
+    }
+}
+
+/// The error for a listing process that did not end well.
+fn expect_success(ending: &Ending) -> Result<(), ListError> {
+    match ending {
+        Ending::Exit(0) => Ok(()),
+        Ending::Exit(_) | Ending::Signal(_) => {
+            Err(ListError::Suite(format!("it ended with {ending}")))
+        }
+        other => Err(ListError::Suite(other.to_string())),
+    }
+}

@@ -1,0 +1,401 @@
+//! Keeps account of one process's cases, whatever its framework.
+//!
+//! A case passes only by being claimed and then ended here. One that is never mentioned gets no
+//! verdict at all, and the dispatcher sees to it.
+
+use std::{
+    cell::OnceCell,
+    io, mem,
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use rockrun_bundler::SuiteId;
+use rockrun_host::fault_messages;
+use rockrun_record::{
+    Attempt, Capture, CaseFlags, CaseId, Detail, Event, Importance, Log, Output, Plan, Problem,
+    ProcessId, Secrets, Verdict,
+};
+use rockrun_sandbox::Ending;
+
+use super::{Finish, Framework};
+
+/// Work between cases, such as a suite's set-up, gets the limit of a case, but no less than this.
+const MIN_BETWEEN: Duration = Duration::from_secs(10);
+
+/// A case of a batch.
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub id: CaseId,
+    pub name: &'a str,
+    pub flags: CaseFlags,
+    pub timeout: Duration,
+}
+
+impl<'a> Member<'a> {
+    pub fn of(plan: &'a Plan, id: CaseId) -> Self {
+        Self {
+            id,
+            name: plan.name(id),
+            flags: plan.cases[id].flags,
+            timeout: plan.decision(id).timeout,
+        }
+    }
+}
+
+/// One start of a case by the framework.
+#[derive(Clone, Debug)]
+pub enum Ticket {
+    Member {
+        at: u32,
+        order: u32,
+    },
+    /// The framework ran something that was not asked for.
+    Unrequested(Box<str>),
+}
+
+/// What came of a case.
+pub struct Report {
+    pub verdict: Verdict,
+    pub duration: Duration,
+    pub detail: Detail,
+}
+
+/// Times what is running now.
+#[derive(Default)]
+struct Clock {
+    /// The running case's limit. There is none between cases.
+    limit: Option<Duration>,
+    /// When [`Tracker::overdue`] first looked at this clock.
+    since: Option<Instant>,
+}
+
+pub struct Tracker<'a> {
+    pub members: &'a [Member<'a>],
+    /// What belongs to no case.
+    pub outside: Capture<'a>,
+    pub events: Vec<Event>,
+    /// When the first case began.
+    pub first_start: Option<Instant>,
+    /// How many cases went wrong, unrequested ones included.
+    pub failures: u32,
+    pub has_problem: bool,
+    /// Why output could not be stored.
+    pub broken: Option<io::Error>,
+    framework: &'static dyn Framework,
+    suite: SuiteId,
+    process: ProcessId,
+    log: &'a Log,
+    secrets: &'a Secrets,
+    by_name: OnceCell<HashMap<&'a str, u32>>,
+    claimed: Vec<bool>,
+    claims: u32,
+    /// Cases usually run in the order in which they were listed.
+    expected: usize,
+    repeats: HashMap<String, u32>,
+    clock: Clock,
+    /// The limit on work between cases.
+    between: Duration,
+    has_blamed_a_case: bool,
+}
+
+impl<'a> Tracker<'a> {
+    pub fn new(
+        members: &'a [Member<'a>],
+        framework: &'static dyn Framework,
+        suite: SuiteId,
+        process: ProcessId,
+        log: &'a Log,
+        secrets: &'a Secrets,
+    ) -> Self {
+        Self {
+            members,
+            outside: Capture::new(secrets),
+            events: Vec::new(),
+            first_start: None,
+            failures: 0,
+            has_problem: false,
+            broken: None,
+            framework,
+            suite,
+            process,
+            log,
+            secrets,
+            by_name: OnceCell::new(),
+            claimed: vec![false; members.len()],
+            claims: 0,
+            expected: 0,
+            repeats: HashMap::default(),
+            clock: Clock::default(),
+            between: members
+                .iter()
+                .map(|member| member.timeout)
+                .max()
+                .unwrap_or_default()
+                .max(MIN_BETWEEN),
+            has_blamed_a_case: false,
+        }
+    }
+
+    fn position(&self, name: &str) -> Option<usize> {
+        if self
+            .members
+            .get(self.expected)
+            .is_some_and(|member| member.name == name)
+        {
+            return Some(self.expected);
+        }
+        let by_name = self.by_name.get_or_init(|| {
+            self.members
+                .iter()
+                .map(|member| member.name)
+                .zip(0..)
+                .collect()
+        });
+        by_name.get(name).map(|&at| at as usize)
+    }
+
+    /// Whether the batch has a case of this name that has not started.
+    pub fn awaits(&self, name: &str) -> bool {
+        self.position(name).is_some_and(|at| !self.claimed[at])
+    }
+
+    pub fn awaited(&self) -> Vec<&'a str> {
+        self.members
+            .iter()
+            .zip(&self.claimed)
+            .filter(|(_, claimed)| !**claimed)
+            .map(|(member, _)| member.name)
+            .collect()
+    }
+
+    /// The position of the case that a start under this name stands for. A repeated name stands for
+    /// the next of its numbered twins.
+    fn position_to_claim(&mut self, name: &str) -> Option<usize> {
+        let first = self.position(name);
+        if let Some(at) = first
+            && !self.claimed[at]
+        {
+            return Some(at);
+        }
+        let earlier_starts = if first.is_some() { 1 } else { 0 };
+        let starts = self
+            .repeats
+            .entry(name.to_owned())
+            .or_insert(earlier_starts);
+        *starts += 1;
+        let twin = format!("{name} #{starts}");
+        self.position(&twin)
+            .filter(|&at| !self.claimed[at] && self.members[at].flags.contains(CaseFlags::NUMBERED))
+    }
+
+    /// Notes that the framework has started a case, and starts its clock.
+    pub fn claim(&mut self, name: &str) -> Ticket {
+        let at = self.position_to_claim(name);
+        self.first_start.get_or_insert_with(Instant::now);
+        self.restart_clock(at.map(|at| self.members[at].timeout));
+        let Some(at) = at else {
+            return Ticket::Unrequested(name.into());
+        };
+        let order = self.claims;
+        self.claims += 1;
+        self.claimed[at] = true;
+        self.expected = at + 1;
+        Ticket::Member {
+            at: at as u32,
+            order,
+        }
+    }
+
+    /// Restarts the clock: for a case with this limit, or for what lies between cases.
+    pub fn restart_clock(&mut self, limit: Option<Duration>) {
+        self.clock = Clock { limit, since: None };
+    }
+
+    /// Why the process has taken too long, if it has. Reading the time here, and not for each case,
+    /// keeps cases cheap.
+    pub fn overdue(&mut self, began: Instant, startup: Duration) -> Option<String> {
+        let shown = humantime::format_duration;
+        let elapsed = self.clock.since.get_or_insert_with(Instant::now).elapsed();
+        if self.first_start.is_none() {
+            if began.elapsed() > startup {
+                return Some(format!("started no case within {}", shown(startup)));
+            }
+            return None;
+        }
+        match self.clock.limit {
+            Some(limit) if elapsed > limit => Some(format!("timed out after {}", shown(limit))),
+            None if elapsed > self.between => {
+                Some(format!("hung for {} outside any case", shown(self.between)))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn capture(&self) -> Capture<'a> {
+        Capture::new(self.secrets)
+    }
+
+    /// Moves output to the log.
+    pub fn store(&mut self, capture: Capture, importance: Importance) -> Option<Output> {
+        match capture.store(self.log, importance) {
+            Ok(output) => output,
+            Err(why) => {
+                self.broken = Some(why);
+                None
+            }
+        }
+    }
+
+    /// Gives a case its verdict.
+    pub fn end(
+        &mut self,
+        ticket: Ticket,
+        Report {
+            verdict,
+            duration,
+            mut detail,
+        }: Report,
+    ) {
+        self.failures += u32::from(verdict.is_bad());
+        match ticket {
+            Ticket::Member { at, order } => {
+                let has_detail =
+                    detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
+                let detail = if has_detail {
+                    detail.cause = self.secrets.masked(detail.cause);
+                    detail.site = self.secrets.masked(detail.site);
+                    Some(Box::new(detail))
+                } else {
+                    None
+                };
+                let case = self.members[at as usize].id;
+                let microseconds = duration.as_micros() as u64;
+                self.events.push(Event::Attempt(Attempt {
+                    case,
+                    process: self.process,
+                    order,
+                    verdict,
+                    microseconds,
+                    detail,
+                    void: false,
+                }));
+            }
+            Ticket::Unrequested(name) if verdict.is_bad() && !self.came_along(&name) => {
+                self.problem(
+                    format!("{name} failed, having run unasked or a second time"),
+                    detail.output,
+                );
+            }
+            Ticket::Unrequested(_) => {}
+        }
+    }
+
+    /// Whether the framework cannot tell this name from one that was asked for. Such a case gets
+    /// its own verdict elsewhere, if it is planned at all.
+    fn came_along(&self, name: &str) -> bool {
+        self.members.iter().any(|member| {
+            let asked = member.flags.own_name(member.name);
+            if asked == name {
+                member.flags.contains(CaseFlags::SHARES_NAME)
+            } else {
+                self.framework.also_selects(asked, name)
+            }
+        })
+    }
+
+    /// Blames the end of the process on a case that was running.
+    pub fn blame_ending(&mut self, ticket: Ticket, ending: &Ending, output: Capture, site: String) {
+        if *ending == Ending::Stopped {
+            return;
+        }
+        let fault = fault_messages()
+            .find(|(printed, _)| output.mentions(printed) || self.outside.mentions(printed));
+        let cause = match (fault, ending) {
+            (Some((_, fault)), _) => format!("{fault}, {ending}"),
+            (None, Ending::Exit(_)) => format!("{ending} in the middle of the case"),
+            (None, _) => ending.to_string(),
+        };
+        let verdict = match ending {
+            Ending::TimedOut(_) => Verdict::TimedOut,
+            Ending::NotStarted(_) => Verdict::Failed,
+            _ => Verdict::Crashed,
+        };
+        self.has_blamed_a_case |= matches!(ticket, Ticket::Member { .. });
+        let duration = self
+            .clock
+            .since
+            .map(|since| since.elapsed())
+            .unwrap_or_default();
+        let output = self.store(output, Importance::Failure);
+        self.end(
+            ticket,
+            Report {
+                verdict,
+                duration,
+                detail: Detail {
+                    cause,
+                    site,
+                    output,
+                },
+            },
+        );
+    }
+
+    /// Records a failure that is no case's.
+    pub fn problem(&mut self, message: String, output: Option<Output>) {
+        self.has_problem = true;
+        let message = self.secrets.masked(message);
+        self.events.push(Event::Problem(Problem {
+            suite: self.suite,
+            process: Some(self.process),
+            message,
+            output,
+        }));
+    }
+
+    /// What went wrong with the process that no case or earlier problem accounts for.
+    fn unexplained_failure(&self, ending: &Ending, finish: &Finish) -> Option<String> {
+        if *ending == Ending::Stopped || self.has_blamed_a_case {
+            return None;
+        }
+        // A failed case would otherwise explain the exit code that a sanitizer's report also gives.
+        let leaked = *ending != Ending::Exit(0) && self.outside.mentions("ERROR: LeakSanitizer");
+        let how = match ending {
+            Ending::Exit(_) | Ending::Signal(_) => format!("the process ended with {ending}"),
+            Ending::TimedOut(why) => format!("the process {why}"),
+            _ => ending.to_string(),
+        };
+        if self.claims == 0 && !self.has_problem {
+            let unreported = self.awaited();
+            Some(format!(
+                "{how}, and reported none of its {} cases, such as {}",
+                unreported.len(),
+                unreported[0]
+            ))
+        } else if leaked {
+            Some(format!("a leak was reported at exit, and {how}"))
+        } else if !finish.clean && !self.has_problem {
+            Some(format!("{how}, and no case accounts for that"))
+        } else {
+            None
+        }
+    }
+
+    /// Judges the process itself, and returns what it printed outside its cases.
+    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Option<Output> {
+        if let Some(message) = self.unexplained_failure(ending, finish) {
+            self.problem(message, None);
+        }
+        let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
+        let went_wrong = self.failures > 0 || self.has_problem;
+        self.store(
+            outside,
+            if went_wrong {
+                Importance::Failure
+            } else {
+                Importance::Routine
+            },
+        )
+    }
+}
