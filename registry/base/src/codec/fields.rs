@@ -5,7 +5,7 @@ use super::value::{ReadError, Value, take_frame, take_number, write_frame, write
 /// Stores a struct. Each field gets a number that is never changed or used again.
 ///
 /// ```
-/// use rockrun_registry::fields;
+/// use rockrun_base::fields;
 ///
 /// struct Limits {
 ///     seconds: u32,
@@ -38,7 +38,7 @@ macro_rules! fields {
 /// Stores an enum. Variants are numbered, and may be `required`, as [`fields!`] are.
 ///
 /// ```
-/// use rockrun_registry::variants;
+/// use rockrun_base::variants;
 ///
 /// enum Shape {
 ///     Dot,
