@@ -1,6 +1,6 @@
 //! Structs and enums, stored by the numbers of their fields and variants.
 
-use super::value::{ReadError, Value, take_frame, take_number, write_frame, write_number};
+use super::value::{ReadError, Value, take_frame, take_unsigned, write_frame, write_number};
 
 /// Stores a struct. Each field gets a number that is never changed or used again.
 ///
@@ -114,8 +114,9 @@ pub struct Field<'b> {
 
 impl<'b> Field<'b> {
     /// Reads a variant's number and name. Its fields are all that follows.
+    #[inline]
     pub fn variant(mut bytes: &'b [u8]) -> Result<Self, ReadError> {
-        let key: u32 = take_number(&mut bytes)?;
+        let key: u32 = take_unsigned(&mut bytes)?;
         let name = if key & 1 == 1 {
             Some(take_frame(&mut bytes)?)
         } else {
@@ -143,6 +144,7 @@ impl<'b> Field<'b> {
 pub struct FieldReader<'b>(pub &'b [u8]);
 
 impl<'b> FieldReader<'b> {
+    #[inline]
     fn take(&mut self) -> Result<Field<'b>, ReadError> {
         let mut field = Field::variant(std::mem::take(&mut self.0))?;
         let mut rest = field.bytes;
@@ -155,6 +157,7 @@ impl<'b> FieldReader<'b> {
 impl<'b> Iterator for FieldReader<'b> {
     type Item = Result<Field<'b>, ReadError>;
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         if self.0.is_empty() {
             None
@@ -174,6 +177,7 @@ impl<T> Default for FieldSlot<T> {
 }
 
 impl<T: Value> FieldSlot<T> {
+    #[inline]
     pub fn fill(&mut self, bytes: &[u8]) -> Result<(), ReadError> {
         if self.0.is_some() {
             return Err(ReadError::Malformed("a field occurs twice"));
@@ -186,6 +190,7 @@ impl<T: Value> FieldSlot<T> {
         Ok(())
     }
 
+    #[inline]
     pub fn finish(self, if_missing: &'static str) -> Result<T, ReadError> {
         self.0
             .or_else(T::empty)
@@ -193,6 +198,7 @@ impl<T: Value> FieldSlot<T> {
     }
 }
 
+#[inline]
 pub fn write_variant(out: &mut Vec<u8>, number: u32, required_as: Option<&str>) {
     write_number(out, number << 1 | u32::from(required_as.is_some()));
     if let Some(name) = required_as {
@@ -200,6 +206,7 @@ pub fn write_variant(out: &mut Vec<u8>, number: u32, required_as: Option<&str>) 
     }
 }
 
+#[inline]
 pub fn write_field(out: &mut Vec<u8>, number: u32, required_as: Option<&str>, value: &impl Value) {
     if !value.is_empty_value() {
         write_variant(out, number, required_as);

@@ -10,6 +10,7 @@ macro_rules! position {
         $visibility struct $name(pub u32);
 
         impl $name {
+            #[inline]
             pub fn at(index: usize) -> Self {
                 Self(index as u32)
             }
@@ -50,10 +51,12 @@ macro_rules! position {
         }
 
         impl $crate::codec::Value for $name {
+            #[inline]
             fn write(&self, out: &mut Vec<u8>) {
                 self.0.write(out);
             }
 
+            #[inline]
             fn read(bytes: &[u8]) -> std::result::Result<Self, $crate::codec::ReadError> {
                 u32::read(bytes).map(Self)
             }

@@ -59,6 +59,7 @@ impl ReadError {
     }
 }
 
+#[inline]
 pub(super) fn write_number(out: &mut Vec<u8>, number: impl Encode) {
     bincode::encode_into_std_write(number, out, standard()).expect("a vector takes any bytes");
 }
@@ -86,24 +87,40 @@ pub(super) fn write_frame<T>(out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8
     result
 }
 
+#[inline]
 pub(super) fn take_bytes<'b>(bytes: &mut &'b [u8], len: usize) -> Result<&'b [u8], ReadError> {
     bytes
         .split_off(..len)
         .ok_or(ReadError::Malformed("it ends too soon"))
 }
 
+#[inline]
 pub(super) fn take_frame<'b>(bytes: &mut &'b [u8]) -> Result<&'b [u8], ReadError> {
-    let len = take_number(bytes)?;
+    let len = take_unsigned(bytes)?;
     take_bytes(bytes, len)
+}
+
+/// Takes a key or a length. Nearly all have one byte, and a record has tens of millions.
+#[inline]
+pub(super) fn take_unsigned<T: Decode<()> + From<u8>>(bytes: &mut &[u8]) -> Result<T, ReadError> {
+    match bytes.split_first() {
+        Some((&number, rest)) if usize::from(number) < ONE_BYTE => {
+            *bytes = rest;
+            Ok(number.into())
+        }
+        _ => take_number(bytes),
+    }
 }
 
 macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl Value for $number {
+            #[inline]
             fn write(&self, out: &mut Vec<u8>) {
                 write_number(out, self);
             }
 
+            #[inline]
             fn read(mut bytes: &[u8]) -> Result<Self, ReadError> {
                 let number = take_number(&mut bytes)?;
                 if bytes.is_empty() { Ok(number) } else { Err(ReadError::Malformed("a number has trailing bytes")) }
