@@ -210,7 +210,7 @@ fn recover_run(store: &Store, scratch: Scratch) -> Result<Option<Digest>> {
         )),
         other => other.doing(|| format!("read the run in {}", folder.display())),
     };
-    match part::read("a killed run", open) {
+    match part::read("a killed run", &mut part::LastPlan::default(), open) {
         Ok(part::ReadPart { record, journal }) => {
             if !fs::read(folder.join("journal")).is_ok_and(|found| found.starts_with(&journal)) {
                 replace_file(&folder, "journal", &journal)?;

@@ -12,9 +12,32 @@ pub(crate) struct ReadPart {
     pub journal: Vec<u8>,
 }
 
+/// The plan that was read last, with the hash of its file. The shards of a run mostly store the
+/// same plan, and decoding it is most of the work of reading a shard.
+#[derive(Default)]
+pub(crate) struct LastPlan(Option<(Digest, Arc<Plan>)>);
+
+impl LastPlan {
+    fn decode(&mut self, bytes: &[u8], what: &str) -> registry::Result<Arc<Plan>> {
+        let digest = Digest::of(bytes);
+        if let Some((known, plan)) = &self.0
+            && *known == digest
+        {
+            return Ok(Arc::clone(plan));
+        }
+        let plan: Plan = PLAN.unseal(bytes, what)?;
+        plan.validate()
+            .map_err(|why| registry::Error::corrupt(what, why))?;
+        let plan = Arc::new(plan);
+        self.0 = Some((digest, Arc::clone(&plan)));
+        Ok(plan)
+    }
+}
+
 /// Reads one part of a run from the files that `open` gives by name.
 pub(crate) fn read(
     what: &str,
+    last_plan: &mut LastPlan,
     open: impl Fn(&str) -> registry::Result<File>,
 ) -> registry::Result<ReadPart> {
     let read = |name: &str| {
@@ -24,15 +47,13 @@ pub(crate) fn read(
             .doing(|| format!("read the {name} of {what}"))?;
         registry::Result::Ok(bytes)
     };
-    let plan: Plan = PLAN.unseal(&read("plan")?, what)?;
-    plan.validate()
-        .map_err(|why| registry::Error::corrupt(what, why))?;
+    let plan = last_plan.decode(&read("plan")?, what)?;
     let journal = read("journal")?;
     let body = JOURNAL.body(&journal, what)?;
     let mut rest = &*body;
     let header = codec::take(&mut rest, what)?
         .ok_or_else(|| registry::Error::corrupt(what, "its journal has no header"))?;
-    let mut record = Record::new(Arc::new(plan), header, open("log")?);
+    let mut record = Record::new(plan, header, open("log")?);
     while let Some(event) = codec::take(&mut rest, what)? {
         record
             .apply(event)
@@ -47,7 +68,11 @@ pub(crate) fn read(
 }
 
 /// Reads a stored part of a run. Its kept files are not fetched.
-pub(crate) fn read_stored(fetcher: &Fetcher, digest: Digest) -> Result<Record> {
+pub(crate) fn read_stored(
+    fetcher: &Fetcher,
+    digest: Digest,
+    last_plan: &mut LastPlan,
+) -> Result<Record> {
     let what = format!("the run's tree {digest}");
     let tree: Tree = fetcher.get(digest)?;
     if tree.entries().iter().any(|entry| entry.file().is_none()) {
@@ -62,7 +87,7 @@ pub(crate) fn read_stored(fetcher: &Fetcher, digest: Digest) -> Result<Record> {
         Some(file) => fetched.open(file),
         None => Err(registry::Error::corrupt(&what, format!("it has no {name}"))),
     };
-    let mut record = read(&what, open)?.record;
+    let mut record = read(&what, last_plan, open)?.record;
     record.parts[0].files = Some((digest, tree));
     Ok(record)
 }

@@ -168,9 +168,10 @@ impl Record {
     }
 
     pub(crate) fn from_parts(fetcher: &Fetcher, parts: &[Digest]) -> Result<Self> {
-        let mut whole = part::read_stored(fetcher, parts[0])?;
+        let mut last_plan = part::LastPlan::default();
+        let mut whole = part::read_stored(fetcher, parts[0], &mut last_plan)?;
         for &part in &parts[1..] {
-            whole.join(part::read_stored(fetcher, part)?)?;
+            whole.join(part::read_stored(fetcher, part, &mut last_plan)?)?;
         }
         if parts.len() > 1 {
             whole.settle();

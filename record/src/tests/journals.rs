@@ -79,7 +79,7 @@ impl KilledRun {
     }
 
     fn read(&self) -> registry::Result<part::ReadPart> {
-        part::read("the run", |name| {
+        part::read("the run", &mut part::LastPlan::default(), |name| {
             Ok(File::open(self.folder.join(name)).unwrap())
         })
     }
