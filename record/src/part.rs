@@ -1,6 +1,6 @@
 //! Reads one host's part of a run: its plan, journal and log.
 
-use std::{fs::File, io::Read, sync::Arc};
+use std::{borrow::Cow, fs::File, io::Read, sync::Arc};
 
 use rockrun_registry::{self as registry, Digest, Fetcher, IoResultExt, Tree, codec};
 
@@ -60,11 +60,13 @@ pub(crate) fn read(
             .ok_or_else(|| registry::Error::corrupt(what, "an event refers to nothing"))?;
     }
     record.settle();
-    let whole_events = &body[..body.len() - rest.len()];
-    Ok(ReadPart {
-        record,
-        journal: [&JOURNAL.header(), whole_events].concat(),
-    })
+    let unfinished = rest.len();
+    let mut journal = match body {
+        Cow::Borrowed(_) => journal,
+        Cow::Owned(converted) => [JOURNAL.header(), converted].concat(),
+    };
+    journal.truncate(journal.len() - unfinished);
+    Ok(ReadPart { record, journal })
 }
 
 /// Reads a stored part of a run. Its kept files are not fetched.
