@@ -3,9 +3,7 @@
 //! An index is transport only. Nothing in it is trusted: whatever it points at is checked against
 //! the tree's file hashes before use.
 
-use blake3::hazmat::{
-    HasherExt, Mode, {self},
-};
+use blake3::hazmat::{self, HasherExt, Mode};
 use foldhash::{HashMap, HashSet};
 
 use crate::{

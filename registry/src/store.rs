@@ -2,9 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{
-        DirBuilder, File, {self},
-    },
+    fs::{self, DirBuilder, File},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},

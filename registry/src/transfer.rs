@@ -149,9 +149,7 @@ impl<'a> Transfer<'a> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs::{
-        File, {self},
-    };
+    use std::fs::{self, File};
 
     use rockrun_base::mapped;
 

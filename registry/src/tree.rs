@@ -8,9 +8,7 @@ use rayon::prelude::*;
 use crate::{
     Digest, Error, Result, Stored,
     codec::Format,
-    stored::{
-        Node, Tree, TreeEntry, {self},
-    },
+    stored::{self, Node, Tree, TreeEntry},
 };
 
 /// Limits that keep a tree usable on every Linux file system.

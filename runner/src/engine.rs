@@ -3,9 +3,7 @@
 
 use std::{
     sync::atomic::{AtomicBool, Ordering},
-    thread::{
-        Scope, {self},
-    },
+    thread::{self, Scope},
     time::Instant,
 };
 

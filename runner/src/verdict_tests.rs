@@ -5,9 +5,7 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 use rockrun_bundler::SuiteId;
 use rockrun_dispatch::{Batch, Capacity, Dispatcher, Needs, Queue, Results, Stage, Work};
-use rockrun_policy::sdk::{
-    Action, {self},
-};
+use rockrun_policy::sdk::{self, Action};
 use rockrun_record::{
     Attempt, CaseFlags, CaseId, Decision, DecisionId, Event, Header, Outcome, Plan, PlannedSuite,
     Problem, ProcessId, Record, Ruling, Shard, Start, Stop, TagSetId, Verdict,

@@ -24,9 +24,7 @@ use rockrun_sandbox::{Ending, Workspace};
 use crate::{
     Result,
     launch::{Placement, invocation_of},
-    process::{
-        Executed, Job, {self},
-    },
+    process::{self, Executed, Job},
     resources::describe_resources,
     testbed::Testbed,
 };

@@ -2,9 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     io,
     num::NonZero,
     ops::Range,

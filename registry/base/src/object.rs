@@ -4,9 +4,7 @@ use bytes::Bytes;
 
 use crate::{
     Digest, Error, Result,
-    codec::{
-        Format, Header, Value, {self},
-    },
+    codec::{self, Format, Header, Value},
     positional,
 };
 

@@ -3,12 +3,8 @@
 use std::{
     any::Any,
     fmt,
-    fs::{
-        File, {self},
-    },
-    io::{
-        Read, Seek, SeekFrom, Write, {self},
-    },
+    fs::{self, File},
+    io::{self, Read, Seek, SeekFrom, Write},
     ops::Range,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},

@@ -3,9 +3,7 @@
 use std::{
     error::Error as _,
     fmt,
-    io::{
-        Read, {self},
-    },
+    io::{self, Read},
     ops::Range,
     sync::OnceLock,
     time::{Duration, UNIX_EPOCH},

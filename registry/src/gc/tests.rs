@@ -2,9 +2,7 @@ use std::{
     any::Any,
     collections::BTreeSet,
     fmt,
-    fs::{
-        File, {self},
-    },
+    fs::{self, File},
     ops::Range,
     path::{Path, PathBuf},
     sync::Mutex,

@@ -11,9 +11,7 @@ use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{
     Method, Request, StatusCode,
     body::Incoming,
-    header::{
-        HeaderValue, {self},
-    },
+    header::{self, HeaderValue},
     server::conn::http1,
     service::service_fn,
 };

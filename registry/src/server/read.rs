@@ -8,9 +8,7 @@ use http_body_util::{BodyExt, StreamBody, combinators::BoxBody};
 use hyper::{
     Method, Request, StatusCode,
     body::{Frame, Incoming},
-    header::{
-        HeaderValue, {self},
-    },
+    header::{self, HeaderValue},
 };
 
 use super::{Refusal, Response, Shared, not_found, respond};

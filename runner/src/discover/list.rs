@@ -2,9 +2,7 @@
 
 use std::{
     fs::File,
-    io::{
-        Read, Seek, SeekFrom, {self},
-    },
+    io::{self, Read, Seek, SeekFrom},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -157,6 +155,7 @@ impl SandboxedLister<'_> {
         self.error = Some(error);
         ListError::CannotRun
     }
+
     fn run_in(
         &self,
         folder: &ProcessFolder,

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use rockrun_bundler::{Base, Bundle, Entry, Filter, Kind, PolicyRef, Schedule, Suite, SuiteId};
 use rockrun_framework::Listing;
-use rockrun_policy::sdk::{
-    Action, {self},
-};
+use rockrun_policy::sdk::{self, Action};
 use rockrun_record::{CaseFlags, Decision, Plan, Secrets};
 
 use super::{

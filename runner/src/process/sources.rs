@@ -2,9 +2,7 @@
 
 use std::{
     fs::File,
-    io::{
-        Read, {self},
-    },
+    io::{self, Read},
     net::{TcpListener, TcpStream},
     os::fd::{AsFd, BorrowedFd},
     time::{Duration, Instant},

@@ -1,9 +1,7 @@
 //! Lists a gtest binary's cases.
 
 use std::{
-    io::{
-        BufRead, Read, Seek, SeekFrom, {self},
-    },
+    io::{self, BufRead, Read, Seek, SeekFrom},
     mem,
 };
 

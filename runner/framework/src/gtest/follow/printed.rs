@@ -6,9 +6,7 @@ use bstr::ByteSlice;
 use rockrun_record::Verdict;
 
 use super::{
-    super::marker::{
-        Marker, {self},
-    },
+    super::marker::{self, Marker},
     Follow, OutputState,
 };
 use crate::{Tracker, lines::Input};
