@@ -11,6 +11,7 @@ from measure import scratch
 
 ALONE: list[Callable[[], None]] = [
     running.runner,
+    running.pins,
     running.policy,
     running.imports,
     running.records,

@@ -70,6 +70,16 @@ def policy() -> None:
     row("run 10 cases under 300 globs", timed("rockrun t", 21), {"no rules": without})
 
 
+def pins() -> None:
+    """What recording the clocks costs, in a loop that does nothing else."""
+    shell(f"mkdir dist; cc -O2 '{ROOT}/benches/clock.c' -o dist/clock")
+    Path("rockrun.toml").write_text(
+        "[[artifact]]\npath = 'dist'\n[[suite]]\nname = 's'\nkind = 'command'\ncommand = ['./clock', '100000000']\n"
+    )
+    shell("rockrun pack --tag t; rockrun list t")
+    row("read the clock 100,000,000 times", timed("rockrun t", 5), {"bare": timed("dist/clock 100000000", 5)})
+
+
 def records() -> None:
     """Every command that reads a run, on 2,000,000 cases."""
     pack("2000000")

@@ -75,7 +75,7 @@ pub fn print(subject: &Subject) {
         if at < DETAILED
             && let Some(attempt) = case.deciding_attempt()
         {
-            excerpt(&record.output(attempt));
+            excerpt(&record.account(attempt));
         }
         if case.status == Status::UnexpectedPass {
             out(
@@ -98,7 +98,7 @@ pub fn print(subject: &Subject) {
             coloured(Status::Failed, "error"),
             printable(&text)
         ));
-        excerpt(&record.problem_output(problem));
+        excerpt(&record.problem_account(problem));
         if problem.process.is_some() {
             out(format_args!("  {}", subject.replay_command(None)));
         }

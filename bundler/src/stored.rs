@@ -141,6 +141,8 @@ pub struct Suite {
     pub entries: Vec<Entry>,
     pub schedule: Schedule,
     pub judge: Judge,
+    /// Its randomness comes from the kernel, and does not follow the run's seed.
+    pub real_randomness: bool,
 }
 
 fields!(Suite {
@@ -163,6 +165,7 @@ fields!(Suite {
     16: entries,
     17: schedule,
     18: judge,
+    19: real_randomness,
 });
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

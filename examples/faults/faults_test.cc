@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdlib>
+#include <fstream>
 #include <memory>
 #include <random>
 
@@ -41,5 +42,12 @@ TEST(Crash, FollowsNull) {
   *nowhere = 1;
 }
 
-// The clock is not pinned, so this one can never replay byte for byte.
+// A replay gets the recorded time.
 TEST(Clock, PrintsTheTime) { FAIL() << "it is " << std::chrono::system_clock::now().time_since_epoch().count(); }
+
+// What the host says of itself is not pinned, so this one can never replay byte for byte.
+TEST(Host, PrintsItsState) {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/uuid") >> id;
+  FAIL() << "it is " << id;
+}

@@ -63,6 +63,11 @@ impl Log {
         self.file.write_all_at(bytes, span.offset).map(|()| span)
     }
 
+    /// Whether it can still take what a failure can do without.
+    pub fn has_room(&self) -> bool {
+        self.end.load(Ordering::Relaxed) < BUDGET
+    }
+
     fn allowance(&self, importance: Importance) -> usize {
         match (importance, self.end.load(Ordering::Relaxed)) {
             (Importance::Failure, ..BUDGET) => HEAD + TAIL,

@@ -1,13 +1,17 @@
 //! Says how like its record a replayed failure is.
 
-use std::{collections::BTreeMap, fmt, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::LazyLock,
+};
 
 use bstr::ByteSlice;
 use regex::Regex;
 use rockrun_registry::Digest;
 use serde::Serialize;
 
-use crate::{CaseId, Output, ProcessId, Verdict, record::Record};
+use crate::{CaseId, Escape, Output, ProcessId, Verdict, record::Record};
 
 /// How many lines of each side are shown from the first that differs.
 const SHOWN: usize = 3;
@@ -32,6 +36,8 @@ pub struct Comparison {
     pub rounds: BTreeMap<Likeness, u32>,
     /// What differs in that round, a line each.
     pub details: Vec<String>,
+    /// What was not pinned, in the run or in any round.
+    pub escapes: Vec<Escape>,
 }
 
 /// What one process made of a target.
@@ -237,6 +243,13 @@ fn process_output(record: &Record, process: ProcessId) -> LabelledOutput<'_> {
     }
 }
 
+fn escapes_of(record: &Record, process: ProcessId) -> Vec<Escape> {
+    match &record.process(process).end {
+        Some(end) => end.escapes.clone(),
+        None => Vec::new(),
+    }
+}
+
 fn without_addresses(text: &[u8]) -> String {
     static ADDRESS: LazyLock<Regex> =
         LazyLock::new(|| Regex::new("0x[0-9a-fA-F]{6,}").expect("it is valid"));
@@ -259,10 +272,12 @@ pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparis
         .expect("a target is something that was seen");
     let mut rounds = BTreeMap::new();
     let mut worst: Option<Round> = None;
+    let mut escapes = BTreeSet::from_iter(escapes_of(original, target.process));
     for process in replayed.process_ids() {
         if replayed.process(process).start.origin != Some(target.process) {
             continue;
         }
+        escapes.extend(escapes_of(replayed, process));
         let round = before.judge(ProcessResult::of(replayed, process, target.case));
         *rounds.entry(round.likeness).or_default() += 1;
         if worst
@@ -281,6 +296,7 @@ pub fn compare(original: &Record, replayed: &Record, target: Target) -> Comparis
         likeness,
         rounds,
         details,
+        escapes: Vec::from_iter(escapes),
     }
 }
 

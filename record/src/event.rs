@@ -2,7 +2,7 @@
 
 use rockrun_registry::Digest;
 
-use crate::{Attempt, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
+use crate::{Attempt, Escape, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
 
 /// Starts a cause that only gives the case's parameters.
 pub const WHERE: &str = "where ";
@@ -115,5 +115,28 @@ impl Stop {
             Self::Interrupted => "interrupted",
             Self::CannotRun(why) => why,
         }
+    }
+}
+
+impl std::fmt::Display for Escape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Program(name) => {
+                return write!(
+                    f,
+                    "the clocks and random devices of {name}, which is static or lost LD_PRELOAD"
+                );
+            }
+            Self::Unpinned => "randomness and clocks, since the run was recorded without pins",
+            Self::ProcessFull => "the later clock readings, since the process's record was full",
+            Self::CaseFull => "some clock readings, since a case made more than are recorded",
+            Self::RealRandomness => "some randomness, which came from the kernel",
+            Self::NoReadings => {
+                "the clocks, since they are recorded only when a process goes wrong"
+            }
+            Self::OtherPath => {
+                "some clock readings, since the replay took another path than the run"
+            }
+        })
     }
 }

@@ -4,6 +4,7 @@
 //! together, and gives each case its [`Status`]. Merges, comparisons and every report are made from
 //! records.
 
+mod backtrace;
 mod bundle_diff;
 mod capture;
 mod case;

@@ -6,7 +6,8 @@ use bstr::ByteSlice;
 use rockrun_registry::Digest;
 
 use crate::{
-    Attempt, Case, LAUNCH, Launch, Output, Part, Problem, ProcessId, Record, Result, Span,
+    Attempt, Backtrace, Case, LAUNCH, Launch, Output, Part, Problem, ProcessId, Record, Result,
+    Span,
 };
 
 /// How much of a process's shared output is shown with each of its failures.
@@ -52,6 +53,25 @@ impl Record {
             .unwrap_or_default()
     }
 
+    /// What an attempt printed, and then its top frames if it crashed or hung.
+    pub fn account(&self, attempt: &Attempt) -> String {
+        with_top_frames(self.output(attempt), self.backtrace(attempt))
+    }
+
+    /// The [`account`](Self::account) of the attempt that explains a case's status.
+    pub fn account_of(&self, case: &Case) -> String {
+        case.deciding_attempt()
+            .map(|attempt| self.account(attempt))
+            .unwrap_or_default()
+    }
+
+    pub fn problem_account(&self, problem: &Problem) -> String {
+        with_top_frames(
+            self.problem_output(problem),
+            self.problem_backtrace(problem),
+        )
+    }
+
     pub fn problem_title(&self, problem: &Problem) -> String {
         format!(
             "{}: {}",
@@ -72,6 +92,14 @@ impl Record {
         let span = self.process(process).launch.unwrap_or_default();
         let bytes = self.part_of(process).read(span);
         Ok(LAUNCH.decode(&bytes, "a recorded launch")?)
+    }
+
+    /// The clock readings of a process, if they were kept.
+    pub fn clocks(&self, process: ProcessId) -> Option<Vec<u8>> {
+        Some(
+            self.part_of(process)
+                .read(self.process(process).end.as_ref()?.clocks?),
+        )
     }
 
     pub fn kept_files(&self, process: ProcessId) -> Vec<KeptFile<'_>> {
@@ -96,7 +124,7 @@ impl Record {
 
 impl Part {
     /// A span that lies outside the log reads as nothing.
-    fn read(&self, span: Span) -> Vec<u8> {
+    pub(crate) fn read(&self, span: Span) -> Vec<u8> {
         let size = self.log.metadata().map_or(0, |metadata| metadata.len());
         let mut bytes = vec![0; span.len.min(size.saturating_sub(span.offset)) as usize];
         match self.log.read_exact_at(&mut bytes, span.offset) {
@@ -104,4 +132,14 @@ impl Part {
             Err(_) => Vec::new(),
         }
     }
+}
+
+fn with_top_frames(mut text: String, backtrace: Option<Backtrace>) -> String {
+    if let Some(backtrace) = backtrace {
+        if !text.is_empty() && !text.ends_with('\n') {
+            text.push('\n');
+        }
+        text += &backtrace.top();
+    }
+    text
 }

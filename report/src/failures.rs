@@ -1,6 +1,6 @@
 //! Failures as people read them: those with one cause together, and their output cut to size.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::LazyLock};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, sync::LazyLock};
 
 use foldhash::HashSet;
 use regex::Regex;
@@ -16,20 +16,26 @@ pub(super) struct Group {
     pub cases: Vec<CaseId>,
 }
 
-/// Groups by status, place and cause, whatever numbers the cause holds. With no place, the suite
-/// stands for it. Groups with a case in `new` come first, and then the worst and the largest.
+/// Groups by status, place and cause, whatever numbers the cause holds. The place is the top frame,
+/// the failed assertion, or else the suite.
+/// Groups with a case in `new` come first, and then the worst and the largest.
 pub(super) fn groups(record: &Record, new: &HashSet<CaseId>) -> Vec<Group> {
     static NUMBER: LazyLock<Regex> =
         LazyLock::new(|| Regex::new("0x[0-9a-fA-F]+|[0-9]+").expect("it is valid"));
     let mut groups = BTreeMap::new();
     for case in record.cases().filter(|case| case.is_notable()) {
-        let (cause, site) = match case.deciding_attempt().map(Attempt::signature) {
+        let attempt = case.deciding_attempt();
+        let (cause, site) = match attempt.map(Attempt::signature) {
             Some((_verdict, cause, site)) => (cause, site),
             None => ("", ""),
         };
-        let place = if site.is_empty() { case.suite } else { site };
+        let place = match attempt.and_then(|attempt| record.backtrace(attempt)?.place()) {
+            Some(frame) => Cow::from(frame),
+            None if site.is_empty() => case.suite.into(),
+            None => site.into(),
+        };
         let group = groups
-            .entry((case.status, place, NUMBER.replace_all(cause, "0")))
+            .entry((case.status, place.clone(), NUMBER.replace_all(cause, "0")))
             .or_insert_with(|| Group {
                 status: case.status,
                 signature: if cause.is_empty() {

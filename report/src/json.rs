@@ -67,6 +67,8 @@ struct JsonError<'a> {
     message: &'a str,
     process: Option<u32>,
     output: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    backtrace: Option<String>,
     replay: Option<Likeness>,
 }
 
@@ -97,6 +99,8 @@ struct JsonCase<'a> {
     #[serde(skip_serializing_if = "String::is_empty")]
     output: String,
     #[serde(skip_serializing_if = "Option::is_none")]
+    backtrace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     process: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     attempts: Vec<JsonAttempt<'a>>,
@@ -126,6 +130,7 @@ struct JsonReplay<'a> {
     replay: Likeness,
     replay_rounds: &'a BTreeMap<Likeness, u32>,
     replay_details: &'a [String],
+    replay_not_pinned: Vec<String>,
 }
 
 impl<'a> From<&'a Comparison> for JsonReplay<'a> {
@@ -134,6 +139,7 @@ impl<'a> From<&'a Comparison> for JsonReplay<'a> {
             replay: comparison.likeness,
             replay_rounds: &comparison.rounds,
             replay_details: &comparison.details,
+            replay_not_pinned: comparison.escapes.iter().map(ToString::to_string).collect(),
         }
     }
 }
@@ -236,6 +242,9 @@ impl<'a> JsonError<'a> {
             message: &problem.message,
             process: problem.process.map(|process| process.0),
             output: record.problem_output(problem),
+            backtrace: record
+                .problem_backtrace(problem)
+                .map(|backtrace| backtrace.to_string()),
             replay: comparison.map(|comparison| comparison.likeness),
         }
     }
@@ -273,6 +282,7 @@ impl<'a> JsonCase<'a> {
             duration: case.duration().as_secs_f64(),
             reason: reason(case, &output),
             output,
+            backtrace: deciding.and_then(|attempt| Some(record.backtrace(attempt)?.to_string())),
             process: deciding.map(|attempt| attempt.process.0),
             attempts,
             replay_command,

@@ -143,7 +143,7 @@ fn write_suite(xml: &mut Xml, subject: &Subject, name: &str, suite: &TestSuite) 
     }
     for (problem, number) in suite.problems.iter().zip(1..) {
         let title = format!("(outside any case, {number})");
-        let output = record.problem_output(problem);
+        let output = record.problem_account(problem);
         open(xml, "testcase", &[("name", &title), ("classname", name)])?;
         write_result(
             xml,
@@ -176,7 +176,7 @@ fn write_case(xml: &mut Xml, subject: &Subject, case: &Case) -> io::Result<()> {
             .write_empty()?;
         return Ok(());
     };
-    let mut text = subject.record.output_of(case);
+    let mut text = subject.record.account_of(case);
     let mut message = reason(case, &text);
     if message.is_empty() {
         message = case.status.to_string();

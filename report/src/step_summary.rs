@@ -44,7 +44,7 @@ pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<
         @for problem in record.problems.iter().take(GROUPS) {
             details {
                 summary { "error " (line(&record.problem_title(problem))) }
-                pre { (failures::excerpt(&record.problem_output(problem), OUTPUT)) }
+                pre { (failures::excerpt(&record.problem_account(problem), OUTPUT)) }
             }
         }
     };
@@ -67,7 +67,7 @@ fn failure(subject: &Subject, group: &Group, new: &HashSet<CaseId>) -> Markup {
                 (group.cases.len()) " " (group.status) " " (line(&group.signature))
             }
             p { (line(&format!("{} {}", case.suite, case.name))) }
-            pre { (failures::excerpt(&subject.record.output_of(&case), OUTPUT)) }
+            pre { (failures::excerpt(&subject.record.account_of(&case), OUTPUT)) }
             pre { (subject.replay_command(named)) }
         }
     }

@@ -51,7 +51,7 @@ pub(crate) struct Engine<'a> {
 
 enum Message {
     Events(ProcessId, Vec<Event>),
-    Done(ProcessId, Result<Done>),
+    Done(ProcessId, Box<Result<Done>>),
 }
 
 /// A batch whose worker has not finished, and what it has reported so far.
@@ -113,7 +113,7 @@ impl Driver<'_, '_, '_> {
             }
             match receiver.recv().expect("a sender is held here") {
                 Message::Events(process, events) => self.take_events(process, events),
-                Message::Done(process, done) => self.conclude(process, done),
+                Message::Done(process, done) => self.conclude(process, *done),
             }
         }
     }
@@ -203,7 +203,7 @@ impl Driver<'_, '_, '_> {
             let done = catch_panic(|| {
                 worker.run(&|events| drop(sender.send(Message::Events(process, events))))
             });
-            let _ = sender.send(Message::Done(process, done));
+            let _ = sender.send(Message::Done(process, Box::new(done)));
         };
         thread::Builder::new()
             .spawn_scoped(self.scope, work)

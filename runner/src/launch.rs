@@ -4,6 +4,7 @@
 //! A [`Launch`] holds for any host, and is stored. An [`Invocation`] adds this host's GPUs, folders
 //! and secrets.
 
+use crate::pins::{keys_of_suite, pins_for};
 use std::{collections::BTreeMap, path::Path};
 
 use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Suite, SuiteId};
@@ -81,6 +82,7 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
             .cloned()
             .collect(),
         cwd: suite.cwd.clone(),
+        keys: Some(keys_of_suite(suite, seed)),
         ..Launch::default()
     };
     framework::of(suite).prepare(&mut launch, seed);
@@ -152,6 +154,9 @@ pub(crate) fn invocation_of<'a>(
         files: &launch.files,
         required: &testbed.suite(placement.suite).judge.required_files,
         connects,
+        pins: launch
+            .keys
+            .map(|keys| pins_for(testbed.suite(placement.suite), keys)),
         view: View {
             files: testbed.checkouts.files_of(placement.suite)?,
             workspace: placement.workspace,

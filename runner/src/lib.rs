@@ -14,6 +14,7 @@ mod fit;
 mod launch;
 mod open;
 mod order;
+mod pins;
 pub mod plan;
 mod process;
 mod queues;

@@ -1,5 +1,6 @@
 //! `rockrun <hash>`: plan, check that this host will do, run, and store the record.
 
+use crate::pins::keys_of_attempt;
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -199,13 +200,20 @@ impl Planning<'_> {
 
 impl Workload for Planning<'_> {
     fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe> {
+        let first = batch.cases[0];
+        let suite = self.testbed.suite(batch.suite);
+        let mut launch = launch_of(
+            self.testbed,
+            batch.suite,
+            plan.decision(first),
+            self.options.seed,
+        );
+        launch.keys = launch
+            .keys
+            .map(|keys| keys_of_attempt(keys, suite, plan.name(first), batch.round, batch.retry));
         Ok(Recipe {
-            launch: launch_of(
-                self.testbed,
-                batch.suite,
-                plan.decision(batch.cases[0]),
-                self.options.seed,
-            ),
+            launch,
+            clocks: None,
             select_from: Some(self.listings[batch.suite].listing.clone()),
             workspace: self.order.workspace[batch.suite],
             stop_after: HashSet::default(),

@@ -1,6 +1,7 @@
 //! What one process's thread does: build the launch, follow the process, keep its files, and check
 //! its GPUs.
 
+use crate::pins::{escapes_of, keep_readings};
 use std::{
     cell::Cell,
     sync::{
@@ -15,8 +16,8 @@ use rockrun_framework as framework;
 use rockrun_framework::{Listing, Member, Tracker};
 use rockrun_host::DeviceId;
 use rockrun_record::{
-    CaseFlags, CaseId, End, Event, KeptFiles, LAUNCH, Launch, Log, Plan, ProcessId, Secrets,
-    Verdict,
+    Backtrace, CaseFlags, CaseId, End, Escape, Event, KeptFiles, LAUNCH, Launch, Log, Plan,
+    ProcessId, Secrets, Verdict,
 };
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Workspace};
@@ -37,6 +38,8 @@ pub(crate) struct Recipe {
     pub workspace: Option<Workspace>,
     /// The process is stopped once these cases have ended. If there are none, it runs to its end.
     pub stop_after: HashSet<CaseId>,
+    /// In a replay, the clock readings that the process is to get.
+    pub clocks: Option<Vec<u8>>,
 }
 
 pub(crate) struct Worker<'a> {
@@ -85,7 +88,16 @@ impl Worker<'_> {
         }]);
 
         let news = News::new(&self.recipe.stop_after);
-        let executed = self.execute(&launch, &members, &news, send)?;
+        let mut executed = self.execute(&launch, &members, &news, send)?;
+        self.keep_pins(&mut executed).doing(|| "write the log")?;
+        if executed.went_wrong {
+            let backtrace = Backtrace {
+                stacks: std::mem::take(&mut executed.stacks),
+            };
+            executed.end.stacks = backtrace
+                .store(&self.log, secrets)
+                .doing(|| "write the log")?;
+        }
         let notes = self.kept_files.keep(self.process, secrets);
         let faults = self.faults(&executed, &news);
         Ok(Done {
@@ -115,8 +127,13 @@ impl Worker<'_> {
                 .doing(|| "run a test process")?,
             output: &self.kept_files.written_by(self.process),
         };
+        let mut invocation = invocation_of(testbed, launch, placement)?;
+        if let Some(pins) = &mut invocation.pins {
+            pins.recorded = self.recipe.clocks.clone();
+            pins.reports_crashes = true;
+        }
         let job = Job {
-            invocation: invocation_of(testbed, launch, placement)?,
+            invocation,
             channel: launch.channel,
             suite,
             tracker: Tracker::new(
@@ -137,6 +154,33 @@ impl Worker<'_> {
             emit: &mut |events| send(news.take_in(events)),
         };
         Ok(process::execute(&testbed.sandbox, job).doing(|| "run a test process")?)
+    }
+
+    /// Keeps the clock readings of a process that went wrong, and what was not pinned.
+    fn keep_pins(&self, executed: &mut Executed) -> std::io::Result<()> {
+        let is_replay = self.batch.origin.is_some();
+        if !executed.went_wrong && !is_replay {
+            return Ok(());
+        }
+        let end = &mut executed.end;
+        end.escapes = escapes_of(
+            executed.pin_file.as_ref(),
+            self.testbed.suite(self.batch.suite),
+            &self.testbed.secrets,
+        );
+        let Some(file) = &executed.pin_file else {
+            return Ok(());
+        };
+        if is_replay && self.recipe.clocks.is_none() {
+            end.escapes.push(Escape::NoReadings);
+        }
+        if executed.went_wrong {
+            end.clocks = keep_readings(file, &self.log)?;
+            if end.clocks.is_none() {
+                end.escapes.push(Escape::ProcessFull);
+            }
+        }
+        Ok(())
     }
 
     /// The process's GPUs that can no longer be trusted, each with why.

@@ -1,5 +1,6 @@
 //! The supervisor's handle on one helper.
 
+use rockrun_pins::PinFile;
 use std::{
     fmt, io,
     net::{Shutdown, TcpListener},
@@ -7,16 +8,30 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
+    time::Duration,
 };
 
 use signal_hook::low_level::signal_name;
 
-use crate::Ending;
 use crate::protocol::{Reply, Request, receive, send};
+use crate::{Ending, Stack};
+
+/// A process that outlasts SIGKILL this long is stuck in a driver.
+const UNKILLABLE: Duration = Duration::from_secs(30);
 
 pub struct Child {
     socket: UnixStream,
     pub listener: Option<TcpListener>,
+    pub(crate) pin_file: Option<PinFile>,
+}
+
+/// What a program leaves.
+pub struct Remains {
+    /// Where its threads were, if it crashed or hung.
+    pub stacks: Vec<Stack>,
+    pub pin_file: Option<PinFile>,
+    /// Some of it outlasted SIGKILL.
+    pub is_stuck: bool,
 }
 
 impl Child {
@@ -32,6 +47,7 @@ impl Child {
                 Self {
                     socket,
                     listener: None,
+                    pin_file: None,
                 },
                 descriptors,
             )),
@@ -47,14 +63,30 @@ impl Child {
         }
     }
 
-    pub fn signal(&self, number: i32) {
+    /// Takes the stacks of a program that has hung, and then sends it a signal.
+    pub fn interrupt(&self, signal: i32) {
         // It may have ended already.
-        let _ = send(&self.socket, &Request::Signal(number), &[]);
+        let _ = send(&self.socket, &Request::Interrupt(signal), &[]);
     }
 
-    /// The helper leaves only once nothing of the program is left. The socket closes then.
-    pub fn kill(&self) {
+    /// Kills what is left of the program, and waits for all of it to be gone. The helper leaves only
+    /// then, which closes the socket.
+    pub fn finish(self) -> Remains {
         let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = self.socket.set_read_timeout(Some(UNKILLABLE));
+        let mut stacks = Vec::new();
+        let is_stuck = loop {
+            match receive(&self.socket) {
+                Ok((Reply::Stacks(taken), _)) => stacks = taken,
+                Ok(_) => {}
+                Err(why) => break why.kind() == io::ErrorKind::WouldBlock,
+            }
+        };
+        Remains {
+            stacks,
+            pin_file: self.pin_file,
+            is_stuck,
+        }
     }
 }
 

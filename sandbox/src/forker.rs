@@ -22,7 +22,7 @@ use rustix::{
 };
 
 use crate::{
-    Child, helper,
+    Child, helper, processes,
     protocol::{Reply, Request, receive, send},
     sys,
 };
@@ -168,7 +168,7 @@ fn reap(helpers: &mut HashSet<Pid>, mut options: WaitOptions) -> bool {
     }
     if may_have_orphans {
         // An orphan that dies leaves its children to this process, so the next call kills those.
-        for orphan in helper::children()
+        for orphan in processes::children()
             .into_iter()
             .filter(|pid| !helpers.contains(pid))
         {

@@ -11,7 +11,7 @@ use std::{
     fs::File,
     io,
     os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
+        fd::{AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::FileExt},
     },
     path::{Path, PathBuf},
@@ -20,10 +20,7 @@ use std::{
 use libc::{AT_FDCWD, c_long};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
-use crate::{
-    protocol::Allowed,
-    sys::{self, Answer},
-};
+use crate::{protocol::Allowed, sys::Answer};
 
 /// Which arguments name a call's file, by position.
 #[derive(Clone, Copy)]
@@ -113,7 +110,6 @@ pub(crate) fn guarded_calls() -> impl Iterator<Item = i64> {
 }
 
 pub(crate) struct Guard {
-    pub listener: OwnedFd,
     /// The folders that the process may write in. Device nodes are left out.
     writable: Vec<PathBuf>,
     /// `None` if the user has granted the real `/tmp`.
@@ -121,7 +117,7 @@ pub(crate) struct Guard {
 }
 
 /// A path in another process's memory. Null reads as empty.
-fn read_path(process: u32, address: u64) -> io::Result<PathBuf> {
+pub(crate) fn read_path(process: u32, address: u64) -> io::Result<PathBuf> {
     let mut bytes = [0; libc::PATH_MAX as usize];
     if address != 0 {
         File::open(format!("/proc/{process}/mem"))?.read_at(&mut bytes, address)?;
@@ -191,7 +187,7 @@ impl NamedFile {
 }
 
 impl Guard {
-    pub fn new(listener: OwnedFd, allowed: &Allowed) -> io::Result<Self> {
+    pub fn new(allowed: &Allowed) -> io::Result<Self> {
         let writable: Vec<PathBuf> = allowed
             .write
             .iter()
@@ -205,28 +201,15 @@ impl Guard {
             Some(folder) if !has_real_tmp => Some(File::open(folder.get())?),
             _ => None,
         };
-        Ok(Self {
-            listener,
-            writable,
-            tmp,
-        })
+        Ok(Self { writable, tmp })
     }
 
-    /// Answers one call. If its process has died meanwhile, there is nothing to do.
-    pub fn serve(&self) {
-        let Ok(call) = sys::next_call(self.listener.as_fd()) else {
-            return;
+    pub fn answer(&self, call: c_long, thread: u32, arguments: [u64; 6]) -> Answer {
+        let Some(&(_, names, effect)) = CALLS.iter().find(|(number, ..)| *number == call) else {
+            return Answer::Proceed;
         };
-        let known = CALLS
-            .iter()
-            .find(|(number, ..)| *number == c_long::from(call.data.nr));
-        let judged = match known {
-            Some(&(_, names, effect)) => self.judge(call.pid, call.data.args, names, effect),
-            None => Ok(Answer::Proceed),
-        };
-        let answer =
-            judged.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES)));
-        let _ = sys::answer_call(self.listener.as_fd(), call.id, answer);
+        let judged = self.judge(thread, arguments, names, effect);
+        judged.unwrap_or_else(|why| Answer::Fail(why.raw_os_error().unwrap_or(libc::EACCES)))
     }
 
     fn judge(
@@ -274,7 +257,7 @@ impl Guard {
             // The guard changes the very file that it checked, so that no race can make a private
             // file readable.
             rustix::fs::chmod(&handle, Mode::from(arguments[at] as u32 & 0o1777))?;
-            return Ok(Answer::Done);
+            return Ok(Answer::Return(0));
         }
         Ok(Answer::Proceed)
     }
@@ -308,7 +291,7 @@ impl Guard {
             }
             Effect::Unlink if exists => {
                 rustix::fs::unlinkat(tmp, name, AtFlags::empty())?;
-                Ok(Answer::Done)
+                Ok(Answer::Return(0))
             }
             _ => Ok(Answer::Proceed),
         }

@@ -1,9 +1,7 @@
-//! The helper: it confines one program, outlives all that the program starts, and says how it
-//! ended.
+//! The helper: it confines one program, and starts it.
 
 use std::{
-    fs, io,
-    net::Shutdown,
+    io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixStream,
@@ -11,17 +9,18 @@ use std::{
     process::{Command, ExitCode, Stdio},
 };
 
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    io::Errno,
-    process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid, kill_process, wait},
-};
+use rockrun_pins::PinFile;
+use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid};
+use seccompiler::BpfProgram;
 
 use crate::{
     Ending,
+    calls::Calls,
     guard::Guard,
     landlock, mounts,
-    protocol::{Confinement, Program, Reply, Request, receive, send},
+    protocol::{Allowed, Confinement, Program, Reply, Request, receive, send},
+    randomness::Randomness,
+    supervision::Supervision,
     sys,
 };
 
@@ -50,7 +49,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             return send(socket, &Reply::Ready, &[]);
         }
         Request::Start(confinement, program) => (confinement, program),
-        Request::Signal(_) => return Ok(()),
+        Request::Interrupt(_) => return Ok(()),
     };
     let is_interactive = program.as_ref().is_some_and(|program| program.interactive);
     let terminal = if is_interactive {
@@ -92,40 +91,35 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let Some(program) = program else {
         return Ok(());
     };
+    let calls = calls_to_answer(&program, allowed)?;
     let (from_child, to_helper) = UnixStream::pair()?;
-    let ending = match start(
-        &program,
-        terminal,
-        restriction.map(|restriction| (restriction, to_helper)),
-    ) {
-        Ok(pid) => {
-            let mut guard = None;
-            if let Some(allowed) = allowed {
-                let ((), mut listeners) = receive(&from_child)?;
-                guard = Some(Guard::new(listeners.remove(0), allowed)?);
-            }
-            supervise(pid, socket, &children, guard)?
-        }
-        Err(NotStarted::Program(why)) => Ending::NotStarted(why),
-        Err(NotStarted::Host(why)) => return Err(io::Error::other(why)),
+    let confining = Confining {
+        restriction,
+        filter: calls.filter()?,
+        to_helper,
     };
-    report_ending(socket, ending)
+    match start(&program, terminal, confining) {
+        Ok(pid) => {
+            let listener = receive::<()>(&from_child)?.1.pop();
+            Supervision::new(pid, socket, calls.listening_on(listener)).run(&children)
+        }
+        Err(NotStarted::Program(why)) => send(socket, &Reply::Ended(Ending::NotStarted(why)), &[]),
+        Err(NotStarted::Host(why)) => Err(io::Error::other(why)),
+    }
 }
 
-/// Kills what the program has left behind, and tells the supervisor how it ended.
-fn report_ending(socket: &UnixStream, ending: Ending) -> io::Result<()> {
-    if getpid() != Pid::INIT {
-        kill_descendants();
+fn calls_to_answer(program: &Program, allowed: Option<&Allowed>) -> io::Result<Calls> {
+    let mut calls = Calls {
+        reports_crashes: program.reports_crashes,
+        ..Calls::default()
+    };
+    if let Some(path) = &program.pin_file {
+        calls.randomness = Some(Randomness::new(PinFile::open(&path.get())?));
     }
-    send(socket, &Reply::Ended(ending), &[])?;
-    // Leaving closes the socket too, but only once the kernel has taken the namespaces down, which
-    // takes milliseconds.
-    let is_alone = matches!(wait(WaitOptions::NOHANG), Err(Errno::CHILD));
-    if is_alone {
-        socket.shutdown(Shutdown::Both)
-    } else {
-        Ok(())
+    if let Some(allowed) = allowed {
+        calls.guard = Some(Guard::new(allowed)?);
     }
+    Ok(calls)
 }
 
 /// Whose fault it is that a program did not start.
@@ -152,10 +146,38 @@ impl NotStarted {
     }
 }
 
+/// What the child does to itself last of all.
+struct Confining {
+    restriction: Option<landlock::Restriction>,
+    filter: Option<BpfProgram>,
+    /// Takes the listener for the filter's calls, or a message without one.
+    to_helper: UnixStream,
+}
+
+impl Confining {
+    fn apply(&mut self) -> io::Result<()> {
+        let is_guarded = self.restriction.is_some();
+        if let Some(restriction) = self.restriction.take() {
+            restriction.apply()?;
+        }
+        let listener = match self.filter.as_deref().map(sys::listen_to_calls) {
+            Some(Err(why)) if is_guarded => return Err(why),
+            // A container's runtime may have taken the one listener. Randomness can do without.
+            Some(Err(_)) | None => None,
+            Some(Ok(listener)) => Some(listener),
+        };
+        send(
+            &self.to_helper,
+            &(),
+            listener.as_ref().map(AsFd::as_fd).as_slice(),
+        )
+    }
+}
+
 fn start(
     program: &Program,
     terminal: Option<OwnedFd>,
-    mut restriction: Option<(landlock::Restriction, UnixStream)>,
+    mut confining: Confining,
 ) -> Result<Pid, NotStarted> {
     std::env::set_current_dir(&program.cwd)
         .map_err(|why| NotStarted::new(format!("enter {}", program.cwd), why))?;
@@ -187,9 +209,7 @@ fn start(
             limit.apply()?;
         }
         rustix::thread::set_no_new_privs(true)?;
-        if let Some((restriction, helper)) = restriction.take() {
-            send(&helper, &(), &[restriction.apply()?.as_fd()])?;
-        }
+        confining.apply()?;
         Ok(rustix::process::set_parent_process_death_signal(Some(
             Signal::KILL,
         ))?)
@@ -198,85 +218,4 @@ fn start(
         .spawn()
         .map(|child| Pid::from_child(&child))
         .map_err(|why| NotStarted::new(format!("start {}", program.argv[0]), why))
-}
-
-/// Reaps orphans and passes signals on, until the program's first process ends.
-fn supervise(
-    program: Pid,
-    socket: &UnixStream,
-    children: &OwnedFd,
-    guard: Option<Guard>,
-) -> io::Result<Ending> {
-    let mut is_listening = true;
-    loop {
-        // `children` fills the slot of a source that is absent, and that slot's events are ignored.
-        let requests = if is_listening {
-            socket.as_fd()
-        } else {
-            children.as_fd()
-        };
-        let calls = guard
-            .as_ref()
-            .map_or(children.as_fd(), |guard| guard.listener.as_fd());
-        let mut watched = [children.as_fd(), requests, calls]
-            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
-        rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
-        let [_, requests, calls] = &watched;
-        if let Some(guard) = &guard
-            && calls.revents().contains(PollFlags::IN)
-        {
-            guard.serve();
-        }
-        if is_listening && !requests.revents().is_empty() {
-            let signal = match receive(socket) {
-                Ok((Request::Signal(number), _)) => Signal::from_named_raw(number),
-                _ => None,
-            };
-            is_listening = signal.is_some();
-            let _ = kill_process(program, signal.unwrap_or(Signal::KILL));
-        }
-        let _ = rustix::io::read(children, &mut [0; 1024]);
-        while let Some((pid, status)) = wait(WaitOptions::NOHANG)? {
-            if pid == program {
-                return Ok(match status.exit_status() {
-                    Some(code) => Ending::Exit(code),
-                    None => Ending::Signal(status.terminating_signal().unwrap_or(0)),
-                });
-            }
-        }
-    }
-}
-
-/// This process's children, zombies included.
-pub(crate) fn children() -> Vec<Pid> {
-    let own = getpid().as_raw_nonzero().to_string();
-    let child = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        let parent = String::from_utf8_lossy(&stat)
-            .rsplit_once(") ")?
-            .1
-            .split(' ')
-            .nth(1)?
-            .to_owned();
-        if parent == own { Some(pid) } else { None }
-    };
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(child)
-        .collect()
-}
-
-/// As a subreaper, this process inherits the children of each process that it kills.
-fn kill_descendants() {
-    while let Ok(reaped) = wait(WaitOptions::NOHANG) {
-        if reaped.is_none() {
-            for pid in children() {
-                let _ = kill_process(pid, Signal::KILL);
-            }
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! All that a sandbox is told of one process.
 
+use rockrun_pins::Pins;
 use std::{
     collections::BTreeMap,
     os::fd::OwnedFd,
@@ -24,6 +25,8 @@ pub struct Invocation<'a> {
     /// It will connect to [`PORT`](crate::PORT).
     pub connects: bool,
     pub view: View<'a>,
+    /// With none, its randomness and its clocks are left alone.
+    pub pins: Option<Pins>,
 }
 
 pub enum Stdio {

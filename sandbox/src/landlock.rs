@@ -1,6 +1,6 @@
 //! The helper's side of the Landlock sandbox, with a seccomp filter for what Landlock leaves open.
 
-use std::{collections::BTreeMap, io, os::fd::OwnedFd};
+use std::{collections::BTreeMap, io};
 
 use landlock::{
     ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreated,
@@ -13,7 +13,6 @@ use seccompiler::{
 };
 
 use crate::{
-    guard,
     protocol::{Allowed, HostPath},
     sys,
 };
@@ -29,7 +28,6 @@ pub(crate) const PORTS: u32 = 4;
 pub(crate) struct Restriction {
     rules: RulesetCreated,
     filter: BpfProgram,
-    guarded: BpfProgram,
 }
 
 fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
@@ -130,42 +128,19 @@ fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
     .try_into()
 }
 
-/// A filter that hands the guard its calls.
-fn guarded() -> Result<BpfProgram, seccompiler::BackendError> {
-    let calls = guard::guarded_calls()
-        .map(|call| (call, Vec::new()))
-        .collect();
-    let filter = SeccompFilter::new(
-        calls,
-        SeccompAction::Allow,
-        SeccompAction::Trace(0),
-        std::env::consts::ARCH.try_into()?,
-    )?;
-    let mut program: BpfProgram = filter.try_into()?;
-    // seccompiler has no name for this action.
-    for instruction in &mut program {
-        if u32::from(instruction.code) == libc::BPF_RET && instruction.k == libc::SECCOMP_RET_TRACE
-        {
-            instruction.k = libc::SECCOMP_RET_USER_NOTIF;
-        }
-    }
-    Ok(program)
-}
-
 impl Restriction {
     pub fn new(allowed: &Allowed) -> io::Result<Self> {
         let filter = filter(allowed).map_err(io::Error::other)?;
-        let guarded = guarded().map_err(io::Error::other)?;
+
         Ok(Self {
             rules: rules(allowed).map_err(io::Error::other)?,
             filter,
-            guarded,
         })
     }
 
-    /// Confines this process for good, and returns what its guard listens on. Root keeps its user
+    /// Confines this process for good. Root keeps its user
     /// id, and loses every capability.
-    pub fn apply(self) -> io::Result<OwnedFd> {
+    pub fn apply(self) -> io::Result<()> {
         if self
             .rules
             .restrict_self()
@@ -184,7 +159,6 @@ impl Restriction {
                 inheritable: none,
             },
         )?;
-        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)?;
-        sys::listen_to_calls(&self.guarded)
+        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)
     }
 }

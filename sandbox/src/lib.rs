@@ -2,6 +2,7 @@
 //!
 //! `docs/sandbox.md` says what each level guarantees.
 
+mod calls;
 mod child;
 mod copied;
 mod error;
@@ -17,14 +18,19 @@ mod mounts;
 mod namespaces;
 mod permissions;
 mod placeholders;
+mod preload;
+mod processes;
 mod protocol;
+mod randomness;
 mod sandbox;
 mod settings;
 mod skeleton;
+mod stacks;
 mod stored;
+mod supervision;
 mod sys;
 
-pub use child::{Child, signal_number};
+pub use child::{Child, Remains, signal_number};
 pub use error::{Error, NAMESPACE_FIX};
 pub use folder::ProcessFolder;
 pub use forker::{HELPER_ARGUMENT, helper_main};
@@ -34,7 +40,7 @@ pub use permissions::{Mount, Permissions};
 pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};
 pub use sandbox::{Sandbox, can_fix_addresses};
 pub use settings::Settings;
-pub use stored::{Ending, Level, Limit};
+pub use stored::{Ending, Frame, Level, Limit, Stack};
 
 const USER_ID: u32 = 1000;
 pub const USER_NAME: &str = "rockrun";

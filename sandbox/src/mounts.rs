@@ -251,6 +251,10 @@ fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<
         }
         Step::Folder => fs::create_dir_all(target),
         Step::Symlink(to) => std::os::unix::fs::symlink(to.get(), target),
+        Step::Append(more) => {
+            let text = fs::read_to_string(target).unwrap_or_default() + more;
+            perform(target, &Step::File(text), None)
+        }
         Step::File(text) => {
             // An image may have a dangling link there.
             let _ = fs::remove_file(target);

@@ -30,8 +30,9 @@ pub(crate) enum Request {
     Share(Overlay),
     /// `None` only tries the confinement out. Carries the namespaces, if any, and then the
     /// terminal, if any.
-    Start(Confinement, Option<Program>),
-    Signal(i32),
+    Start(Confinement, Option<Box<Program>>),
+    /// The program has hung. Take its stacks, and then send it this signal.
+    Interrupt(i32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,6 +42,8 @@ pub(crate) enum Reply {
     /// The sandbox could not be made.
     Failed(String),
     Ended(crate::Ending),
+    /// Follows `Ended`, if the program crashed or hung.
+    Stacks(Vec<crate::Stack>),
 }
 
 /// A path that need not be UTF-8.
@@ -68,6 +71,9 @@ pub(crate) struct Program {
     pub limits: Vec<Limit>,
     /// It talks to the user's terminal.
     pub interactive: bool,
+    /// The file that it shares with the preloaded library, if its randomness is pinned.
+    pub pin_file: Option<HostPath>,
+    pub reports_crashes: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +119,8 @@ pub(crate) enum Step {
     Folder,
     Symlink(HostPath),
     File(String),
+    /// Adds to a file, which need not exist.
+    Append(String),
 }
 
 /// All that a process under Landlock may touch.

@@ -1,5 +1,6 @@
 //! Finds the strongest level that the host allows, and starts processes at it.
 
+use crate::preload::{PlainName, preload, preload_everywhere};
 use std::{
     fmt, fs,
     io::{self, Read},
@@ -17,7 +18,8 @@ use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::{Scratch, Tree};
 
 use crate::{
-    Child, Error, Invocation, Level, Limit, PORT, ProcessFolder, Settings, Stdio, Workspace,
+    Child, Error, Invocation, Level, Limit, PORT, Permissions, ProcessFolder, Settings, Stdio,
+    Workspace,
     copied::Copies,
     folder::open_untrusted,
     forker::Forker,
@@ -38,6 +40,7 @@ pub struct Sandbox {
     settings: Settings,
     namespaces: Option<Namespaces>,
     copies: Copies,
+    plain_name: Option<PlainName>,
     forker: Arc<Forker>,
     folders: AtomicU32,
 }
@@ -101,6 +104,10 @@ impl Sandbox {
             return Err(Error::NeedsNamespaces { what, refusal });
         }
         let copies = Copies::new(scratch.path());
+        let mut plain_name = None;
+        if namespaces.is_none() {
+            plain_name = PlainName::if_needed(scratch.path()).map_err(Error::NoHelper)?;
+        }
         Ok(Self {
             scratch,
             level,
@@ -109,6 +116,7 @@ impl Sandbox {
             settings,
             namespaces,
             copies,
+            plain_name,
             forker,
             folders: AtomicU32::new(0),
         })
@@ -144,6 +152,14 @@ impl Sandbox {
         self.level != Level::Landlock
             || self.settings.permissions.network
             || sys::landlock_version() >= landlock::PORTS
+    }
+
+    /// Whether processes that run at once can write in the same place, such as `/dev/shm`.
+    pub fn has_shared_places(&self) -> bool {
+        let Permissions {
+            mounts, network, ..
+        } = &self.settings.permissions;
+        self.level != Level::Namespaces || *network || mounts.iter().any(|mount| mount.writable)
     }
 
     /// Does what can be done once for all processes that use `tree`, while it is still being
@@ -198,6 +214,9 @@ impl Sandbox {
         let view = &invocation.view;
         let (confinement, mut placeholders) = if let Some(namespaces) = &self.namespaces {
             let mut mounts = namespaces.mounts(&self.settings, view, &stdio)?;
+            if invocation.pins.is_some() {
+                mounts.steps.extend(preload_everywhere());
+            }
             if invocation.connects && has_own_network {
                 mounts.listen = Some(namespaces::PORT);
             }
@@ -214,7 +233,7 @@ impl Sandbox {
             .0
             .push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
 
-        let program = Program {
+        let mut program = Program {
             argv: invocation
                 .argv
                 .iter()
@@ -233,7 +252,19 @@ impl Sandbox {
                 .collect(),
             limits: self.limits.clone(),
             interactive: matches!(stdio, Stdio::Terminal),
+            pin_file: None,
+            reports_crashes: false,
         };
+        let mut pin_file = None;
+        if let Some(pins) = &invocation.pins {
+            pin_file = preload(
+                &mut program,
+                pins,
+                view.folder,
+                &placeholders,
+                self.plain_name.as_ref(),
+            )?;
+        }
         let terminal = io::stdin();
         let mut descriptors = self
             .namespaces
@@ -248,11 +279,12 @@ impl Sandbox {
             }
         };
         let (mut child, mut returned) = self.forker.ask(
-            &Request::Start(confinement, Some(program)),
+            &Request::Start(confinement, Some(Box::new(program))),
             &descriptors,
             output,
         )?;
         child.listener = listener.or(returned.pop().map(TcpListener::from));
+        child.pin_file = pin_file;
         Ok(child)
     }
 }

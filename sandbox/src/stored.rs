@@ -51,3 +51,42 @@ fields!(Limit {
     1: soft,
     2: hard
 });
+
+/// Where one thread was.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stack {
+    /// The thread's name.
+    pub thread: String,
+    /// Which of the test's processes it belongs to, from 0.
+    pub process: u32,
+    pub has_crashed: bool,
+    /// Its frames are an interpreter's, and not the machine's.
+    pub is_interpreted: bool,
+    /// The innermost comes first.
+    pub frames: Vec<Frame>,
+}
+fields!(Stack {
+    0: thread,
+    1: process,
+    2: has_crashed,
+    3: is_interpreted,
+    4: frames
+});
+
+/// What is not known of it is empty or zero.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frame {
+    pub function: String,
+    pub file: String,
+    pub line: u32,
+    /// The name of the program or library, and the address that the code has in that file.
+    pub module: String,
+    pub address: u64,
+}
+fields!(Frame {
+    0: function,
+    1: file,
+    2: line,
+    3: module,
+    4: address
+});

@@ -2,20 +2,26 @@
 #![expect(unsafe_code, reason = "raw system calls")]
 
 use std::{
+    fs::File,
     io, mem,
     os::{
         fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-        unix::process::CommandExt,
+        unix::{fs::OpenOptionsExt, process::CommandExt},
     },
+    path::Path,
     process::Command,
     ptr,
 };
 
+use bytes::Bytes;
 use rustix::{
     net::{AddressFamily, SocketType},
     process::Pid,
     thread::UnshareFlags,
 };
+
+const SECCOMP_IOCTL_NOTIF_SET_FLAGS: libc::Ioctl = libc::_IOW::<u64>(b'!' as u32, 4);
+const SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP: u64 = 1;
 
 fn checked(result: impl Into<i64>) -> io::Result<i64> {
     let result = result.into();
@@ -139,6 +145,23 @@ pub(crate) fn raise_loopback() -> io::Result<()> {
     }
 }
 
+/// Makes each read of a socket wait until it has all the bytes that it asked for.
+pub(crate) fn fill_every_read(socket: &impl AsRawFd) -> io::Result<()> {
+    let least = libc::c_int::MAX;
+    let len = size_of_val(&least) as libc::socklen_t;
+    // SAFETY: the kernel only reads the number.
+    checked(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_RCVLOWAT,
+            (&raw const least).cast(),
+            len,
+        )
+    })?;
+    Ok(())
+}
+
 /// The kernel's Landlock version; zero if it has none.
 pub(crate) fn landlock_version() -> u32 {
     // SAFETY: with a null pointer and this flag, the call only reports the version.
@@ -152,16 +175,29 @@ pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result
         len: filter.len() as u16,
         filter: filter.as_ptr().cast_mut().cast(),
     };
-    // SAFETY: both crates' `sock_filter` is the kernel's, which only reads the program; and the
-    // call returns a new descriptor.
+    let install = |flags: libc::c_ulong| {
+        let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        // SAFETY: both crates' `sock_filter` is the kernel's, which only reads the program.
+        checked(unsafe {
+            libc::syscall(
+                libc::SYS_seccomp,
+                libc::SECCOMP_SET_MODE_FILTER,
+                flags,
+                &program,
+            )
+        })
+    };
+    // From Linux 5.19, a signal need not interrupt a call that is being answered.
+    let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
+    // SAFETY: the descriptor is new, and the request takes no pointer. From Linux 6.6 it makes the two
+    // sides hand the processor straight to each other.
     unsafe {
-        let result = libc::syscall(
-            libc::SYS_seccomp,
-            libc::SECCOMP_SET_MODE_FILTER,
-            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-            &program,
+        libc::ioctl(
+            listener as i32,
+            SECCOMP_IOCTL_NOTIF_SET_FLAGS,
+            SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP,
         );
-        Ok(OwnedFd::from_raw_fd(checked(result)? as i32))
+        Ok(OwnedFd::from_raw_fd(listener as i32))
     }
 }
 
@@ -181,8 +217,7 @@ pub(crate) fn next_call(listener: BorrowedFd) -> io::Result<libc::seccomp_notif>
 /// What becomes of a call that waits.
 pub(crate) enum Answer {
     Proceed,
-    /// It returns zero.
-    Done,
+    Return(i64),
     Fail(i32),
     /// It returns this file, as a new descriptor.
     Give {
@@ -200,7 +235,7 @@ pub(crate) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::
     };
     match answer {
         Answer::Proceed => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
-        Answer::Done => {}
+        Answer::Return(value) => response.val = value,
         Answer::Fail(number) => response.error = -number,
         Answer::Give {
             file,
@@ -240,4 +275,63 @@ pub(crate) fn answer_call(listener: BorrowedFd, id: u64, answer: Answer) -> io::
         )
     })
     .map(drop)
+}
+
+fn trace(request: libc::c_uint, thread: Pid, address: usize, data: usize) -> io::Result<()> {
+    // SAFETY: each caller passes memory of the size that its request writes, or none.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_ptrace,
+            request,
+            thread.as_raw_pid(),
+            address,
+            data,
+        )
+    })
+    .map(drop)
+}
+
+/// Starts tracing a thread, and asks it to pause.
+pub(crate) fn pause(thread: Pid) -> io::Result<()> {
+    trace(libc::PTRACE_SEIZE, thread, 0, 0)?;
+    trace(libc::PTRACE_INTERRUPT, thread, 0, 0)
+}
+
+/// Fails until the thread has paused.
+pub(crate) fn registers_of_paused(thread: Pid) -> io::Result<[u64; 27]> {
+    let mut words = [0; 27];
+    let mut room = libc::iovec {
+        iov_base: words.as_mut_ptr().cast(),
+        iov_len: size_of_val(&words),
+    };
+    trace(
+        libc::PTRACE_GETREGSET,
+        thread,
+        libc::NT_PRSTATUS as usize,
+        &raw mut room as usize,
+    )?;
+    Ok(words)
+}
+
+/// Stops tracing a paused thread. If a signal is what paused it, it still gets that.
+pub(crate) fn resume(thread: Pid) {
+    // SAFETY: all zeroes is a valid `siginfo_t`.
+    let mut cause: libc::siginfo_t = unsafe { mem::zeroed() };
+    if trace(libc::PTRACE_GETSIGINFO, thread, 0, &raw mut cause as usize).is_ok() {
+        let was_asked = cause.si_code >> 8 == libc::PTRACE_EVENT_STOP;
+        let signal = if was_asked { 0 } else { cause.si_signo };
+        // It may have been killed meanwhile.
+        let _ = trace(libc::PTRACE_DETACH, thread, 0, signal as usize);
+    }
+}
+
+/// Maps a program or a library that a test has loaded.
+pub(crate) fn map_program(path: &Path) -> io::Result<Bytes> {
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    // SAFETY: the bytes are only parsed, with every bound checked. A test that cuts its own code
+    // short meanwhile ends no more than its helper.
+    unsafe { memmap2::Mmap::map(&file) }.map(Bytes::from_owner)
 }

@@ -135,6 +135,9 @@ impl Replay {
                 for line in &comparison.details {
                     out(format_args!("  {line}"));
                 }
+                for escape in &comparison.escapes {
+                    out(format_args!("  not pinned: {escape}"));
+                }
             }
             out(if replay.differences.is_empty() {
                 "\nthe hosts do not differ"
@@ -221,7 +224,7 @@ fn print_failure(record: &Record, target: Target) {
         && let Some(attempt) = record.case(case).deciding_attempt()
         && attempt.verdict.is_bad()
     {
-        summary::excerpt(&record.output(attempt));
+        summary::excerpt(&record.account(attempt));
         let cause = attempt.cause();
         if !cause.is_empty() {
             out(format_args!("  {cause}"));

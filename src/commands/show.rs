@@ -247,6 +247,9 @@ fn print_cases(record: &Record, keyword: &Expression) -> Exit {
                 ));
             }
             terminal::quoted(&record.output(attempt));
+            if let Some(backtrace) = record.backtrace(attempt) {
+                terminal::quoted(&backtrace.to_string());
+            }
         }
     }
     if cases.is_empty() {

@@ -3,6 +3,7 @@
 //! Those marked `ignore` need `scripts/setup --all`; `.ci/run` runs them.
 
 mod archives;
+mod backtraces;
 mod categories;
 mod ctest;
 mod faults;
@@ -16,6 +17,7 @@ mod housekeeping;
 mod integrity;
 mod lifecycle;
 mod pack;
+mod pins;
 mod policy;
 mod references;
 mod remotes;

@@ -58,20 +58,21 @@ fn planted_faults_replay_identically_twenty_times_elsewhere() {
         r#""Seed.DrawsABadValue" {"identical":20}"#,
         r#""Address.ComparesPointers" {"identical":20}"#,
         r#""Crash.FollowsNull" {"identical":20}"#,
-        r#""Clock.PrintsTheTime" {"same-failure":20}"#,
+        r#""Clock.PrintsTheTime" {"identical":20}"#,
+        r#""Host.PrintsItsState" {"same-failure":20}"#,
         r#""Late/Order.TrustsTheCache/0" {"identical":20}"#,
     ];
     assert_eq!(rounds, expected);
     there
         .rockrun(&format!(
-            "replay {} -k 'not clock and not many' --expect identical",
+            "replay {} -k 'not host and not many' --expect identical",
             recorded.run()
         ))
         .expect(0)
         .says("the hosts do not differ");
     there
         .rockrun(&format!(
-            "replay {} -k clock --expect identical",
+            "replay {} -k host --expect identical",
             recorded.run()
         ))
         .expect(1)
@@ -242,8 +243,14 @@ fn passed_values_are_never_stored() {
 fn differences_are_found_in_cut_output_kept_files_and_the_way_of_failing() {
     let world = World::new();
     let suites = [
-        script_suite("cut", r#"seq 300000; date +%N; seq 300000; exit 1"#),
-        script_suite("file", r#"date +%N > "$ROCKRUN_OUTPUT/time"; exit 1"#),
+        script_suite(
+            "cut",
+            r#"seq 300000; cat /proc/sys/kernel/random/uuid; seq 300000; exit 1"#,
+        ),
+        script_suite(
+            "file",
+            r#"cat /proc/sys/kernel/random/uuid > "$ROCKRUN_OUTPUT/time"; exit 1"#,
+        ),
         script_suite("other", r#"mkdir "$SHARED/other" && exit 1; kill -SEGV $$"#),
         script_suite("fixed", r#"! mkdir "$SHARED/fixed""#),
     ];

@@ -38,6 +38,8 @@ pub(super) struct SuiteTable {
     #[serde(default)]
     isolate: bool,
     #[serde(default)]
+    real_randomness: bool,
+    #[serde(default)]
     serial: bool,
 }
 
@@ -80,6 +82,7 @@ pub(super) fn read_suite(
     suite.gpus = table.gpus;
     suite.targets = table.arch.into();
     suite.isolate = table.isolate;
+    suite.real_randomness = table.real_randomness;
     suite.schedule = Schedule {
         serial: table.serial,
         ..Schedule::default()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bstr::BString;
 use rockrun_bundler::SuiteId;
 use rockrun_registry::{Digest, fields, position, variants};
-use rockrun_sandbox::{Ending, Level, Limit};
+use rockrun_sandbox::{Ending, Level, Limit, Stack};
 use serde::{Deserialize, Serialize};
 
 use crate::CaseId;
@@ -209,6 +209,12 @@ pub struct End {
     pub output: Option<Output>,
     /// Its framework does not say which case printed what, so `output` may hold cases' too.
     pub shared: bool,
+    /// Its clock readings, in the log. They are kept only if something went wrong.
+    pub clocks: Option<Span>,
+    /// These are kept if something went wrong, and in a replay.
+    pub escapes: Vec<Escape>,
+    /// Its [`Backtrace`], in the log, if it crashed or hung.
+    pub stacks: Option<Span>,
 }
 
 fields!(End {
@@ -216,7 +222,44 @@ fields!(End {
     1: duration,
     2: startup,
     3: output,
-    4: shared
+    4: shared,
+    5: clocks,
+    6: escapes,
+    7: stacks
+});
+
+/// Where the threads of a process were when it crashed or hung.
+#[derive(Clone, Debug)]
+pub struct Backtrace {
+    pub stacks: Vec<Stack>,
+}
+fields!(Backtrace { 0: stacks });
+
+/// Something of a process's randomness or clocks that was not pinned.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Escape {
+    /// It was started with no pins at all.
+    Unpinned,
+    /// A program did not load the library that pins, as a static one does not.
+    Program(String),
+    ProcessFull,
+    CaseFull,
+    /// Some randomness came from the kernel.
+    RealRandomness,
+    /// A replay had no readings to give back.
+    NoReadings,
+    /// A replay read a clock where the record has no reading.
+    OtherPath,
+}
+
+variants!(Escape {
+    0: Unpinned,
+    1: Program(name),
+    2: ProcessFull,
+    3: CaseFull,
+    4: RealRandomness,
+    5: NoReadings,
+    6: OtherPath,
 });
 
 /// One execution of one case.
@@ -345,6 +388,8 @@ pub struct Launch {
     /// Put in the process's own folder for its framework to read.
     pub files: Vec<(String, BString)>,
     pub channel: Channel,
+    /// Runs in format 1 have none.
+    pub keys: Option<Keys>,
 }
 
 fields!(Launch {
@@ -353,7 +398,22 @@ fields!(Launch {
     2: passed,
     3: cwd,
     4: files,
-    5: channel
+    5: channel,
+    6: keys
+});
+
+/// What a process's randomness follows, and its clock readings are filed under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keys {
+    /// For all that comes before its first case.
+    pub start: u64,
+    /// Each case's key is made from this and its name.
+    pub attempt: u64,
+}
+
+fields!(Keys {
+    0: start,
+    1: attempt
 });
 
 /// How a framework reports progress apart from the tests' output.

@@ -13,3 +13,4 @@ pub(crate) const RUN: Format = Format(*b"run ");
 pub(crate) const PLAN: Format = Format(*b"plan");
 pub(crate) const JOURNAL: Format = Format(*b"jrnl");
 pub const LAUNCH: Format = Format(*b"lnch");
+pub(crate) const BACKTRACE: Format = Format(*b"stck");

@@ -110,7 +110,7 @@ fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usiz
                 details open[at == 0] {
                     summary { (name(&case)) @if new.contains(&id) { (new_mark) } }
                     @let limit = if at == 0 { FIRST_OUTPUT } else { FURTHER_OUTPUT };
-                    @let output = failures::excerpt(&subject.record.output_of(&case), limit);
+                    @let output = failures::excerpt(&subject.record.account_of(&case), limit);
                     @if !output.is_empty() { pre { (output) } }
                     (command(&subject.replay_command(Some(&case))))
                 }
@@ -129,7 +129,7 @@ fn errors(subject: &Subject) -> Markup {
                 summary {
                     span .chip.bad { "error" } " " (printable(&record.problem_title(problem)))
                 }
-                pre { (failures::excerpt(&record.problem_output(problem), FIRST_OUTPUT)) }
+                pre { (failures::excerpt(&record.problem_account(problem), FIRST_OUTPUT)) }
                 @if problem.process.is_some() { (command(&subject.replay_command(None))) }
             }
         }

@@ -38,6 +38,8 @@ pub struct Queue {
     pub stage: StageId,
     pub suite: SuiteId,
     pub round: u32,
+    /// How many retries its cases have had. Each retry draws other random values.
+    pub retry: u32,
     pub needs: Needs,
     pub max_batch: usize,
     /// The seconds that each case of a batch adds to every other.
@@ -69,6 +71,8 @@ pub struct Batch {
     pub origin: Option<ProcessId>,
     pub suite: SuiteId,
     pub round: u32,
+    /// How many retries its cases have had. Each retry draws other random values.
+    pub retry: u32,
     /// In ascending order.
     pub cases: Vec<CaseId>,
     /// They are what the binary runs when it is given no filter.
@@ -177,6 +181,7 @@ pub struct Dispatcher {
     /// By slot.
     running: HashMap<u32, Running>,
     histories: HashMap<(u32, CaseId), History>,
+    retry_queues: HashMap<QueueId, QueueId>,
 }
 
 /// What needs most goes first, while the host is empty; and then what takes longest.
@@ -220,6 +225,7 @@ struct Fates {
     /// Those that go back to their queue, the voided ones among them.
     again: HashSet<CaseId>,
     to_clarify: Vec<Work>,
+    to_retry: HashSet<CaseId>,
     /// Some case has failed for good.
     has_failure: bool,
 }
@@ -264,6 +270,7 @@ impl Dispatcher {
             waiting,
             running: HashMap::default(),
             histories: HashMap::default(),
+            retry_queues: HashMap::default(),
         };
         for queue in QueueId::all(dispatcher.queues.len()) {
             dispatcher.refresh(queue);
@@ -313,6 +320,7 @@ impl Dispatcher {
         let Queue {
             suite,
             round,
+            retry,
             needs,
             max_batch,
             cost_per_pair,
@@ -352,6 +360,7 @@ impl Dispatcher {
             origin,
             suite,
             round,
+            retry,
             is_whole: whole == Some(cases.len()),
             cases,
             allocation,
@@ -422,6 +431,7 @@ impl Dispatcher {
             voided,
             mut again,
             to_clarify,
+            to_retry,
             mut has_failure,
         } = if is_replayed {
             Fates::default()
@@ -440,8 +450,17 @@ impl Dispatcher {
             }
         }
         let stage = self.queues[queue].stage;
-        self.progress[stage].open -= work.len() - again.len() - to_clarify.len();
+        self.progress[stage].open -= work.len() - again.len() - to_clarify.len() - to_retry.len();
         self.progress[stage].failed |= has_failure;
+        if !to_retry.is_empty() {
+            self.queue_retries(
+                queue,
+                work.iter()
+                    .filter(|work| to_retry.contains(&work.case))
+                    .copied()
+                    .collect(),
+            );
+        }
         self.change(queue, |backlog, pace| {
             pace.learn(results);
             backlog.put_back(
@@ -480,7 +499,7 @@ impl Dispatcher {
                     ..Work::default()
                 }),
                 Fate::Retry => {
-                    fates.again.insert(case);
+                    fates.to_retry.insert(case);
                 }
             }
         }
@@ -496,6 +515,24 @@ impl Dispatcher {
         self.add_queue(
             Queue {
                 max_batch,
+                work,
+                ..self.queues[like].clone()
+            },
+            self.ranks[like],
+        );
+    }
+
+    /// All cases of a process have had the same number of retries, so each number has its own queue.
+    fn queue_retries(&mut self, like: QueueId, work: Vec<Work>) {
+        if let Some(&queue) = self.retry_queues.get(&like) {
+            return self.change(queue, |backlog, _| backlog.put_back(work));
+        }
+        self.retry_queues
+            .insert(like, QueueId::at(self.queues.len()));
+        let retry = self.queues[like].retry + 1;
+        self.add_queue(
+            Queue {
+                retry,
                 work,
                 ..self.queues[like].clone()
             },

@@ -1,8 +1,10 @@
 //! Test frameworks. Each can list a suite's cases, ask for some of them, and follow a process that
 //! runs those.
 
+use rockrun_pins::Marker;
 mod catch2;
 mod command;
+mod faulthandler;
 #[cfg(test)]
 mod fuzz;
 mod gtest;
@@ -17,7 +19,7 @@ use std::io;
 
 use rockrun_bundler::{Entry, Judge, Kind, Suite};
 use rockrun_record::{CaseFlags, Launch};
-use rockrun_sandbox::{Ending, ProcessFolder};
+use rockrun_sandbox::{Ending, ProcessFolder, Stack};
 
 pub use self::{
     listing::Listing,
@@ -69,6 +71,22 @@ pub trait Framework: Sync {
 
     fn max_batch(&self) -> usize {
         usize::MAX
+    }
+
+    /// What a process writes just before each case starts, from where its randomness follows that
+    /// case's name. With none, a process has one case.
+    fn markers(&self) -> &'static [Marker] {
+        &[]
+    }
+
+    /// The signal at which a process writes its interpreter's stacks and dies, if it can.
+    fn stack_signal(&self) -> Option<i32> {
+        None
+    }
+
+    /// The interpreter's stacks, if the process wrote them as it died.
+    fn interpreter_stacks(&self, _folder: &ProcessFolder) -> Vec<Stack> {
+        Vec::new()
     }
 
     /// Reads the filters of a suite's entries.

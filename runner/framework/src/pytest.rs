@@ -1,16 +1,17 @@
 //! pytest, through a small plugin that marks each case in the output.
 
+use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 use std::{io::BufRead, time::Duration};
 
 use bstr::ByteSlice;
 use rockrun_bundler::{ROOT, Suite};
 use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
-use rockrun_sandbox::{Ending, IO, ProcessFolder};
+use rockrun_sandbox::{Ending, IO, ProcessFolder, Stack};
 use serde::Deserialize;
 
 use super::{
     Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
-    expect_success,
+    expect_success, faulthandler,
     lines::{Input, Lines},
 };
 
@@ -116,6 +117,23 @@ impl Framework for Pytest {
 
     fn has_tags(&self) -> bool {
         true
+    }
+
+    fn markers(&self) -> &'static [Marker] {
+        &[Marker {
+            text: b"\x1e\x1frockrun\x1f{\"start\": ",
+            end: b'\n',
+            place: MarkerPlace::StartOfWrite,
+            role: MarkerRole::Case,
+        }]
+    }
+
+    fn stack_signal(&self) -> Option<i32> {
+        Some(faulthandler::SIGNAL)
+    }
+
+    fn interpreter_stacks(&self, folder: &ProcessFolder) -> Vec<Stack> {
+        faulthandler::stacks(folder)
     }
 }
 

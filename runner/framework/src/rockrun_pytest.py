@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import faulthandler
+import functools
 import json
 import os
+import random
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -26,6 +30,15 @@ REPORTS: list[pytest.TestReport] = []
 # its reason.
 SKIPPED: dict[str, str] = {}
 
+# SIGSTKFLT, with which rockrun ends a process that hangs.
+STACK_SIGNAL = 16
+
+# The seed of a PyTorch generator that nobody has seeded and that is not random either.
+TORCH_FIXED_SEED = 67280421310721
+
+# It is not empty once the tests have chosen the state of Python's generator themselves.
+SEEDED: list[bool] = []
+
 
 def write(data: bytes) -> None:
     if os.getpid() == OWNER:
@@ -40,6 +53,42 @@ def mark(message: object) -> None:
     write(MARK + json.dumps(message).encode() + b"\n")
 
 
+def noting_seed(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def noted(*arguments: Any, **named: Any) -> None:
+        SEEDED[:] = [True]
+        function(*arguments, **named)
+
+    return noted
+
+
+SEED_PYTHON = random.seed
+random.seed = noting_seed(random.seed)
+random.setstate = noting_seed(random.setstate)
+
+
+def renew_default_seeds() -> None:
+    """Seeds anew the global generators that seeded themselves when they were imported.
+
+    A case's draws then follow its own key, and not the cases before it. A generator that the tests
+    have seeded is left alone.
+    """
+    seed = int.from_bytes(os.urandom(8), "little") | 1 << 62
+    if not SEEDED:
+        SEED_PYTHON(seed)
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None:
+        generator = getattr(numpy_random.mtrand._rand, "_bit_generator", None)
+        if type(generator) is numpy_random.MT19937 and getattr(generator, "_seed_seq", None):
+            numpy_random.set_state(numpy_random.RandomState(numpy_random.MT19937(seed)).get_state())
+    torch = sys.modules.get("torch")
+    if torch is not None and hasattr(torch, "default_generator"):
+        for generator in (torch.default_generator, *torch.cuda.default_generators):
+            # People choose small seeds, and PyTorch draws large ones.
+            if generator.initial_seed() >= 1 << 32 and generator.initial_seed() != TORCH_FIXED_SEED:
+                generator.manual_seed(seed)
+
+
 def name_of(node_id: str) -> str:
     return node_id.encode(errors="replace").decode()
 
@@ -51,6 +100,14 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, None]:
         if hasattr(config.option, option):
             setattr(config.option, option, value)
     yield
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure() -> None:
+    """Sends Python's stacks at a crash or a hang to rockrun, and not into the case's output."""
+    stacks = os.open(FOLDER / "python-stacks", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks, chain=True)
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
@@ -121,6 +178,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, None]
 def pytest_runtest_logstart(nodeid: str) -> None:
     if not REPORTS:
         mark({"start": name_of(nodeid)})
+        renew_default_seeds()
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:

@@ -1,10 +1,11 @@
 //! Runs one process and follows it to its end. It shares no state with the dispatcher.
 
+use rockrun_pins::PinFile;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rockrun_framework::{FIFO, Follower};
 use rockrun_record::{Channel, End, Event};
-use rockrun_sandbox::{Child, Ending, Invocation, Sandbox, Stdio, signal_number};
+use rockrun_sandbox::{Child, Ending, Invocation, Remains, Sandbox, Stack, Stdio, signal_number};
 mod sources;
 
 use std::{
@@ -23,8 +24,8 @@ use self::sources::{PIPE_SIZE, Sources, ready};
 /// How often limits and the stop flag are looked at.
 const TICK: Duration = Duration::from_millis(20);
 
-/// A process that outlasts SIGKILL this long is stuck in a driver.
-const UNKILLABLE: Duration = Duration::from_secs(30);
+/// How long an interpreter gets to write its stacks.
+const STACKS_GRACE: Duration = Duration::from_secs(2);
 
 /// A channel that closes this long before its process does was closed by a test.
 const CHANNEL_GRACE: Duration = Duration::from_secs(1);
@@ -50,6 +51,10 @@ pub(crate) struct Executed {
     pub end: End,
     /// Some of it outlasted SIGKILL.
     pub is_stuck: bool,
+    /// A case or the process itself failed.
+    pub went_wrong: bool,
+    pub pin_file: Option<PinFile>,
+    pub stacks: Vec<Stack>,
 }
 
 /// A process that has had the signal that its suite wants at a timeout, and is killed at
@@ -57,18 +62,6 @@ pub(crate) struct Executed {
 struct Warned {
     deadline: Instant,
     why: String,
-}
-
-/// Kills a child if need be, and waits for all of it to be gone. False if some of it will not die.
-fn kill_and_wait(child: Child) -> bool {
-    child.kill();
-    let deadline = Instant::now() + UNKILLABLE;
-    while Instant::now() < deadline {
-        if ready(&[child.as_fd()], TICK) && child.ending().is_err() {
-            return true;
-        }
-    }
-    false
 }
 
 /// Waits for a process whose output needs no following. `overdue` can end it.
@@ -86,7 +79,7 @@ pub(crate) fn wait(
             break ending;
         }
     };
-    kill_and_wait(child);
+    child.finish();
     Ok(ending)
 }
 
@@ -144,7 +137,14 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         ending = Ending::Stopped;
     }
     let duration = began.elapsed();
-    let is_stuck = !kill_and_wait(child);
+    let Remains {
+        mut stacks,
+        pin_file,
+        is_stuck,
+    } = child.finish();
+    if matches!(ending, Ending::Signal(_) | Ending::TimedOut(_)) {
+        stacks.extend(framework::of(suite).interpreter_stacks(folder));
+    }
     // What is stuck may go on writing for ever, so it is read only once more.
     while watched.deliver()? > 0 && !is_stuck {}
 
@@ -162,15 +162,22 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     let startup = tracker
         .first_start
         .map_or(duration, |first| (first - began).min(duration));
+    let end = End {
+        ending,
+        duration,
+        startup,
+        output,
+        shared: finish.shared,
+        clocks: None,
+        escapes: Vec::new(),
+        stacks: None,
+    };
     Ok(Executed {
-        end: End {
-            ending,
-            duration,
-            startup,
-            output,
-            shared: finish.shared,
-        },
+        end,
         is_stuck,
+        went_wrong: tracker.failures > 0 || tracker.has_problem,
+        pin_file,
+        stacks,
     })
 }
 
@@ -249,12 +256,17 @@ impl Watched<'_> {
             return (Instant::now() > warned.deadline).then(|| warned.why.clone());
         }
         let why = self.tracker.overdue(self.began, self.startup_timeout)?;
-        let Some((signal, grace)) = &self.suite.judge.timeout_signal else {
+        let (signal, grace) = if let Some((name, grace)) = &self.suite.judge.timeout_signal {
+            (signal_number(name).unwrap_or(libc::SIGTERM), *grace)
+        } else if let Some(signal) = framework::of(self.suite).stack_signal() {
+            (signal, STACKS_GRACE)
+        } else {
+            child.interrupt(libc::SIGKILL);
             return Some(why);
         };
-        child.signal(signal_number(signal).unwrap_or(libc::SIGTERM));
+        child.interrupt(signal);
         self.warned = Some(Warned {
-            deadline: Instant::now() + *grace,
+            deadline: Instant::now() + grace,
             why,
         });
         None

@@ -87,12 +87,14 @@ impl Workload for Repeating<'_> {
         let process = batch.origin.expect("every queue has one");
         let workspace = self.replay.workspace(batch.suite, batch.round);
         let stop_after = self.stop_after(process, workspace);
+        let clocks = recorded.record.clocks(process);
         if self.trial.narrowed_cases(process).is_some() || recorded.has_concealed_cases(process) {
             let select_from = Some(self.replay.listings[&process].clone());
             return Ok(Recipe {
                 launch: recorded.launch_without_cases(process)?,
                 select_from,
                 workspace,
+                clocks,
                 stop_after,
             });
         }
@@ -100,6 +102,7 @@ impl Workload for Repeating<'_> {
             launch: recorded.launch(process)?,
             select_from: None,
             workspace,
+            clocks,
             stop_after,
         })
     }
@@ -169,6 +172,7 @@ impl Replay<'_> {
         let mut queues = Vec::new();
         let mut stages = Vec::new();
         let mut latest_in = HashMap::default();
+        let mut latest_round = HashMap::default();
         for round in 0..trial.rounds {
             for &process in processes {
                 let start = &recorded.record.process(process).start;
@@ -202,8 +206,13 @@ impl Replay<'_> {
                 let before = self
                     .workspace(start.suite, round)
                     .and_then(|workspace| latest_in.insert(workspace, stage));
+                let mut after = Vec::from_iter(before);
+                // Rounds draw the same random names, which must not meet in a shared place.
+                if recorded.testbed.sandbox.has_shared_places() {
+                    after.extend(latest_round.insert(process, stage));
+                }
                 stages.push(Stage {
-                    after: Vec::from_iter(before),
+                    after,
                     set_up_by: Vec::new(),
                 });
             }

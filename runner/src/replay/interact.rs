@@ -52,6 +52,7 @@ impl Replay<'_> {
             is_userland_the_hosts: testbed.uses_host_userland(suite)?,
         };
         let mut launch = self.launch_for_terminal(target.process)?;
+        let own_words = launch.argv.len();
         match prefix.split_first() {
             Some((tool, arguments)) => {
                 let program = tools
@@ -75,9 +76,12 @@ impl Replay<'_> {
             folder: &folder,
             output: &folder.path().join("output"),
         };
-        let child = testbed
-            .sandbox
-            .start(invocation_of(testbed, &launch, placement)?, Stdio::Terminal);
+        let mut invocation = invocation_of(testbed, &launch, placement)?;
+        if let Some(pins) = &mut invocation.pins {
+            pins.recorded = self.recorded.record.clocks(target.process);
+            pins.wrapper_words = launch.argv.len() - own_words;
+        }
+        let child = testbed.sandbox.start(invocation, Stdio::Terminal);
         match child
             .and_then(|child| process::wait(child, &mut || None))
             .doing(|| "run the sandbox")?

@@ -72,10 +72,13 @@ impl Recorded<'_> {
             &Decision::default(),
             seed,
         );
-        let Launch { env, passed, .. } = self.launch(process)?;
+        let Launch {
+            env, passed, keys, ..
+        } = self.launch(process)?;
         Ok(Launch {
             env,
             passed,
+            keys,
             ..fresh
         })
     }

@@ -1,5 +1,6 @@
 //! Catch2, versions 2 and 3, followed through its XML reporter.
 
+use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 mod follow;
 mod list;
 mod spec;
@@ -91,5 +92,14 @@ impl Framework for Catch2 {
     /// Catch2 ignores case, and a star at either end is a wildcard even in quotes.
     fn also_selects(&self, asked: &str, other: &str) -> bool {
         glob_matches(&asked.to_lowercase(), &other.to_lowercase())
+    }
+
+    fn markers(&self) -> &'static [Marker] {
+        &[Marker {
+            text: b"<TestCase name=\"",
+            end: b'"',
+            place: MarkerPlace::EndOfWrite,
+            role: MarkerRole::Case,
+        }]
     }
 }

@@ -4,6 +4,7 @@
 //! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
 //! The printed markers only say which case wrote what.
 
+use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 mod coverage;
 mod filter;
 mod follow;
@@ -129,5 +130,29 @@ impl Framework for Gtest {
 
     fn also_selects(&self, asked: &str, other: &str) -> bool {
         glob_matches(&names::pattern(asked), &names::example(other))
+    }
+
+    /// The stream has them whatever `main` prints, and the printed one needs no connection.
+    fn markers(&self) -> &'static [Marker] {
+        &[
+            Marker {
+                text: b"event=TestCaseStart&name=",
+                end: b'\n',
+                place: MarkerPlace::StartOfWrite,
+                role: MarkerRole::Group,
+            },
+            Marker {
+                text: b"event=TestStart&name=",
+                end: b'\n',
+                place: MarkerPlace::StartOfWrite,
+                role: MarkerRole::CaseInGroup,
+            },
+            Marker {
+                text: b"[ RUN      ] ",
+                end: b'\n',
+                place: MarkerPlace::EndOfFlush,
+                role: MarkerRole::Case,
+            },
+        ]
     }
 }
