@@ -5,17 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use bstr::ByteSlice;
-use rayon::prelude::*;
-use rockrun_registry::{Node, TreeEntry};
-
 use crate::{
     ArtifactId, Error, PolicySource, Project, ROOT, Result, Suite,
     ctest::{project_name, source_folder, test_folders},
     layers::Layers,
     project::{BaseSource, SuiteSource},
     source::{ArtifactSource, Source},
-    userland::Programs,
+    test_binaries::TestBinaries,
 };
 
 impl Project {
@@ -131,7 +127,7 @@ fn suite_toml(source: &SuiteSource) -> String {
 }
 
 /// Finds the tree's CTest files or, if it has none, the binaries that are built with a framework.
-pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<SuiteSource>> {
+pub(crate) fn find_suites(layers: &Layers, binaries: &TestBinaries) -> Result<Vec<SuiteSource>> {
     let template = Suite {
         cwd: ROOT.into(),
         needs: ArtifactId::all(layers.layers.len()).collect(),
@@ -145,11 +141,14 @@ pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<Su
             location: None,
         }]);
     }
-    let found: Vec<SuiteSource> = layers
-        .tree
-        .entries()
-        .par_iter()
-        .filter_map(|file| binary_suite(file, &template, programs))
+    let found: Vec<SuiteSource> = binaries
+        .of_project()
+        .map(|(path, binary)| Suite {
+            name: path.into(),
+            kind: binary.kind,
+            command: vec![format!("./{path}")],
+            ..template.clone()
+        })
         .map(|suite| SuiteSource {
             suite,
             ctest: None,
@@ -162,28 +161,4 @@ pub(crate) fn find_suites(layers: &Layers, programs: &Programs) -> Result<Vec<Su
         return Err(error.hint("describe the suites in a rockrun.toml"));
     }
     Ok(found)
-}
-
-fn binary_suite(file: &TreeEntry, template: &Suite, programs: &Programs) -> Option<Suite> {
-    if !matches!(
-        file.node,
-        Node::File {
-            executable: true,
-            ..
-        }
-    ) {
-        return None;
-    }
-    let path = file.path.to_str().ok()?;
-    // CMake leaves its own trial programs there.
-    if path.split('/').any(|name| name == "CMakeFiles") {
-        return None;
-    }
-    let kind = programs.framework(&format!("{ROOT}/{path}"))?;
-    Some(Suite {
-        name: path.into(),
-        kind,
-        command: vec![format!("./{path}")],
-        ..template.clone()
-    })
 }

@@ -23,9 +23,11 @@ mod stored;
 mod suite;
 mod suite_list;
 mod test;
+mod test_binaries;
 mod toml_file;
 mod tree_path;
 pub mod userland;
+mod wrapper;
 
 pub use cmake_regex::cmake_regex;
 pub use duration::parse_duration;

@@ -18,6 +18,7 @@ use crate::{
     project::{BaseSource, SuiteSource},
     source::ArtifactSource,
     suite_list::SuiteList,
+    test_binaries::TestBinaries,
     userland::{CapturedBase, HostLibraries, Linker, Programs, TreeView},
 };
 
@@ -70,12 +71,13 @@ impl Packer<'_> {
         programs.add_tools(&project.tools)?;
         programs.add_libraries(&project.libraries)?;
 
+        let binaries = TestBinaries::find(&linker, self.store, &project.name);
         let mut inferred = None;
         if project.suites.is_empty() {
-            project.suites = find_suites(&layers, &programs)?;
+            project.suites = find_suites(&layers, &binaries)?;
             inferred = Some(project.to_toml());
         }
-        let suites = self.suites(&project, &layers, &mut programs, &mut notes)?;
+        let suites = self.suites(&project, &layers, &binaries, &mut programs, &mut notes)?;
         programs.add_symlink_aliases();
 
         let base = self.base(&project.base, &programs, &suites, &mut notes)?;
@@ -112,6 +114,7 @@ impl Packer<'_> {
         &self,
         project: &Project,
         layers: &Layers,
+        binaries: &TestBinaries,
         programs: &mut Programs,
         notes: &mut Vec<String>,
     ) -> Result<Vec<Suite>> {
@@ -126,11 +129,7 @@ impl Packer<'_> {
             linker: programs.linker,
             pack_command: project.command.as_deref(),
         };
-        let mut list = SuiteList {
-            programs,
-            notes,
-            suites: Vec::new(),
-        };
+        let mut list = SuiteList::new(programs, binaries, notes);
         for source in &project.suites {
             add_suites(source, &importer, &mut list).map_err(|error| match &source.location {
                 Some(location) => error.within(location),

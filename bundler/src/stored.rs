@@ -143,6 +143,8 @@ pub struct Suite {
     pub judge: Judge,
     /// Its randomness comes from the kernel, and does not follow the run's seed.
     pub real_randomness: bool,
+    /// It is a command that seems to start a GoogleTest program, so each shard runs a part of it.
+    pub wraps_cases: bool,
 }
 
 fields!(Suite {
@@ -166,6 +168,7 @@ fields!(Suite {
     17: schedule,
     18: judge,
     19: real_randomness,
+    20: wraps_cases,
 });
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -8,7 +8,9 @@ use crate::{
     fold::fold,
     framework::{self, Categorized},
     test::Test,
-    userland::Programs,
+    test_binaries::{TestBinaries, TestBinary},
+    userland::{Place, Programs},
+    wrapper::{Wrapped, Wrappers},
 };
 
 /// No more than this many notes on programs that cannot run are shown for one set of tests.
@@ -18,18 +20,35 @@ pub(crate) struct SuiteList<'a, 'p> {
     pub programs: &'a mut Programs<'p>,
     pub notes: &'a mut Vec<String>,
     pub suites: Vec<Suite>,
+    binaries: &'a TestBinaries,
+    wrappers: Wrappers<'a>,
 }
 
-impl SuiteList<'_, '_> {
+impl<'a, 'p> SuiteList<'a, 'p> {
+    pub fn new(
+        programs: &'a mut Programs<'p>,
+        binaries: &'a TestBinaries,
+        notes: &'a mut Vec<String>,
+    ) -> Self {
+        Self {
+            wrappers: Wrappers::new(programs.linker, binaries),
+            programs,
+            notes,
+            suites: Vec::new(),
+            binaries,
+        }
+    }
+
     /// Adds a suite whose command the user gave, or the suites that its categories make of it.
     pub fn add_program(&mut self, declared: &Suite, categories: Option<&Categories>) -> Result<()> {
         let mut suite = Suite {
             component: declared.name.clone(),
             ..declared.clone()
         };
-        self.programs
+        let warnings = self
             .examine(&mut suite)
             .map_err(|error| error.within(format_args!("the suite `{}`", suite.name)))?;
+        self.add_warnings(warnings);
         let framework = framework::of(suite.kind);
         if let Some(categories) = categories {
             match framework.categorize(&suite, categories)? {
@@ -51,24 +70,26 @@ impl SuiteList<'_, '_> {
 
     /// Folds tests into suites, and adds those.
     pub fn add_tests(&mut self, tests: Vec<Test>) -> Result<()> {
+        let mut suites = std::mem::take(&mut self.suites);
+        let earlier_suites = suites.len();
         let mut recognised = HashMap::default();
         let kind_of = |test: &Test| {
             test.declared_kind().or_else(|| {
                 let program = test.suite.command[0].clone();
-                *recognised
-                    .entry(program)
-                    .or_insert_with_key(|program| self.programs.framework(program))
+                *recognised.entry(program).or_insert_with_key(|program| {
+                    let (place, _) = self.programs.linker.place(program.as_bytes());
+                    Some(self.test_binary_at(&place)?.kind)
+                })
             })
         };
-        let earlier_suites = self.suites.len();
-        fold(tests, kind_of, &mut self.suites);
+        fold(tests, kind_of, &mut suites);
 
         // A program that cannot run is not an error here. As under ctest, its tests will fail and
         // the others still run.
         let mut warnings = Vec::new();
-        for suite in &mut self.suites[earlier_suites..] {
-            match self.programs.examine(suite) {
-                Ok(()) => {}
+        for suite in &mut suites[earlier_suites..] {
+            match self.examine(suite) {
+                Ok(more) => warnings.extend(more),
                 Err(Error::Input { message, .. }) => {
                     if !suite.is_standby && suite.entries.iter().any(|entry| !entry.disabled) {
                         let name = suite.case_name();
@@ -80,12 +101,36 @@ impl SuiteList<'_, '_> {
                 Err(other) => return Err(other),
             }
         }
+        self.suites = suites;
+        self.add_warnings(warnings);
+        Ok(())
+    }
+
+    /// Fills in what follows from the suite's command, and returns any warnings.
+    fn examine(&mut self, suite: &mut Suite) -> Result<Vec<String>> {
+        let program = self.programs.locate(suite)?;
+        let mut wrapped = Wrapped::default();
+        if suite.is_command() && self.test_binary_at(&program).is_none() {
+            wrapped = self.wrappers.wrapped_by(suite, &program);
+            suite.wraps_cases = self.wrappers.wraps_cases(suite, &wrapped);
+        }
+        self.programs.examine(suite, program, &wrapped)
+    }
+
+    fn test_binary_at(&self, place: &Place) -> Option<TestBinary> {
+        let Place::Tree(path) = place else {
+            return None;
+        };
+        self.binaries
+            .get(&self.programs.linker.view.tree.resolve(path)?)
+    }
+
+    fn add_warnings(&mut self, mut warnings: Vec<String>) {
         if warnings.len() > MAX_WARNINGS {
             let more = warnings.len() - MAX_WARNINGS;
             warnings.truncate(MAX_WARNINGS);
             warnings.push(format!("and {more} more like that"));
         }
         self.notes.extend(warnings);
-        Ok(())
     }
 }

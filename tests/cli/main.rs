@@ -14,6 +14,7 @@ mod frozen_wide;
 mod gpus;
 mod gtest;
 mod housekeeping;
+mod imports;
 mod integrity;
 mod lifecycle;
 mod pack;

@@ -107,7 +107,7 @@ impl Elf {
     }
 
     /// For each of `needles`, whether it occurs in the constant data or a dynamic symbol's name.
-    pub(super) fn mentions(&self, path: &Path, needles: &[&str]) -> Vec<bool> {
+    pub(crate) fn mentions(&self, path: &Path, needles: &[&str]) -> Vec<bool> {
         const STEP: u64 = 1 << 20;
         // Successive reads overlap, to catch a needle that straddles two of them.
         const OVERLAP: u64 = 256;

@@ -22,7 +22,7 @@ pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
 }
 
 /// The program that a script names on its first line.
-pub(super) fn interpreter(path: &Path) -> Option<String> {
+pub(crate) fn interpreter(path: &Path) -> Option<String> {
     let mut head = Vec::new();
     File::open(path)
         .ok()?

@@ -12,6 +12,6 @@ mod requirements;
 pub(crate) use capture::CapturedBase;
 pub use elf::Elf;
 pub use host::{HostLibraries, is_driver_library};
-pub(crate) use interpreter::is_uncapturable;
+pub(crate) use interpreter::{interpreter, is_uncapturable};
 pub use link::{Closure, Linker, Place, TreeView, is_glibc};
 pub(crate) use program::Programs;

@@ -19,9 +19,10 @@ use super::{
     requirements::Requirements,
 };
 use crate::{
-    Alias, Error, Kind, ROOT, Result, Suite, framework,
+    Alias, Error, ROOT, Result, Suite, framework,
     layers::{Layer, Layers},
     tree_path::file_name,
+    wrapper::Wrapped,
 };
 
 /// Where the host's programs are also found inside a sandbox.
@@ -163,34 +164,33 @@ impl<'a> Programs<'a> {
         }
     }
 
-    /// The framework that a program of the tree is built with, if any.
-    pub fn framework(&self, program: &str) -> Option<Kind> {
-        let (place @ Place::Tree(_), _) = self.linker.place(program.as_bytes()) else {
-            return None;
-        };
-        let elf = self.linker.elf(&place)?;
-        let is_shared_library = elf.interpreter.is_none() && !elf.needed.is_empty();
-        if is_shared_library {
-            return None;
-        }
-        let path = self.linker.on_disk(&place)?;
-        framework::recognise(&elf.needed, |strings| elf.mentions(&path, strings))
-    }
-
-    /// Resolves the suite's program, and fills in what follows from it.
-    pub fn examine(&mut self, suite: &mut Suite) -> Result<()> {
-        let program = self.locate(suite)?;
+    /// Fills in what follows from the suite's program, and from the binaries that it wraps. Those
+    /// are a guess, so it returns what is wrong with them, and does not fail.
+    pub fn examine(
+        &mut self,
+        suite: &mut Suite,
+        program: Place,
+        wrapped: &Wrapped,
+    ) -> Result<Vec<String>> {
         let wrapped_interpreter = self.capture_wrapped_programs(suite);
-        let requirements = self.requirements(Invocation {
-            program,
-            library_path: own_library_path(suite),
-        })?;
-        self.check_needs(suite, &requirements)?;
+        let mut requirements = self.checked_requirements(suite, program)?;
+        let mut warnings = Vec::new();
+        for path in &wrapped.binaries {
+            match self.checked_requirements(suite, Place::Tree(path.clone())) {
+                Ok(started) => Arc::make_mut(&mut requirements).add_started(&started),
+                Err(Error::Input { message, .. }) => {
+                    let name = suite.case_name();
+                    warnings.push(format!("{name} may be unable to start {path}: {message}"));
+                }
+                Err(other) => return Err(other),
+            }
+        }
 
         let interpreter = requirements
             .uncapturable
             .as_deref()
             .or(wrapped_interpreter.as_deref())
+            .or(wrapped.uncapturable.as_deref())
             .or(framework::of(suite.kind).profile().interpreter);
         if self.captured.is_some()
             && let Some(name) = interpreter
@@ -201,11 +201,20 @@ impl<'a> Programs<'a> {
         suite.library_path = requirements.library_path.clone();
         extend_unique(&mut suite.library_path, &self.shared_library_path);
         requirements.fill_in_gpu_use(suite, &self.kpack_targets);
-        Ok(())
+        Ok(warnings)
+    }
+
+    fn checked_requirements(&mut self, suite: &Suite, program: Place) -> Result<Arc<Requirements>> {
+        let requirements = self.requirements(Invocation {
+            program,
+            library_path: own_library_path(suite),
+        })?;
+        self.check_needs(suite, &requirements)?;
+        Ok(requirements)
     }
 
     /// Rewrites the command's first word into the form that a sandbox runs.
-    fn locate(&mut self, suite: &mut Suite) -> Result<Place> {
+    pub fn locate(&mut self, suite: &mut Suite) -> Result<Place> {
         let word = suite.command[0].clone();
         if !word.starts_with(['/', '$'])
             && let Some(path) = self.find_in_tree(&word)?

@@ -14,7 +14,7 @@ use crate::{Resource, Suite};
 const SIGNS_OF_LOADING: [&str; 4] = ["\0dlopen\0", "\0system\0", "\0popen\0", "libcuda.so"];
 
 /// What is known of a program, whichever suites run it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Requirements {
     /// An interpreter that it needs, and that a captured base cannot hold.
     pub uncapturable: Option<String>,
@@ -53,6 +53,18 @@ impl Requirements {
                 self.loads_nothing_unseen = !elf.mentions(&path, &SIGNS_OF_LOADING).contains(&true);
             }
         }
+    }
+
+    /// Adds what a program needs that this one starts.
+    pub fn add_started(&mut self, started: &Self) {
+        for folder in &started.library_path {
+            if !self.library_path.contains(folder) {
+                self.library_path.push(folder.clone());
+            }
+        }
+        self.backends.extend(&started.backends);
+        self.targets.extend(started.targets.iter().cloned());
+        self.loads_nothing_unseen &= started.loads_nothing_unseen;
     }
 
     /// Fills in the backends, targets and number of GPUs, wherever the user has not given them.
