@@ -152,6 +152,7 @@ impl App {
             no_gpu: args.no_gpu,
             exclude_gpus: args.exclude_gpu.clone(),
             startup_timeout: args.startup_timeout,
+            under: Vec::new(),
             interrupt: &self.interrupt,
             observer: &self.display,
         })

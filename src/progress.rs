@@ -1,5 +1,6 @@
 //! Progress on stderr: bars on a terminal, and plain lines now and then anywhere else.
 
+use rockrun_record::{CaseFlags, Problem};
 use std::{
     io::{IsTerminal, Write},
     sync::{
@@ -160,6 +161,17 @@ impl Progress for Display {
     }
 }
 
+/// Whether an error may yet be laid on a case.
+fn may_be_traced(record: &Record, problem: &Problem) -> bool {
+    let Some(process) = problem.process else {
+        return false;
+    };
+    let first = record.process(process).start.cases[0];
+    record.plan.cases[first]
+        .flags
+        .intersects(CaseFlags::OWN_PROCESS | CaseFlags::CHECKED)
+}
+
 impl Observer for Display {
     fn listing(&self, _: usize) {
         self.report_fetch();
@@ -217,7 +229,12 @@ impl Observer for Display {
                     task.done += 1;
                     let status =
                         Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
-                    if !status.is_failure() || attempt.verdict == Verdict::Unclear {
+                    let is_unsettled = attempt.verdict == Verdict::Unclear
+                        || attempt.may_be_tried_alone(&record.plan);
+                    if !status.is_failure()
+                        || is_unsettled
+                        || record.plan.decision(attempt.case).excluded
+                    {
                         continue;
                     }
                     task.failed += 1;
@@ -231,6 +248,7 @@ impl Observer for Display {
                         ),
                     )
                 }
+                Event::Problem(problem) if may_be_traced(record, problem) => continue,
                 Event::Problem(problem) => (Status::Failed, "error", record.problem_title(problem)),
                 Event::DeviceLost { device, why, .. } => {
                     (Status::Failed, "retired", format!("{device}: {why}"))

@@ -183,6 +183,7 @@ fn open(test: &Test, kind: Kind) -> (Suite, Entry) {
     let mut entry = test.entry.clone();
     entry.filter = framework.take_selection(&mut suite, &test.cases);
     entry.optional = matches!(test.cases, Cases::Only(_));
+    entry.is_per_case = matches!(test.origin, Origin::Stub(_));
     // A stub's tests would have had their cases' names, so that is what `-R` should see.
     if matches!(
         (test.origin, &test.cases),

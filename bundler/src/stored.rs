@@ -201,6 +201,8 @@ pub struct Entry {
     pub optional: bool,
     /// The suite that runs its command whole, should the program not list its cases after all.
     pub standby: Option<SuiteId>,
+    /// CTest would make a test of each case that it covers.
+    pub is_per_case: bool,
 }
 
 fields!(Entry {
@@ -210,7 +212,8 @@ fields!(Entry {
     3: timeout,
     4: disabled,
     5: optional,
-    6: standby
+    6: standby,
+    7: is_per_case,
 });
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -48,7 +48,7 @@ impl Suite {
     }
 
     /// Whether other suites rely on it to set something up or to clean it away.
-    pub(crate) fn is_fixture(&self) -> bool {
+    pub fn is_fixture(&self) -> bool {
         !self.schedule.sets_up.is_empty() || !self.schedule.cleans_up.is_empty()
     }
 

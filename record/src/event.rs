@@ -1,5 +1,6 @@
 //! What a run writes as it goes.
 
+use crate::{CaseFlags, Plan};
 use rockrun_registry::Digest;
 
 use crate::{Attempt, Escape, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
@@ -25,6 +26,7 @@ impl Header {
             replay_of: None,
             patch: None,
             altered: Vec::new(),
+            under: Vec::new(),
         }
     }
 }
@@ -47,6 +49,11 @@ impl Verdict {
 }
 
 impl Attempt {
+    /// Whether a failure may yet be laid on the cases that ran before it in its process.
+    pub fn may_be_tried_alone(&self, plan: &Plan) -> bool {
+        self.order > 0 && plan.cases[self.case].flags.contains(CaseFlags::OWN_PROCESS)
+    }
+
     pub fn output(&self) -> Option<&Output> {
         self.detail.as_ref()?.output.as_ref()
     }

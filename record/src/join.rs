@@ -41,7 +41,7 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
         .ids()
         .map(|id| ((plan.cases[id].suite, plan.name(id)), id))
         .collect();
-    // Only the shard that ran a suite's fixtures knows the cases that those made.
+    // Only a shard that has run a suite knows the cases that came to light in it.
     let is_added = |plan: &Plan, id: CaseId| plan.cases[id].flags.contains(CaseFlags::ADDED);
     let mut numbers = Vec::new();
     let mut only_in_one = Vec::new();
@@ -49,6 +49,7 @@ fn match_cases(plan: &Plan, other: &Plan, shards: [Shard; 2]) -> Result<Vec<Opti
     for id in other.ids() {
         let own = unmatched.remove(&(other.cases[id].suite, other.name(id)));
         match own {
+            Some(own) if is_added(plan, own) && is_added(other, id) => {}
             Some(own) if Treatment::of(plan, own) != Treatment::of(other, id) => {
                 treated_differently.push(other.label(id))
             }
@@ -92,8 +93,9 @@ impl Record {
                 Some(own) => own,
                 None => Arc::make_mut(&mut self.plan).adopt(&other.plan, id)?,
             };
-            if other.plan.cases[id].flags.contains(CaseFlags::GONE) {
-                Arc::make_mut(&mut self.plan).cases[own].flags |= CaseFlags::GONE;
+            let learnt = other.plan.cases[id].flags & (CaseFlags::GONE | CaseFlags::OPENED);
+            if !learnt.is_empty() {
+                Arc::make_mut(&mut self.plan).cases[own].flags |= learnt;
             }
             numbers.push(own);
         }

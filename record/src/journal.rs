@@ -95,13 +95,6 @@ impl Journal {
         Ok(())
     }
 
-    /// Takes a plan that has all cases of the present one, under the same numbers.
-    pub fn replace_plan(&mut self, plan: Plan) -> Result<()> {
-        replace_file(self.scratch.path(), "plan", &PLAN.seal(&plan))?;
-        self.record.plan = Arc::new(plan);
-        Ok(())
-    }
-
     /// Stores the run. If the disk is full, its kept files give way to its results.
     pub fn finish(mut self, store: &Store) -> Concluded {
         let mut digest = self.store(store);

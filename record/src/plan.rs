@@ -5,7 +5,7 @@ use rockrun_bundler::SuiteId;
 
 use crate::{
     Action, CaseFlags, CaseId, Decision, DecisionId, Error, Plan, PlannedCase, PlannedSuite,
-    Result, Ruling, Status, TagSetId, Verdict,
+    Result, Revision, Ruling, Status, TagSetId, Verdict,
 };
 
 /// The most that all names of a plan take, so that a position among them fits 32 bits.
@@ -55,9 +55,7 @@ impl Plan {
     pub fn runnable(&self, shard: u32) -> impl Iterator<Item = CaseId> + '_ {
         self.ids().filter(move |&id| {
             let case = &self.cases[id];
-            case.shard == shard
-                && !case.flags.contains(CaseFlags::GONE)
-                && !self.decision(id).excluded
+            case.shard == shard && !case.flags.may_not_exist() && !self.decision(id).excluded
         })
     }
 
@@ -87,57 +85,78 @@ impl Plan {
         Ok(CaseId::at(self.cases.len() - 1))
     }
 
-    /// Adds a case that another plan found after fixtures had run.
-    pub(crate) fn adopt(&mut self, other: &Self, id: CaseId) -> Result<CaseId> {
+    /// Adds a case to the first shard that is like another but for its name.
+    pub fn push_like(&mut self, name: &str, like: CaseId) -> Result<CaseId> {
+        let case = self.cases[like];
+        self.push(name, case.suite, case.decision, case.tags, case.flags)
+    }
+
+    /// Adds a case that another plan has.
+    pub fn adopt(&mut self, other: &Self, id: CaseId) -> Result<CaseId> {
         let case = other.cases[id];
         let decision = DecisionId::at(position_or_push(&mut self.decisions, other.decision(id)));
         let tags = TagSetId::at(position_or_push(
             &mut self.tag_sets,
             &other.tag_sets[case.tags],
         ));
-        let own = self.push(
-            other.name(id),
-            case.suite,
-            decision,
-            tags,
-            case.flags | CaseFlags::ADDED,
-        )?;
+        let flags = case.flags | CaseFlags::ADDED;
+        let own = self.push(other.name(id), case.suite, decision, tags, flags)?;
         self.cases[own].shard = case.shard;
         Ok(own)
     }
 
-    /// Gives `suite` the cases that `fresh` has, which are all of that suite. No case changes its
-    /// id.
-    pub fn revised(&self, suite: SuiteId, fresh: &Self) -> Result<Self> {
+    /// What gives `suite` the cases that `fresh` has, which are all of that suite.
+    pub fn revision_to(&self, suite: SuiteId, fresh: &Self) -> Result<Revision> {
         let own = self.ids().filter(|&id| self.cases[id].suite == suite);
         let mut unmatched: HashMap<&str, CaseId> = own.map(|id| (self.name(id), id)).collect();
-        let mut revised = self.clone();
+        let mut revision = Revision::default();
         for id in fresh.ids() {
             if unmatched.remove(fresh.name(id)).is_none() {
-                revised.adopt(fresh, id)?;
+                revision.added.adopt(fresh, id)?;
             }
         }
-        for id in unmatched.into_values() {
-            revised.cases[id].flags |= CaseFlags::GONE;
+        revision.gone = unmatched.into_values().collect();
+        revision.gone.sort_unstable();
+        Ok(revision)
+    }
+
+    /// No case changes its id. `None` if the revision refers to what does not exist.
+    pub(crate) fn revise(&mut self, revision: &Revision) -> Option<()> {
+        let added = &revision.added;
+        if !added.has_sound_cases(self.suites.len()) {
+            return None;
         }
-        Ok(revised)
+        for id in added.ids() {
+            self.adopt(added, id).ok()?;
+        }
+        for id in &revision.gone {
+            self.cases.get_mut(id.index())?.flags |= CaseFlags::GONE;
+        }
+        for id in &revision.opened {
+            self.cases.get_mut(id.index())?.flags |= CaseFlags::OPENED;
+        }
+        Some(())
     }
 
     /// Checks a stored plan's references.
     pub(crate) fn validate(&self) -> Result<(), &'static str> {
-        let is_sound = |case: &PlannedCase| {
-            self.names
-                .get(case.name_start as usize..)
-                .is_some_and(|rest| rest.is_char_boundary(case.name_len as usize))
-                && case.suite.index() < self.suites.len()
-                && case.decision.index() < self.decisions.len()
-                && case.tags.index() < self.tag_sets.len()
-        };
-        if self.suites.iter().all(|suite| suite.rounds > 0) && self.cases.iter().all(is_sound) {
+        let has_rounds = self.suites.iter().all(|suite| suite.rounds > 0);
+        if has_rounds && self.has_sound_cases(self.suites.len()) {
             Ok(())
         } else {
             Err("its plan refers to what it does not hold")
         }
+    }
+
+    fn has_sound_cases(&self, suites: usize) -> bool {
+        self.cases.iter().all(|case| {
+            self.names
+                .get(case.name_start as usize..)
+                .is_some_and(|rest| rest.is_char_boundary(case.name_len as usize))
+                && case.suite.index() < suites
+                && case.decision.index() < self.decisions.len()
+                && case.tags.index() < self.tag_sets.len()
+        })
     }
 }
 
@@ -233,6 +252,11 @@ impl CaseFlags {
     pub fn with(mut self, flag: Self, is_set: bool) -> Self {
         self.set(flag, is_set);
         self
+    }
+
+    /// Whether nothing is missing if the case has no attempt.
+    pub fn may_not_exist(self) -> bool {
+        self.intersects(Self::GONE | Self::FOUND)
     }
 
     /// The name by which the framework knows a case.

@@ -45,7 +45,16 @@ pub struct Process {
     /// Absent if rockrun was killed first.
     pub end: Option<End>,
     /// A GPU that it used went bad.
-    lost_gpu: bool,
+    pub lost_gpu: bool,
+    withdrawn: Withdrawn,
+}
+
+/// What of a process does not count.
+#[derive(Default)]
+struct Withdrawn {
+    all_attempts: bool,
+    attempts_at: Vec<CaseId>,
+    errors: bool,
 }
 
 /// What all the rounds of one case come to.
@@ -91,6 +100,7 @@ impl Record {
                     launch: None,
                     end: None,
                     lost_gpu: false,
+                    withdrawn: Withdrawn::default(),
                 });
             }
             Event::Launched { process, launch } => {
@@ -117,11 +127,22 @@ impl Record {
                 why,
                 voided,
             } => {
-                self.void_attempts(process, voided);
-                self.processes.get_mut(process.index())?.lost_gpu = true;
+                let process = self.processes.get_mut(process.index())?;
+                process.withdrawn.attempts_at.extend(voided);
+                process.lost_gpu = true;
                 self.notes
                     .push(format!("the GPU {device} was retired: {why}"));
             }
+            Event::Revised(revision) => Arc::make_mut(&mut self.plan).revise(&revision)?,
+            Event::Superseded(process) => {
+                let withdrawn = self.withdrawn(process)?;
+                withdrawn.all_attempts = true;
+                withdrawn.errors = true;
+            }
+            Event::Discounted { process, cases } => {
+                self.withdrawn(process)?.attempts_at.extend(cases)
+            }
+            Event::Explained(process) => self.withdrawn(process)?.errors = true,
             Event::Note(note) => self.notes.push(note),
             Event::Finished { duration, stop } => {
                 self.parts[0].duration = duration;
@@ -132,18 +153,33 @@ impl Record {
         Some(())
     }
 
-    fn void_attempts(&mut self, process: ProcessId, cases: Vec<CaseId>) {
-        let cases: foldhash::HashSet<CaseId> = cases.into_iter().collect();
-        for attempt in &mut self.attempts {
-            if attempt.process == process && cases.contains(&attempt.case) {
-                attempt.void = true;
+    fn withdrawn(&mut self, process: ProcessId) -> Option<&mut Withdrawn> {
+        Some(&mut self.processes.get_mut(process.index())?.withdrawn)
+    }
+
+    fn drop_what_is_withdrawn(&mut self) {
+        let mut has_voids = false;
+        for Process { withdrawn, .. } in &mut self.processes {
+            withdrawn.attempts_at.sort_unstable();
+            has_voids |= withdrawn.all_attempts || !withdrawn.attempts_at.is_empty();
+        }
+        if has_voids {
+            for attempt in &mut self.attempts {
+                let withdrawn = &self.processes[attempt.process].withdrawn;
+                attempt.void |= withdrawn.all_attempts
+                    || withdrawn.attempts_at.binary_search(&attempt.case).is_ok();
             }
         }
+        self.problems.retain(|problem| match problem.process {
+            Some(process) => !self.processes[process].withdrawn.errors,
+            None => true,
+        });
     }
 
     /// Sorts the attempts by case, which every reader of a record relies on. Errors that a lost GPU
     /// excuses become notes.
     pub fn settle(&mut self) {
+        self.drop_what_is_withdrawn();
         self.attempts.sort_by_cached_key(|attempt| {
             (attempt.case, self.processes[attempt.process].start.round)
         });
@@ -256,11 +292,16 @@ impl Record {
             let attempts = rest.split_off(..count)?;
             let case = &self.plan.cases[id];
             let is_in_own_shard = shards.binary_search(&case.shard).is_ok();
-            let never_existed = case.flags.contains(CaseFlags::GONE) && attempts.is_empty();
+            let never_existed =
+                case.flags.may_not_exist() && attempts.iter().all(|attempt| attempt.void);
             if !is_in_own_shard || never_existed {
                 return None;
             }
-            Some(self.view(id, attempts))
+            let view = self.view(id, attempts);
+            if case.flags.contains(CaseFlags::OPENED) && view.status == Status::Passed {
+                return None;
+            }
+            Some(view)
         })
     }
 
@@ -288,9 +329,10 @@ impl Record {
         let decision = self.plan.decision(id);
         let suite = self.plan.suite(id);
         let results = self.combine_rounds(attempts, decision);
+        let may_miss_rounds = self.plan.cases[id].flags.may_not_exist();
         let status = if decision.excluded {
             Status::Excluded
-        } else if results.rounds_done < suite.rounds {
+        } else if results.rounds_done < suite.rounds && !may_miss_rounds {
             // A missing round outweighs a pass, but does not hide a failure.
             results.worst.min(Status::NotRun)
         } else {
@@ -303,7 +345,8 @@ impl Record {
             status,
             decision,
             attempts,
-            fails: results.fails,
+            // A command runs the cases inside it whatever the policy says.
+            fails: results.fails && !decision.excluded,
         }
     }
 
@@ -323,7 +366,7 @@ impl Record {
             for on_one_host in round.chunk_by(|a, b| part_of(a) == part_of(b)) {
                 let status = Status::of_round(on_one_host, decision);
                 if status == Status::NotRun {
-                    // A lost GPU voided all these attempts.
+                    // All these attempts are void.
                     continue;
                 }
                 is_done = true;

@@ -121,6 +121,8 @@ struct JsonAttempt<'a> {
     site: &'a str,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     gpu_lost: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    superseded: bool,
     #[serde(skip_serializing_if = "String::is_empty")]
     output: String,
 }
@@ -266,7 +268,7 @@ impl<'a> JsonCase<'a> {
                 } else {
                     record.output(attempt)
                 };
-                attempts.push(JsonAttempt::new(attempt, output));
+                attempts.push(JsonAttempt::new(record, attempt, output));
             }
         }
         let replay_command = if went_wrong {
@@ -292,14 +294,16 @@ impl<'a> JsonCase<'a> {
 }
 
 impl<'a> JsonAttempt<'a> {
-    fn new(attempt: &'a Attempt, output: String) -> Self {
+    fn new(record: &Record, attempt: &'a Attempt, output: String) -> Self {
+        let lost_gpu = record.process(attempt.process).lost_gpu;
         Self {
             verdict: attempt.verdict,
             duration: attempt.microseconds as f64 / 1e6,
             process: attempt.process.0,
             cause: attempt.cause(),
             site: attempt.site(),
-            gpu_lost: attempt.void,
+            gpu_lost: attempt.void && lost_gpu,
+            superseded: attempt.void && !lost_gpu,
             output,
         }
     }

@@ -2,7 +2,10 @@
 //! back.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     thread::{self, Scope},
     time::Instant,
 };
@@ -11,32 +14,53 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 use rockrun_dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId};
-use rockrun_record::{Event, Journal, Plan, Problem, ProcessId, Start, Stop};
+use rockrun_framework::Inside;
+use rockrun_record::{CaseId, Event, Journal, Log, Plan, Problem, ProcessId, Start, Stop, Verdict};
 use rockrun_registry::IoResultExt;
-use rockrun_sandbox::Workspace;
+use rockrun_sandbox::{Ending, Workspace};
 
 use crate::{
     Observer, Result, catch_panic,
+    findings::event_of,
+    found::Opened,
     resources::ResourceFile,
     testbed::Testbed,
-    worker::{Done, Recipe, Worker},
+    worker::{Disobeyed, Done, Recipe, Worker},
 };
 
 /// What differs between a run and a replay.
 pub(crate) trait Workload {
     fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe>;
 
+    /// Takes the cases that ran inside a batch's one case.
+    fn open(&mut self, plan: &Plan, batch: &Batch, inside: Inside) -> Result<Opened>;
+
     /// Is asked before each batch starts, and may find that the batch's suite has other cases than
     /// were planned.
-    fn revise(&mut self, _journal: &mut Journal, _batch: &Batch) -> Result<Option<Revision>> {
+    fn list_again(&mut self, _plan: &Plan, _log: &Log, _batch: &Batch) -> Result<Option<Change>> {
         Ok(None)
+    }
+
+    /// Chooses a plainer way to run the suite of a batch whose program disobeyed.
+    fn start_over(
+        &mut self,
+        _plan: &Plan,
+        _batch: &Batch,
+        _disobeyed: Disobeyed,
+    ) -> Result<Change> {
+        Ok(Change::GiveUp(Vec::new()))
+    }
+
+    /// All that a suite is to run, after a [`Change::Requeue`].
+    fn queues(&self, _plan: &Plan, _suite: SuiteId) -> Vec<Queue> {
+        Vec::new()
     }
 }
 
-/// What a suite runs in place of all that it was to.
-pub(crate) struct Revision {
-    pub queues: Vec<Queue>,
-    pub events: Vec<Event>,
+/// What becomes of a suite, in place of all that it was to run. The events are recorded first.
+pub(crate) enum Change {
+    Requeue(Vec<Event>),
+    GiveUp(Vec<Event>),
 }
 
 pub(crate) struct Engine<'a> {
@@ -57,7 +81,13 @@ enum Message {
 /// A batch whose worker has not finished, and what it has reported so far.
 struct Running {
     batch: Batch,
-    results: Results,
+    /// Each with how many cases began before it.
+    verdicts: Vec<(u32, CaseId, Verdict)>,
+    has_error: bool,
+    /// Tells its worker to stop it.
+    stopping: Arc<AtomicBool>,
+    /// Its suite has started over.
+    is_superseded: bool,
 }
 
 /// An engine at work.
@@ -68,8 +98,9 @@ struct Driver<'e, 'scope, 'env> {
     sender: Sender<Message>,
     running: HashMap<ProcessId, Running>,
     stop: Option<Stop>,
-    /// Tells the workers that `stop` is set.
-    stopping: &'env AtomicBool,
+    /// The plan as of the last change to what is queued. Workers hold this one, so that the
+    /// record's can grow without being copied.
+    plan: Arc<Plan>,
 }
 
 impl Engine<'_> {
@@ -77,7 +108,7 @@ impl Engine<'_> {
     /// becomes the run's reason for stopping.
     pub fn drive(self) {
         let testbed = self.testbed;
-        let stopping = AtomicBool::new(false);
+        let plan = self.journal.record.plan.clone();
         let (sender, receiver) = unbounded();
         thread::scope(|scope| {
             let mut driver = Driver {
@@ -87,7 +118,7 @@ impl Engine<'_> {
                 sender,
                 running: HashMap::default(),
                 stop: None,
-                stopping: &stopping,
+                plan,
             };
             let driven = catch_panic(|| {
                 driver.run_to_end(&receiver);
@@ -141,10 +172,15 @@ impl Driver<'_, '_, '_> {
         {
             self.stop = Some(reason);
         }
-        self.stopping.store(true, Ordering::Relaxed);
+        for running in self.running.values() {
+            running.stopping.store(true, Ordering::Relaxed);
+        }
     }
 
     fn write(&mut self, events: Vec<Event>) {
+        if events.is_empty() {
+            return;
+        }
         self.engine
             .observer
             .events(&self.engine.journal.record, &events);
@@ -175,23 +211,62 @@ impl Driver<'_, '_, '_> {
         self.stop_for(Stop::CannotRun(self.testbed.secrets.masked(why)));
     }
 
+    /// Takes back `batch`, and all else that its suite has queued.
+    fn change_suite(&mut self, batch: &Batch, change: Change) {
+        let queues = match change {
+            Change::Requeue(events) => {
+                self.write(events);
+                self.plan = self.engine.journal.record.plan.clone();
+                self.engine.workload.queues(&self.plan, batch.suite)
+            }
+            Change::GiveUp(events) => {
+                self.write(events);
+                Vec::new()
+            }
+        };
+        let consequences = self.engine.dispatcher.replace_stage(batch, queues);
+        self.write(self.notes_on_blocked(&consequences));
+    }
+
+    /// Sets aside all that a suite has done, since its program does not do as it is asked.
+    fn start_over(&mut self, batch: &Batch, disobeyed: Disobeyed) -> Result<()> {
+        let record = &self.engine.journal.record;
+        let change = self
+            .engine
+            .workload
+            .start_over(&record.plan, batch, disobeyed)?;
+        let own = record
+            .process_ids()
+            .filter(|&id| record.process(id).start.suite == batch.suite);
+        self.write(own.map(Event::Superseded).collect());
+        for running in self.running.values_mut() {
+            if running.batch.suite == batch.suite {
+                running.is_superseded = true;
+                running.stopping.store(true, Ordering::Relaxed);
+            }
+        }
+        self.change_suite(batch, change);
+        Ok(())
+    }
+
     fn start(&mut self, batch: &Batch) -> Result<()> {
-        if let Some(Revision { queues, mut events }) =
-            self.engine.workload.revise(self.engine.journal, batch)?
+        let journal = &*self.engine.journal;
+        if let Some(change) =
+            self.engine
+                .workload
+                .list_again(&journal.record.plan, &journal.log, batch)?
         {
-            let consequences = self.engine.dispatcher.replace_stage(batch, queues);
-            events.extend(self.notes_on_blocked(&consequences));
-            self.write(events);
+            self.change_suite(batch, change);
             return Ok(());
         }
-        let journal = &*self.engine.journal;
+        let stopping = Arc::new(AtomicBool::new(false));
         let process = ProcessId::at(journal.record.processes.len());
         let worker = Worker {
             testbed: self.testbed,
-            plan: journal.record.plan.clone(),
+            plan: self.plan.clone(),
             log: journal.log.clone(),
             kept_files: journal.kept_files.clone(),
-            stopping: self.stopping,
+            stopping: stopping.clone(),
             process,
             batch: batch.clone(),
             recipe: self.engine.workload.recipe(&journal.record.plan, batch)?,
@@ -221,6 +296,16 @@ impl Driver<'_, '_, '_> {
             .iter()
             .map(|&at| self.testbed.host.devices[at].gpu.id.clone())
             .collect();
+        self.running.insert(
+            process,
+            Running {
+                batch: batch.clone(),
+                verdicts: Vec::new(),
+                has_error: false,
+                stopping,
+                is_superseded: false,
+            },
+        );
         self.write(vec![Event::Started(Start {
             suite,
             cases,
@@ -230,81 +315,121 @@ impl Driver<'_, '_, '_> {
             at,
             origin,
         })]);
-        self.running.insert(
-            process,
-            Running {
-                batch: batch.clone(),
-                results: Results::default(),
-            },
-        );
         Ok(())
     }
 
-    fn take_events(&mut self, process: ProcessId, events: Vec<Event>) {
-        let Running { batch, results } = self.running.get_mut(&process).expect("it is running");
-        let Engine {
-            dispatcher,
-            journal,
-            fail_fast,
-            ..
-        } = &self.engine;
-        let retries = |case, verdict| journal.record.plan.decision(case).retries_after(verdict);
-        let mut ends_the_run = false;
+    fn take_events(&mut self, process: ProcessId, mut events: Vec<Event>) {
+        let running = self.running.get_mut(&process).expect("it is running");
+        if running.is_superseded {
+            events.retain(|event| matches!(event, Event::Launched { .. }));
+        }
+        let plan = &self.engine.journal.record.plan;
+        let retries = |case, verdict| plan.decision(case).retries_after(verdict);
+        let mut has_failed = false;
         for event in &events {
             match event {
                 Event::Attempt(attempt) => {
-                    results.verdicts.push((attempt.case, attempt.verdict));
-                    ends_the_run |= *fail_fast
-                        && dispatcher.is_final_failure(
-                            batch.round,
+                    running
+                        .verdicts
+                        .push((attempt.order, attempt.case, attempt.verdict));
+                    if !self.engine.fail_fast
+                        || running.batch.is_trial
+                        || !self.engine.dispatcher.is_final_failure(
+                            running.batch.round,
                             attempt.case,
                             attempt.verdict,
                             &retries,
-                        );
+                        )
+                    {
+                        continue;
+                    }
+                    if attempt.may_be_tried_alone(plan) {
+                        // The trial that decides need not wait for the rest of the batch.
+                        running.stopping.store(true, Ordering::Relaxed);
+                    } else {
+                        has_failed = true;
+                    }
                 }
-                Event::Problem(_) => {
-                    results.has_error = true;
-                    ends_the_run |= *fail_fast;
-                }
+                Event::Problem(_) => running.has_error = true,
                 _ => {}
             }
         }
-        if ends_the_run {
+        if has_failed {
             self.stop_for(Stop::FailFast);
         }
         self.write(events);
     }
 
     fn conclude(&mut self, process: ProcessId, done: Result<Done>) {
-        let Running { batch, mut results } = self.running.remove(&process).expect("it is running");
-        let done = match done {
-            Ok(done) => done,
-            Err(error) => return self.abandon(&batch, error.message),
-        };
-        let mut events = Vec::new();
-        if let Err(message) = self.read_resource_file(batch.suite, done.workspace) {
-            let message = self.testbed.secrets.masked(message);
-            events.push(Event::Problem(Problem {
-                suite: batch.suite,
-                process: Some(process),
-                message,
-                output: None,
-            }));
+        let running = self.running.remove(&process).expect("it is running");
+        let batch = running.batch.clone();
+        if let Err(error) = done.and_then(|done| self.take_results(process, running, done)) {
+            self.abandon(&batch, error.message);
         }
-        results.startup = done.end.startup.as_secs_f64();
-        results.duration = done.end.duration.as_secs_f64();
-        results.lost = done.faults.iter().map(|(at, _)| *at).collect();
-        let plan = &self.engine.journal.record.plan;
-        let consequences = self
-            .engine
-            .dispatcher
-            .finish(&batch, &results, &|case, verdict| {
-                plan.decision(case).retries_after(verdict)
-            });
-        events.push(Event::Ended {
+    }
+
+    /// If this fails, the dispatcher still has the batch.
+    fn take_results(&mut self, process: ProcessId, mut running: Running, done: Done) -> Result<()> {
+        running.verdicts.sort_by_key(|&(order, ..)| order);
+        let batch = &running.batch;
+        let mut results = Results {
+            process,
+            verdicts: running
+                .verdicts
+                .iter()
+                .map(|&(_, case, verdict)| (case, verdict))
+                .collect(),
+            startup: done.end.startup.as_secs_f64(),
+            duration: done.end.duration.as_secs_f64(),
+            lost: done.faults.iter().map(|(at, _)| *at).collect(),
+            has_error: running.has_error,
+            has_bad_exit: done.has_bad_exit,
+            was_stopped: done.end.ending == Ending::Stopped,
+        };
+        let mut events = vec![Event::Ended {
             process,
             end: done.end,
-        });
+        }];
+        events.extend(done.notes.into_iter().map(Event::Note));
+        self.write(events);
+        let mut is_opened = false;
+        if !running.is_superseded {
+            // A program that has lost its GPU is excused.
+            if let Some(disobeyed) = done.disobeyed
+                && results.lost.is_empty()
+            {
+                return self.start_over(batch, disobeyed);
+            }
+            if let Some(inside) = done.inside {
+                let opened =
+                    self.engine
+                        .workload
+                        .open(&self.engine.journal.record.plan, batch, inside)?;
+                results.verdicts.push((batch.cases[0], opened.verdict));
+                is_opened = true;
+                // The observer is to know a case before it hears of an attempt at it.
+                self.write(opened.revision);
+                self.write(opened.attempts);
+            }
+            if let Err(message) = self.read_resource_file(batch.suite, done.workspace) {
+                let message = self.testbed.secrets.masked(message);
+                results.has_error = true;
+                self.write(vec![Event::Problem(Problem {
+                    suite: batch.suite,
+                    process: Some(process),
+                    message,
+                    output: None,
+                })]);
+            }
+        }
+
+        let plan = &self.engine.journal.record.plan;
+        let retries = |case, verdict| plan.decision(case).retries_after(verdict);
+        let consequences = self.engine.dispatcher.finish(batch, &results, &retries);
+        let mut events = self.notes_on_blocked(&consequences);
+        if is_opened && !consequences.voided.is_empty() {
+            events.push(Event::Superseded(process));
+        }
         for (at, why) in done.faults {
             let device = self.testbed.host.devices[at].gpu.id.clone();
             events.push(Event::DeviceLost {
@@ -314,9 +439,14 @@ impl Driver<'_, '_, '_> {
                 voided: consequences.voided.clone(),
             });
         }
-        events.extend(done.notes.into_iter().map(Event::Note));
-        events.extend(self.notes_on_blocked(&consequences));
+        for finding in consequences.findings {
+            events.push(event_of(finding, plan, batch.suite));
+        }
         self.write(events);
+        if consequences.fails && self.engine.fail_fast {
+            self.stop_for(Stop::FailFast);
+        }
+        Ok(())
     }
 
     /// Takes the resources that a suite's process has described, if it is one that does.

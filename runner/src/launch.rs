@@ -12,7 +12,7 @@ use rockrun_framework as framework;
 use rockrun_host::{DeviceId, is_allocation_variable};
 use rockrun_record::{Action, Channel, Decision, Launch};
 use rockrun_sandbox::{
-    DRIVER, HOME, Invocation, Level, OUTPUT, PORT, ProcessFolder, TMP, USER_NAME, View, Workspace,
+    DRIVER, HOME, Invocation, Level, OUTPUT, ProcessFolder, TMP, USER_NAME, View, Workspace,
 };
 
 use crate::{Result, Variables, resources::gpu_id_placeholder, testbed::Testbed};
@@ -89,6 +89,28 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     launch
 }
 
+/// Keeps the processes that run at once from each starting a thread for every core. The others
+/// follow `OMP_NUM_THREADS`, so if that is given they stay unset.
+pub(crate) fn limit_threads(launch: &mut Launch, threads: u32) {
+    const VARIABLES: [&str; 4] = [
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+    ];
+    let is_given = |launch: &Launch, name: &str| {
+        launch.env.contains_key(name) || launch.passed.iter().any(|passed| passed == name)
+    };
+    if is_given(launch, VARIABLES[0]) {
+        return;
+    }
+    for name in VARIABLES {
+        if !is_given(launch, name) {
+            launch.env.insert(name.into(), threads.to_string());
+        }
+    }
+}
+
 fn fixed_variables(suite: &Suite, seed: u64) -> Env {
     let fixed = [
         ("HOME", HOME),
@@ -142,18 +164,13 @@ pub(crate) fn invocation_of<'a>(
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);
 
-    let connects = launch.channel == Channel::Socket && testbed.sandbox.allows_connections();
-    let mut argv = launch.argv.clone();
-    if !connects {
-        argv.retain(|word| !word.contains(PORT));
-    }
     Ok(Invocation {
-        argv,
+        argv: launch.argv.clone(),
         env,
         cwd: &launch.cwd,
         files: &launch.files,
         required: &testbed.suite(placement.suite).judge.required_files,
-        connects,
+        connects: launch.channel == Channel::Socket,
         pins: launch
             .keys
             .map(|keys| pins_for(testbed.suite(placement.suite), keys)),

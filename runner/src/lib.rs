@@ -6,16 +6,20 @@
 //!                                               └─────── Replay ────────┘
 //! ```
 
+mod checker;
 mod checkouts;
 mod discover;
 mod engine;
 mod error;
+mod findings;
 mod fit;
+mod found;
 mod launch;
 mod open;
 mod order;
 mod pins;
 pub mod plan;
+mod planning;
 mod process;
 mod queues;
 pub mod replay;
@@ -29,6 +33,7 @@ mod timings;
 mod verdict_tests;
 mod worker;
 
+pub use checker::Checker;
 pub use error::{Error, ErrorKind, Result, catch_panic};
 pub use rockrun_host as host;
 pub use run::{RunOptions, run};

@@ -17,7 +17,7 @@ pub(crate) fn keys_of_suite(suite: &Suite, seed: u64) -> Keys {
     }
 }
 
-/// For a batch whose first case is `name`.
+/// For a batch whose first case is `name`, or for a command of that name.
 pub(crate) fn keys_of_attempt(
     of_suite: Keys,
     suite: &Suite,
@@ -26,7 +26,7 @@ pub(crate) fn keys_of_attempt(
     retry: u32,
 ) -> Keys {
     let attempt = derive(derive(of_suite.start, round.into()), retry.into());
-    if framework::of(suite).markers().is_empty() {
+    if framework::of(suite).max_batch() == 1 {
         // Its one case starts with its process.
         Keys {
             start: derive_from_text(attempt, name.as_bytes()),

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Suite, SuiteId};
-use rockrun_dispatch::{Capacity, Needs, Queue, StageId, Work};
+use rockrun_dispatch::{Blame, Capacity, Needs, Queue, StageId, Work};
 use rockrun_framework as framework;
 use rockrun_framework::Member;
 use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
@@ -30,9 +30,11 @@ fn stays_whole(suite: &Suite, queue: &Queue, members: &[Member], found: &Discove
         }]
     );
     let is_complete = members.len() == found.enabled
-        && members
-            .iter()
-            .all(|case| !case.flags.contains(CaseFlags::DISABLED));
+        && members.iter().all(|case| {
+            !case
+                .flags
+                .intersects(CaseFlags::DISABLED | CaseFlags::WHOLE)
+        });
     let is_small = members.len() <= FEW.min(queue.max_batch)
         && queue
             .work
@@ -85,14 +87,24 @@ struct Treatment<'a> {
     variables: Vec<&'a Action>,
     /// A known failure's exit code must not hide what goes wrong around other cases.
     is_known_failure: bool,
+    blame: Blame,
 }
 
 impl<'a> Treatment<'a> {
-    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision) -> Self {
+    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision, flags: CaseFlags) -> Self {
+        let blame = if flags.contains(CaseFlags::OWN_PROCESS) {
+            Blame::Case
+        } else if flags.contains(CaseFlags::CHECKED) {
+            Blame::Exit
+        } else {
+            Blame::Batch
+        };
         Self {
+            blame,
             suite,
             needs: needs_of(testbed, suite, decision),
             is_isolated: testbed.suite(suite).isolate
+                || flags.contains(CaseFlags::WHOLE)
                 || decision.actions().any(|action| *action == Action::Isolate),
             variables: decision
                 .actions()
@@ -103,20 +115,18 @@ impl<'a> Treatment<'a> {
     }
 
     fn empty_queue(&self, testbed: &Testbed) -> Queue {
-        let mut max_batch = if self.is_isolated {
+        let max_batch = if self.is_isolated {
             1
         } else {
             framework::of(testbed.suite(self.suite)).max_batch()
         };
-        if !testbed.sandbox.allows_connections() {
-            // With no event stream, only its closing report shows that a process ended well.
-            max_batch = max_batch.min(framework::MAX_REPORTED);
-        }
+
         Queue {
             stage: StageId(self.suite.0),
             suite: self.suite,
             needs: self.needs.clone(),
             max_batch,
+            blame: self.blame,
             ..Queue::default()
         }
     }
@@ -136,9 +146,9 @@ fn sort_into_queues(
     for id in cases {
         let case = plan.cases[id];
         let (queue, framework, remembered) = *by_decision
-            .entry((case.suite, case.decision))
+            .entry((case.suite, case.decision, case.flags))
             .or_insert_with(|| {
-                let treatment = Treatment::of(testbed, case.suite, plan.decision(id));
+                let treatment = Treatment::of(testbed, case.suite, plan.decision(id), case.flags);
                 let queue = *by_treatment
                     .entry(treatment)
                     .or_insert_with_key(|treatment| {

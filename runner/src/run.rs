@@ -1,28 +1,19 @@
 //! `rockrun <hash>`: plan, check that this host will do, run, and store the record.
 
-use crate::pins::keys_of_attempt;
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
-use rockrun_dispatch::{Batch, Dispatcher, Pace, Stage, StageId};
-use rockrun_record::{
-    Capture, Concluded, Decision, Event, Header, Importance, Journal, Log, Plan, Problem, Secrets,
-};
-use rockrun_registry::{Digest, IoResultExt};
+use rockrun_record::{Concluded, Event, Header, Journal, Plan};
+use rockrun_registry::Digest;
 
 use crate::{
     Result, Setup,
-    discover::{Listings, list_suite},
-    engine::{Engine, Revision, Workload},
+    engine::Engine,
     fit::check_host,
-    launch::launch_of,
-    order::Order,
-    plan::{Decider, PlanOptions, Planned, Unlisted, plan, plan_suite, testbed_for},
-    queues::{capacity_of, queues_for},
+    plan::{PlanOptions, Planned, Reviser, Unlisted, plan, testbed_for},
+    planning::{Planning, problem_of},
     testbed::Testbed,
     timings::Timings,
-    worker::Recipe,
 };
 
 pub struct RunOptions<'a> {
@@ -58,15 +49,16 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
 
     let store = setup.fetcher.store;
     let timings = Timings::load(store, testbed.bundle());
-    let mut workload = Planning {
-        testbed: &testbed,
-        options: &options.plan,
+    let reviser = Reviser::new(&testbed, &options.plan, decider)?;
+    let mut workload = Planning::new(
+        &testbed,
+        &options.plan,
         order,
-        decider,
-        timings: &timings,
+        reviser,
+        &timings,
         listings,
-        to_list_again: HashSet::default(),
-    };
+        &journal.record.plan,
+    );
     let engine = Engine {
         testbed: &testbed,
         dispatcher: workload.dispatcher(&journal.record.plan, &suites),
@@ -126,138 +118,4 @@ fn record_planning(
     }
     testbed.setup.observer.events(&journal.record, &events);
     Ok(journal.write(events)?)
-}
-
-fn problem_of(
-    Unlisted {
-        suite,
-        message,
-        printed,
-    }: Unlisted,
-    secrets: &Secrets,
-    log: &Log,
-) -> Result<Event> {
-    let mut capture = Capture::new(secrets);
-    capture.write(&printed);
-    let output = capture
-        .store(log, Importance::Failure)
-        .doing(|| "write the log")?;
-    Ok(Event::Problem(Problem {
-        suite,
-        process: None,
-        message,
-        output,
-    }))
-}
-
-/// A run's batches, which come from its plan.
-struct Planning<'a> {
-    testbed: &'a Testbed<'a>,
-    options: &'a PlanOptions<'a>,
-    order: Order,
-    decider: Decider,
-    timings: &'a Timings,
-    listings: Listings,
-    /// The suites that wait for other tests, and have not yet been listed after those.
-    to_list_again: HashSet<SuiteId>,
-}
-
-impl Planning<'_> {
-    /// Queues this shard's cases, which are those of `suites`.
-    fn dispatcher(&mut self, plan: &Plan, suites: &[SuiteId]) -> Dispatcher {
-        let testbed = self.testbed;
-        let mut paces = HashMap::default();
-        for &suite in suites {
-            if self.order.may_change_cases(suite, &testbed.bundle().suites) {
-                self.to_list_again.insert(suite);
-            } else {
-                self.listings
-                    .forget_unless_needed(testbed.bundle(), suite, &testbed.secrets);
-            }
-            let startup = match self.timings.of(testbed.suite(suite)) {
-                Some(remembered) => remembered.startup.into(),
-                None => self.listings[suite].startup.as_secs_f64(),
-            };
-            paces.insert(suite, Pace::new(startup));
-        }
-        let as_stages = |suites: &[SuiteId]| suites.iter().map(|suite| StageId(suite.0)).collect();
-        let stages = SuiteId::all(plan.suites.len())
-            .map(|suite| Stage {
-                after: as_stages(&self.order.after[suite]),
-                set_up_by: as_stages(&self.order.set_up_by[suite]),
-            })
-            .collect();
-        let queues = queues_for(
-            testbed,
-            plan,
-            plan.runnable(self.options.shard.index),
-            self.timings,
-            &self.listings,
-        );
-        Dispatcher::new(queues, stages, paces, capacity_of(testbed))
-    }
-}
-
-impl Workload for Planning<'_> {
-    fn recipe(&self, plan: &Plan, batch: &Batch) -> Result<Recipe> {
-        let first = batch.cases[0];
-        let suite = self.testbed.suite(batch.suite);
-        let mut launch = launch_of(
-            self.testbed,
-            batch.suite,
-            plan.decision(first),
-            self.options.seed,
-        );
-        launch.keys = launch
-            .keys
-            .map(|keys| keys_of_attempt(keys, suite, plan.name(first), batch.round, batch.retry));
-        Ok(Recipe {
-            launch,
-            clocks: None,
-            select_from: Some(self.listings[batch.suite].listing.clone()),
-            workspace: self.order.workspace[batch.suite],
-            stop_after: HashSet::default(),
-        })
-    }
-
-    fn revise(&mut self, journal: &mut Journal, batch: &Batch) -> Result<Option<Revision>> {
-        let testbed = self.testbed;
-        let suite = batch.suite;
-        if !self.to_list_again.remove(&suite) {
-            return Ok(None);
-        }
-        let launch = launch_of(testbed, suite, &Decision::default(), self.options.seed);
-        let found = list_suite(
-            testbed,
-            suite,
-            launch,
-            &batch.allocation.devices,
-            self.order.workspace[suite],
-        )?;
-        let is_unchanged = found.failure.is_none() && found.listing == self.listings[suite].listing;
-        if is_unchanged || testbed.setup.is_interrupted() {
-            return Ok(None);
-        }
-        let fresh = match plan_suite(testbed, self.options, &self.decider, suite, &found)? {
-            Ok(fresh) => fresh,
-            Err(unlisted) => {
-                let problem = problem_of(unlisted, &testbed.secrets, &journal.log)?;
-                return Ok(Some(Revision {
-                    queues: Vec::new(),
-                    events: vec![problem],
-                }));
-            }
-        };
-        self.listings.set(suite, found);
-        journal.replace_plan(journal.record.plan.revised(suite, &fresh)?)?;
-        let plan = &journal.record.plan;
-        let cases = plan
-            .runnable(self.options.shard.index)
-            .filter(|&id| plan.cases[id].suite == suite);
-        let queues = queues_for(testbed, plan, cases, self.timings, &self.listings);
-        Ok(Some(Revision {
-            queues,
-            events: Vec::new(),
-        }))
-    }
 }

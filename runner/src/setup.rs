@@ -37,6 +37,8 @@ pub struct Setup<'a> {
     /// GPUs not to use, by id or by position.
     pub exclude_gpus: Vec<String>,
     pub startup_timeout: Duration,
+    /// The checker that each test process is started under, with its arguments.
+    pub under: Vec<String>,
     /// Set by a signal handler.
     pub interrupt: &'a AtomicBool,
     pub observer: &'a dyn Observer,

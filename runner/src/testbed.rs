@@ -1,6 +1,7 @@
 //! A bundle on this host, with all that starting its processes takes. Nothing in it changes once it
 //! is made.
 
+use rockrun_bundler::Base;
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
@@ -16,7 +17,7 @@ use rockrun_bundler::{
 use rockrun_host as host;
 use rockrun_host::{GpuChoice, Host};
 use rockrun_record::{Header, HostFacts, Secrets};
-use rockrun_sandbox::{Checkout, Level, Limit, Sandbox, Settings};
+use rockrun_sandbox::{Checkout, Limit, Sandbox, Settings};
 
 use crate::{Error, Result, Setup, checkouts::Checkouts, open::OpenBundle};
 
@@ -30,19 +31,27 @@ pub(crate) struct Testbed<'a> {
     pub sandbox: Arc<Sandbox>,
     pub checkouts: Checkouts<'a>,
     pub secrets: Secrets,
+    /// The checker that each test process is started under, with its arguments.
+    pub under: Vec<String>,
 }
 
 impl<'a> Testbed<'a> {
-    /// `limits` are those of a recorded run, or none for the defaults.
+    /// A replay has the limits and the checker of its `recorded` run.
     pub fn new(
         setup: &'a Setup<'a>,
         open: OpenBundle,
         gpus: GpuChoice,
-        limits: &[Limit],
+        recorded: Option<&Header>,
     ) -> Result<Self> {
+        let (limits, under) = match recorded {
+            Some(header) => (&header.host.limits[..], &header.under),
+            None => (&[][..], &setup.under),
+        };
+        // A checker is the host's, and an image may well bring its own.
+        let host_userland = !under.is_empty() && matches!(open.bundle.base, Base::Captured(_));
         let (host, sandbox) = thread::scope(|scope| {
             let detecting = scope.spawn(|| setup.detect());
-            let sandbox = make_sandbox(setup, &open.bundle, limits);
+            let sandbox = make_sandbox(setup, &open.bundle, limits, host_userland);
             (detecting.join().unwrap(), sandbox)
         });
         let host = host?.narrowed(&open.bundle, &gpus);
@@ -56,6 +65,7 @@ impl<'a> Testbed<'a> {
             open,
             sandbox,
             secrets: Secrets::new(&setup.variables.passed),
+            under: under.clone(),
         })
     }
 
@@ -77,8 +87,7 @@ impl<'a> Testbed<'a> {
 
     /// Whether the suite's programs load this host's libraries, and not those of a base.
     pub fn uses_host_userland(&self, suite: SuiteId) -> Result<bool> {
-        Ok(self.sandbox.level() != Level::Namespaces
-            || self.checkouts.files_of(suite)?.base.is_none())
+        Ok(self.sandbox.prefers_host_userland() || self.checkouts.files_of(suite)?.base.is_none())
     }
 
     /// The header of a whole run of these suites, with no options.
@@ -92,6 +101,7 @@ impl<'a> Testbed<'a> {
                 .collect(),
             network: permissions.network,
             patch: self.open.patch,
+            under: self.under.clone(),
             ..Header::new(
                 self.open.digest,
                 self.bundle().name.clone(),
@@ -152,7 +162,12 @@ impl<'a> Testbed<'a> {
     }
 }
 
-fn make_sandbox(setup: &Setup, bundle: &Bundle, limits: &[Limit]) -> Result<Sandbox> {
+fn make_sandbox(
+    setup: &Setup,
+    bundle: &Bundle,
+    limits: &[Limit],
+    host_userland: bool,
+) -> Result<Sandbox> {
     let store = setup.fetcher.store;
     if store.forbids_programs() {
         let message = format!(
@@ -165,6 +180,7 @@ fn make_sandbox(setup: &Setup, bundle: &Bundle, limits: &[Limit]) -> Result<Sand
     let settings = Settings {
         permissions: setup.permissions.clone(),
         limits: limits.to_vec(),
+        host_userland,
         aliases: bundle.aliases.clone(),
         host_files: host::driver_files(&HostLibraries::new(setup.library_path())),
     };

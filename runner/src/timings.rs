@@ -127,7 +127,15 @@ impl Timings {
     pub fn update(mut self, store: &Store, bundle: &Bundle, record: &Record) -> Result<()> {
         for (suite, measured) in measure(record) {
             let ran_a_case = measured.quick > 0 || !measured.notable.is_empty();
-            if measured.processes > 0 && ran_a_case {
+            if bundle.suites[suite].is_command() && measured.processes > 0 {
+                // What is scheduled is the command, whichever cases ran inside it.
+                let timings = SuiteTimings {
+                    startup: (measured.startup / f64::from(measured.processes)) as f32,
+                    usual: (measured.working / f64::from(measured.processes)) as f32,
+                    notable: HashMap::default(),
+                };
+                self.0.insert(suite_key(&bundle.suites[suite]), timings);
+            } else if measured.processes > 0 && ran_a_case {
                 self.0
                     .entry(suite_key(&bundle.suites[suite]))
                     .or_default()

@@ -13,7 +13,7 @@ use std::{
 use foldhash::HashSet;
 use rockrun_dispatch::Batch;
 use rockrun_framework as framework;
-use rockrun_framework::{Listing, Member, Tracker};
+use rockrun_framework::{Disobedience, Inside, Listing, Member, Tracker};
 use rockrun_host::DeviceId;
 use rockrun_record::{
     Backtrace, CaseFlags, CaseId, End, Escape, Event, KeptFiles, LAUNCH, Launch, Log, Plan,
@@ -25,16 +25,22 @@ use rockrun_sandbox::{Ending, Workspace};
 use crate::{
     Result,
     launch::{Placement, invocation_of},
+    plan::filter_of,
     process::{self, Executed, Job},
     resources::describe_resources,
     testbed::Testbed,
 };
 
 /// What the dispatcher does not know about a batch.
+#[derive(Default)]
 pub(crate) struct Recipe {
     pub launch: Launch,
     /// The suite's cases, if the launch has yet to be made to select the batch's.
     pub select_from: Option<Arc<Listing>>,
+    /// The names of the cases that the policy leaves out of an entry that runs whole.
+    pub excluded: Vec<String>,
+    /// Its framework cannot connect to rockrun.
+    pub has_no_channel: bool,
     pub workspace: Option<Workspace>,
     /// The process is stopped once these cases have ended. If there are none, it runs to its end.
     pub stop_after: HashSet<CaseId>,
@@ -47,7 +53,7 @@ pub(crate) struct Worker<'a> {
     pub plan: Arc<Plan>,
     pub log: Arc<Log>,
     pub kept_files: Arc<KeptFiles>,
-    pub stopping: &'a AtomicBool,
+    pub stopping: Arc<AtomicBool>,
     pub process: ProcessId,
     pub batch: Batch,
     pub recipe: Recipe,
@@ -59,6 +65,15 @@ pub(crate) struct Done {
     /// Devices that went bad, and how.
     pub faults: Vec<(DeviceId, String)>,
     pub notes: Vec<String>,
+    pub has_bad_exit: bool,
+    pub inside: Option<Inside>,
+    pub disobeyed: Option<Disobeyed>,
+}
+
+pub(crate) struct Disobeyed {
+    pub how: Disobedience,
+    /// The size of a batch that can be asked for in a plainer way, if this one was not.
+    pub plainer_batch: Option<usize>,
 }
 
 impl Worker<'_> {
@@ -100,11 +115,21 @@ impl Worker<'_> {
         }
         let notes = self.kept_files.keep(self.process, secrets);
         let faults = self.faults(&executed, &news);
+        let disobeyed = self.disobeyed(
+            executed.disobedience,
+            &executed.end,
+            &launch,
+            &members,
+            &news,
+        );
         Ok(Done {
             end: executed.end,
             workspace: self.recipe.workspace,
             faults,
             notes,
+            has_bad_exit: executed.has_bad_exit,
+            inside: executed.inside,
+            disobeyed,
         })
     }
 
@@ -132,18 +157,20 @@ impl Worker<'_> {
             pins.recorded = self.recipe.clocks.clone();
             pins.reports_crashes = true;
         }
+        let mut tracker = Tracker::new(
+            members,
+            framework::of(suite),
+            self.batch.suite,
+            self.process,
+            &self.log,
+            &testbed.secrets,
+        );
+        tracker.can_start_over = self.batch.origin.is_none();
         let job = Job {
             invocation,
             channel: launch.channel,
             suite,
-            tracker: Tracker::new(
-                members,
-                framework::of(suite),
-                self.batch.suite,
-                self.process,
-                &self.log,
-                &testbed.secrets,
-            ),
+            tracker,
             startup_timeout: testbed.setup.startup_timeout,
             interrupt: testbed.setup.interrupt,
             should_stop: &|| {
@@ -154,6 +181,29 @@ impl Worker<'_> {
             emit: &mut |events| send(news.take_in(events)),
         };
         Ok(process::execute(&testbed.sandbox, job).doing(|| "run a test process")?)
+    }
+
+    fn disobeyed(
+        &self,
+        how: Option<Disobedience>,
+        end: &End,
+        launch: &Launch,
+        members: &[Member],
+        news: &News,
+    ) -> Option<Disobeyed> {
+        let framework = framework::of(self.testbed.suite(self.batch.suite));
+        let plainer_batch = framework.plainer_batch(launch, members);
+        // A program may also refuse an argument that it does not know.
+        let may_have_refused = plainer_batch.is_some()
+            && self.batch.origin.is_none()
+            && !news.has_attempt.get()
+            && matches!(end.ending, Ending::Exit(_));
+        let how = match how {
+            Some(how) => how,
+            None if may_have_refused => Disobedience::Missing(members[0].name.into()),
+            None => return None,
+        };
+        Some(Disobeyed { how, plainer_batch })
     }
 
     /// Keeps the clock readings of a process that went wrong, and what was not pinned.
@@ -190,7 +240,8 @@ impl Worker<'_> {
         for &device in &self.batch.allocation.devices {
             if executed.is_stuck {
                 faults.push((device, "a process on it cannot be killed".to_owned()));
-            } else if !news.all_passed.get()
+            } else if !(news.all_passed.get()
+                && executed.inside.as_ref().is_none_or(has_only_passes))
                 && executed.end.ending != Ending::Stopped
                 && let Some(why) = host.fault(&host.devices[device])
             {
@@ -205,12 +256,19 @@ impl Worker<'_> {
         let mut launch = self.recipe.launch.clone();
         if let Some(listed) = select_from {
             let framework = framework::of(suite);
-            if self.batch.is_whole {
+            if members[0].flags.contains(CaseFlags::WHOLE) {
+                let excluded: Vec<&str> = self.recipe.excluded.iter().map(String::as_str).collect();
+                framework.select_entry(&mut launch, &filter_of(suite, members[0].name), &excluded);
+            } else if self.batch.is_whole {
                 framework.select_all(&mut launch, members, listed);
             } else {
                 framework.select(&mut launch, members, listed);
             }
-            framework.ask_for_reports(&mut launch, members);
+            framework.ask_for_reports(suite, &mut launch, members);
+            if self.recipe.has_no_channel {
+                framework::do_without_channel(&mut launch);
+            }
+            launch.argv.splice(..0, self.testbed.under.iter().cloned());
         }
         describe_resources(&mut launch, suite, &self.batch.allocation);
         launch
@@ -226,12 +284,21 @@ fn is_good_news(event: &Event) -> bool {
     }
 }
 
+fn has_only_passes(inside: &Inside) -> bool {
+    inside.whole.verdict == Verdict::Passed
+        && inside
+            .cases
+            .iter()
+            .all(|case| case.report.verdict == Verdict::Passed)
+}
+
 /// What a process has reported so far.
 struct News<'a> {
     stop_after: &'a HashSet<CaseId>,
     /// How many of those cases have ended.
     ended: Cell<usize>,
     all_passed: Cell<bool>,
+    has_attempt: Cell<bool>,
 }
 
 impl<'a> News<'a> {
@@ -240,6 +307,7 @@ impl<'a> News<'a> {
             stop_after,
             ended: Cell::new(0),
             all_passed: Cell::new(true),
+            has_attempt: Cell::new(false),
         }
     }
 
@@ -253,6 +321,9 @@ impl<'a> News<'a> {
         events.retain(|event| {
             if !is_good_news(event) {
                 self.all_passed.set(false);
+            }
+            if matches!(event, Event::Attempt(_)) {
+                self.has_attempt.set(true);
             }
             let is_wanted = !self.has_enough();
             if matches!(event, Event::Attempt(attempt) if is_wanted && self.stop_after.contains(&attempt.case)) {

@@ -157,7 +157,7 @@ impl Copies {
 }
 
 /// The libraries and programs of `base` that this host lacks, by name.
-fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
+pub(crate) fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
     let host = HostLibraries::new(Vec::new());
     let mut missing = HashMap::new();
     for entry in base.tree.entries() {

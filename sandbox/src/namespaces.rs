@@ -1,5 +1,7 @@
 //! The supervisor's side of the namespace sandbox: what goes where.
 
+use crate::copied::missing_from_host;
+use std::collections::BTreeMap;
 use std::{
     collections::{BTreeSet, HashSet},
     fs, io,
@@ -206,7 +208,12 @@ impl Namespaces {
             overlays.push(overlay);
             Ok(merged)
         };
-        let root = match &view.files.base {
+        let (base, fallback) = if settings.host_userland {
+            (None, view.files.base.as_ref())
+        } else {
+            (view.files.base.as_ref(), None)
+        };
+        let root = match base {
             Some(base) => add_overlay(base, "root")?,
             None => self.staging().join("root"),
         };
@@ -229,7 +236,7 @@ impl Namespaces {
         steps.push(at("/var/tmp", Step::Folder));
         steps.push(at(path_of(DRIVER), Step::Folder));
         steps.push(tmp);
-        if view.files.base.is_none() {
+        if base.is_none() {
             steps.extend(host_userland(settings, "/".as_ref()));
         }
         if matches!(stdio, Stdio::Terminal) {
@@ -238,7 +245,14 @@ impl Namespaces {
         steps.push(bind_writable(tree, TREE));
         steps.push(bind_writable(view.output, path_of(OUTPUT)));
         steps.push(bind_writable(view.folder.path().join("io"), path_of(IO)));
-        for (name, path) in &settings.host_files {
+        let mut extras = BTreeMap::from_iter(
+            fallback
+                .into_iter()
+                .flat_map(|base| missing_from_host(base)),
+        );
+        extras.retain(|_, path| path.exists());
+        extras.extend(settings.host_files.iter().cloned());
+        for (name, path) in &extras {
             steps.push(bind_read_only(path, path_of(DRIVER).join(name)));
         }
         steps.extend(dev(view));

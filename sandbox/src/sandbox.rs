@@ -126,6 +126,11 @@ impl Sandbox {
         self.level
     }
 
+    /// Whether a base only adds to the host's userland what that lacks.
+    pub fn prefers_host_userland(&self) -> bool {
+        self.level != Level::Namespaces || self.settings.host_userland
+    }
+
     /// Why there are no namespaces, if they were tried.
     pub fn refusal(&self) -> Option<&str> {
         self.refusal.as_deref()

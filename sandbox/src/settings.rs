@@ -13,6 +13,8 @@ pub struct Settings {
     /// Limits to come as near to as the host allows, in place of the defaults.
     pub limits: Vec<Limit>,
     pub aliases: Vec<Alias>,
+    /// Even in namespaces, a base only adds to the host's userland what that lacks.
+    pub host_userland: bool,
     /// Files of the host that processes may load and run, by name.
     pub host_files: Vec<(String, PathBuf)>,
 }

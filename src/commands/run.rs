@@ -1,5 +1,6 @@
 //! `rockrun run`, which is also `rockrun REF`.
 
+use rockrun_runner::Checker;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
@@ -37,6 +38,9 @@ pub struct Run {
     /// Push the run, with its bundle, to the registry
     #[arg(long)]
     publish: bool,
+    /// Start each test process under a checker, such as compute-sanitizer or valgrind
+    #[arg(long, value_name = "COMMAND")]
+    under: Option<Checker>,
     #[command(flatten)]
     attempts: AttemptArgs,
     #[command(flatten)]
@@ -127,7 +131,10 @@ impl Run {
             app.registry()?;
         }
         let reports = Reports::prepare(app, &self.reports)?;
-        let setup = app.setup(&self.host)?;
+        let mut setup = app.setup(&self.host)?;
+        if let Some(checker) = &self.under {
+            checker.apply(&mut setup);
+        }
         let selection = self.selection.selection();
         let timings = app.earlier_record(self.shards.timings.as_ref())?;
         let plan = self.attempts.options(

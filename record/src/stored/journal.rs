@@ -1,5 +1,6 @@
 //! A journal: a header, and then events. Launches and output lie in the log beside it.
 
+use super::Revision;
 use std::{collections::BTreeMap, time::Duration};
 
 use bstr::BString;
@@ -37,6 +38,8 @@ pub struct Header {
     pub patch: Option<Digest>,
     /// How a replay was made to differ from what it repeats.
     pub altered: Vec<String>,
+    /// The checker that each process was started under.
+    pub under: Vec<String>,
 }
 
 fields!(Header {
@@ -54,6 +57,7 @@ fields!(Header {
     11: replay_of,
     12: patch,
     13: altered,
+    14: under,
 });
 
 /// `index` counts from 0.
@@ -142,6 +146,16 @@ pub enum Event {
         why: String,
         voided: Vec<CaseId>,
     },
+    Revised(Box<Revision>),
+    /// Nothing that came of this process counts, since others decide its cases.
+    Superseded(ProcessId),
+    /// What these cases came to in this process does not count, since they were tried apart.
+    Discounted {
+        process: ProcessId,
+        cases: Vec<CaseId>,
+    },
+    /// This process's errors do not count, since they were traced to its cases.
+    Explained(ProcessId),
     /// Something worth knowing that changes no result.
     Note(String),
     /// Absent if rockrun was killed.
@@ -171,6 +185,13 @@ variants!(Event {
         0: duration,
         1: stop
     },
+    8: Revised(revision),
+    9: Superseded(process),
+    10: Discounted {
+        0: process,
+        1: cases
+    },
+    11: Explained(process),
 });
 
 #[derive(Clone, Debug)]
@@ -272,8 +293,7 @@ pub struct Attempt {
     pub verdict: Verdict,
     pub microseconds: u64,
     pub detail: Option<Box<Detail>>,
-    /// It ran on a GPU that went bad. That is found out later, so in a journal only
-    /// [`Event::DeviceLost`] says so.
+    /// It does not count. That is found out later, so in a journal only a later event says so.
     pub void: bool,
 }
 

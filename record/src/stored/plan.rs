@@ -43,6 +43,23 @@ fields!(Plan {
     4: tag_sets
 });
 
+/// How a plan changes during its run.
+#[derive(Clone, Debug, Default)]
+pub struct Revision {
+    /// These take the next numbers. It has no suites of its own.
+    pub added: Plan,
+    /// These get [`CaseFlags::GONE`].
+    pub gone: Vec<CaseId>,
+    /// These get [`CaseFlags::OPENED`].
+    pub opened: Vec<CaseId>,
+}
+
+fields!(Revision {
+    0: added,
+    1: gone,
+    2: opened
+});
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlannedSuite {
     pub name: String,
@@ -89,12 +106,24 @@ bitflags! {
         /// If it is hidden, even a filter that only rules others out picks it, as in Catch2 version
         /// 2.
         const PICKED_BY_ANY_FILTER = 16;
-        /// It was listed only once the tests that its suite waits for had run.
+        /// It joined the plan during the run, so other shards may not know it.
         const ADDED = 32;
-        /// It was no longer listed by then.
+        /// It turned out not to exist.
         const GONE = 64;
         /// Its name has placeholders for secrets.
         const CONCEALED = 128;
+        /// CTest would give it a process of its own, so what it does alone decides.
+        const OWN_PROCESS = 256;
+        /// It runs under a checker, whose findings show only in how its process ends.
+        const CHECKED = 512;
+        /// It stands for an entry of a framework's suite, run as CTest would run it.
+        const WHOLE = 1024;
+        /// It stands for one shard's part of a command.
+        const SPLIT = 2048;
+        /// The cases inside it are reported, so it is shown only if it goes wrong itself.
+        const OPENED = 4096;
+        /// It was found inside another case, and is never started by itself.
+        const FOUND = 8192;
     }
 }
 

@@ -8,18 +8,24 @@ use rockrun_host::DeviceId;
 use rockrun_record::{CaseId, ProcessId, Verdict};
 use rockrun_registry::position;
 mod capacity;
+mod inquiry;
 mod pace;
 #[cfg(test)]
 mod tests;
+mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
-use self::pace::Backlog;
 pub use self::{
     capacity::{Allocation, Capacity, Needs},
+    inquiry::{Blame, Finding},
     pace::{Pace, Work},
+};
+use self::{
+    inquiry::{Budget, Inquiry},
+    pace::Backlog,
 };
 
 position! {
@@ -49,12 +55,15 @@ pub struct Queue {
     pub origin: Option<ProcessId>,
     /// How many cases it has, if they are all of their binary's and are to stay in one process.
     pub whole: Option<usize>,
+    /// It holds an inquiry's next trial, whose cases go in one process.
+    pub is_trial: bool,
+    pub blame: Blame,
     pub work: Vec<Work>,
 }
 
 impl Queue {
     fn is_spread_over(&self, lanes: u32) -> bool {
-        lanes > 1 && self.origin.is_none() && self.whole.is_none()
+        lanes > 1 && self.origin.is_none() && self.whole.is_none() && !self.is_trial
     }
 }
 
@@ -77,12 +86,16 @@ pub struct Batch {
     pub cases: Vec<CaseId>,
     /// They are what the binary runs when it is given no filter.
     pub is_whole: bool,
+    /// What it shows is judged only once it has ended.
+    pub is_trial: bool,
     pub allocation: Allocation,
 }
 
 /// What came of a batch.
 #[derive(Debug, Default)]
 pub struct Results {
+    pub process: ProcessId,
+    /// In the order in which the cases started.
     pub verdicts: Vec<(CaseId, Verdict)>,
     /// In seconds.
     pub startup: f64,
@@ -91,6 +104,21 @@ pub struct Results {
     pub lost: Vec<DeviceId>,
     /// Something went wrong outside its cases.
     pub has_error: bool,
+    /// It leaked or ended badly after its last case.
+    pub has_bad_exit: bool,
+    /// rockrun ended it.
+    pub was_stopped: bool,
+}
+
+impl Results {
+    /// Whether the process ended in a case or was stopped, and so made none of its checks at exit.
+    fn ended_early(&self) -> bool {
+        self.was_stopped
+            || matches!(
+                self.verdicts.last(),
+                Some((_, Verdict::Crashed | Verdict::TimedOut))
+            )
+    }
 }
 
 /// What the dispatcher made of a batch's results.
@@ -99,6 +127,9 @@ pub struct Consequences {
     /// Cases whose verdict does not count, since their GPU went bad.
     pub voided: Vec<CaseId>,
     pub blocked: Vec<Blocked>,
+    pub findings: Vec<Finding>,
+    /// The run is now certain to fail.
+    pub fails: bool,
 }
 
 /// A stage that will not run.
@@ -182,6 +213,11 @@ pub struct Dispatcher {
     running: HashMap<u32, Running>,
     histories: HashMap<(u32, CaseId), History>,
     retry_queues: HashMap<QueueId, QueueId>,
+    /// By the queue of their trials, each with the queue that its batch came from.
+    inquiries: HashMap<QueueId, (Inquiry, QueueId)>,
+    budgets: HashMap<SuiteId, Budget>,
+    /// Queues whose stage has started over. What comes of their batches is of no account.
+    withdrawn: HashSet<QueueId>,
 }
 
 /// What needs most goes first, while the host is empty; and then what takes longest.
@@ -228,6 +264,15 @@ struct Fates {
     to_retry: HashSet<CaseId>,
     /// Some case has failed for good.
     has_failure: bool,
+    /// Some case has failed for good, and not as was expected.
+    fails_the_run: bool,
+}
+
+impl Fates {
+    /// How many cases go on to another attempt.
+    fn unsettled(&self) -> usize {
+        self.again.len() + self.to_clarify.len() + self.to_retry.len()
+    }
 }
 
 impl Dispatcher {
@@ -271,6 +316,9 @@ impl Dispatcher {
             running: HashMap::default(),
             histories: HashMap::default(),
             retry_queues: HashMap::default(),
+            inquiries: HashMap::default(),
+            budgets: HashMap::default(),
+            withdrawn: HashSet::default(),
         };
         for queue in QueueId::all(dispatcher.queues.len()) {
             dispatcher.refresh(queue);
@@ -362,6 +410,7 @@ impl Dispatcher {
             round,
             retry,
             is_whole: whole == Some(cases.len()),
+            is_trial: self.queues[at].is_trial,
             cases,
             allocation,
         })
@@ -384,8 +433,7 @@ impl Dispatcher {
             && retries(case, verdict).is_some_and(|allowed| history.retries >= allowed)
     }
 
-    /// Takes back a batch that has not started, and gives its stage these queues in place of all
-    /// that it had.
+    /// Takes back a batch, and gives its stage these queues in place of all that it had.
     pub fn replace_stage(&mut self, batch: &Batch, queues: Vec<Queue>) -> Consequences {
         let like = self
             .running
@@ -397,26 +445,33 @@ impl Dispatcher {
         let stage = self.queues[like].stage;
         for at in std::mem::take(&mut self.progress[stage].queues) {
             self.change(at, |backlog, _| backlog.clear());
+            self.inquiries.remove(&at);
+            self.withdrawn.insert(at);
         }
         self.progress[stage].open = queues.iter().map(|queue| queue.work.len()).sum();
+        self.progress[stage].failed = false;
         for queue in queues {
+            for work in &queue.work {
+                self.histories.remove(&(queue.round, work.case));
+            }
             self.add_queue(queue, self.ranks[like]);
         }
         Consequences {
-            voided: Vec::new(),
             blocked: self.release_followers(stage),
+            ..Consequences::default()
         }
     }
 
-    fn add_queue(&mut self, mut queue: Queue, rank: u32) {
+    fn add_queue(&mut self, mut queue: Queue, rank: u32) -> QueueId {
+        let id = QueueId::at(self.queues.len());
         let work = std::mem::take(&mut queue.work);
+        self.progress[queue.stage].queues.push(id);
         self.queues.push(queue);
         self.backlogs
             .push(Backlog::new(Vec::new(), &Pace::default(), None));
         self.ranks.push(rank);
-        self.change(QueueId::at(self.queues.len() - 1), |backlog, _| {
-            backlog.put_back(work)
-        });
+        self.change(id, |backlog, _| backlog.put_back(work));
+        id
     }
 
     pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Consequences {
@@ -426,70 +481,104 @@ impl Dispatcher {
             .expect("the batch is running");
         self.capacity
             .release(&self.queues[queue].needs, &batch.allocation, &results.lost);
-        let is_replayed = batch.origin.is_some();
-        let Fates {
-            voided,
-            mut again,
-            to_clarify,
-            to_retry,
-            mut has_failure,
-        } = if is_replayed {
-            Fates::default()
-        } else {
-            self.fates(batch, results, retries)
-        };
-
-        if results.verdicts.len() < work.len() {
-            // The rest of a batch resumes, unless its process got nowhere and so would again.
-            if !is_replayed && (!results.lost.is_empty() || !results.verdicts.is_empty()) {
-                let reported: HashSet<CaseId> =
-                    results.verdicts.iter().map(|(case, _)| *case).collect();
-                again.extend(batch.cases.iter().filter(|case| !reported.contains(case)));
-            } else {
-                has_failure = true;
-            }
+        if self.withdrawn.contains(&queue) {
+            return Consequences::default();
         }
         let stage = self.queues[queue].stage;
-        self.progress[stage].open -= work.len() - again.len() - to_clarify.len() - to_retry.len();
-        self.progress[stage].failed |= has_failure;
-        if !to_retry.is_empty() {
-            self.queue_retries(
-                queue,
-                work.iter()
-                    .filter(|work| to_retry.contains(&work.case))
-                    .copied()
-                    .collect(),
-            );
+        self.progress[stage].open -= work.len();
+        let mut consequences = if self.inquiries.contains_key(&queue) {
+            self.finish_trial(queue, results, retries)
+        } else if batch.origin.is_some() {
+            self.progress[stage].failed |= results.verdicts.len() < work.len();
+            Consequences::default()
+        } else {
+            self.finish_batch(queue, work, results, retries)
+        };
+        consequences.blocked = self.release_followers(stage);
+        consequences
+    }
+
+    fn finish_batch(
+        &mut self,
+        queue: QueueId,
+        work: Vec<Work>,
+        results: &Results,
+        retries: Retries,
+    ) -> Consequences {
+        let suspects = self.suspects(queue, results, retries);
+        let mut fates = self.fates(self.queues[queue].round, results, &suspects, retries);
+        if results.verdicts.len() < work.len() {
+            // The rest of a batch resumes, unless its process got nowhere and so would again.
+            if results.lost.is_empty() && results.verdicts.is_empty() {
+                fates.has_failure = true;
+            } else {
+                let reported: HashSet<CaseId> =
+                    results.verdicts.iter().map(|(case, _)| *case).collect();
+                let cases = work.iter().map(|work| work.case);
+                fates
+                    .again
+                    .extend(cases.filter(|case| !reported.contains(case)));
+            }
         }
-        self.change(queue, |backlog, pace| {
-            pace.learn(results);
-            backlog.put_back(
-                work.into_iter()
-                    .filter(|work| again.contains(&work.case))
-                    .collect(),
-            );
-        });
-        if !to_clarify.is_empty() {
-            self.set_apart(queue, to_clarify);
+        self.change(queue, |_, pace| pace.learn(results));
+        let mut consequences = self.carry_out(queue, &work, fates);
+        let has_inquiry = work.len() > 1 && self.open_inquiry(queue, results, &suspects);
+        if !has_inquiry || !results.has_bad_exit {
+            consequences.fails |= results.has_error;
+        }
+        consequences
+    }
+
+    /// Queues those of `work` that are to have another attempt.
+    fn carry_out(&mut self, queue: QueueId, work: &[Work], fates: Fates) -> Consequences {
+        let stage = self.queues[queue].stage;
+        self.progress[stage].open += fates.unsettled();
+        self.progress[stage].failed |= fates.has_failure;
+        let among = |cases: &HashSet<CaseId>| -> Vec<Work> {
+            work.iter()
+                .filter(|work| cases.contains(&work.case))
+                .copied()
+                .collect()
+        };
+        if !fates.to_retry.is_empty() {
+            self.queue_retries(queue, among(&fates.to_retry));
+        }
+        if !fates.again.is_empty() {
+            self.change(queue, |backlog, _| backlog.put_back(among(&fates.again)));
+        }
+        if !fates.to_clarify.is_empty() {
+            self.set_apart(queue, fates.to_clarify);
         }
         Consequences {
-            voided,
-            blocked: self.release_followers(stage),
+            voided: fates.voided,
+            fails: fates.fails_the_run,
+            ..Consequences::default()
         }
     }
 
-    fn fates(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Fates {
+    /// The fates of `suspects` wait for an inquiry.
+    fn fates(
+        &mut self,
+        round: u32,
+        results: &Results,
+        suspects: &[(CaseId, Verdict)],
+        retries: Retries,
+    ) -> Fates {
         let lost_gpu = !results.lost.is_empty();
+        let suspects: HashSet<CaseId> = suspects.iter().map(|&(case, _)| case).collect();
         let mut fates = Fates::default();
         for &(case, verdict) in &results.verdicts {
             // An error outside the cases is excused only if all of them run again.
             let is_in_doubt = lost_gpu && (verdict != Verdict::Passed || results.has_error);
-            if !verdict.is_bad() && !is_in_doubt {
+            if (!verdict.is_bad() && !is_in_doubt) || suspects.contains(&case) {
                 continue;
             }
-            let history = self.histories.entry((batch.round, case)).or_default();
+            let history = self.histories.entry((round, case)).or_default();
             match history.fate(verdict, lost_gpu, retries(case, verdict)) {
-                Fate::Settled => fates.has_failure |= verdict.is_bad(),
+                Fate::Settled => {
+                    fates.has_failure |= verdict.is_bad();
+                    fates.fails_the_run |= retries(case, verdict).is_some();
+                }
                 Fate::Void => {
                     fates.voided.push(case);
                     fates.again.insert(case);
@@ -527,17 +616,15 @@ impl Dispatcher {
         if let Some(&queue) = self.retry_queues.get(&like) {
             return self.change(queue, |backlog, _| backlog.put_back(work));
         }
-        self.retry_queues
-            .insert(like, QueueId::at(self.queues.len()));
+
         let retry = self.queues[like].retry + 1;
-        self.add_queue(
-            Queue {
-                retry,
-                work,
-                ..self.queues[like].clone()
-            },
-            self.ranks[like],
-        );
+        let queue = Queue {
+            retry,
+            work,
+            ..self.queues[like].clone()
+        };
+        let id = self.add_queue(queue, self.ranks[like]);
+        self.retry_queues.insert(like, id);
     }
 
     /// If a stage is done, lets those that wait for it start. Returns those that never will.

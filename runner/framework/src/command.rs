@@ -1,19 +1,28 @@
-//! A plain command: one process, one case, judged as CTest would.
+//! A plain command: one process, judged as CTest would. It is one case, unless others come to light
+//! inside it.
 
 use std::time::Instant;
 
 use rockrun_bundler::{Suite, cmake_regex};
+use rockrun_pins::Marker;
 use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
 use rockrun_sandbox::{Ending, ProcessFolder};
 
 use super::{
-    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
+    Disobedience, Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket,
+    Tracker,
+    gtest::{Gtest, NO_CONNECTION, Watcher},
+    opening,
 };
 
 /// Expressions are searched in windows of this size, which overlap by half.
 const WINDOW: usize = 16 << 20;
 
-pub(super) struct Command;
+pub(super) enum Command {
+    Plain,
+    /// It is known to start a GoogleTest program.
+    Wrapper,
+}
 
 impl Framework for Command {
     fn prepare(&self, _: &mut Launch, _: u64) {}
@@ -26,21 +35,27 @@ impl Framework for Command {
 
     fn select(&self, _: &mut Launch, _: &[Member], _: &Listing) {}
 
-    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
-        let judge = &suite.judge;
-        let restart = judge
-            .timeout_after_match
-            .as_ref()
-            .map_or(&[][..], |(_, expressions)| expressions);
-        Box::new(Follow {
-            suite,
-            running: None,
-            pass: Search::new(&judge.pass),
-            fail: Search::new(&judge.fail),
-            skip: Search::new(&judge.skip),
-            restart: Search::new(restart),
-            window: Window::default(),
-        })
+    fn ask_for_reports(&self, suite: &Suite, launch: &mut Launch, _: &[Member]) {
+        if opening::may_open(suite) {
+            opening::ask_for_reports(launch);
+        }
+    }
+
+    fn follower<'a>(&self, suite: &'a Suite, _: &[Member]) -> Box<dyn Follower<'a> + 'a> {
+        let watcher = opening::may_open(suite).then(Watcher::default);
+        Box::new(Follow::new(suite, watcher))
+    }
+
+    fn max_batch(&self) -> usize {
+        1
+    }
+
+    /// With these, what a case inside it draws does not depend on the shard.
+    fn markers(&self) -> &'static [Marker] {
+        match self {
+            Self::Plain => &[],
+            Self::Wrapper => Gtest.markers(),
+        }
     }
 }
 
@@ -99,8 +114,12 @@ struct Running<'a> {
     began: Instant,
 }
 
-struct Follow<'a> {
+pub(super) struct Follow<'a> {
     suite: &'a Suite,
+    /// Looks for cases inside the command.
+    watcher: Option<Watcher<'a>>,
+    /// How many of those have been given the time limit anew.
+    timed_cases: usize,
     running: Option<Running<'a>>,
     pass: Search<'a>,
     fail: Search<'a>,
@@ -111,6 +130,25 @@ struct Follow<'a> {
 }
 
 impl<'a> Follow<'a> {
+    pub fn new(suite: &'a Suite, watcher: Option<Watcher<'a>>) -> Self {
+        let judge = &suite.judge;
+        let restart = judge
+            .timeout_after_match
+            .as_ref()
+            .map_or(&[][..], |(_, expressions)| expressions);
+        Self {
+            suite,
+            watcher,
+            timed_cases: 0,
+            running: None,
+            pass: Search::new(&judge.pass),
+            fail: Search::new(&judge.fail),
+            skip: Search::new(&judge.skip),
+            restart: Search::new(restart),
+            window: Window::default(),
+        }
+    }
+
     /// The one case, which starts when it is first asked for.
     fn running(&mut self, tracker: &mut Tracker<'a>) -> &mut Running<'a> {
         self.running.get_or_insert_with(|| Running {
@@ -171,6 +209,9 @@ impl<'a> Follow<'a> {
 impl<'a> Follower<'a> for Follow<'a> {
     fn output(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
         self.running(tracker).output.write(bytes);
+        if let Some(watcher) = &mut self.watcher {
+            watcher.output(bytes, tracker);
+        }
         if !self.has_expressions() {
             return;
         }
@@ -190,25 +231,61 @@ impl<'a> Follower<'a> for Follow<'a> {
         }
     }
 
-    fn caught_up(&mut self, tracker: &mut Tracker<'a>) {
-        self.running(tracker);
+    fn connection(&mut self, number: usize, bytes: &[u8], _: &mut Tracker<'a>) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.connection(number, bytes);
+        }
     }
 
-    fn finish(&mut self, ending: &Ending, _: &ProcessFolder, tracker: &mut Tracker<'a>) -> Finish {
+    fn connection_closed(&mut self, number: usize) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.connection_closed(number);
+        }
+    }
+
+    fn caught_up(&mut self, tracker: &mut Tracker<'a>) {
+        self.running(tracker);
+        // As in a batch, the limit is on each case and not on their sum.
+        let started = self.watcher.as_ref().map_or(0, Watcher::started);
+        if started > self.timed_cases && self.restart.found.is_none() {
+            self.timed_cases = started;
+            tracker.restart_clock(Some(tracker.members[0].timeout));
+        }
+    }
+
+    fn finish(
+        &mut self,
+        ending: &Ending,
+        folder: &ProcessFolder,
+        tracker: &mut Tracker<'a>,
+    ) -> Finish {
         self.running(tracker);
         let Running {
             ticket,
             output,
             began,
         } = self.running.take().expect("just made");
+        let mut judged = None;
         if let Ending::Exit(code) = *ending {
             self.window.is_last = true;
             self.search_window();
-            let (verdict, cause) = self.judge(code);
+            judged = Some(self.judge(code));
+        }
+        if let Some(watcher) = self.watcher.take() {
+            if output.mentions(NO_CONNECTION) {
+                tracker.disobeyed(Disobedience::NoChannel);
+            }
+            let verdict = judged
+                .as_ref()
+                .map_or(Verdict::Crashed, |(verdict, _)| *verdict);
+            opening::open(self.suite, watcher, verdict, ending, folder, tracker);
+        }
+        if let Some((verdict, cause)) = judged {
+            let output = tracker.store(output, verdict.into());
             let detail = Detail {
                 cause,
                 site: String::new(),
-                output: tracker.store(output, verdict.into()),
+                output,
             };
             tracker.end(
                 ticket,
@@ -223,6 +300,7 @@ impl<'a> Follower<'a> for Follow<'a> {
         }
         Finish {
             clean: true,
+            complete: true,
             shared: false,
         }
     }

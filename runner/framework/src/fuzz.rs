@@ -64,7 +64,7 @@ fn followers_take_any_bytes_in_any_pieces() {
                 &log,
                 &secrets,
             );
-            let mut follower = framework.follower(&suite);
+            let mut follower = framework.follower(&suite, &members);
             let (sent, printed) = bytes.split_at(
                 bytes
                     .iter()
@@ -76,7 +76,7 @@ fn followers_take_any_bytes_in_any_pieces() {
                 follower.output(piece, &mut tracker);
             }
             for piece in sent.chunks(size) {
-                follower.channel(piece, &mut tracker);
+                follower.connection(0, piece, &mut tracker);
             }
             follower.caught_up(&mut tracker);
             follower.finish(&Ending::Exit(1), &folder, &mut tracker);

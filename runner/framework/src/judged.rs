@@ -4,10 +4,10 @@
 //! The conditions are about the output and the exit code of one case's process. So each case gets a
 //! process, with the framework's ordinary output, which is judged as a plain command is.
 
-use rockrun_bundler::{Entry, Suite};
+use rockrun_bundler::{Entry, Filter, Suite};
 use rockrun_record::Launch;
 
-use super::{Coverage, Follower, Framework, ListError, Lister, Listing, Member, command::Command};
+use super::{Coverage, Follower, Framework, ListError, Lister, Listing, Member, command};
 
 pub(super) struct Judged<F>(pub F);
 
@@ -29,8 +29,12 @@ impl<F: Framework> Framework for Judged<F> {
         self.0.select(launch, cases, listed);
     }
 
-    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
-        Command.follower(suite)
+    fn select_entry(&self, launch: &mut Launch, filter: &Filter, excluded: &[&str]) {
+        self.0.select_entry(launch, filter, excluded);
+    }
+
+    fn follower<'a>(&self, suite: &'a Suite, _: &[Member]) -> Box<dyn Follower<'a> + 'a> {
+        Box::new(command::Follow::new(suite, None))
     }
 
     fn max_batch(&self) -> usize {

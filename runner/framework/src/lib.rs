@@ -4,26 +4,31 @@
 use rockrun_pins::Marker;
 mod catch2;
 mod command;
+mod disobedience;
 mod faulthandler;
 #[cfg(test)]
 mod fuzz;
 mod gtest;
 mod judged;
+mod junit;
 mod lines;
 mod listing;
+mod opening;
 pub mod prefix;
 mod pytest;
 mod tracker;
+mod xml;
 
 use std::io;
 
-use rockrun_bundler::{Entry, Judge, Kind, Suite};
-use rockrun_record::{CaseFlags, Launch};
-use rockrun_sandbox::{Ending, ProcessFolder, Stack};
+use rockrun_bundler::{Entry, Filter, Judge, Kind, Suite};
+use rockrun_record::{CaseFlags, Channel, Launch};
+use rockrun_sandbox::{Ending, PORT, ProcessFolder, Stack};
 
 pub use self::{
-    listing::Listing,
-    tracker::{Member, Report, Ticket, Tracker},
+    disobedience::Disobedience,
+    listing::{Listed, Listing},
+    tracker::{Closed, Found, Inside, Member, Report, Ticket, Tracker},
 };
 
 /// The name of a [`Channel::Fifo`](rockrun_record::Channel::Fifo) in a process's folder.
@@ -54,10 +59,20 @@ pub trait Framework: Sync {
         self.select(launch, cases, listed);
     }
 
-    /// Makes `launch` report in the way that the follower reads.
-    fn ask_for_reports(&self, _launch: &mut Launch, _cases: &[Member]) {}
+    /// Makes `launch` run what CTest would run for an entry with this filter, less the `excluded`
+    /// cases as far as the framework can be told.
+    fn select_entry(&self, _launch: &mut Launch, _filter: &Filter, _excluded: &[&str]) {}
 
-    fn follower<'a>(&self, suite: &'a Suite) -> Box<dyn Follower<'a> + 'a>;
+    /// If `launch` selects in a way that a program may not heed, the size of a batch that can do
+    /// without.
+    fn plainer_batch(&self, _launch: &Launch, _cases: &[Member]) -> Option<usize> {
+        None
+    }
+
+    /// Makes `launch` report in the way that the follower reads.
+    fn ask_for_reports(&self, _suite: &Suite, _launch: &mut Launch, _cases: &[Member]) {}
+
+    fn follower<'a>(&self, suite: &'a Suite, cases: &[Member]) -> Box<dyn Follower<'a> + 'a>;
 
     /// Cases with the same fixture share set-up, and are kept together when that costs little.
     fn fixture<'n>(&self, name: &'n str) -> &'n str {
@@ -74,7 +89,7 @@ pub trait Framework: Sync {
     }
 
     /// What a process writes just before each case starts, from where its randomness follows that
-    /// case's name. With none, a process has one case.
+    /// case's name.
     fn markers(&self) -> &'static [Marker] {
         &[]
     }
@@ -94,6 +109,11 @@ pub trait Framework: Sync {
         Box::new(Unfiltered {
             entries: entries.len(),
         })
+    }
+
+    /// Whether a filter is no more than the name of one case.
+    fn names_one_case(&self, _filter: &Filter) -> bool {
+        false
     }
 
     /// Whether its cases have tags, which count as labels.
@@ -128,8 +148,15 @@ pub fn of(suite: &Suite) -> &'static dyn Framework {
         Kind::Gtest => &gtest::Gtest,
         Kind::Catch2 => &catch2::Catch2,
         Kind::Pytest => &pytest::Pytest,
-        Kind::Command => &command::Command,
+        Kind::Command if suite.wraps_cases => &command::Command::Wrapper,
+        Kind::Command => &command::Command::Plain,
     }
+}
+
+/// Takes back the connection that [`Framework::ask_for_reports`] has asked for.
+pub fn do_without_channel(launch: &mut Launch) {
+    launch.env.retain(|_, value| !value.contains(PORT));
+    launch.channel = Channel::None;
 }
 
 /// Which of a suite's entries would run a case.
@@ -156,6 +183,15 @@ pub trait Follower<'a> {
 
     fn channel(&mut self, _bytes: &[u8], _tracker: &mut Tracker<'a>) {}
 
+    /// Connections to the channel are numbered from 0. All but the first are from child processes.
+    fn connection(&mut self, number: usize, bytes: &[u8], tracker: &mut Tracker<'a>) {
+        if number == 0 {
+            self.channel(bytes, tracker);
+        }
+    }
+
+    fn connection_closed(&mut self, _number: usize) {}
+
     /// All output that was written before the channel's last bytes has now been delivered.
     fn caught_up(&mut self, _tracker: &mut Tracker<'a>) {}
 
@@ -175,6 +211,8 @@ pub trait Follower<'a> {
 pub struct Finish {
     /// The framework reached its normal end, with an exit code that fits its results.
     pub clean: bool,
+    /// The framework ran all the cases that it meant to.
+    pub complete: bool,
     /// Cases' output could not be told apart.
     pub shared: bool,
 }

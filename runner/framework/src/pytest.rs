@@ -4,13 +4,13 @@ use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 use std::{io::BufRead, time::Duration};
 
 use bstr::ByteSlice;
-use rockrun_bundler::{ROOT, Suite};
-use rockrun_record::{Capture, CaseFlags, Detail, Launch, Verdict};
+use rockrun_bundler::{Filter, ROOT, Suite};
+use rockrun_record::{Capture, CaseFlags, Launch, Verdict};
 use rockrun_sandbox::{Ending, IO, ProcessFolder, Stack};
 use serde::Deserialize;
 
 use super::{
-    Finish, Follower, Framework, ListError, Lister, Listing, Member, Report, Ticket, Tracker,
+    Finish, Follower, Framework, ListError, Lister, Listing, Member, Ticket, Tracker,
     expect_success, faulthandler,
     lines::{Input, Lines},
 };
@@ -107,7 +107,12 @@ impl Framework for Pytest {
         ));
     }
 
-    fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
+    fn select_entry(&self, launch: &mut Launch, _: &Filter, excluded: &[&str]) {
+        let names = serde_json::to_vec(excluded).expect("strings always encode");
+        launch.files.push(("exclusion".into(), names.into()));
+    }
+
+    fn follower<'a>(&self, _: &'a Suite, _: &[Member]) -> Box<dyn Follower<'a> + 'a> {
         Box::new(Follow::default())
     }
 
@@ -193,20 +198,7 @@ impl<'a> Follow<'a> {
                     return;
                 };
                 let duration = Duration::try_from_secs_f64(seconds).unwrap_or_default();
-                let detail = Detail {
-                    cause: String::new(),
-                    site,
-                    output: tracker.store(output, verdict.into()),
-                };
-                tracker.end(
-                    ticket,
-                    Report {
-                        verdict,
-                        duration,
-                        detail,
-                    },
-                );
-                tracker.restart_clock(None);
+                tracker.end_with_output(ticket, verdict, duration, site, output);
             }
             Message::Done if self.running.is_none() => self.done = true,
             Message::Start(_) | Message::Done => {}
@@ -233,6 +225,7 @@ impl<'a> Follower<'a> for Follow<'a> {
         };
         Finish {
             clean: self.done && matches!(ending, Ending::Exit(code) if codes.contains(code)),
+            complete: self.done,
             shared: false,
         }
     }

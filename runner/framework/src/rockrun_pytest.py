@@ -23,6 +23,11 @@ OWNER = os.getpid()
 
 SELECTION = FOLDER / "selection"
 WANTED: set[str] | None = set(json.loads(SELECTION.read_text())) if SELECTION.exists() else None
+# An entry that runs whole has this in place of a selection.
+EXCLUSION = FOLDER / "exclusion"
+EXCLUDED: set[str] = set(json.loads(EXCLUSION.read_text())) if EXCLUSION.exists() else set()
+IS_LISTING = WANTED is None and not EXCLUSION.exists()
+
 FILES = {name.partition("::")[0] for name in WANTED or ()}
 REPORTS: list[pytest.TestReport] = []
 
@@ -122,6 +127,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> Generator[None, o
     yield
     if WANTED is not None:
         items[:] = [item for item in items if name_of(item.nodeid) in WANTED]
+    elif EXCLUDED:
+        items[:] = [item for item in items if name_of(item.nodeid) not in EXCLUDED]
 
 
 def skip_reason(report: pytest.TestReport | pytest.CollectReport) -> str | None:
@@ -134,8 +141,10 @@ def pytest_collectreport(report: pytest.CollectReport) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    if WANTED is None:
+    if IS_LISTING:
         write_list(session)
+    elif WANTED is None:
+        report_skipped(set(SKIPPED))
     elif SKIPPED:
         report_skipped(WANTED - {name_of(item.nodeid) for item in session.items})
 
@@ -182,6 +191,9 @@ def pytest_runtest_logstart(nodeid: str) -> None:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    if report.outcome not in ("passed", "failed", "skipped"):
+        # A plugin runs the case again, so what failed so far no longer counts.
+        REPORTS[:] = [earlier for earlier in REPORTS if not earlier.failed]
     REPORTS.append(report)
     if report.failed or report.skipped:
         text = skip_reason(report) or getattr(report, "wasxfail", None) or report.longreprtext
@@ -204,5 +216,5 @@ def pytest_runtest_protocol() -> Generator[None, pytest.Item, None]:
 
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish() -> None:
-    if WANTED is not None:
+    if not IS_LISTING:
         mark("done")

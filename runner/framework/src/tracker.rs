@@ -18,7 +18,7 @@ use rockrun_record::{
 };
 use rockrun_sandbox::Ending;
 
-use super::{Finish, Framework};
+use super::{Disobedience, Finish, Framework};
 
 /// Work between cases, such as a suite's set-up, gets the limit of a case, but no less than this.
 const MIN_BETWEEN: Duration = Duration::from_secs(10);
@@ -52,6 +52,8 @@ pub enum Ticket {
     },
     /// The framework ran something that was not asked for.
     Unrequested(Box<str>),
+    /// The framework ran this as part of a whole entry.
+    Found(Box<str>),
 }
 
 /// What came of a case.
@@ -59,6 +61,67 @@ pub struct Report {
     pub verdict: Verdict,
     pub duration: Duration,
     pub detail: Detail,
+}
+
+impl Report {
+    pub fn into_attempt(
+        self,
+        case: CaseId,
+        process: ProcessId,
+        order: u32,
+        secrets: &Secrets,
+    ) -> Attempt {
+        let Self {
+            verdict,
+            duration,
+            mut detail,
+        } = self;
+        let has_detail =
+            detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
+        let detail = if has_detail {
+            detail.cause = secrets.masked(detail.cause);
+            detail.site = secrets.masked(detail.site);
+            Some(Box::new(detail))
+        } else {
+            None
+        };
+        let microseconds = duration.as_micros() as u64;
+        Attempt {
+            case,
+            process,
+            order,
+            verdict,
+            microseconds,
+            detail,
+            void: false,
+        }
+    }
+}
+
+/// A case that came to light inside a command, or inside an entry that ran whole.
+pub struct Found {
+    pub name: String,
+    pub report: Report,
+}
+
+/// The cases that ran inside a process's one planned case.
+pub struct Inside {
+    /// What came of the planned case. It is not among the events.
+    pub whole: Attempt,
+    pub cases: Vec<Found>,
+    /// Nothing ended early, and nothing failed outside these cases.
+    pub is_complete: bool,
+}
+
+/// What is known of a process once it has ended, beyond its events.
+pub struct Closed {
+    /// What it printed outside its cases.
+    pub output: Option<Output>,
+    /// That output belongs with its cases'.
+    pub is_shared: bool,
+    /// It leaked or ended badly after its last case, and nothing else is wrong outside its cases.
+    pub has_bad_exit: bool,
+    pub inside: Option<Inside>,
 }
 
 /// Times what is running now.
@@ -82,6 +145,14 @@ pub struct Tracker<'a> {
     pub has_problem: bool,
     /// Why output could not be stored.
     pub broken: Option<io::Error>,
+    /// Whether its suite starts over if the program disobeys. A replay never does.
+    pub can_start_over: bool,
+    /// Why the suite is to start over. From then on, nothing is reported.
+    pub disobedience: Option<Disobedience>,
+    /// The attempt at a process's only case, where what follows the case may change it.
+    held: Option<Attempt>,
+    found: Option<Vec<Found>>,
+    found_all: bool,
     framework: &'static dyn Framework,
     suite: SuiteId,
     process: ProcessId,
@@ -116,6 +187,11 @@ impl<'a> Tracker<'a> {
             failures: 0,
             has_problem: false,
             broken: None,
+            can_start_over: false,
+            disobedience: None,
+            held: None,
+            found: None,
+            found_all: false,
             framework,
             suite,
             process,
@@ -193,8 +269,18 @@ impl<'a> Tracker<'a> {
     pub fn claim(&mut self, name: &str) -> Ticket {
         let at = self.position_to_claim(name);
         self.first_start.get_or_insert_with(Instant::now);
+        if at.is_none() && self.runs_whole() {
+            self.restart_clock(Some(self.members[0].timeout));
+            return match self.repeats[name] {
+                1 => Ticket::Found(name.into()),
+                number => Ticket::Found(format!("{name} #{number}").into()),
+            };
+        }
         self.restart_clock(at.map(|at| self.members[at].timeout));
         let Some(at) = at else {
+            if self.can_start_over && !self.came_along(name) {
+                self.disobeyed(Disobedience::Unrequested(name.into()));
+            }
             return Ticket::Unrequested(name.into());
         };
         let order = self.claims;
@@ -205,6 +291,35 @@ impl<'a> Tracker<'a> {
             at: at as u32,
             order,
         }
+    }
+
+    fn runs_whole(&self) -> bool {
+        self.members[0].flags.contains(CaseFlags::WHOLE)
+    }
+
+    /// Whether its one case answers for how the process ends.
+    fn is_one_cases_process(&self) -> bool {
+        let flags = CaseFlags::OWN_PROCESS | CaseFlags::CHECKED;
+        matches!(self.members, [only] if only.flags.intersects(flags))
+    }
+
+    /// The first reason stands.
+    pub fn disobeyed(&mut self, how: Disobedience) {
+        if self.can_start_over {
+            self.disobedience.get_or_insert(how);
+        }
+    }
+
+    /// Takes the cases that ran inside the process's one case, before that ends.
+    pub fn found(&mut self, cases: Vec<Found>, is_complete: bool) {
+        let failed = cases.iter().filter(|case| case.report.verdict.is_bad());
+        self.failures += failed.count() as u32;
+        self.found = Some(cases);
+        self.found_all = is_complete;
+    }
+
+    pub fn note(&mut self, text: String) {
+        self.events.push(Event::Note(self.secrets.masked(text)));
     }
 
     /// Restarts the clock: for a case with this limit, or for what lies between cases.
@@ -248,47 +363,65 @@ impl<'a> Tracker<'a> {
     }
 
     /// Gives a case its verdict.
-    pub fn end(
-        &mut self,
-        ticket: Ticket,
-        Report {
-            verdict,
-            duration,
-            mut detail,
-        }: Report,
-    ) {
-        self.failures += u32::from(verdict.is_bad());
+    pub fn end(&mut self, ticket: Ticket, report: Report) {
+        if self.disobedience.is_some() {
+            return;
+        }
+        let is_bad = report.verdict.is_bad();
+        self.failures += u32::from(is_bad);
         match ticket {
             Ticket::Member { at, order } => {
-                let has_detail =
-                    detail.output.is_some() || !detail.cause.is_empty() || !detail.site.is_empty();
-                let detail = if has_detail {
-                    detail.cause = self.secrets.masked(detail.cause);
-                    detail.site = self.secrets.masked(detail.site);
-                    Some(Box::new(detail))
-                } else {
-                    None
-                };
                 let case = self.members[at as usize].id;
-                let microseconds = duration.as_micros() as u64;
-                self.events.push(Event::Attempt(Attempt {
-                    case,
-                    process: self.process,
-                    order,
-                    verdict,
-                    microseconds,
-                    detail,
-                    void: false,
-                }));
+                let attempt = report.into_attempt(case, self.process, order, self.secrets);
+                if self.found.is_some() || self.is_one_cases_process() {
+                    self.held = Some(attempt);
+                } else {
+                    self.events.push(Event::Attempt(attempt));
+                }
             }
-            Ticket::Unrequested(name) if verdict.is_bad() && !self.came_along(&name) => {
+            Ticket::Found(name) => {
+                let name = name.into();
+                self.found
+                    .get_or_insert_default()
+                    .push(Found { name, report });
+            }
+            Ticket::Unrequested(name) if is_bad && !self.came_along(&name) => {
                 self.problem(
                     format!("{name} failed, having run unasked or a second time"),
-                    detail.output,
+                    report.detail.output,
                 );
             }
             Ticket::Unrequested(_) => {}
         }
+    }
+
+    /// Ends the running case of a framework that says all there is to say of it at once.
+    pub fn end_with_output(
+        &mut self,
+        ticket: Ticket,
+        verdict: Verdict,
+        duration: Duration,
+        mut site: String,
+        output: Capture,
+    ) {
+        if !verdict.is_bad() {
+            site.clear();
+        }
+        let output = self.store(output, verdict.into());
+        let detail = Detail {
+            cause: String::new(),
+            site,
+            output,
+        };
+        self.end(
+            ticket,
+            Report {
+                verdict,
+                duration,
+                detail,
+            },
+        );
+        self.restart_clock(None);
     }
 
     /// Whether the framework cannot tell this name from one that was asked for. Such a case gets
@@ -344,6 +477,9 @@ impl<'a> Tracker<'a> {
 
     /// Records a failure that is no case's.
     pub fn problem(&mut self, message: String, output: Option<Output>) {
+        if self.disobedience.is_some() {
+            return;
+        }
         self.has_problem = true;
         let message = self.secrets.masked(message);
         self.events.push(Event::Problem(Problem {
@@ -366,7 +502,7 @@ impl<'a> Tracker<'a> {
             Ending::TimedOut(why) => format!("the process {why}"),
             _ => ending.to_string(),
         };
-        if self.claims == 0 && !self.has_problem {
+        if self.claims == 0 && self.found.is_none() && !self.has_problem {
             let unreported = self.awaited();
             Some(format!(
                 "{how}, and reported none of its {} cases, such as {}",
@@ -375,27 +511,99 @@ impl<'a> Tracker<'a> {
             ))
         } else if leaked {
             Some(format!("a leak was reported at exit, and {how}"))
-        } else if !finish.clean && !self.has_problem {
-            Some(format!("{how}, and no case accounts for that"))
-        } else {
+        } else if finish.clean || self.has_problem {
             None
+        } else if self.runs_whole() {
+            Some(how)
+        } else if self.is_one_cases_process() {
+            Some(format!("{how}, after the case"))
+        } else {
+            Some(format!("{how}, and no case accounts for that"))
         }
     }
 
-    /// Judges the process itself, and returns what it printed outside its cases.
-    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Option<Output> {
-        if let Some(message) = self.unexplained_failure(ending, finish) {
-            self.problem(message, None);
+    /// Notices a process that had no reason to leave a case out, and did.
+    fn check_for_missing_cases(&mut self, ending: &Ending, finish: &Finish) {
+        let ended_well = match ending {
+            Ending::Exit(code) => finish.complete || (*code == 0 && self.claims == 0),
+            _ => false,
+        };
+        let is_excused = self.failures > 0 || self.has_problem || self.runs_whole();
+        if ended_well
+            && !is_excused
+            && let Some(at) = self.claimed.iter().position(|claimed| !claimed)
+        {
+            self.disobeyed(Disobedience::Missing(self.members[at].name.into()));
+        }
+    }
+
+    /// Ends an entry that ran whole, and whose follower knew only of the cases inside it.
+    fn end_whole(&mut self, ending: &Ending, failure: Option<String>) {
+        let ticket = self.claim(self.members[0].name);
+        self.found_all = failure.is_none();
+        let verdict = if self.found_all {
+            Verdict::Passed
+        } else {
+            Verdict::Failed
+        };
+        let detail = Detail {
+            cause: failure.unwrap_or_default(),
+            ..Detail::default()
+        };
+        if *ending != Ending::Stopped {
+            self.end(
+                ticket,
+                Report {
+                    verdict,
+                    duration: Duration::ZERO,
+                    detail,
+                },
+            );
+        }
+    }
+
+    /// Judges the process itself.
+    pub fn close(&mut self, ending: &Ending, finish: &Finish) -> Closed {
+        self.check_for_missing_cases(ending, finish);
+        let failure = self.unexplained_failure(ending, finish);
+        let has_bad_exit = failure.is_some() && self.claims > 0 && !self.has_problem;
+        let mut is_shared = finish.shared;
+        if self.runs_whole() && self.claims == 0 {
+            is_shared |= failure.is_some();
+            self.end_whole(ending, failure);
+        } else if let Some(message) = failure {
+            match &mut self.held {
+                Some(attempt) if !attempt.verdict.is_bad() => {
+                    attempt.verdict = Verdict::Failed;
+                    attempt.detail.get_or_insert_default().cause = message;
+                    self.failures += 1;
+                    is_shared = true;
+                }
+                _ => self.problem(message, None),
+            }
+        }
+        let mut inside = None;
+        match (self.held.take(), self.found.take()) {
+            (Some(whole), Some(cases)) => {
+                inside = Some(Inside {
+                    whole,
+                    cases,
+                    is_complete: self.found_all,
+                })
+            }
+            (held, _) => self.events.extend(held.map(Event::Attempt)),
         }
         let outside = mem::replace(&mut self.outside, Capture::new(self.secrets));
-        let went_wrong = self.failures > 0 || self.has_problem;
-        self.store(
-            outside,
-            if went_wrong {
-                Importance::Failure
-            } else {
-                Importance::Routine
-            },
-        )
+        let importance = if self.failures > 0 || self.has_problem {
+            Importance::Failure
+        } else {
+            Importance::Routine
+        };
+        Closed {
+            output: self.store(outside, importance),
+            is_shared,
+            has_bad_exit,
+            inside,
+        }
     }
 }

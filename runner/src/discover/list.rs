@@ -32,6 +32,9 @@ const SHOWN: u64 = 16 << 10;
 /// What the dynamic loader says when a library is older than the program needs.
 const OLD_LIBRARY: &str = "not found (required by";
 
+/// The dynamic loader's exit code.
+const NOT_LOADED: i32 = 127;
+
 #[derive(Default)]
 pub(crate) struct Discovered {
     pub listing: Arc<Listing>,
@@ -47,6 +50,8 @@ pub(crate) struct ListFailure {
     cause: Option<String>,
     /// The end of the process's output.
     pub printed: Vec<u8>,
+    /// The program started and chose to exit, so it may well run when it is not asked to list.
+    pub is_refusal: bool,
 }
 
 impl ListFailure {
@@ -82,6 +87,7 @@ pub(crate) fn list_suite(
         workspace,
         devices,
         last: None,
+        ending: None,
         error: None,
         took: Duration::ZERO,
     };
@@ -107,6 +113,7 @@ pub(crate) fn list_suite(
         Err(ListError::Suite(why)) => Some(testbed.secrets.masked(why)),
         Err(ListError::CannotRun) => unreachable!("the lister keeps the cause"),
     };
+    let is_refusal = matches!(lister.ending, Some(Ending::Exit(code)) if code != NOT_LOADED);
     let printed = lister
         .last
         .and_then(|folder| end_of_output(&folder, &testbed.secrets).ok())
@@ -121,7 +128,11 @@ pub(crate) fn list_suite(
         return Err(testbed.sandbox.needs_namespaces(what).into());
     }
     Ok(Discovered {
-        failure: Some(ListFailure { cause, printed }),
+        failure: Some(ListFailure {
+            cause,
+            printed,
+            is_refusal,
+        }),
         ..Discovered::default()
     })
 }
@@ -143,8 +154,9 @@ struct SandboxedLister<'a> {
     suite: SuiteId,
     workspace: Option<Workspace>,
     devices: &'a [DeviceId],
-    /// The folder of the latest process, and its time.
+    /// The folder of the latest process, its ending and its time.
     last: Option<ProcessFolder>,
+    ending: Option<Ending>,
     took: Duration,
     /// Why a process could not be run.
     error: Option<Error>,
@@ -219,6 +231,7 @@ impl Lister for SandboxedLister<'_> {
             .run_in(&folder, launch, enough)
             .map_err(|why| self.cannot_run(why))?;
         self.took = began.elapsed();
+        self.ending = Some(ending.clone());
         Ok((ending, self.last.insert(folder)))
     }
 }

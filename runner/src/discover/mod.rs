@@ -2,6 +2,7 @@
 
 mod list;
 
+use rockrun_record::CaseFlags;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
@@ -49,8 +50,11 @@ impl Listings {
             .collect();
         let mut listings: Vec<Listing> = bundle.suites.iter().map(|_| Listing::default()).collect();
         for (id, case) in plan.ids().zip(&plan.cases) {
-            if let Some(suite) = counterparts[case.suite] {
-                listings[suite].push(plan.name(id), plan.tags(id).to_vec(), case.flags);
+            if let Some(suite) = counterparts[case.suite]
+                && !case.flags.contains(CaseFlags::WHOLE)
+            {
+                let flags = case.flags - CaseFlags::FOUND - CaseFlags::CHECKED;
+                listings[suite].push(plan.name(id), plan.tags(id).to_vec(), flags);
             }
         }
         let mut known = Self::default();

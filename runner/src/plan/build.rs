@@ -1,5 +1,8 @@
 //! The steps from a bundle and a selection to a plan.
 
+use super::runs_whole;
+use rockrun_record::CaseFlags;
+use rockrun_record::PlannedSuite;
 use std::thread;
 
 use rockrun_bundler::{Bundle, SuiteId};
@@ -77,7 +80,7 @@ pub(crate) fn testbed_for<'a>(
                 suites: &suites,
                 arch: options.arch,
             },
-            &[],
+            None,
         )?,
         listings,
     ))
@@ -101,7 +104,7 @@ pub(crate) fn plan(
     let decider = decider?;
     listed?;
 
-    let mut gatherer = Gatherer::new(bundle, options, selector, &testbed.secrets);
+    let mut gatherer = Gatherer::new(bundle, options, &selector, &testbed.secrets);
     let standbys = add_candidates(&mut gatherer, testbed, &candidates, listings)?;
     listings.discover(testbed, &standbys, options.seed)?;
     for &suite in &standbys {
@@ -120,9 +123,16 @@ pub(crate) fn plan(
         notes,
     } = gatherer.finish()?;
     let mut plan = decider.decide(bundle, &testbed.setup.variables, options, cases)?;
+    plan.suites = planned_suites(bundle, options);
+    if !testbed.under.is_empty() {
+        for case in &mut plan.cases {
+            case.flags |= CaseFlags::CHECKED;
+        }
+    }
     let order = order_of(testbed, &plan)?;
     if options.shard.total > 1 {
         shard::assign(&mut plan, &order, options.shard.total, options.timings);
+        super::whole::split_wrappers(testbed, &mut plan, options.shard.total)?;
     }
     Ok(Planned {
         plan,
@@ -133,34 +143,23 @@ pub(crate) fn plan(
     })
 }
 
-/// A plan of one suite alone, from a new listing.
-pub(crate) fn plan_suite(
-    testbed: &Testbed,
-    options: &PlanOptions,
-    decider: &Decider,
-    suite: SuiteId,
-    found: &Discovered,
-) -> Result<Result<Plan, Unlisted>> {
-    let bundle = testbed.bundle();
-    let mut gatherer = Gatherer::new(
-        bundle,
-        options,
-        selector_for(bundle, options, &decider.gpus)?,
-        &testbed.secrets,
-    );
-    if let Some(unlisted) = gatherer.add_discovered(suite, found)? {
-        return Ok(Err(unlisted));
+fn planned_suites(bundle: &Bundle, options: &PlanOptions) -> Vec<PlannedSuite> {
+    let mut planned = Vec::new();
+    for suite in &bundle.suites {
+        let rounds = if suite.is_fixture() {
+            1
+        } else {
+            options.repeat
+        };
+        // Several entries of a folder may wrap one program, and so have the same cases.
+        let name = if suite.wraps_cases && suite.case_name() != suite.name {
+            format!("{}:{}", suite.name, suite.case_name())
+        } else {
+            suite.name.clone()
+        };
+        planned.push(PlannedSuite { name, rounds });
     }
-    let mut plan = decider.decide(
-        bundle,
-        &testbed.setup.variables,
-        options,
-        gatherer.finish()?.cases,
-    )?;
-    for case in &mut plan.cases {
-        case.shard = options.shard.index;
-    }
-    Ok(Ok(plan))
+    planned
 }
 
 /// A profile's GPUs, or else this host's, unless `--arch` names another kind.
@@ -177,7 +176,7 @@ fn gpus_to_plan_for(testbed: &Testbed, options: &PlanOptions) -> Vec<Gpu> {
     }
 }
 
-fn selector_for<'a>(
+pub(super) fn selector_for<'a>(
     bundle: &'a Bundle,
     options: &PlanOptions<'a>,
     gpus: &[Gpu],
@@ -202,22 +201,27 @@ fn add_candidates(
             && let Some(own) = gatherer.standbys_of(suite)
         {
             let name = &testbed.suite(suite).name;
-            gatherer.notes.push(format!(
-                "{name} runs whole, as under ctest, since {}",
-                failure.clause()
-            ));
+            gatherer.notes.push(runs_whole(name, &failure.clause()));
             standbys.extend(own);
+            continue;
+        }
+        let may_change = testbed
+            .open
+            .order
+            .may_change_cases(suite, &testbed.bundle().suites);
+        if let Some(failure) = &listings[suite].failure
+            && failure.is_refusal
+            && !may_change
+            && gatherer.add_entries_whole(suite)?
+        {
+            let name = &testbed.suite(suite).name;
+            gatherer.notes.push(runs_whole(name, &failure.clause()));
             continue;
         }
         let Some(unlisted) = gatherer.add_discovered(suite, &listings[suite])? else {
             continue;
         };
-        if testbed
-            .open
-            .order
-            .may_change_cases(suite, &testbed.bundle().suites)
-            && gatherer.add_stand_in(suite)?
-        {
+        if may_change && gatherer.add_stand_in(suite)? {
             // Whatever it lists after the tests that it waits for then counts as new.
             listings.set(suite, Discovered::default());
         } else {

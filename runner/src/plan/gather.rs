@@ -1,5 +1,8 @@
 //! Gathers the selected cases of each suite.
 
+use super::whole;
+use foldhash::HashSet;
+use rockrun_framework::Listed;
 use std::{borrow::Cow, time::Duration};
 
 use foldhash::HashMap;
@@ -7,7 +10,7 @@ use indexmap::IndexSet;
 use rockrun_bundler::{Bundle, Entry, Suite, SuiteId};
 use rockrun_framework as framework;
 use rockrun_framework::Listing;
-use rockrun_record::{CaseFlags, DecisionId, Plan, PlannedSuite, Secrets, TagSetId};
+use rockrun_record::{CaseFlags, DecisionId, Plan, Secrets, TagSetId};
 
 use super::{
     PlanOptions,
@@ -57,11 +60,10 @@ pub(super) struct Gatherer<'a> {
     pub unlisted: Vec<Unlisted>,
     pub notes: Vec<String>,
     bundle: &'a Bundle,
-    selector: Selector<'a>,
+    selector: &'a Selector<'a>,
     secrets: &'a Secrets,
     cases: Undecided,
-    /// By suite.
-    has_cases: Vec<bool>,
+    with_cases: HashSet<SuiteId>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,6 +89,7 @@ struct Treatment {
     keyword_text: String,
     /// No entry has a name, so `-R` and `-E` judge each case's own.
     is_unnamed: bool,
+    has_own_process: bool,
 }
 
 impl Undecided {
@@ -109,20 +112,9 @@ impl<'a> Gatherer<'a> {
     pub fn new(
         bundle: &'a Bundle,
         options: &'a PlanOptions<'a>,
-        selector: Selector<'a>,
+        selector: &'a Selector<'a>,
         secrets: &'a Secrets,
     ) -> Self {
-        let mut cases = Undecided::default();
-        for suite in &bundle.suites {
-            let is_fixture =
-                !suite.schedule.sets_up.is_empty() || !suite.schedule.cleans_up.is_empty();
-            let rounds = if is_fixture { 1 } else { options.repeat };
-            cases.plan.suites.push(PlannedSuite {
-                name: suite.name.clone(),
-                rounds,
-            });
-        }
-        let has_cases = vec![false; bundle.suites.len()];
         Self {
             options,
             unlisted: Vec::new(),
@@ -130,8 +122,8 @@ impl<'a> Gatherer<'a> {
             bundle,
             selector,
             secrets,
-            cases,
-            has_cases,
+            cases: Undecided::default(),
+            with_cases: HashSet::default(),
         }
     }
 
@@ -153,7 +145,7 @@ impl<'a> Gatherer<'a> {
     }
 
     pub fn has_cases_of(&self, suite: SuiteId) -> bool {
-        self.has_cases[suite]
+        self.with_cases.contains(&suite)
     }
 
     /// The suites that run this one's selected entries whole, if each has one.
@@ -225,7 +217,7 @@ impl<'a> Gatherer<'a> {
         self.cases.plan.tag_sets.push(Vec::new());
         self.cases
             .push(&suite.name, id, traits, tags, CaseFlags::default())?;
-        self.has_cases[id] = true;
+        self.with_cases.insert(id);
         self.notes.push(format!(
             "{} shows its cases only after the tests that it waits for",
             suite.name
@@ -238,14 +230,8 @@ impl<'a> Gatherer<'a> {
         let suite = &self.bundle.suites[id];
         let entries = entries_of(suite);
         let coverage = framework::of(suite).coverage(entries);
-        let first_tags = self.cases.plan.tag_sets.len() as u32;
-        for tags in &listing.tag_sets {
-            self.cases.plan.tag_sets.push(
-                tags.iter()
-                    .map(|tag| self.secrets.conceal(tag).into_owned())
-                    .collect(),
-            );
-        }
+        let first_tags = self.push_tag_sets(listing);
+        let cases_before = self.cases.plan.cases.len();
 
         let mut is_used = vec![false; entries.len()];
         let mut treatments = HashMap::<Class, Option<Treatment>>::default();
@@ -270,22 +256,108 @@ impl<'a> Gatherer<'a> {
             let Some(treatment) = &treatments[&class] else {
                 continue;
             };
-            let name = self.secrets.conceal(case.name);
-            if which == Which::All || self.admits(treatment, &name) {
-                let flags = case
-                    .flags
-                    .with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)));
-                self.cases.push(
-                    &name,
-                    id,
-                    treatment.traits,
-                    TagSetId(first_tags + case.tags),
-                    flags,
-                )?;
-                self.has_cases[id] = true;
-            }
+            self.push_if_admitted(id, treatment, case, first_tags, which)?;
+        }
+        if self.cases.plan.cases.len() > cases_before {
+            self.with_cases.insert(id);
         }
         Ok(is_used)
+    }
+
+    /// Returns the position of the first.
+    fn push_tag_sets(&mut self, listing: &Listing) -> u32 {
+        let first = self.cases.plan.tag_sets.len() as u32;
+        for tags in &listing.tag_sets {
+            let concealed = tags
+                .iter()
+                .map(|tag| self.secrets.conceal(tag).into_owned());
+            self.cases.plan.tag_sets.push(concealed.collect());
+        }
+        first
+    }
+
+    fn push_if_admitted(
+        &mut self,
+        suite: SuiteId,
+        treatment: &Treatment,
+        case: Listed,
+        first_tags: u32,
+        which: Which,
+    ) -> Result<()> {
+        let name = self.secrets.conceal(case.name);
+        if which == Which::Selected && !self.admits(treatment, &name) {
+            return Ok(());
+        }
+        let flags = case
+            .flags
+            .with(CaseFlags::CONCEALED, matches!(name, Cow::Owned(_)))
+            .with(CaseFlags::OWN_PROCESS, treatment.has_own_process);
+        self.cases.push(
+            &name,
+            suite,
+            treatment.traits,
+            TagSetId(first_tags + case.tags),
+            flags,
+        )
+    }
+
+    /// Adds cases that `entry` covers, whatever its filter says.
+    fn add_under(
+        &mut self,
+        id: SuiteId,
+        entry: usize,
+        listing: &Listing,
+        which: Which,
+    ) -> Result<()> {
+        let class = Class {
+            entries: vec![entry],
+            ..Class::default()
+        };
+        let Some(mut treatment) = self.treatment_of(id, &class, &[], Which::All) else {
+            return Ok(());
+        };
+        treatment.has_own_process = false;
+        let first_tags = self.push_tag_sets(listing);
+        for case in listing.iter() {
+            self.push_if_admitted(id, &treatment, case, first_tags, which)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the cases that ran inside an entry. A command is selected as a whole.
+    pub fn add_found(&mut self, id: SuiteId, entry: Option<&Entry>, found: &Listing) -> Result<()> {
+        let suite = &self.bundle.suites[id];
+        let at = entry.and_then(|entry| suite.entries.element_offset(entry));
+        let which = if suite.is_command() {
+            Which::All
+        } else {
+            Which::Selected
+        };
+        self.add_under(id, at.unwrap_or(0), found, which)
+    }
+
+    /// Adds a case for each selected entry of a suite that cannot be listed. False if CTest would
+    /// have had to list it too.
+    pub fn add_entries_whole(&mut self, id: SuiteId) -> Result<bool> {
+        let suite = &self.bundle.suites[id];
+        if entries_of(suite)
+            .iter()
+            .any(|entry| entry.name.is_empty() || entry.is_per_case)
+        {
+            return Ok(false);
+        }
+        let cases_before = self.cases.plan.cases.len();
+        for (at, entry) in suite.entries.iter().enumerate() {
+            if self.selector.admits_entry(suite, entry, &[]) {
+                let mut listing = Listing::default();
+                listing.push(&whole::name_of(suite, entry), Vec::new(), CaseFlags::WHOLE);
+                self.add_under(id, at, &listing, Which::Selected)?;
+            }
+        }
+        if self.cases.plan.cases.len() > cases_before {
+            self.with_cases.insert(id);
+        }
+        Ok(true)
     }
 
     fn admits(&self, treatment: &Treatment, name: &str) -> bool {
@@ -346,6 +418,9 @@ impl<'a> Gatherer<'a> {
             traits: self.cases.traits.insert_full(traits).0 as u32,
             keyword_text,
             is_unnamed: selected.iter().all(|entry| entry.name.is_empty()),
+            has_own_process: selected.iter().all(|entry| {
+                entry.is_per_case || framework::of(suite).names_one_case(&entry.filter)
+            }),
         })
     }
 

@@ -6,14 +6,18 @@ mod check;
 mod decide;
 mod gather;
 mod options;
+mod revise;
 mod select;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 pub(crate) use self::{
-    build::{Planned, plan, plan_suite, testbed_for},
+    build::{Planned, plan, testbed_for},
     decide::Decider,
+    revise::Reviser,
+    whole::filter_of,
 };
 pub use self::{
     build::{Preview, preview},
@@ -22,3 +26,8 @@ pub use self::{
     options::PlanOptions,
     select::Selection,
 };
+
+/// The note on a suite that is not batched.
+pub(crate) fn runs_whole(suite: &str, reason: &str) -> String {
+    format!("{suite} runs whole, as under ctest, since {reason}")
+}

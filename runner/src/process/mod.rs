@@ -3,7 +3,7 @@
 use rockrun_pins::PinFile;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rockrun_framework::{FIFO, Follower};
+use rockrun_framework::{Disobedience, FIFO, Follower, Inside};
 use rockrun_record::{Channel, End, Event};
 use rockrun_sandbox::{Child, Ending, Invocation, Remains, Sandbox, Stack, Stdio, signal_number};
 mod sources;
@@ -53,6 +53,9 @@ pub(crate) struct Executed {
     pub is_stuck: bool,
     /// A case or the process itself failed.
     pub went_wrong: bool,
+    pub has_bad_exit: bool,
+    pub inside: Option<Inside>,
+    pub disobedience: Option<Disobedience>,
     pub pin_file: Option<PinFile>,
     pub stacks: Vec<Stack>,
 }
@@ -74,7 +77,7 @@ pub(crate) fn wait(
         if ready(&sources.descriptors(&child), TICK / 4) {
             break child.ending()?;
         }
-        sources.read_channel(&mut [0; 4096], &mut |_| {})?;
+        sources.read_channel(&mut [0; 4096], &mut |_, _| {})?;
         if let Some(ending) = overdue() {
             break ending;
         }
@@ -125,7 +128,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     let mut watched = Watched {
         sources: Sources::new(&mut child, Some(reader.into()), fifo),
         buffer: vec![0; 256 << 10],
-        follower: framework::of(suite).follower(suite),
+        follower: framework::of(suite).follower(suite, tracker.members),
         tracker,
         suite,
         began,
@@ -154,7 +157,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         ..
     } = watched;
     let finish = follower.finish(&ending, folder, &mut tracker);
-    let output = tracker.close(&ending, &finish);
+    let closed = tracker.close(&ending, &finish);
     emit(std::mem::take(&mut tracker.events));
     if let Some(why) = tracker.broken {
         return Err(why);
@@ -166,8 +169,8 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         ending,
         duration,
         startup,
-        output,
-        shared: finish.shared,
+        output: closed.output,
+        shared: closed.is_shared,
         clocks: None,
         escapes: Vec::new(),
         stacks: None,
@@ -176,6 +179,9 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         end,
         is_stuck,
         went_wrong: tracker.failures > 0 || tracker.has_problem,
+        has_bad_exit: closed.has_bad_exit,
+        inside: closed.inside,
+        disobedience: tracker.disobedience,
         pin_file,
         stacks,
     })
@@ -236,7 +242,8 @@ impl Watched<'_> {
             if !self.tracker.events.is_empty() {
                 emit(std::mem::take(&mut self.tracker.events));
             }
-            if should_stop() || self.tracker.broken.is_some() {
+            if should_stop() || self.tracker.broken.is_some() || self.tracker.disobedience.is_some()
+            {
                 return Ok(Ending::Stopped);
             }
             if let Some(why) = self.check_time(child) {

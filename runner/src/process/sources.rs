@@ -1,6 +1,7 @@
 //! Reads a process's output, and its framework's channel.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, Read},
     net::{TcpListener, TcpStream},
@@ -29,10 +30,17 @@ pub(super) struct Sources {
     pipe: Option<File>,
     fifo: Option<File>,
     listener: Option<TcpListener>,
-    /// The first is the test's own. Others are from children that it started with the same flags.
-    streams: Vec<Option<TcpStream>>,
+    /// The open connections, by the order in which they came.
+    streams: BTreeMap<usize, TcpStream>,
+    accepted: usize,
     /// When the first stream closed.
     pub closed: Option<Instant>,
+}
+
+/// What comes from one connection to the channel.
+pub(super) enum Heard<'b> {
+    Bytes(&'b [u8]),
+    End,
 }
 
 /// Whether more may come from a source.
@@ -73,7 +81,8 @@ impl Sources {
             pipe,
             fifo,
             listener: child.listener.take(),
-            streams: Vec::new(),
+            streams: BTreeMap::new(),
+            accepted: 0,
             closed: None,
         }
     }
@@ -87,7 +96,7 @@ impl Sources {
             .listener
             .iter()
             .map(AsFd::as_fd)
-            .chain(self.streams.iter().flatten().map(AsFd::as_fd));
+            .chain(self.streams.values().map(AsFd::as_fd));
         [child.as_fd()]
             .into_iter()
             .chain(files)
@@ -102,7 +111,8 @@ impl Sources {
         while ready(&[listener.as_fd()], Duration::ZERO) {
             let (stream, _) = listener.accept()?;
             stream.set_nonblocking(true)?;
-            self.streams.push(Some(stream));
+            self.streams.insert(self.accepted, stream);
+            self.accepted += 1;
         }
         Ok(())
     }
@@ -110,35 +120,36 @@ impl Sources {
     pub fn read_channel(
         &mut self,
         buffer: &mut [u8],
-        each: &mut dyn FnMut(&[u8]),
+        each: &mut dyn FnMut(usize, Heard),
     ) -> io::Result<()> {
         self.accept()?;
         if let Some(fifo) = &self.fifo {
-            drain(fifo, buffer, each)?;
+            drain(fifo, buffer, &mut |bytes| each(0, Heard::Bytes(bytes)))?;
         }
-        for (at, slot) in self.streams.iter_mut().enumerate() {
-            let Some(stream) = slot else { continue };
+        let mut closed = Vec::new();
+        for (&number, stream) in &self.streams {
             // The sender holds small writes back until the last is acknowledged.
-            let _ = rustix::net::sockopt::set_tcp_quickack(&*stream, true);
-            let is_own = at == 0;
-            let state = if is_own {
-                drain(&*stream, buffer, each)?
-            } else {
-                drain(&*stream, buffer, &mut |_| {})?
-            };
+            let _ = rustix::net::sockopt::set_tcp_quickack(stream, true);
+            let state = drain(stream, buffer, &mut |bytes| {
+                each(number, Heard::Bytes(bytes))
+            })?;
             if state == SourceState::Closed {
-                *slot = None;
-                if is_own {
-                    self.closed.get_or_insert_with(Instant::now);
-                }
+                each(number, Heard::End);
+                closed.push(number);
+            }
+        }
+        for number in closed {
+            self.streams.remove(&number);
+            if number == 0 {
+                self.closed = Some(Instant::now());
             }
         }
         Ok(())
     }
 
-    /// Whether the test's own stream has bytes that have not been read.
+    /// Whether the first connection has bytes that have not been read.
     fn has_unread_events(&self) -> bool {
-        let Some(Some(stream)) = self.streams.first() else {
+        let Some(stream) = self.streams.get(&0) else {
             return false;
         };
         stream.peek(&mut [0]).is_ok_and(|len| len > 0)
@@ -153,9 +164,12 @@ impl Sources {
     ) -> io::Result<usize> {
         let mut total = 0;
         loop {
-            self.read_channel(buffer, &mut |bytes| {
-                total += bytes.len();
-                follower.channel(bytes, tracker);
+            self.read_channel(buffer, &mut |number, heard| match heard {
+                Heard::Bytes(bytes) => {
+                    total += bytes.len();
+                    follower.connection(number, bytes, tracker);
+                }
+                Heard::End => follower.connection_closed(number),
             })?;
             let mut print = |bytes: &[u8]| {
                 total += bytes.len();

@@ -1,5 +1,7 @@
 //! Runs recorded processes as fixed batches.
 
+use crate::found::{Finder, Opened};
+use rockrun_framework::Inside;
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use foldhash::{HashMap, HashSet};
@@ -54,6 +56,7 @@ impl Trial<'_> {
 struct Repeating<'a> {
     replay: &'a Replay<'a>,
     trial: &'a Trial<'a>,
+    finder: Finder,
 }
 
 impl Repeating<'_> {
@@ -82,6 +85,10 @@ impl Repeating<'_> {
 }
 
 impl Workload for Repeating<'_> {
+    fn open(&mut self, plan: &Plan, batch: &Batch, inside: Inside) -> Result<Opened> {
+        let secrets = &self.replay.recorded.testbed.secrets;
+        self.finder.open(plan, batch.round, inside, secrets, None)
+    }
     fn recipe(&self, _: &Plan, batch: &Batch) -> Result<Recipe> {
         let recorded = &self.replay.recorded;
         let process = batch.origin.expect("every queue has one");
@@ -96,14 +103,15 @@ impl Workload for Repeating<'_> {
                 workspace,
                 clocks,
                 stop_after,
+                ..Recipe::default()
             });
         }
         Ok(Recipe {
             launch: recorded.launch(process)?,
-            select_from: None,
             workspace,
             clocks,
             stop_after,
+            ..Recipe::default()
         })
     }
 }
@@ -155,6 +163,7 @@ impl Replay<'_> {
             workload: &mut Repeating {
                 replay: self,
                 trial,
+                finder: Finder::new(&self.recorded.record.plan, 0),
             },
             dispatcher: Dispatcher::new(queues, stages, HashMap::default(), capacity_of(testbed)),
             journal: &mut journal,

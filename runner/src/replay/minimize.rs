@@ -59,6 +59,18 @@ impl Replay<'_> {
                 "that case passed, so there is no failure to shrink",
             ));
         };
+        if self.recorded.runs_whole(target.process)
+            && !original
+                .process(target.process)
+                .start
+                .cases
+                .iter()
+                .any(|&case| Some(case) == target.case)
+        {
+            return Err(Error::input(
+                "that case ran inside a command, which chooses its cases itself",
+            ));
+        }
         let ran = original
             .attempts_of(target.process)
             .into_iter()

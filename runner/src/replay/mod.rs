@@ -183,7 +183,7 @@ fn testbed_like<'a>(
         suites: &suites,
         arch: then.host.gpus.first().map(|gpu| gpu.target()),
     };
-    Testbed::new(setup, open.with_patch(patch), gpus, &then.host.limits)
+    Testbed::new(setup, open.with_patch(patch), gpus, Some(then))
 }
 
 fn alterations(setup: &Setup, then: &Header, swaps: &[Swap]) -> Vec<String> {

@@ -36,6 +36,13 @@ impl Recorded<'_> {
         DeviceId::all(self.gpus_for(process) as usize).collect()
     }
 
+    /// Whether the process ran a command or a whole entry, and so chose its cases itself.
+    pub fn runs_whole(&self, process: ProcessId) -> bool {
+        let start = &self.record.process(process).start;
+        let flags = self.record.plan.cases[start.cases[0]].flags;
+        flags.contains(CaseFlags::WHOLE) || self.testbed.suite(start.suite).is_command()
+    }
+
     /// Whether the recorded launch lacks the real names of some cases, which hold a secret.
     pub fn has_concealed_cases(&self, process: ProcessId) -> bool {
         let cases = &self.record.process(process).start.cases;
@@ -125,13 +132,11 @@ impl Recorded<'_> {
         let mut alike = BTreeMap::<_, (Launch, Vec<ProcessId>)>::new();
         for &process in processes {
             let suite = self.suite_of(process);
-            if self
-                .testbed
-                .open
-                .order
-                .may_change_cases(suite, &self.testbed.bundle().suites)
+            let order = &self.testbed.open.order;
+            if self.runs_whole(process)
+                || order.may_change_cases(suite, &self.testbed.bundle().suites)
             {
-                // Its cases may exist only once its fixtures have run.
+                // Its cases are not asked for by name, or may exist only once its fixtures have run.
                 listings.insert(process, Arc::default());
                 continue;
             }

@@ -3,14 +3,17 @@
 use std::{mem, time::Duration};
 
 use quick_xml::events::BytesStart;
-use rockrun_record::{Capture, Detail, Verdict};
+use rockrun_record::{Capture, Verdict};
 use rockrun_sandbox::{Ending, ProcessFolder};
 
-use super::xml::{Token, Tokens, attribute};
-use crate::{Finish, Follower, Report, Ticket, Tracker};
+use crate::xml::{Token, Tokens, attribute};
+use crate::{Finish, Follower, Ticket, Tracker};
 
 /// Version 3's exit code when every case skipped itself.
 const ALL_SKIPPED: i32 = 4;
+
+/// What Catch2 says of a name that its grammar cannot express, before it exits with no report.
+const BAD_FILTER: &str = "Invalid Filter";
 
 /// More blanks than this are copied without waiting for text, which bounds the memory.
 const MAX_BLANKS: usize = 1 << 20;
@@ -153,26 +156,9 @@ impl<'a> Follow<'a> {
                     site,
                     ..
                 } = self.running.take().expect("just matched");
-                let site = if verdict.is_bad() {
-                    site
-                } else {
-                    String::new()
-                };
-                let detail = Detail {
-                    cause: String::new(),
-                    site,
-                    output: tracker.store(output, verdict.into()),
-                };
+
                 self.skips += u32::from(verdict == Verdict::Skipped);
-                tracker.end(
-                    ticket,
-                    Report {
-                        verdict,
-                        duration,
-                        detail,
-                    },
-                );
-                tracker.restart_clock(None);
+                tracker.end_with_output(ticket, verdict, duration, site, output);
             }
             (Token::Close(_), Some(case)) if case.copying != Copying::Off => {
                 case.copying = Copying::Off;
@@ -213,6 +199,7 @@ impl<'a> Follower<'a> for Follow<'a> {
         };
         Finish {
             clean: self.done && matches!(*ending, Ending::Exit(code) if fits(code)),
+            complete: self.done || tracker.outside.mentions(BAD_FILTER),
             shared: true,
         }
     }

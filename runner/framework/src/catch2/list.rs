@@ -6,7 +6,7 @@ use bstr::io::BufReadExt;
 use rockrun_record::{CaseFlags, Launch};
 use rockrun_sandbox::{Ending, IO};
 
-use super::xml::{Token, Tokens};
+use crate::xml::{Token, Tokens};
 use crate::{ListError, Lister, Listing, expect_success};
 
 const LIST: &str = "list.xml";

@@ -4,9 +4,8 @@ use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 mod follow;
 mod list;
 mod spec;
-mod xml;
 
-use rockrun_bundler::{Entry, Suite, catch2_quote};
+use rockrun_bundler::{Entry, Filter, Suite, catch2_quote};
 use rockrun_policy::sdk::glob_matches;
 use rockrun_record::{Channel, Launch};
 use rockrun_sandbox::IO;
@@ -57,7 +56,17 @@ impl Framework for Catch2 {
             .extend(["--input-file".into(), format!("{IO}/cases")]);
     }
 
-    fn ask_for_reports(&self, launch: &mut Launch, _: &[Member]) {
+    fn select_entry(&self, launch: &mut Launch, filter: &Filter, _: &[&str]) {
+        if let Filter::Catch2(specification) = filter {
+            launch.argv.extend(specification.lines().map(String::from));
+        }
+    }
+
+    fn names_one_case(&self, filter: &Filter) -> bool {
+        matches!(filter, Filter::Catch2(specification) if spec::names_one_case(specification))
+    }
+
+    fn ask_for_reports(&self, _: &Suite, launch: &mut Launch, _: &[Member]) {
         launch.argv.extend(
             [
                 "-o",
@@ -72,7 +81,7 @@ impl Framework for Catch2 {
         launch.channel = Channel::Fifo;
     }
 
-    fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
+    fn follower<'a>(&self, _: &'a Suite, _: &[Member]) -> Box<dyn Follower<'a> + 'a> {
         Box::new(follow::Follow::default())
     }
 

@@ -144,6 +144,24 @@ impl Pattern {
     }
 }
 
+/// The name that a specification asks for, if it asks for nothing else.
+fn only_name(alternatives: &[Vec<Pattern>]) -> Option<&str> {
+    if let [terms] = alternatives
+        && let [term] = &terms[..]
+        && !term.is_tag
+        && !term.negated
+        && !term.text.contains('*')
+    {
+        Some(&term.text)
+    } else {
+        None
+    }
+}
+
+pub(super) fn names_one_case(specification: &str) -> bool {
+    only_name(&parse(specification)).is_some()
+}
+
 impl Specifications {
     pub fn new(entries: &[Entry]) -> Self {
         let mut named = HashMap::<String, Vec<usize>>::default();
@@ -153,17 +171,8 @@ impl Specifications {
                 Filter::Catch2(specification) => parse(specification),
                 _ => Vec::new(),
             };
-            if let [terms] = &alternatives[..]
-                && let [
-                    Pattern {
-                        text,
-                        is_tag: false,
-                        negated: false,
-                    },
-                ] = &terms[..]
-                && !text.contains('*')
-            {
-                named.entry(text.clone()).or_default().push(at);
+            if let Some(name) = only_name(&alternatives) {
+                named.entry(name.to_owned()).or_default().push(at);
             } else {
                 others.push((at, alternatives));
             }

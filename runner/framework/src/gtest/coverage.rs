@@ -50,8 +50,10 @@ impl Filters {
 }
 
 impl Coverage for Filters {
-    fn find(&self, name: &str, _: &[String], _: CaseFlags, covering: &mut Vec<usize>) {
-        covering.extend(&self.unfiltered);
+    fn find(&self, name: &str, _: &[String], flags: CaseFlags, covering: &mut Vec<usize>) {
+        if !flags.contains(CaseFlags::HIDDEN) {
+            covering.extend(&self.unfiltered);
+        }
         if self.patterns.is_empty() {
             return;
         }

@@ -210,6 +210,14 @@ pub(super) fn selecting<'a>(cases: &[Member<'a>], listed: &'a Listing) -> String
     }
 }
 
+/// An entry's filter, with these cases ruled out too.
+pub(super) fn without(filter: &str, cases: &[&str]) -> String {
+    let patterns: Vec<Cow<str>> = cases.iter().map(|name| names::pattern(name)).collect();
+    // Every pattern after a filter's first dash is negative.
+    let separator = if filter.contains('-') { ':' } else { '-' };
+    format!("{filter}{separator}{}", patterns.join(":"))
+}
+
 /// The seconds that each of these cases adds to every other in its process.
 pub(super) fn cost_per_pair(cases: &[Member], listed: &Listing) -> f64 {
     if cases.len() < MANY {

@@ -6,11 +6,12 @@ use std::{
 };
 
 use bstr::ByteSlice;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use rockrun_bundler::{Entry, Filter};
 use rockrun_record::{CaseFlags, Launch};
 use rockrun_sandbox::{Ending, IO, ProcessFolder};
 
-use super::{json, names};
+use super::{filter_argument, json, names};
 use crate::{
     ListError, Lister, Listing, expect_success,
     lines::{Input, Lines},
@@ -22,17 +23,53 @@ const LIST: &str = "list.json";
 /// waited for if the printed list is this long and nothing else is mixed into it.
 const LONG: u64 = 32 << 10;
 
-pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listing, ListError> {
-    launch.argv.extend([
-        "--gtest_list_tests".into(),
-        format!("--gtest_output=json:{IO}/{LIST}"),
-    ]);
+/// A `main` that is given no filter may set its own. So an entry with a filter can reach cases that
+/// one without cannot, and those are listed as hidden.
+pub(super) fn list(
+    entries: &[Entry],
+    launch: Launch,
+    lister: &mut dyn Lister,
+) -> Result<Listing, ListError> {
+    let is_unfiltered = |entry: &Entry| entry.filter == Filter::All;
+    if entries.iter().all(is_unfiltered) {
+        return list_matching(None, launch, lister);
+    }
+    let all = list_matching(Some("*"), launch.clone(), lister)?;
+    if !entries.iter().any(is_unfiltered) {
+        return Ok(all);
+    }
+    let unasked = list_matching(None, launch, lister)?;
+    let unasked: HashSet<&str> = unasked.iter().map(|case| case.name).collect();
+    let mut listing = Listing::default();
+    for case in all.iter() {
+        let flags = case
+            .flags
+            .with(CaseFlags::HIDDEN, !unasked.contains(case.name));
+        listing.push(case.name, Vec::new(), flags);
+    }
+    Ok(listing)
+}
+
+fn list_matching(
+    filter: Option<&str>,
+    mut launch: Launch,
+    lister: &mut dyn Lister,
+) -> Result<Listing, ListError> {
+    launch
+        .env
+        .insert("GTEST_OUTPUT".into(), format!("json:{IO}/{LIST}"));
+    launch.argv.push("--gtest_list_tests".into());
+    let with_filter = |filter: Option<&str>| {
+        let mut launch = launch.clone();
+        launch.argv.extend(filter.map(filter_argument));
+        launch
+    };
     let mut text = Text::default();
     let mut enough = |folder: &ProcessFolder| {
         let is_printed = folder.written(LIST).is_ok();
         text.catch_up(folder).is_ok() && is_printed && text.is_enough()
     };
-    let (ending, folder) = lister.run(&launch, &mut enough)?;
+    let (ending, folder) = lister.run(&with_filter(filter), &mut enough)?;
     if ending == Ending::Stopped && text.is_enough() {
         return Ok(text.listing);
     }
@@ -48,8 +85,7 @@ pub(super) fn list(mut launch: Launch, lister: &mut dyn Lister) -> Result<Listin
             return Ok(text.listing);
         }
         let mixed = printed(folder)?;
-        launch.argv.push("--gtest_filter=-*".into());
-        let (_, folder) = lister.run(&launch, &mut |_| false)?;
+        let (_, folder) = lister.run(&with_filter(Some("-*")), &mut |_| false)?;
         return Ok(from_mixed_text(&mixed, &printed(folder)?));
     };
     let mut listing = Listing::default();

@@ -3,22 +3,34 @@
 //! Verdicts come from gtest's event stream, which reaches rockrun over loopback: tests cannot
 //! imitate it by printing, it survives a crash, and it is there whatever listeners `main` installs.
 //! The printed markers only say which case wrote what.
+//!
+//! A `main` may read its arguments itself, and an old GoogleTest stops at a flag that it does not
+//! know. So only the filter is an argument, and all else is said in variables.
 
 use rockrun_pins::{Marker, MarkerPlace, MarkerRole};
 mod coverage;
 mod filter;
 mod follow;
+mod inside;
 mod json;
 mod list;
 mod marker;
 mod names;
+mod stream;
 
-use rockrun_bundler::{Entry, Suite};
+use rockrun_bundler::{Entry, Filter, Suite};
 use rockrun_policy::sdk::glob_matches;
 use rockrun_record::{CaseFlags, Channel, Launch};
 use rockrun_sandbox::{IO, PORT};
 
-use super::{Coverage, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member};
+pub(crate) use self::{
+    inside::{Watched, Watcher},
+    stream::NO_CONNECTION,
+};
+use super::{
+    Coverage, Follower, Framework, ListError, Lister, Listing, MAX_REPORTED, Member, command,
+    opening,
+};
 
 /// Each of these can drop cases or change how they are reported.
 const UNSAFE_VARIABLES: [&str; 18] = [
@@ -44,57 +56,111 @@ const UNSAFE_VARIABLES: [&str; 18] = [
 
 const REPORT: &str = "report.json";
 
+/// Linux takes 128 KiB in one argument. A longer filter goes in a file.
+const MAX_FILTER: usize = 127 << 10;
+const FLAG_FILE: &str = "flags";
+
 pub(super) struct Gtest;
+
+/// The variable that has gtest stream its events to rockrun.
+pub(crate) fn stream_variable() -> (String, String) {
+    ("GTEST_STREAM_RESULT_TO".into(), format!("127.0.0.1:{PORT}"))
+}
+
+fn filter_argument(filter: &str) -> String {
+    format!("--gtest_filter={filter}")
+}
+
+fn is_whole(cases: &[Member]) -> bool {
+    cases[0].flags.contains(CaseFlags::WHOLE)
+}
 
 impl Framework for Gtest {
     fn prepare(&self, launch: &mut Launch, seed: u64) {
         launch.drop_variables(&UNSAFE_VARIABLES);
         // gtest takes seeds from 1 to 99,999, and reads 0 as "use the clock".
-        launch.argv.push(format!(
-            "--gtest_random_seed={}",
-            seed.wrapping_sub(1) % 99_999 + 1
-        ));
+        let seed = seed.wrapping_sub(1) % 99_999 + 1;
+        launch
+            .env
+            .insert("GTEST_RANDOM_SEED".into(), seed.to_string());
     }
 
     fn list(
         &self,
-        _: &Suite,
+        suite: &Suite,
         launch: Launch,
         lister: &mut dyn Lister,
     ) -> Result<Listing, ListError> {
-        list::list(launch, lister)
+        list::list(&suite.entries, launch, lister)
     }
 
     fn select(&self, launch: &mut Launch, cases: &[Member], listed: &Listing) {
-        launch.files.push((
-            "flags".into(),
-            format!("--gtest_filter={}\n", filter::selecting(cases, listed)).into(),
-        ));
-        launch.argv.push(format!("--gtest_flagfile={IO}/flags"));
+        let filter = filter::selecting(cases, listed);
+        let argument = filter_argument(&filter);
+        if filter.len() <= MAX_FILTER {
+            launch.argv.push(argument);
+        } else {
+            launch
+                .files
+                .push((FLAG_FILE.into(), format!("{argument}\n").into()));
+            launch
+                .argv
+                .push(format!("--gtest_flagfile={IO}/{FLAG_FILE}"));
+        }
         if cases
             .iter()
             .any(|case| case.flags.contains(CaseFlags::DISABLED))
         {
-            launch.argv.push("--gtest_also_run_disabled_tests".into());
+            launch
+                .env
+                .insert("GTEST_ALSO_RUN_DISABLED_TESTS".into(), "1".into());
         }
     }
 
     fn select_all(&self, _: &mut Launch, _: &[Member], _: &Listing) {}
 
-    fn ask_for_reports(&self, launch: &mut Launch, cases: &[Member]) {
-        launch
-            .argv
-            .push(format!("--gtest_stream_result_to=127.0.0.1:{PORT}"));
+    fn select_entry(&self, launch: &mut Launch, filter: &Filter, excluded: &[&str]) {
+        let own = match filter {
+            Filter::Gtest(own) => Some(own.as_str()),
+            _ => None,
+        };
+        let narrowed = filter::without(own.unwrap_or("*"), excluded);
+        if !excluded.is_empty() && narrowed.len() <= MAX_FILTER {
+            launch.argv.push(filter_argument(&narrowed));
+        } else {
+            launch.argv.extend(own.map(filter_argument));
+        }
+    }
+
+    fn plainer_batch(&self, launch: &Launch, cases: &[Member]) -> Option<usize> {
+        launch.files.iter().find(|(name, _)| name == FLAG_FILE)?;
+        let longest = cases.iter().map(|case| case.name.len()).max()?;
+        Some((MAX_FILTER / (longest + 1)).max(1))
+    }
+
+    fn ask_for_reports(&self, _: &Suite, launch: &mut Launch, cases: &[Member]) {
+        if is_whole(cases) {
+            return opening::ask_for_reports(launch);
+        }
+        launch.env.extend([stream_variable()]);
         if cases.len() <= MAX_REPORTED {
             launch
-                .argv
-                .push(format!("--gtest_output=json:{IO}/{REPORT}"));
+                .env
+                .insert("GTEST_OUTPUT".into(), format!("json:{IO}/{REPORT}"));
         }
         launch.channel = Channel::Socket;
     }
 
-    fn follower<'a>(&self, _: &'a Suite) -> Box<dyn Follower<'a> + 'a> {
-        Box::new(follow::Follow::default())
+    fn follower<'a>(&self, suite: &'a Suite, cases: &[Member]) -> Box<dyn Follower<'a> + 'a> {
+        if is_whole(cases) {
+            Box::new(command::Follow::new(suite, Some(Watcher::default())))
+        } else {
+            Box::new(follow::Follow::default())
+        }
+    }
+
+    fn names_one_case(&self, filter: &Filter) -> bool {
+        matches!(filter, Filter::Gtest(filter) if !filter.contains(['*', '?', ':', '-']))
     }
 
     fn cost_per_pair(&self, cases: &[Member], listed: &Listing) -> f64 {

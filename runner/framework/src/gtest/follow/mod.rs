@@ -4,8 +4,9 @@
 //! from a skip, so for those the marker, the suite's result and the report are consulted, in turn.
 //! Where there is no stream, markers give progress and the report decides.
 
+mod events;
 mod printed;
-mod stream;
+
 mod verdicts;
 
 use std::{collections::VecDeque, mem};
@@ -14,10 +15,12 @@ use bstr::ByteSlice;
 use rockrun_record::{Capture, Verdict};
 use rockrun_sandbox::{Ending, ProcessFolder};
 
-use self::stream::Messages;
-use super::{REPORT, json};
+use super::{
+    REPORT, json,
+    stream::{Events, Messages, NO_CONNECTION},
+};
 use crate::{
-    Finish, Follower, Report, Ticket, Tracker,
+    Disobedience, Finish, Follower, Report, Ticket, Tracker,
     lines::{Input, Lines},
 };
 
@@ -75,7 +78,7 @@ struct SuiteRun {
 
 #[derive(Default)]
 pub(super) struct Follow<'a> {
-    stream: Lines,
+    stream: Events,
     printed: Lines,
     streaming: bool,
     /// Whether the program passed, once the stream has said.
@@ -95,8 +98,6 @@ pub(super) struct Follow<'a> {
     shared: bool,
     /// The output is within a banner that is too long to come in one piece.
     in_banner: bool,
-    /// The stream is within a line that is too long to come in one piece.
-    in_long_event: bool,
 }
 
 impl<'a> Follow<'a> {
@@ -181,15 +182,7 @@ impl<'a> Follower<'a> for Follow<'a> {
     fn channel(&mut self, bytes: &[u8], tracker: &mut Tracker<'a>) {
         self.streaming = true;
         let mut stream = mem::take(&mut self.stream);
-        stream.push(bytes);
-        while let Some(line) = stream.peek(Input::Open) {
-            if !self.in_long_event {
-                self.event(line, tracker);
-            }
-            self.in_long_event = !line.ends_with(b"\n");
-            let len = line.len();
-            stream.advance(len);
-        }
+        stream.feed(bytes, |event| self.event(event, tracker));
         self.stream = stream;
     }
 
@@ -234,6 +227,9 @@ impl<'a> Follower<'a> for Follow<'a> {
         }
         let complete = self.passed.is_some() || reported.is_some();
         self.split_output(Input::Ended, tracker);
+        if tracker.outside.mentions(NO_CONNECTION) {
+            tracker.disobeyed(Disobedience::NoChannel);
+        }
         if complete {
             while !self.open.is_empty() {
                 self.close_front(tracker);
@@ -250,6 +246,7 @@ impl<'a> Follower<'a> for Follow<'a> {
             clean: complete
                 && agreed
                 && matches!(ending, Ending::Exit(code) if expected.contains(code)),
+            complete,
             shared: self.shared,
         }
     }

@@ -6,7 +6,8 @@ use bstr::ByteSlice;
 use foldhash::HashMap;
 use rockrun_record::{Detail, Importance, Verdict, WHERE};
 
-use super::{super::marker, Follow, Held, Open, OutputState, stream::Messages};
+use super::{Follow, Held, Open, OutputState};
+use crate::gtest::{marker, stream::Messages};
 use crate::{Report, Ticket, Tracker};
 
 /// Longer parameters are a dump of bytes, and no help.

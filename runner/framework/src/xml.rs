@@ -10,7 +10,7 @@ use quick_xml::{
 /// A tag longer than this is not Catch2's.
 const MAX_TAG: usize = 1 << 20;
 
-pub(super) enum Token<'a> {
+pub(crate) enum Token<'a> {
     Open(&'a BytesStart<'a>),
     /// With its entities replaced. A run of text may come in pieces.
     Text(&'a [u8]),
@@ -18,17 +18,17 @@ pub(super) enum Token<'a> {
 }
 
 #[derive(Default)]
-pub(super) struct Tokens {
+pub(crate) struct Tokens {
     /// The start of a tag or an entity whose end has not arrived.
     pending: Vec<u8>,
 }
 
-fn unescaped(bytes: &[u8]) -> String {
+pub(crate) fn unescaped(bytes: &[u8]) -> String {
     let text = String::from_utf8_lossy(bytes);
     unescape(&text).map_or_else(|_| text.to_string(), Into::into)
 }
 
-pub(super) fn attribute(tag: &BytesStart, name: &str) -> String {
+pub(crate) fn attribute(tag: &BytesStart, name: &str) -> String {
     tag.try_get_attribute(name)
         .ok()
         .flatten()
