@@ -136,6 +136,12 @@ impl Packer<'_> {
                 None => error,
             })?;
         }
+        let imported_folders: Vec<&str> = project
+            .suites
+            .iter()
+            .filter_map(|source| source.ctest.as_deref())
+            .collect();
+        list.note_unused_binaries(&imported_folders);
         Ok(list.suites)
     }
 

@@ -1,6 +1,9 @@
 //! Collects a bundle's suites, and examines the program of each.
 
-use foldhash::HashMap;
+use std::path::Path;
+
+use foldhash::{HashMap, HashSet};
+use rockrun_registry::Digest;
 
 use crate::{
     Entry, Error, Filter, Result, Suite,
@@ -22,6 +25,9 @@ pub(crate) struct SuiteList<'a, 'p> {
     pub suites: Vec<Suite>,
     binaries: &'a TestBinaries,
     wrappers: Wrappers<'a>,
+    /// The test binaries that some suite runs or wraps. They are known by their content, since a
+    /// build tree often has copies of one.
+    used_binaries: HashSet<Digest>,
 }
 
 impl<'a, 'p> SuiteList<'a, 'p> {
@@ -36,6 +42,7 @@ impl<'a, 'p> SuiteList<'a, 'p> {
             notes,
             suites: Vec::new(),
             binaries,
+            used_binaries: HashSet::default(),
         }
     }
 
@@ -106,13 +113,38 @@ impl<'a, 'p> SuiteList<'a, 'p> {
         Ok(())
     }
 
+    /// Names the test binaries within `folders` that no suite runs. With CTest files, pack makes no
+    /// suite of a binary by itself, and its cases would otherwise be missed in silence.
+    pub fn note_unused_binaries(&mut self, folders: &[&str]) {
+        let mut unused = Vec::new();
+        for (path, binary) in self.binaries.of_project() {
+            let is_within = |folder: &&str| Path::new(path).starts_with(folder);
+            if folders.iter().any(is_within) && !self.used_binaries.contains(&binary.content) {
+                unused.push(format!("{path} ({})", binary.kind));
+            }
+        }
+        if !unused.is_empty() {
+            self.notes.push(format!(
+                "no CTest entry runs these test binaries: {}; to run one, give it a [[suite]] \
+                 in rockrun.toml, which `rockrun init` writes",
+                unused.join(", ")
+            ));
+        }
+    }
+
     /// Fills in what follows from the suite's command, and returns any warnings.
     fn examine(&mut self, suite: &mut Suite) -> Result<Vec<String>> {
         let program = self.programs.locate(suite)?;
         let mut wrapped = Wrapped::default();
-        if suite.is_command() && self.test_binary_at(&program).is_none() {
+        if let Some(binary) = self.test_binary_at(&program) {
+            self.used_binaries.insert(binary.content);
+        } else if suite.is_command() {
             wrapped = self.wrappers.wrapped_by(suite, &program);
             suite.wraps_cases = self.wrappers.wraps_cases(suite, &wrapped);
+        }
+        for path in &wrapped.binaries {
+            self.used_binaries
+                .extend(self.binaries.get(path).map(|binary| binary.content));
         }
         self.programs.examine(suite, program, &wrapped)
     }

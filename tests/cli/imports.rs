@@ -119,3 +119,60 @@ fn a_wrapper_gets_what_its_binary_needs() {
         .expect(0)
         .says("w may be unable to start bin/gpu_test: its program needs libamdhip64.so.6");
 }
+
+/// The names of the tests that ctest would run with these options.
+fn ctest_selects(world: &World, options: &str) -> BTreeSet<String> {
+    let line = format!("--show-only=json-v1 {options}");
+    let printed = finish(&mut world.program("ctest", &line)).expect(0).out;
+    let json: serde_json::Value = serde_json::from_str(&printed).unwrap();
+    let tests = json["tests"].as_array().unwrap().iter();
+    tests
+        .map(|test| test["name"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+fn names(text: &str) -> BTreeSet<String> {
+    text.split_whitespace().map(str::to_owned).collect()
+}
+
+/// Installs the stand-in gtest binary, with content that no other copy has.
+fn install_distinct_gtest(world: &World, path: &str) {
+    world.install(fixtures::gtest(), path);
+    world.shell(&format!("echo {path} >>{path}"));
+}
+
+#[test]
+fn test_binaries_that_no_entry_runs_are_named() {
+    let world = World::new();
+    for name in ["direct", "wrapped", "forgotten", "CMakeFiles/trial"] {
+        install_distinct_gtest(&world, &format!("dist/bin/{name}"));
+    }
+    world.install(&fixtures::system_catch2(), "dist/other/catch");
+    world.shell("cp dist/bin/direct dist/bin/copy; cp /usr/bin/true dist/bin/tool");
+    world.write(
+        "dist/bin/CTestTestfile.cmake",
+        "add_test(one ./direct A.pass)\nadd_test(two env ./wrapped B.pass)",
+    );
+    assert_eq!(
+        ctest_selects(&world, "--test-dir dist/bin"),
+        names("one two")
+    );
+    // The second pack takes each binary's framework from the first.
+    for _ in 0..2 {
+        world.rockrun("pack dist").expect(0).says(
+            "no CTest entry runs these test binaries: bin/forgotten (gtest), other/catch (catch2); \
+             to run one, give it a [[suite]]",
+        );
+    }
+    world.shell("cp /usr/bin/true dist/bin/forgotten");
+    world
+        .rockrun("pack dist")
+        .expect(0)
+        .says("test binaries: other/catch (catch2);");
+
+    world.rockrun("init dist").expect(0);
+    let added = "[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = ['other/catch']";
+    world.write("rockrun.toml", world.read("rockrun.toml") + added);
+    let said = world.rockrun("pack").expect(0).err;
+    assert!(!said.contains("no CTest entry"), "{said}");
+}
