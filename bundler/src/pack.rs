@@ -77,15 +77,19 @@ impl Packer<'_> {
             project.suites = find_suites(&layers, &binaries)?;
             inferred = Some(project.to_toml());
         }
-        let suites = self.suites(&project, &layers, &binaries, &mut programs, &mut notes)?;
+        let mut suites = self.suites(&project, &layers, &binaries, &mut programs, &mut notes)?;
         programs.add_symlink_aliases();
 
+        let mut artifacts = layers.artifacts();
+        programs
+            .loose_libraries
+            .store(self.store, self.progress, &mut artifacts, &mut suites)?;
         let base = self.base(&project.base, &programs, &suites, &mut notes)?;
         let bundle = Bundle {
             name: project.name,
             machine: programs.machine.to_owned(),
             variables: project.variables,
-            artifacts: layers.artifacts(),
+            artifacts,
             base,
             aliases: programs.aliases.into_iter().collect(),
             suites,
@@ -192,6 +196,17 @@ impl Packer<'_> {
                 Vec::from_iter(programs.host_interpreters.iter().map(String::as_str)).join(", ");
             notes.push(format!(
                 "{names} cannot be captured, so the suites that need it ({count}) will use the GPU host's userland"
+            ));
+        }
+        let packed = programs.loose_libraries.packed_names();
+        if !packed.is_empty() {
+            notes.push(format!("for those suites, packed {}", packed.join(", ")));
+        }
+        let left_to_host = Vec::from_iter(programs.loose_libraries.left_to_host.iter().cloned());
+        if !left_to_host.is_empty() {
+            notes.push(format!(
+                "for those suites, the GPU host must have {}",
+                left_to_host.join(", ")
             ));
         }
         match &programs.captured {

@@ -138,7 +138,7 @@ impl<'a, 'p> SuiteList<'a, 'p> {
         let mut wrapped = Wrapped::default();
         if let Some(binary) = self.test_binary_at(&program) {
             self.used_binaries.insert(binary.content);
-        } else if suite.is_command() {
+        } else if framework::of(suite.kind).profile().interpreter.is_none() {
             wrapped = self.wrappers.wrapped_by(suite, &program);
             suite.wraps_cases = self.wrappers.wraps_cases(suite, &wrapped);
         }

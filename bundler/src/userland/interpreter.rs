@@ -10,13 +10,41 @@ use crate::tree_path::file_name;
 pub(super) const MAX_SCRIPT_DEPTH: usize = 4;
 
 /// Programs that need far more of their installation than their libraries.
-const UNCAPTURABLE: [&str; 24] = [
-    "python", "pytest", "perl", "ruby", "node", "java", "lua", "tclsh", "expect", "lit", "cmake",
-    "ctest", "make", "gmake", "ninja", "cc", "c++", "gcc", "g++", "clang", "gdb", "valgrind",
-    "mpirun", "mpiexec",
+const UNCAPTURABLE: [&str; 27] = [
+    "python",
+    "pytest",
+    "perl",
+    "ruby",
+    "node",
+    "java",
+    "lua",
+    "tclsh",
+    "expect",
+    "lit",
+    "cmake",
+    "ctest",
+    "make",
+    "gmake",
+    "ninja",
+    "cc",
+    "c++",
+    "gcc",
+    "g++",
+    "clang",
+    "gdb",
+    "valgrind",
+    "mpirun",
+    "mpiexec",
+    "orterun",
+    "srun",
+    "compute-sanitizer",
 ];
 
 pub(crate) fn is_uncapturable(name: &[u8]) -> bool {
+    // Debian installs each MPI's launcher under a name of its own too, such as `mpirun.mpich`.
+    if name.starts_with(b"mpirun.") || name.starts_with(b"mpiexec.") {
+        return true;
+    }
     let stem = name.trim_end_with(|c| c.is_ascii_digit() || c == '.' || c == '-');
     UNCAPTURABLE.iter().any(|known| known.as_bytes() == stem)
 }

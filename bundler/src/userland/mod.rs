@@ -6,6 +6,7 @@ mod gpu_code;
 mod host;
 mod interpreter;
 mod link;
+mod loose_libraries;
 mod program;
 mod requirements;
 

@@ -16,6 +16,7 @@ use super::{
     gpu_code::kpack_target,
     interpreter::{MAX_SCRIPT_DEPTH, interpreter, is_uncapturable},
     link::{Closure, Linker, Place},
+    loose_libraries::LooseLibraries,
     requirements::Requirements,
 };
 use crate::{
@@ -44,6 +45,7 @@ pub(crate) struct Programs<'a> {
     pub machine: &'static str,
     /// Interpreters for whose sake some suites use the host's userland.
     pub host_interpreters: BTreeSet<String>,
+    pub loose_libraries: LooseLibraries,
 }
 
 /// All of a suite that decides which files its program loads.
@@ -99,6 +101,7 @@ impl<'a> Programs<'a> {
             aliases: BTreeSet::new(),
             machine: "",
             host_interpreters: BTreeSet::new(),
+            loose_libraries: LooseLibraries::default(),
         };
         let loadables: Vec<Loadable> = layers
             .tree
@@ -192,14 +195,16 @@ impl<'a> Programs<'a> {
             .or(wrapped_interpreter.as_deref())
             .or(wrapped.uncapturable.as_deref())
             .or(framework::of(suite.kind).profile().interpreter);
+        suite.library_path = requirements.library_path.clone();
+        extend_unique(&mut suite.library_path, &self.shared_library_path);
         if self.captured.is_some()
             && let Some(name) = interpreter
         {
             suite.host_userland = true;
             self.host_interpreters.insert(name.to_owned());
+            self.loose_libraries
+                .add(&requirements.host_libraries, suite);
         }
-        suite.library_path = requirements.library_path.clone();
-        extend_unique(&mut suite.library_path, &self.shared_library_path);
         requirements.fill_in_gpu_use(suite, &self.kpack_targets);
         Ok(warnings)
     }
@@ -401,6 +406,9 @@ impl<'a> Programs<'a> {
         requirements.find_gpu_use(self.linker, binary, &closure);
         self.aliases.extend(closure.aliases);
         requirements.files.extend(closure.tree);
+        if matches!(binary, Place::Tree(_)) {
+            requirements.host_libraries = closure.host;
+        }
         requirements.library_path = closure.library_path;
         Ok(())
     }

@@ -1,6 +1,9 @@
 //! What a program needs in order to run, and the GPUs that a suite therefore asks for.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use bstr::BString;
 
@@ -21,6 +24,8 @@ pub(super) struct Requirements {
     pub library_path: Vec<String>,
     /// The files of the tree that it cannot start without.
     pub files: BTreeSet<BString>,
+    /// The libraries that programs of the tree take from this machine, by name.
+    pub host_libraries: BTreeMap<String, PathBuf>,
     backends: BTreeSet<&'static str>,
     targets: BTreeSet<String>,
     /// It is native code that loads nothing unseen, so having no backend means using no GPU.
@@ -62,6 +67,7 @@ impl Requirements {
                 self.library_path.push(folder.clone());
             }
         }
+        self.host_libraries.extend(started.host_libraries.clone());
         self.backends.extend(&started.backends);
         self.targets.extend(started.targets.iter().cloned());
         self.loads_nothing_unseen &= started.loads_nothing_unseen;

@@ -26,6 +26,9 @@ const SCRIPT_ENDINGS: [&str; 8] = [
     ".sh", ".bash", ".py", ".pl", ".rb", ".lua", ".tcl", ".cmake",
 ];
 
+/// A driver may keep its commands in a file with one of these endings.
+const SETTINGS_ENDINGS: [&str; 5] = [".xml", ".yaml", ".yml", ".json", ".toml"];
+
 /// These programs look at a file that they are given, and never start it.
 const INSPECTORS: [&str; 18] = [
     "[",
@@ -62,7 +65,7 @@ pub(crate) struct Wrapped {
 pub(crate) struct Wrappers<'a> {
     linker: &'a Linker<'a>,
     binaries: &'a TestBinaries,
-    /// The paths that lead to test binaries and scripts, by file name.
+    /// The paths of the tree's files and links, by file name.
     by_name: HashMap<&'a [u8], Vec<&'a [u8]>>,
     /// Many commands run one script, so each is read once.
     scripts: HashMap<Source, Rc<Wrapped>>,
@@ -80,26 +83,13 @@ struct Source {
 
 impl<'a> Wrappers<'a> {
     pub fn new(linker: &'a Linker<'a>, binaries: &'a TestBinaries) -> Self {
-        let tree = linker.view.tree;
         let mut by_name = HashMap::<_, Vec<&[u8]>>::default();
-        for file in tree.entries() {
-            let is_test_binary_or_script =
-                |real: &[u8]| binaries.get(real).is_some() || is_script(real, linker);
-            let is_wanted = match file.node {
-                Node::File {
-                    executable: true, ..
-                } => is_test_binary_or_script(&file.path),
-                Node::File { .. } => has_script_ending(&file.path),
-                Node::Symlink(_) => tree
-                    .resolve(&file.path)
-                    .is_some_and(|real| is_test_binary_or_script(&real)),
-                Node::Folder => false,
-            };
-            if is_wanted {
-                by_name
-                    .entry(file_name(&file.path))
-                    .or_default()
-                    .push(&file.path);
+        if !binaries.is_empty() {
+            for file in linker.view.tree.entries() {
+                if file.node != Node::Folder {
+                    let namesakes = by_name.entry(file_name(&file.path)).or_default();
+                    namesakes.push(&file.path);
+                }
             }
         }
         Self {
@@ -135,15 +125,14 @@ impl<'a> Wrappers<'a> {
             .binaries
             .iter()
             .filter_map(|path| self.binaries.get(path));
-        let has_own_shards = suite.variable(SHARD_VARIABLE).is_some()
-            || suite
-                .command
-                .iter()
-                .any(|word| word.contains(SHARD_VARIABLE));
+        let mentions = |text: &str| suite.command.iter().any(|word| word.contains(text));
+        let has_own_shards = suite.variable(SHARD_VARIABLE).is_some() || mentions(SHARD_VARIABLE);
         // A shard may lack the text or the failure that the suite's conditions look for.
-        binaries.any(|binary| binary.kind == Kind::Gtest)
+        suite.is_command()
+            && binaries.any(|binary| binary.kind == Kind::Gtest)
             && !suite.is_fixture()
             && !has_own_shards
+            && !asks_for_one_case(suite)
             && suite.judge == Judge::default()
     }
 
@@ -163,14 +152,19 @@ impl<'a> Wrappers<'a> {
                 }
                 wrapped.note_uncapturable(launcher.as_deref());
             }
+            // Names such as `make` are also prose. One counts if it leads a command of a script, or
+            // if a test binary follows it on its line.
             if is_uncapturable(word.file_name().as_bytes()) {
                 launcher = Some(word.file_name().to_owned());
+                if source.script.is_some() && word.leads_command() {
+                    wrapped.note_uncapturable(launcher.as_deref());
+                }
             }
         }
     }
 
     fn read_script(&mut self, path: BString, named_in: &Source) -> Rc<Wrapped> {
-        if named_in.level == MAX_SCRIPT_LEVELS || !is_script(&path, self.linker) {
+        if named_in.level == MAX_SCRIPT_LEVELS || !self.is_worth_reading(&path, named_in) {
             return Rc::default();
         }
         let source = Source {
@@ -200,6 +194,22 @@ impl<'a> Wrappers<'a> {
         let wrapped = Rc::new(wrapped);
         self.scripts.insert(source, Rc::clone(&wrapped));
         wrapped
+    }
+
+    /// Whether a file is a script, or holds the settings of the script that names it.
+    fn is_worth_reading(&self, real_path: &[u8], named_in: &Source) -> bool {
+        let Some(&Node::File {
+            size, executable, ..
+        }) = self.linker.view.tree.get(real_path)
+        else {
+            return false;
+        };
+        let ends_with_any =
+            |endings: &[&str]| endings.iter().any(|end| real_path.ends_with_str(end));
+        let is_native = || self.linker.elf(&Place::Tree(real_path.into())).is_some();
+        let is_script = ends_with_any(&SCRIPT_ENDINGS) || (executable && !is_native());
+        let is_settings = named_in.script.is_some() && ends_with_any(&SETTINGS_ENDINGS);
+        size <= MAX_SCRIPT_SIZE && (is_script || is_settings)
     }
 
     /// The files that a word may stand for, by paths with no link in them.
@@ -278,22 +288,14 @@ fn is_inspector(suite: &Suite, program: &Place) -> bool {
     matches!(program, Place::Host(_)) && INSPECTORS.iter().any(|known| known.as_bytes() == name)
 }
 
-fn has_script_ending(path: &[u8]) -> bool {
-    SCRIPT_ENDINGS
+/// Discovery through a launcher makes such a command of every case. GoogleTest would give each of
+/// them to the first shard.
+fn asks_for_one_case(suite: &Suite) -> bool {
+    let mut filters = suite
+        .command
         .iter()
-        .any(|ending| path.ends_with_str(ending))
-}
-
-fn is_script(real_path: &[u8], linker: &Linker) -> bool {
-    let Some(&Node::File {
-        size, executable, ..
-    }) = linker.view.tree.get(real_path)
-    else {
-        return false;
-    };
-    size <= MAX_SCRIPT_SIZE
-        && (has_script_ending(real_path)
-            || (executable && linker.elf(&Place::Tree(real_path.into())).is_none()))
+        .filter_map(|word| word.strip_prefix("--gtest_filter="));
+    filters.any(|filter| !filter.contains(['*', '?', ':', '-']))
 }
 
 /// How many names two paths share, counted from the root.

@@ -40,8 +40,9 @@ pub(super) fn words(line: &str) -> Vec<Word<'_>> {
 }
 
 impl Word<'_> {
+    /// A variable may hold the slash too, as in `${FOLDER}name`.
     pub fn file_name(&self) -> &str {
-        self.text.rsplit('/').next().unwrap_or_default()
+        self.text.rsplit(['/', '}']).next().unwrap_or_default()
     }
 
     /// Whether it names a program of the system. `"$HERE"/bin/test` only ends like such a path.
@@ -60,6 +61,12 @@ impl Word<'_> {
     pub fn is_whole_value(&self) -> bool {
         let is_quoted = self.before.ends_with(QUOTES) && self.after.starts_with(QUOTES);
         is_quoted || self.before.ends_with('=')
+    }
+
+    /// Whether it is the first word of a command, or of a variable's value.
+    pub fn leads_command(&self) -> bool {
+        let before = self.before.trim_end_matches([' ', '\t', '"', '\'']);
+        before.is_empty() || before.ends_with(['=', ':', ';', '&', '|', '(', '`'])
     }
 
     /// Whether Python would load it as a module.
