@@ -182,7 +182,8 @@ fn open(test: &Test, kind: Kind) -> (Suite, Entry) {
 
     let mut entry = test.entry.clone();
     entry.filter = framework.take_selection(&mut suite, &test.cases);
-    entry.optional = matches!(test.cases, Cases::Only(_));
+    // Where a stub finds no case, ctest has no test that could fail.
+    entry.optional = matches!(test.origin, Origin::Stub(_));
     // A stub's tests would have had their cases' names, so that is what `-R` should see.
     if matches!(
         (test.origin, &test.cases),

@@ -201,6 +201,8 @@ pub struct Entry {
     pub optional: bool,
     /// The suite that runs its command whole, should the program not list its cases after all.
     pub standby: Option<SuiteId>,
+    /// Whether its cases' tags count as its labels. `None`: they do if it has no name.
+    pub tags_as_labels: Option<bool>,
 }
 
 fields!(Entry {
@@ -210,7 +212,8 @@ fields!(Entry {
     3: timeout,
     4: disabled,
     5: optional,
-    6: standby
+    6: standby,
+    7: tags_as_labels,
 });
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{EnvChange, EnvOp, Kind, Resource, Suite};
+use crate::{Entry, EnvChange, EnvOp, Kind, Resource, Suite};
 
 /// In commands, folders and variables, this stands for the tree's location when a test runs.
 pub const ROOT: &str = "${ROCKRUN_ROOT}";
@@ -63,9 +63,31 @@ impl Suite {
         env.remove(name)
     }
 
+    /// Its own labels and those of its entries, with repeats.
+    pub fn all_labels(&self) -> impl Iterator<Item = &String> {
+        let of_entries = self.entries.iter().flat_map(|entry| &entry.labels);
+        self.labels.iter().chain(of_entries)
+    }
+
+    /// The folder of its top test file, or else the name under which it was declared.
+    pub fn component_name(&self) -> &str {
+        // A folder is stored with a slash before it, to keep it apart from any declared name.
+        match self.component.strip_prefix('/') {
+            Some("") => ".",
+            Some(folder) => folder,
+            None => &self.component,
+        }
+    }
+
     /// The name of a command's one case.
     pub fn case_name(&self) -> &str {
         self.entries.first().map_or(&self.name, |entry| &entry.name)
+    }
+}
+
+impl Entry {
+    pub fn has_tags_as_labels(&self) -> bool {
+        self.tags_as_labels.unwrap_or(self.name.is_empty())
     }
 }
 

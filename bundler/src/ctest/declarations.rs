@@ -4,7 +4,11 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 
-use super::{folders::TEST_FILE, properties::DeclaredTest, values::list};
+use super::{
+    folders::TEST_FILE,
+    properties::DeclaredTest,
+    values::{is_on, list},
+};
 use crate::{
     Error, Kind, Result, Suite, framework,
     test::{Cases, Origin, Test},
@@ -166,12 +170,8 @@ impl Declarations {
 
     /// A stub becomes one test, which is named by its binary's path and stands for all its cases.
     fn add_stub(&mut self, kind: Kind, arguments: &[&str], folder: &Path) -> Result<()> {
-        let argument = |key: &str| {
-            pairs(arguments)
-                .iter()
-                .find(|[name, _]| *name == key)
-                .map_or("", |[_, value]| *value)
-        };
+        let by_keyword = keyword_arguments(arguments);
+        let argument = |key: &str| by_keyword.get(key).map_or("", String::as_str);
         let program = argument("TEST_EXECUTABLE");
         let mut command = vec![program.to_owned()];
         command.extend(list(argument("TEST_SPEC")));
@@ -186,7 +186,8 @@ impl Declarations {
         for [key, value] in pairs(&list(argument("TEST_PROPERTIES"))) {
             declared.set(key, value)?;
         }
-        for path in list(argument("TEST_DL_PATHS")) {
+        declared.test.entry.tags_as_labels = Some(is_on(argument("ADD_TAGS_AS_LABELS")));
+        for path in list(argument("TEST_DL_PATHS")).iter().rev() {
             declared.set(
                 "ENVIRONMENT_MODIFICATION",
                 &format!("LD_LIBRARY_PATH=path_list_prepend:{path}"),
@@ -194,8 +195,8 @@ impl Declarations {
         }
         self.stubs.push(Stub {
             test: self.tests.len(),
-            prefix: argument("TEST_PREFIX").into(),
-            suffix: argument("TEST_SUFFIX").into(),
+            prefix: unquote(argument("TEST_PREFIX")).into(),
+            suffix: unquote(argument("TEST_SUFFIX")).into(),
         });
         self.add(declared);
         Ok(())
@@ -228,6 +229,30 @@ impl Declarations {
             self.add(single);
         }
     }
+}
+
+/// A stub's arguments, as a list for each keyword. A keyword is followed by one value of any form,
+/// and by more where a variable that holds a list was not in quotes.
+fn keyword_arguments<'a>(arguments: &[&'a str]) -> HashMap<&'a str, String> {
+    let is_keyword =
+        |word: &str| word.contains('_') && word.chars().all(|c| c.is_ascii_uppercase() || c == '_');
+    let mut by_keyword = HashMap::default();
+    let mut words = arguments.iter().copied().peekable();
+    while let Some(keyword) = words.next() {
+        let mut values = Vec::from_iter(words.next());
+        while let Some(value) = words.next_if(|word| !is_keyword(word)) {
+            values.push(value);
+        }
+        by_keyword.insert(keyword, values.join(";"));
+    }
+    by_keyword
+}
+
+/// Catch2 puts a prefix or a suffix in single quotes, so that CMake keeps the spaces at its ends.
+fn unquote(text: &str) -> &str {
+    text.strip_prefix('\'')
+        .and_then(|rest| rest.strip_suffix('\''))
+        .unwrap_or(text)
 }
 
 /// Takes a list two items at a time, and drops an odd one at the end.
