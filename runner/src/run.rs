@@ -18,7 +18,10 @@ use crate::{
     fit::check_host,
     launch::launch_of,
     order::Order,
-    plan::{Decider, PlanOptions, Planned, Unlisted, plan, plan_suite, testbed_for},
+    plan::{
+        Decider, PlanOptions, Planned, Unlisted, note_on_empty_filters, plan, plan_suite,
+        testbed_for,
+    },
     queues::{capacity_of, queues_for},
     testbed::Testbed,
     timings::Timings,
@@ -133,6 +136,7 @@ fn problem_of(
         suite,
         message,
         printed,
+        ..
     }: Unlisted,
     secrets: &Secrets,
     log: &Log,
@@ -238,8 +242,13 @@ impl Workload for Planning<'_> {
         if is_unchanged || testbed.setup.is_interrupted() {
             return Ok(None);
         }
+        let mut events = Vec::new();
         let fresh = match plan_suite(testbed, self.options, &self.decider, suite, &found)? {
             Ok(fresh) => fresh,
+            Err(empty) if empty.passes_under_ctest => {
+                events.extend(note_on_empty_filters(testbed.bundle(), &[empty]).map(Event::Note));
+                Plan::default()
+            }
             Err(unlisted) => {
                 let problem = problem_of(unlisted, &testbed.secrets, &journal.log)?;
                 return Ok(Some(Revision {
@@ -255,9 +264,6 @@ impl Workload for Planning<'_> {
             .runnable(self.options.shard.index)
             .filter(|&id| plan.cases[id].suite == suite);
         let queues = queues_for(testbed, plan, cases, self.timings, &self.listings);
-        Ok(Some(Revision {
-            queues,
-            events: Vec::new(),
-        }))
+        Ok(Some(Revision { queues, events }))
     }
 }

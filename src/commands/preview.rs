@@ -106,6 +106,7 @@ impl Preview {
             suite,
             message,
             printed,
+            ..
         } in &problems
         {
             let printed = String::from_utf8_lossy(printed);

@@ -77,16 +77,7 @@ fn catch2_of_the_system() {
 #[test]
 #[ignore = "needs scripts/setup --all"]
 fn catch2_version_3() {
-    let prefix = fixtures::tools()
-        .join("catch2")
-        .canonicalize()
-        .unwrap()
-        .display()
-        .to_string();
-    let world = catch2(&fixtures::compile(
-        "tests/fixtures/standin_catch2.cc",
-        &format!("-s -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lCatch2"),
-    ));
+    let world = catch2(&fixtures::catch2_version_3());
     world.pack("[[suite]]\nname = 'c'\nkind = 'catch2'\ncommand = ['bin/catch']");
     world
         .results("t -k skips")

@@ -1,6 +1,6 @@
 //! `list`, `-k` and its relatives, references, and exit codes.
 
-use crate::support::{World, gtest_suite, script_suite};
+use crate::support::{World, finish, fixtures, gtest_suite, script_suite};
 
 fn world() -> (World, String) {
     let world = World::new();
@@ -183,4 +183,94 @@ fn a_slip_gets_the_advice_that_mends_it() {
         world.rockrun(line).expect(code).says(advice);
     }
     assert!(!world.path("127.0.0.1:7625").exists());
+}
+
+/// Writes a test file with one entry, which has a label.
+fn write_entry(world: &World, folder: &str, command: &str, label: &str) {
+    world.write(
+        &format!("dist/{folder}/CTestTestfile.cmake"),
+        format!(
+            "add_test({folder}_suite {command})
+             set_tests_properties({folder}_suite PROPERTIES LABELS \"{label}\")"
+        ),
+    );
+}
+
+#[test]
+fn components_that_a_tier_leaves_out_are_named() {
+    let world = World::new();
+    write_entry(&world, "both", "true", "quick;full");
+    write_entry(&world, "slow", "true", "full");
+    write_entry(&world, "unlabelled", "true", "");
+    write_entry(&world, "excluded", "true", "quick;quick_exclude;full");
+    world.rockrun("pack dist --tag t").expect(0);
+    world
+        .results("t --tier quick")
+        .expect(0)
+        .statuses("both_suite=passed")
+        .says("--tier quick selects nothing from these components: excluded, slow, unlabelled\n");
+    world
+        .rockrun("list t --tier full")
+        .expect(0)
+        .says("components: unlabelled\n");
+
+    // The tier is not blamed for what the user has left out in another way.
+    for options in ["--suite both", "-R both", "-L quick -E excluded"] {
+        let finished = world.rockrun(&format!("list t --tier quick {options}"));
+        assert_eq!(finished.expect(0).err, "", "{options}");
+    }
+}
+
+/// Runs a tier in which `command` matches no case and another entry may. Returns whether ctest and
+/// rockrun, which must agree, pass it.
+fn passes_beside_a_case(world: &World, command: &str) -> bool {
+    world.install(fixtures::gtest(), "dist/standin");
+    world.write("dist/CTestTestfile.cmake", "subdirs(some empty)");
+    let matching = "../standin Smoke.pass --gtest_filter=Smoke.*";
+    write_entry(world, "some", matching, "quick");
+    write_entry(world, "empty", command, "quick");
+    world.rockrun("pack dist --tag t").expect(0);
+    let under_ctest = finish(&mut world.program("ctest", "--test-dir dist -L quick"));
+    let results = world
+        .results("t --tier quick")
+        .statuses("Smoke.pass=passed");
+    if under_ctest.out.contains("100% tests passed") {
+        results.expect(0).says("these suites match no case: empty/");
+        true
+    } else {
+        results.expect(1).errors(&["matches none of its cases"]);
+        false
+    }
+}
+
+#[test]
+fn a_binary_that_a_tier_matches_nothing_of_passes_if_any_case_runs() {
+    let world = World::new();
+    let command = "../standin Long.pass --gtest_filter=Smoke.*";
+    assert!(passes_beside_a_case(&world, command));
+    for shard in ["1/2", "2/2"] {
+        world.rockrun(&format!("t --shard {shard}")).expect(0);
+    }
+    world
+        .results("t --tier quick --suite 'empty/*'")
+        .expect(1)
+        .errors(&["its filter matches none of its cases, in empty_suite"]);
+
+    // Whether Catch2 passes depends on the system's version of it.
+    world.install(&fixtures::system_catch2(), "dist/catch");
+    passes_beside_a_case(&world, "../catch [absent]");
+    assert!(!passes_beside_a_case(
+        &world,
+        "../catch [absent] -w NoTests"
+    ));
+}
+
+#[test]
+#[ignore = "needs scripts/setup --all"]
+fn catch2_version_3_fails_when_it_matches_nothing() {
+    let world = World::new();
+    world.install(&fixtures::catch2_version_3(), "dist/catch");
+    assert!(!passes_beside_a_case(&world, "../catch [absent]"));
+    let allowed = "../catch [absent] --allow-running-no-tests";
+    assert!(passes_beside_a_case(&world, allowed));
 }

@@ -131,8 +131,9 @@ fn cases_are_those_that_exist_once_earlier_tests_have_run() {
     );
     world
         .results("t")
-        .expect(1)
-        .errors(&["its filter matches none of its cases"]);
+        .expect(0)
+        .statuses("make=passed other=passed")
+        .says("these suites match no case");
 }
 
 #[test]

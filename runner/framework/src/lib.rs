@@ -101,6 +101,11 @@ pub trait Framework: Sync {
         false
     }
 
+    /// Whether the program succeeds when its filter matches none of the listed cases.
+    fn passes_with_no_case(&self, _suite: &Suite, _listed: &Listing) -> bool {
+        false
+    }
+
     /// The reason for leaving out the cases that are listed as disabled. `None` if this suite runs
     /// them.
     fn why_disabled(&self, _suite: &Suite) -> Option<&'static str> {

@@ -11,7 +11,7 @@ use rockrun_registry::Digest;
 use super::{
     PlanOptions,
     decide::Decider,
-    gather::{Gathered, Gatherer, Unlisted},
+    gather::{Gathered, Gatherer, Unlisted, note_on_empty_filters},
     select::Selector,
     shard,
 };
@@ -91,8 +91,8 @@ pub(crate) fn plan(
 ) -> Result<Planned> {
     let bundle = testbed.bundle();
     let gpus = gpus_to_plan_for(testbed, options);
-    let selector = selector_for(bundle, options, &gpus)?;
-    let candidates = selector.candidates(bundle);
+    let mut selector = selector_for(bundle, options, &gpus)?;
+    let mut candidates = selector.candidates(bundle);
     let (decider, listed) = thread::scope(|scope| {
         let compiling = scope.spawn(|| Decider::load(&testbed.setup.fetcher, bundle, gpus));
         let listed = listings.discover(testbed, &candidates, options.seed);
@@ -100,8 +100,13 @@ pub(crate) fn plan(
     });
     let decider = decider?;
     listed?;
+    let listing_of = |&suite: &SuiteId| (suite, &*listings[suite].listing);
+    selector.learn_tags(bundle, candidates.iter().map(listing_of));
+    candidates.retain(|&suite| selector.may_select(&bundle.suites[suite]));
+    let note_on_tier = selector.note_on_tier(bundle);
 
     let mut gatherer = Gatherer::new(bundle, options, selector, &testbed.secrets);
+    gatherer.notes.extend(note_on_tier);
     let standbys = add_candidates(&mut gatherer, testbed, &candidates, listings)?;
     listings.discover(testbed, &standbys, options.seed)?;
     for &suite in &standbys {
@@ -116,10 +121,14 @@ pub(crate) fn plan(
 
     let Gathered {
         cases,
-        unlisted,
-        notes,
+        mut unlisted,
+        mut notes,
     } = gatherer.finish()?;
     let mut plan = decider.decide(bundle, &testbed.setup.variables, options, cases)?;
+    if plan.runnable(0).next().is_some() {
+        let excused = Vec::from_iter(unlisted.extract_if(.., |suite| suite.passes_under_ctest));
+        notes.extend(note_on_empty_filters(bundle, &excused));
+    }
     let order = order_of(testbed, &plan)?;
     if options.shard.total > 1 {
         shard::assign(&mut plan, &order, options.shard.total, options.timings);
@@ -142,12 +151,9 @@ pub(crate) fn plan_suite(
     found: &Discovered,
 ) -> Result<Result<Plan, Unlisted>> {
     let bundle = testbed.bundle();
-    let mut gatherer = Gatherer::new(
-        bundle,
-        options,
-        selector_for(bundle, options, &decider.gpus)?,
-        &testbed.secrets,
-    );
+    let mut selector = selector_for(bundle, options, &decider.gpus)?;
+    selector.learn_tags(bundle, [(suite, &*found.listing)]);
+    let mut gatherer = Gatherer::new(bundle, options, selector, &testbed.secrets);
     if let Some(unlisted) = gatherer.add_discovered(suite, found)? {
         return Ok(Err(unlisted));
     }

@@ -8,7 +8,7 @@ use rockrun_policy_rules::{Condition, Rule, Rules};
 use rockrun_record::{CaseId, Plan, Record, Ruling, TagSetId, rules_of};
 use rockrun_registry::Digest;
 
-use super::{PlanOptions, Selection, select};
+use super::{PlanOptions, Selection, tier::Labels};
 use crate::{
     Error, Result, Setup,
     plan::{Unlisted, plan, testbed_for},
@@ -110,7 +110,8 @@ fn conditions(rules: &[Rule]) -> impl Iterator<Item = &Condition> {
 
 /// The tiers of the bundle's labels and rules; or only `None`, if there are none.
 fn tiers_named<'a>(bundle: &Bundle, rules: &'a [Rule]) -> BTreeSet<Option<&'a str>> {
-    let mut tiers: BTreeSet<Option<&str>> = select::tiers(bundle).into_iter().map(Some).collect();
+    let mut tiers: BTreeSet<Option<&str>> =
+        Labels::of(bundle).tiers().into_iter().map(Some).collect();
     for condition in conditions(rules) {
         if let Condition::Tier(names) = condition {
             tiers.extend(names.iter().map(|name| Some(name.as_str())));
@@ -125,7 +126,7 @@ fn tiers_named<'a>(bundle: &Bundle, rules: &'a [Rule]) -> BTreeSet<Option<&'a st
 /// The GPUs of the bundle's labels, programs and rules, and `None` for this host's.
 fn archs_named<'a>(bundle: &'a Bundle, rules: &'a [Rule]) -> BTreeSet<Option<&'a str>> {
     let mut archs = BTreeSet::from([None]);
-    archs.extend(select::labelled_architectures(bundle).map(Some));
+    archs.extend(Labels::of(bundle).architectures().map(Some));
     for target in bundle.suites.iter().flat_map(|suite| &suite.targets) {
         // Code that is compiled when it runs names no one GPU.
         if !target.starts_with("compute_") {
@@ -183,8 +184,7 @@ impl<'a> Anywhere<'a> {
             .entry((case.suite, case.tags))
             .or_insert_with(|| {
                 let suite = &self.bundle.suites[case.suite];
-                let labels: BTreeSet<_> =
-                    select::labels_of(suite).chain(self.plan.tags(id)).collect();
+                let labels: BTreeSet<_> = suite.all_labels().chain(self.plan.tags(id)).collect();
                 Group {
                     suite: suite.name.clone(),
                     backend: String::new(),

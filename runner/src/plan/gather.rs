@@ -25,6 +25,22 @@ pub struct Unlisted {
     pub suite: SuiteId,
     pub message: String,
     pub printed: Vec<u8>,
+    /// Its entries match no case, and its program takes that for a success. It fails the run only
+    /// if no other case runs either.
+    pub passes_under_ctest: bool,
+}
+
+/// Names suites that pass although their filters match no case.
+pub(crate) fn note_on_empty_filters(bundle: &Bundle, empty: &[Unlisted]) -> Option<String> {
+    if empty.is_empty() {
+        return None;
+    }
+    let name_of = |unlisted: &Unlisted| bundle.suites[unlisted.suite].name.as_str();
+    let names: Vec<&str> = empty.iter().map(name_of).collect();
+    Some(format!(
+        "the selected entries of these suites match no case: {}",
+        names.join(", ")
+    ))
 }
 
 /// What cases have in common before the policy has been asked.
@@ -182,6 +198,7 @@ impl<'a> Gatherer<'a> {
                 suite,
                 message: failure.message(),
                 printed: failure.printed.clone(),
+                passes_under_ctest: false,
             })),
             None => self.add_selected(suite, &found.listing),
         }
@@ -194,11 +211,18 @@ impl<'a> Gatherer<'a> {
         if self.options.cases_from.is_some() {
             return Ok(None);
         }
-        let complaint = self.check_entries(&self.bundle.suites[suite], &is_used);
+        let stored = &self.bundle.suites[suite];
+        let complaint = self.check_entries(stored, &is_used);
+        // A filter with no name is from a suite's own command, where matching nothing is a slip.
+        let has_names = entries_of(stored)
+            .iter()
+            .all(|entry| !entry.name.is_empty());
         Ok(complaint.map(|message| Unlisted {
             suite,
             message,
             printed: Vec::new(),
+            passes_under_ctest: has_names
+                && framework::of(stored).passes_with_no_case(stored, listing),
         }))
     }
 

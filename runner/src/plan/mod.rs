@@ -10,10 +10,12 @@ mod select;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod tier;
 
 pub(crate) use self::{
     build::{Planned, plan, plan_suite, testbed_for},
     decide::Decider,
+    gather::note_on_empty_filters,
 };
 pub use self::{
     build::{Preview, preview},

@@ -2,19 +2,16 @@
 
 use std::{collections::BTreeSet, fmt, sync::LazyLock};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use regex::bytes::Regex;
-use rockrun_bundler::{
-    Bundle, Entry, Suite, SuiteId, TIERS, arch::ever_wider_families, cmake_regex,
-};
+use rockrun_bundler::{Bundle, Entry, Suite, SuiteId, cmake_regex};
 use rockrun_framework as framework;
+use rockrun_framework::Listing;
 use rockrun_policy::sdk::glob_matches;
 use rockrun_record::{Expression, shell_word, some_of};
 
+use super::tier::{Labels, Tier};
 use crate::{Error, Result};
-
-/// Labels of this form mark the entry that stands in for another on some GPUs.
-const GPU_LABEL: &str = "ex_gpu_";
 
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
@@ -40,10 +37,10 @@ pub(crate) struct Selector<'a> {
     exclude_labels: Vec<Regex>,
     names: Option<Regex>,
     exclude_names: Option<Regex>,
-    /// The tier, if the bundle's labels have tiers at all. Otherwise it only informs the policy.
-    tier: Option<&'a str>,
-    /// For each component, the GPU label that fits best.
-    gpu_labels: HashMap<&'a str, String>,
+    arch: Option<String>,
+    tier: Option<Tier<'a>>,
+    /// The sets of tags that the cases of each listed suite have.
+    tag_sets: HashMap<SuiteId, Vec<Vec<String>>>,
 }
 
 /// A suite with no entries is treated as having one that covers it all.
@@ -56,68 +53,26 @@ pub(super) fn entries_of(suite: &Suite) -> &[Entry] {
     }
 }
 
-pub(super) fn labels_of(suite: &Suite) -> impl Iterator<Item = &String> {
-    suite
-        .labels
-        .iter()
-        .chain(suite.entries.iter().flat_map(|entry| &entry.labels))
-}
-
-/// The tiers that a bundle's labels name.
-pub(super) fn tiers(bundle: &Bundle) -> Vec<&'static str> {
-    let labels: HashSet<&str> = bundle
-        .suites
-        .iter()
-        .flat_map(labels_of)
-        .map(String::as_str)
-        .collect();
-    TIERS
-        .into_iter()
-        .filter(|tier| labels.contains(tier))
-        .collect()
-}
-
-/// The architectures for which a bundle has entries of their own.
-pub(super) fn labelled_architectures(bundle: &Bundle) -> impl Iterator<Item = &str> {
-    bundle
-        .suites
-        .iter()
-        .flat_map(labels_of)
-        .filter_map(|label| label.strip_prefix(GPU_LABEL))
-}
-
-/// For each component, the narrowest of its GPU labels that covers `arch`.
-fn best_gpu_labels<'a>(bundle: &'a Bundle, arch: &str) -> HashMap<&'a str, String> {
-    let mut best = HashMap::default();
-    for family in ever_wider_families(arch) {
-        let label = format!("{GPU_LABEL}{family}");
-        for suite in &bundle.suites {
-            if labels_of(suite).any(|own| *own == label) {
-                best.entry(suite.component.as_str())
-                    .or_insert_with(|| label.clone());
-            }
-        }
-    }
-    best
+/// The labels by which an entry is selected, for a case that has these tags.
+fn entry_labels<'l>(
+    suite: &'l Suite,
+    entry: &'l Entry,
+    tags: &'l [String],
+) -> impl Iterator<Item = &'l String> + Clone {
+    let tags = if entry.has_tags_as_labels() {
+        tags
+    } else {
+        &[]
+    };
+    suite.labels.iter().chain(&entry.labels).chain(tags)
 }
 
 impl<'a> Selector<'a> {
     pub fn new(selection: &'a Selection, bundle: &'a Bundle, arch: Option<&str>) -> Result<Self> {
         let compile = |expression: &String| cmake_regex(expression).map_err(Error::input);
-        let is_label = |tier: &str| {
-            bundle
-                .suites
-                .iter()
-                .flat_map(labels_of)
-                .any(|label| label == tier)
-        };
-        let tier = selection
-            .tier
-            .as_deref()
-            .filter(|tier| is_label(tier) || !tiers(bundle).is_empty());
-        let gpu_labels = match arch {
-            Some(arch) if tier.is_some() => best_gpu_labels(bundle, arch),
-            _ => HashMap::default(),
+        let tier = match &selection.tier {
+            Some(name) => Tier::find(name, arch, &Labels::of(bundle)),
+            None => None,
         };
         Ok(Self {
             selection,
@@ -133,9 +88,33 @@ impl<'a> Selector<'a> {
                 .collect::<Result<_>>()?,
             names: selection.names.as_ref().map(compile).transpose()?,
             exclude_names: selection.exclude_names.as_ref().map(compile).transpose()?,
+            arch: arch.map(str::to_owned),
             tier,
-            gpu_labels,
+            tag_sets: HashMap::default(),
         })
+    }
+
+    /// Takes in the tags that listing has found. Those that ctest would make labels of may be the
+    /// only ones that name a tier.
+    pub fn learn_tags<'l>(
+        &mut self,
+        bundle: &'a Bundle,
+        listed: impl IntoIterator<Item = (SuiteId, &'l Listing)>,
+    ) {
+        let Some(name) = &self.selection.tier else {
+            return;
+        };
+        let mut labels = Labels::of(bundle);
+        for (id, listing) in listed {
+            let suite = &bundle.suites[id];
+            let asks_for_labels = |entry: &Entry| entry.tags_as_labels == Some(true);
+            if suite.entries.iter().any(asks_for_labels) {
+                labels.add(suite, listing.tag_sets.iter().flatten());
+            }
+            self.tag_sets
+                .insert(id, listing.tag_sets.iter().cloned().collect());
+        }
+        self.tier = Tier::find(name, self.arch.as_deref(), &labels);
     }
 
     /// The suites of which a case may be selected, as far as can be told without listing them.
@@ -145,7 +124,16 @@ impl<'a> Selector<'a> {
             .collect()
     }
 
-    fn may_select(&self, suite: &Suite) -> bool {
+    pub fn may_select(&self, suite: &Suite) -> bool {
+        // Tags are not known until the suite has been listed.
+        let has_tags = framework::of(suite).has_tags();
+        self.admits_suite(suite)
+            && entries_of(suite).iter().any(|entry| {
+                (has_tags && entry.has_tags_as_labels()) || self.admits_entry(suite, entry, &[])
+            })
+    }
+
+    fn admits_suite(&self, suite: &Suite) -> bool {
         let globs = &self.selection.suites;
         if suite.is_standby
             || !(globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
@@ -162,43 +150,71 @@ impl<'a> Selector<'a> {
                 return false;
             }
         }
-        // An entry of CTest's is judged by its own labels alone, and any other also by tags that
-        // are not known yet.
-        let has_tags = framework::of(suite).has_tags();
-        entries_of(suite).iter().any(|entry| {
-            (has_tags && entry.name.is_empty()) || self.admits_entry(suite, entry, &[])
-        })
+        true
     }
 
-    /// Judges an entry by its name and labels. Where it has no name, the case's tags count as
-    /// labels.
+    /// Judges an entry by its name and labels, for a case that has these tags.
     pub fn admits_entry(&self, suite: &Suite, entry: &Entry, tags: &[String]) -> bool {
-        let tags = if entry.name.is_empty() { tags } else { &[] };
-        let labels = || suite.labels.iter().chain(&entry.labels).chain(tags);
-        let found = |regex: &Regex| labels().any(|label| regex.is_match(label.as_bytes()));
-        let in_tier = |tier: &str| {
-            let excludes = |label: &String| {
-                ["_exclude", "_therock_ci_exclude"]
-                    .iter()
-                    .any(|suffix| label.contains(&format!("{tier}{suffix}")))
-            };
-            let fits_gpu = match self.gpu_labels.get(suite.component.as_str()) {
-                Some(wanted) => labels().any(|label| label == wanted),
-                None => !labels().any(|label| label.contains("ex_gpu")),
-            };
-            labels().any(|label| label == tier) && !labels().any(excludes) && fits_gpu
-        };
+        let labels = entry_labels(suite, entry, tags);
+        let is_in_tier = |tier: &Tier| tier.admits(suite, labels.clone());
+        self.admits_apart_from_tier(entry, labels.clone())
+            && self.tier.as_ref().is_none_or(is_in_tier)
+    }
+
+    fn admits_apart_from_tier<'l>(
+        &self,
+        entry: &Entry,
+        labels: impl Iterator<Item = &'l String> + Clone,
+    ) -> bool {
+        let found = |regex: &Regex| labels.clone().any(|label| regex.is_match(label.as_bytes()));
         self.labels.iter().all(found)
             && (self.exclude_labels.is_empty() || !self.exclude_labels.iter().all(found))
-            && self.tier.is_none_or(in_tier)
             && (entry.name.is_empty() || self.admits_name(&entry.name))
+    }
+
+    /// Names the components that the other options select from, and the tier leaves out wholly.
+    pub fn note_on_tier(&self, bundle: &Bundle) -> Option<String> {
+        let tier = self.tier.as_ref()?;
+        let no_tags = [Vec::new()];
+        let mut wanted = BTreeSet::new();
+        let mut in_tier = BTreeSet::new();
+        for (id, suite) in SuiteId::enumerate(&bundle.suites) {
+            if !self.admits_suite(suite) {
+                continue;
+            }
+            for entry in entries_of(suite) {
+                let tag_sets = match self.tag_sets.get(&id) {
+                    Some(sets) if entry.has_tags_as_labels() && !sets.is_empty() => &sets[..],
+                    _ => &no_tags,
+                };
+                for tags in tag_sets {
+                    let labels = entry_labels(suite, entry, tags);
+                    if !self.admits_apart_from_tier(entry, labels.clone()) {
+                        continue;
+                    }
+                    wanted.insert(suite.component_name());
+                    if tier.admits(suite, labels) {
+                        in_tier.insert(suite.component_name());
+                    }
+                }
+            }
+        }
+        let left_out = Vec::from_iter(wanted.difference(&in_tier).copied());
+        if left_out.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "--tier {} selects nothing from these components: {}",
+            tier.name,
+            left_out.join(", ")
+        ))
     }
 
     /// Which option is most likely to blame for an empty plan, and what it could have been.
     pub fn advice(&self, bundle: &Bundle) -> String {
         let suites = || bundle.suites.iter().filter(|suite| !suite.is_standby);
         let names: BTreeSet<&String> = suites().map(|suite| &suite.name).collect();
-        let labels: BTreeSet<&String> = suites().flat_map(labels_of).collect();
+        let labels: BTreeSet<&String> = suites().flat_map(Suite::all_labels).collect();
         let is_unmet = |regex: &Regex| labels.iter().all(|label| !regex.is_match(label.as_bytes()));
         let globs = &self.selection.suites;
         if !globs.is_empty()
@@ -210,12 +226,13 @@ impl<'a> Selector<'a> {
                 "no suite matches --suite; there are: {}",
                 some_of(&Vec::from_iter(names))
             )
-        } else if let Some(tier) = self.tier
-            && labels.iter().all(|label| *label != tier)
+        } else if let Some(tier) = &self.tier
+            && !tier.is_label
         {
             format!(
-                "there is no tier `{tier}`; there are: {}",
-                some_of(&tiers(bundle))
+                "there is no tier `{}`; there are: {}",
+                tier.name,
+                some_of(&tier.standard_tiers)
             )
         } else if !labels.is_empty() && self.labels.iter().any(is_unmet) {
             format!(

@@ -72,6 +72,16 @@ pub fn system_catch2() -> PathBuf {
     )
 }
 
+/// Built against the Catch2 of `scripts/setup --all`.
+pub fn catch2_version_3() -> PathBuf {
+    let prefix = tools().join("catch2").canonicalize().unwrap();
+    let prefix = prefix.display();
+    compile(
+        "tests/fixtures/standin_catch2.cc",
+        &format!("-s -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lCatch2"),
+    )
+}
+
 /// The `compiled` folder of a store that has run the built-in policy.
 pub fn compiled_policy() -> &'static Path {
     static MADE: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -8,7 +8,7 @@ mod xml;
 
 use rockrun_bundler::{Entry, Suite, catch2_quote};
 use rockrun_policy::sdk::glob_matches;
-use rockrun_record::{Channel, Launch};
+use rockrun_record::{CaseFlags, Channel, Launch};
 use rockrun_sandbox::IO;
 
 use super::{Coverage, FIFO, Follower, Framework, ListError, Lister, Listing, Member};
@@ -87,6 +87,19 @@ impl Framework for Catch2 {
 
     fn has_tags(&self) -> bool {
         true
+    }
+
+    fn passes_with_no_case(&self, suite: &Suite, listed: &Listing) -> bool {
+        let has = |argument: &str| suite.command.iter().any(|word| word == argument);
+        // Only the cases of version 2 have this flag.
+        let is_version_2 = listed
+            .iter()
+            .any(|case| case.flags.contains(CaseFlags::PICKED_BY_ANY_FILTER));
+        if is_version_2 {
+            !has("NoTests")
+        } else {
+            has("--allow-running-no-tests")
+        }
     }
 
     /// Catch2 ignores case, and a star at either end is a wildcard even in quotes.

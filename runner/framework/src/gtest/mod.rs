@@ -109,6 +109,11 @@ impl Framework for Gtest {
         Box::new(coverage::Filters::new(entries))
     }
 
+    fn passes_with_no_case(&self, suite: &Suite, _: &Listing) -> bool {
+        let forbids = |word: &String| word == "--gtest_fail_if_no_test_selected";
+        !suite.command.iter().any(forbids)
+    }
+
     fn why_disabled(&self, suite: &Suite) -> Option<&'static str> {
         let runs_them_too = suite
             .command
