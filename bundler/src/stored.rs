@@ -197,12 +197,12 @@ pub struct Entry {
     pub labels: Vec<String>,
     pub timeout: Option<Duration>,
     pub disabled: bool,
-    /// It may well match no case.
-    pub optional: bool,
+    /// CTest would make a test of each case that it covers, so it may well cover none.
+    pub is_per_case: bool,
     /// The suite that runs its command whole, should the program not list its cases after all.
     pub standby: Option<SuiteId>,
-    /// CTest would make a test of each case that it covers.
-    pub is_per_case: bool,
+    /// Whether its cases' tags count as its labels. `None`: they do if it has no name.
+    pub tags_as_labels: Option<bool>,
 }
 
 fields!(Entry {
@@ -211,9 +211,9 @@ fields!(Entry {
     2: labels,
     3: timeout,
     4: disabled,
-    5: optional,
+    5: is_per_case,
     6: standby,
-    7: is_per_case,
+    7: tags_as_labels,
 });
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -19,7 +19,7 @@ use crate::{
     launch::{launch_of, limit_threads},
     order::Order,
     pins::keys_of_attempt,
-    plan::{PlanOptions, Reviser, Unlisted, runs_whole},
+    plan::{PlanOptions, Reviser, Unlisted, note_on_empty_filters, runs_whole},
     queues::{capacity_of, queues_for},
     testbed::Testbed,
     timings::Timings,
@@ -59,6 +59,7 @@ pub(crate) fn problem_of(unlisted: Unlisted, secrets: &Secrets, log: &Log) -> Re
         suite,
         message,
         printed,
+        ..
     } = unlisted;
     let mut capture = Capture::new(secrets);
     capture.write(&printed);
@@ -251,6 +252,13 @@ impl Workload for Planning<'_> {
                 Change::Requeue(vec![Event::Revised(Box::new(
                     plan.revision_to(suite, &fresh)?,
                 ))])
+            }
+            Err(empty) if empty.passes_under_ctest => {
+                let mut events = vec![Event::Revised(Box::new(
+                    plan.revision_to(suite, &Plan::default())?,
+                ))];
+                events.extend(note_on_empty_filters(testbed.bundle(), &[empty]).map(Event::Note));
+                Change::Requeue(events)
             }
             Err(unlisted) => Change::GiveUp(vec![problem_of(unlisted, &testbed.secrets, log)?]),
         }))

@@ -49,7 +49,7 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
 
     let store = setup.fetcher.store;
     let timings = Timings::load(store, testbed.bundle());
-    let reviser = Reviser::new(&testbed, &options.plan, decider)?;
+    let reviser = Reviser::new(&testbed, &options.plan, decider, &listings)?;
     let mut workload = Planning::new(
         &testbed,
         &options.plan,

@@ -72,6 +72,12 @@ impl Listings {
         known
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (SuiteId, &Listing)> {
+        self.0
+            .iter()
+            .map(|(&suite, found)| (suite, &*found.listing))
+    }
+
     pub fn set(&mut self, suite: SuiteId, found: Discovered) {
         self.0.insert(suite, found);
     }

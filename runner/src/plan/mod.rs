@@ -11,11 +11,13 @@ mod select;
 mod shard;
 #[cfg(test)]
 mod tests;
+mod tier;
 mod whole;
 
 pub(crate) use self::{
     build::{Planned, plan, testbed_for},
     decide::Decider,
+    gather::note_on_empty_filters,
     revise::Reviser,
     whole::filter_of,
 };

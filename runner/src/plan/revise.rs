@@ -13,7 +13,11 @@ use super::{
     select::{Selector, entries_of},
     whole,
 };
-use crate::{Result, discover::Discovered, testbed::Testbed};
+use crate::{
+    Result,
+    discover::{Discovered, Listings},
+    testbed::Testbed,
+};
 
 /// Its plans hold cases of one suite, for this shard.
 pub(crate) struct Reviser<'a> {
@@ -28,8 +32,10 @@ impl<'a> Reviser<'a> {
         testbed: &'a Testbed<'a>,
         options: &'a PlanOptions<'a>,
         decider: Decider,
+        listings: &Listings,
     ) -> Result<Self> {
-        let selector = selector_for(testbed.bundle(), options, &decider.gpus)?;
+        let mut selector = selector_for(testbed.bundle(), options, &decider.gpus)?;
+        selector.learn_tags(testbed.bundle(), listings.iter());
         Ok(Self {
             testbed,
             options,
@@ -61,7 +67,10 @@ impl<'a> Reviser<'a> {
 
     /// A suite's cases by a new listing.
     pub fn plan_suite(&self, suite: SuiteId, found: &Discovered) -> Result<Result<Plan, Unlisted>> {
-        let mut gatherer = self.gatherer();
+        let bundle = self.testbed.bundle();
+        let mut selector = selector_for(bundle, self.options, &self.decider.gpus)?;
+        selector.learn_tags(bundle, [(suite, &*found.listing)]);
+        let mut gatherer = Gatherer::new(bundle, self.options, &selector, &self.testbed.secrets);
         match gatherer.add_discovered(suite, found)? {
             Some(unlisted) => Ok(Err(unlisted)),
             None => self.decide(gatherer).map(Ok),

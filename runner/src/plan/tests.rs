@@ -61,7 +61,7 @@ fn gather(bundle: &Bundle, options: &PlanOptions, listing: &Listing) -> (Undecid
     let secrets = Secrets::default();
     let selector = Selector::new(options.selection, bundle, options.arch).unwrap();
     let candidates = selector.candidates(bundle);
-    let mut gatherer = Gatherer::new(bundle, options, selector, &secrets);
+    let mut gatherer = Gatherer::new(bundle, options, &selector, &secrets);
     let mut messages = Vec::new();
     for suite in candidates {
         messages.extend(

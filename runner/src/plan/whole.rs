@@ -39,17 +39,8 @@ pub(crate) fn filter_of(suite: &Suite, case: &str) -> Filter {
 /// Whether GoogleTest's own sharding can divide a command's work, and leave its verdict as it is.
 fn can_split(testbed: &Testbed, plan: &Plan, id: CaseId) -> bool {
     let suite = testbed.suite(plan.cases[id].suite);
-    let names_one_case = |word: &String| {
-        word.strip_prefix("--gtest_filter=")
-            .is_some_and(|filter| !filter.contains(['*', '?', ':', '-']))
-    };
     let decision = plan.decision(id);
     suite.wraps_cases
-        && suite.judge.pass.is_empty()
-        && !suite.judge.will_fail
-        && suite.variable("GTEST_TOTAL_SHARDS").is_none()
-        && !suite.command.iter().any(names_one_case)
-        && !suite.is_fixture()
         && testbed.open.order.workspace[plan.cases[id].suite].is_none()
         && !decision.excluded
         && decision.known_failure().is_none()
