@@ -78,6 +78,23 @@ pub struct Devices {
     pub links: Vec<(PathBuf, PathBuf)>,
     /// Other nodes that it must be able to open, at a level that cannot hide them.
     pub probed_nodes: Vec<PathBuf>,
+    /// Folders of `/sys` that get other content, at a level that can give it.
+    pub sysfs: Vec<ReplacedFolder>,
+}
+
+pub struct ReplacedFolder {
+    pub path: PathBuf,
+    /// All that it holds, by relative path. The folders above each entry are implied.
+    pub entries: Vec<(PathBuf, Replacement)>,
+}
+
+pub enum Replacement {
+    Folder,
+    File(String),
+    /// A file that opens, and that gives `EPERM` when it is read.
+    ForbiddenFile,
+    /// This file or folder of the host, read-only.
+    Host(PathBuf),
 }
 
 /// An absolute path, under another root.

@@ -34,7 +34,10 @@ pub use child::{Child, Remains, signal_number};
 pub use error::{Error, NAMESPACE_FIX};
 pub use folder::ProcessFolder;
 pub use forker::{HELPER_ARGUMENT, helper_main};
-pub use invocation::{Checkout, Devices, Files, Invocation, Stdio, View, Workspace, under};
+pub use invocation::{
+    Checkout, Devices, Files, Invocation, ReplacedFolder, Replacement, Stdio, View, Workspace,
+    under,
+};
 pub use namespaces::TREE;
 pub use permissions::{Mount, Permissions};
 pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};

@@ -151,6 +151,16 @@ fn detach_read_only(source: &Path) -> io::Result<OwnedFd> {
     Ok(mount)
 }
 
+/// A device that has gone is for the process to miss, as at the other levels. Failing here would end
+/// the whole run.
+fn detach_device(source: &Path) -> io::Result<Option<OwnedFd>> {
+    match detach(source) {
+        Ok(mount) => Ok(Some(mount)),
+        Err(_) if !source.exists() => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
 fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
     if rustix::fs::FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir() {
         fs::create_dir_all(target)?;
@@ -186,6 +196,7 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
                 source,
                 writable: false,
             } => Some(detach_read_only(&source.get())?),
+            Step::Device(source) => detach_device(&source.get())?,
             _ => None,
         });
     }
@@ -235,6 +246,7 @@ fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     match action {
         Step::Bind { .. } => attach(&source.expect("every bind has its source"), target),
+        Step::Device(_) => source.map_or(Ok(()), |node| attach(&node, target)),
         Step::Alias(folder) => attach(&detach(folder.as_ref())?, target),
         Step::Memory(mode) => {
             fs::create_dir_all(target)?;

@@ -13,8 +13,8 @@ use rockrun_bundler::{Alias, ROOT};
 use rockrun_registry::Tree;
 
 use crate::{
-    Checkout, DRIVER, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Settings, Stdio, TMP,
-    USER_ID, USER_NAME, View, Workspace,
+    Checkout, DRIVER, Devices, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Replacement,
+    Settings, Stdio, TMP, USER_ID, USER_NAME, View, Workspace,
     forker::Forker,
     host_files,
     placeholders::Placeholders,
@@ -248,7 +248,7 @@ impl Namespaces {
                 Step::Alias(format!("{TREE}/{}", alias.inside)),
             ));
         }
-        steps.push(bind_read_only("/sys", "/sys"));
+        steps.extend(sys(&view.devices));
         steps.extend(granted(&settings.permissions));
         Ok(Mounts {
             staging: (&self.staging()).into(),
@@ -382,10 +382,36 @@ fn dev(view: &View) -> Vec<(HostPath, Step)> {
         steps.push(symlink(Path::new("/dev").join(name), to));
     }
     for node in BTreeSet::from_iter(&view.devices.nodes) {
-        steps.push(bind_writable(under(&view.devices.root, node), node));
+        let source = under(&view.devices.root, node);
+        steps.push(at(node, Step::Device((&source).into())));
     }
     for (path, to) in &view.devices.links {
         steps.push(symlink(path, to));
+    }
+    steps
+}
+
+/// The `/sys` that describes the devices, with some of its folders replaced.
+fn sys(devices: &Devices) -> Vec<(HostPath, Step)> {
+    // No mode makes a read fail with `EPERM`, but reading another process's timer slack does.
+    const FORBIDDEN_FILE: &str = "/proc/1/timerslack_ns";
+
+    let mut source = under(&devices.root, "/sys");
+    if !source.is_dir() {
+        source = "/sys".into();
+    }
+    let mut steps = vec![bind_read_only(source, "/sys")];
+    for folder in &devices.sysfs {
+        steps.push(at(&folder.path, Step::Memory(0o755)));
+        for (path, replacement) in &folder.entries {
+            let path = folder.path.join(path);
+            steps.push(match replacement {
+                Replacement::Folder => at(path, Step::Folder),
+                Replacement::File(text) => at(path, Step::File(text.clone())),
+                Replacement::ForbiddenFile => symlink(path, FORBIDDEN_FILE),
+                Replacement::Host(source) => bind_read_only(source, path),
+            });
+        }
     }
     steps
 }

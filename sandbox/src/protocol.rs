@@ -111,6 +111,8 @@ pub(crate) enum Step {
         source: HostPath,
         writable: bool,
     },
+    /// Binds a device node of the host, unless it has gone.
+    Device(HostPath),
     /// Binds a folder of the new root.
     Alias(String),
     /// A tmpfs with this mode.
