@@ -63,6 +63,21 @@ impl Gpu {
     pub fn family(&self) -> String {
         rockrun_bundler::arch::family(&self.arch)
     }
+
+    /// Which card it is, as far as that is known, such as `PCI 0000:0a:00.0, unique id GPU-1f`.
+    pub fn identity_in_words(&self) -> Option<String> {
+        let mut known = Vec::new();
+        if !self.pci_address.is_empty() {
+            known.push(format!("PCI {}", self.pci_address));
+        }
+        if !self.unique_id.is_empty() {
+            known.push(format!("unique id {}", self.unique_id));
+        }
+        if known.is_empty() {
+            return None;
+        }
+        Some(known.join(", "))
+    }
 }
 
 impl HostFacts {

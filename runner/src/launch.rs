@@ -138,6 +138,11 @@ pub(crate) fn invocation_of<'a>(
     launch: &'a Launch,
     placement: Placement<'a>,
 ) -> Result<Invocation<'a>> {
+    let is_interrupted = || testbed.setup.is_interrupted();
+    testbed
+        .host
+        .wait_for_driver(placement.devices, &is_interrupted);
+
     let mut env = launch.env.clone();
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);

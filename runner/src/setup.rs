@@ -52,10 +52,7 @@ impl<'a> Setup<'a> {
     /// Finds the GPUs that the user allows.
     pub fn detect(&self) -> Result<Host> {
         if self.no_gpu {
-            return Ok(Host {
-                root: self.surroundings.root.clone(),
-                ..Host::default()
-            });
+            return Ok(Host::without_gpus(&self.surroundings.root));
         }
         let mut around = self.surroundings.clone();
         around.env.extend(self.variables.recorded.clone());

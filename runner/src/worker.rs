@@ -186,13 +186,14 @@ impl Worker<'_> {
     /// The process's GPUs that can no longer be trusted, each with why.
     fn faults(&self, executed: &Executed, news: &News) -> Vec<(DeviceId, String)> {
         let host = &self.testbed.host;
+        let is_interrupted = || self.testbed.setup.is_interrupted();
         let mut faults = Vec::new();
         for &device in &self.batch.allocation.devices {
             if executed.is_stuck {
                 faults.push((device, "a process on it cannot be killed".to_owned()));
             } else if !news.all_passed.get()
                 && executed.end.ending != Ending::Stopped
-                && let Some(why) = host.fault(&host.devices[device])
+                && let Some(why) = host.fault(&host.devices[device], &is_interrupted)
             {
                 faults.push((device, why));
             }

@@ -101,6 +101,9 @@ fn print_gpu(number: usize, gpu: &Gpu) {
         gpu.family(),
         gpu.driver
     ));
+    if let Some(identity) = gpu.identity_in_words() {
+        out(format_args!("    {identity}"));
+    }
 }
 
 fn check_locked_memory(sandbox: &Sandbox) {

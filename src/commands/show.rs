@@ -281,6 +281,11 @@ fn print_run(digest: Digest, record: &Record) {
             "host: {}, shard {}, {gpus}, kernel {}, sandbox {}",
             host.name, part.header.shard, host.kernel, host.level
         ));
+        for gpu in &host.gpus {
+            if let Some(identity) = gpu.identity_in_words() {
+                out(format_args!("  {}: {identity}", gpu.id));
+            }
+        }
     }
     summary::print(&Subject::new(Some(digest), record));
 }

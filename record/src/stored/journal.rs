@@ -109,6 +109,12 @@ pub struct Gpu {
     pub memory: u64,
     pub driver: String,
     pub firmware: String,
+    /// What names the card wherever it is plugged in; empty if not known.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub unique_id: String,
+    /// Such as `0000:0a:00.0`; empty if not known.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub pci_address: String,
 }
 
 fields!(Gpu {
@@ -118,7 +124,9 @@ fields!(Gpu {
     3: name,
     4: memory,
     5: driver,
-    6: firmware
+    6: firmware,
+    7: unique_id,
+    8: pci_address,
 });
 
 #[derive(Clone, Debug)]

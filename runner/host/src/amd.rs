@@ -1,23 +1,32 @@
 //! AMD GPUs, from the KFD topology in sysfs.
 
 use std::{
-    collections::HashMap,
     fs,
     path::{Path, PathBuf},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
+
+use rockrun_sandbox::ReplacedFolder;
 
 use super::{
     Device, Gpu, Host, Surroundings, Vendor,
-    sysfs::{attribute, driver_version, numbered},
+    detect::open_node,
+    health::POLL_INTERVAL,
+    kfd::{self, Node, Properties},
+    sysfs::{attribute, driver_version, numbered, uevent_field},
 };
 
-const NODES: &str = "sys/devices/virtual/kfd/kfd/topology/nodes";
 const KFD: &str = "/dev/kfd";
 
-/// The id of a card that has none.
-const NO_ID: &str = "GPU-0000000000000000";
+/// How long one question to the driver waits for a reset to end.
+const RESET_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The targets of integrated GPUs, by how their names begin. The topology does not mark them.
+const INTEGRATED_TARGETS: [&str; 11] = [
+    "gfx801", "gfx810", "gfx902", "gfx909", "gfx90c", "gfx1013", "gfx1033", "gfx1035", "gfx1036",
+    "gfx1103", "gfx115",
+];
 
 /// The bit of `capability` that says that SRAM has ECC on.
 const SRAM_ECC: u64 = 0x0400_0000;
@@ -32,20 +41,11 @@ pub(super) struct Amd;
 struct Card {
     gpu: Gpu,
     render_node: PathBuf,
-    /// Partitions of one card share this id.
-    unique_id: String,
-}
-
-fn properties(folder: &Path) -> HashMap<String, u64> {
-    let mut properties = HashMap::new();
-    for line in attribute(folder.join("properties")).lines() {
-        if let Some((key, value)) = line.split_once(' ')
-            && let Ok(value) = value.trim().parse()
-        {
-            properties.insert(key.to_owned(), value);
-        }
-    }
-    properties
+    /// Its PCI device id, which partitions have too.
+    device_id: u64,
+    /// Empty on most cards, and on all partitions of a card but the first.
+    product_name: String,
+    is_integrated: bool,
 }
 
 fn target(version: u64, device_id: u64) -> String {
@@ -68,19 +68,51 @@ fn video_memory(folder: &Path) -> u64 {
     let banks = folder.join("mem_banks");
     let mut total = 0;
     for number in numbered(&banks, "") {
-        let bank = properties(&banks.join(number.to_string()));
+        let bank = Properties::read(&banks.join(number.to_string()));
         if matches!(
             bank.get("heap_type"),
-            Some(&(PUBLIC_VIDEO_MEMORY | PRIVATE_VIDEO_MEMORY))
+            Some(PUBLIC_VIDEO_MEMORY | PRIVATE_VIDEO_MEMORY)
         ) {
-            total += bank.get("size_in_bytes").copied().unwrap_or(0);
+            total += bank.value("size_in_bytes");
         }
     }
     total
 }
 
-fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
-    let id = format!("renderD{}", value("drm_render_minor"));
+/// The device behind a render node. Only a card's first partition is a PCI device; the others are
+/// platform devices, with none of the driver's files.
+fn drm_device(root: &Path, id: &str) -> PathBuf {
+    root.join("sys/class/drm").join(id).join("device")
+}
+
+/// One of the driver's files for the card that holds this GPU.
+fn card_file(root: &Path, gpu: &Gpu, name: &str) -> PathBuf {
+    let own = drm_device(root, &gpu.id).join(name);
+    if own.exists() {
+        return own;
+    }
+    root.join("sys/bus/pci/devices")
+        .join(&gpu.pci_address)
+        .join(name)
+}
+
+fn pci_address(root: &Path, node: &Node) -> String {
+    let own = uevent_field(&drm_device(root, &node.gpu_id()), "PCI_SLOT_NAME");
+    if !own.is_empty() {
+        return own;
+    }
+    let Some(location) = node.properties.get("location_id") else {
+        return String::new();
+    };
+    // A partition has its own number in the three bits of the PCI function.
+    let domain = node.properties.value("domain");
+    let bus = (location >> 8) & 0xff;
+    let slot = (location >> 3) & 0x1f;
+    format!("{domain:04x}:{bus:02x}:{slot:02x}.0")
+}
+
+fn describe(root: &Path, node: &Node) -> Gpu {
+    let value = |key: &str| node.properties.value(key);
     let mut arch = target(value("gfx_target_version"), value("device_id"));
     let has_xnack = arch.starts_with("gfx9") || arch.starts_with("gfx101");
     if arch.starts_with("gfx9") && value("capability") & SRAM_ECC != 0 {
@@ -90,68 +122,103 @@ fn describe(root: &Path, folder: &Path, value: impl Fn(&str) -> u64) -> Gpu {
         let retries = attribute(root.join("sys/module/amdgpu/parameters/noretry")) == "0";
         arch += if retries { ":xnack+" } else { ":xnack-" };
     }
-    let names = [
-        attribute(
-            root.join("sys/class/drm")
-                .join(&id)
-                .join("device/product_name"),
-        ),
-        attribute(folder.join("name")),
-    ];
-    let name = names
-        .into_iter()
-        .find(|name| !name.is_empty() && name != "ip discovery");
+    let mut name = attribute(node.folder.join("name"));
+    if name.is_empty() || name == "ip discovery" {
+        name = format!("AMD device {:04x}", value("device_id"));
+    }
     Gpu {
         vendor: Amd.name().into(),
-        id,
+        id: node.gpu_id(),
         arch,
-        name: name.unwrap_or_else(|| format!("AMD device {:04x}", value("device_id"))),
-        memory: video_memory(folder).max(value("local_mem_size")),
+        name,
+        memory: video_memory(&node.folder).max(value("local_mem_size")),
         driver: driver_version(root, "amdgpu"),
         firmware: value("fw_version").to_string(),
+        unique_id: match value("unique_id") {
+            0 => String::new(),
+            id => format!("GPU-{id:016x}"),
+        },
+        pci_address: pci_address(root, node),
     }
 }
 
 /// The GPUs that this process can open, in the order in which the runtime counts them.
 fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
     let mut cards = Vec::new();
-    for node in numbered(&root.join(NODES), "") {
-        let folder = root.join(NODES).join(node.to_string());
-        // A device cgroup makes another job's properties unreadable, so they come out empty.
-        let properties = properties(&folder);
-        let value = |key: &str| properties.get(key).copied().unwrap_or(0);
-        if value("simd_count") == 0 {
+    for node in kfd::nodes(root) {
+        if !node.has_gpu() {
             continue;
         }
-        let gpu = describe(root, &folder, value);
+        let gpu = describe(root, &node);
         let render_node = Path::new("/dev/dri").join(&gpu.id);
-        if host.can_open(&render_node) {
-            host.probed_nodes.push(render_node.clone());
-            cards.push(Card {
-                gpu,
-                render_node,
-                unique_id: format!("GPU-{:016x}", value("unique_id")),
-            });
+        if !host.can_open(&render_node) {
+            continue;
         }
+        let has_integrated_target = INTEGRATED_TARGETS
+            .iter()
+            .any(|target| gpu.arch.starts_with(target));
+        host.probed_nodes.push(render_node.clone());
+        cards.push(Card {
+            device_id: node.properties.value("device_id"),
+            product_name: attribute(card_file(root, &gpu, "product_name")),
+            is_integrated: has_integrated_target || node.has_cpu(),
+            gpu,
+            render_node,
+        });
     }
     cards
 }
 
+/// The card's product name, or else that of another of its model, or else the driver's name for it.
+fn best_name(cards: &[Card], card: &Card) -> String {
+    let alike = cards
+        .iter()
+        .filter(|other| other.device_id == card.device_id && other.gpu.arch == card.gpu.arch);
+    for named in [card].into_iter().chain(alike) {
+        if !named.product_name.is_empty() {
+            return named.product_name.clone();
+        }
+    }
+    card.gpu.name.clone()
+}
+
+/// Lets a reset end that is under way as the run starts. Older kernels answer `EAGAIN` meanwhile.
+fn wait_for_reset(root: &Path) {
+    let began = Instant::now();
+    while let Err(cause) = open_node(root, KFD.as_ref())
+        && matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EAGAIN))
+        && began.elapsed() < RESET_TIMEOUT
+    {
+        thread::sleep(POLL_INTERVAL);
+    }
+}
+
 fn device(cards: &[Card], number: usize) -> Device {
     let card = &cards[number];
+    let unique_id = &card.gpu.unique_id;
+    // Partitions of one card share its id.
     let with_this_id = cards
         .iter()
-        .filter(|other| other.unique_id == card.unique_id)
+        .filter(|other| other.gpu.unique_id == *unique_id)
         .count();
-    let is_unique = card.unique_id != NO_ID && with_this_id == 1;
+    let is_unique = !unique_id.is_empty() && with_this_id == 1;
     Device {
-        gpu: card.gpu.clone(),
+        gpu: Gpu {
+            name: best_name(cards, card),
+            ..card.gpu.clone()
+        },
+        model: format!("{:04x}", card.device_id),
+        is_integrated: card.is_integrated,
         nodes: vec![PathBuf::from(KFD), card.render_node.clone()],
         links: Vec::new(),
         selector: number.to_string(),
         number,
+        earlier_nodes: cards[..number]
+            .iter()
+            .map(|card| card.render_node.clone())
+            .collect(),
         runtime_count: cards.len(),
-        uuid: is_unique.then(|| card.unique_id.clone()),
+        uuid: is_unique.then(|| unique_id.clone()),
         vendor: &Amd,
     }
 }
@@ -163,7 +230,7 @@ fn position_by_id(cards: &[Card], word: &str) -> Option<usize> {
     }
     let word = word.to_uppercase();
     let mut matching =
-        (0..cards.len()).filter(|&at| cards[at].unique_id.to_uppercase().starts_with(&word));
+        (0..cards.len()).filter(|&at| cards[at].gpu.unique_id.to_uppercase().starts_with(&word));
     let first = matching.next();
     if matching.next().is_some() {
         None
@@ -208,7 +275,11 @@ impl Vendor for Amd {
 
     fn find(&self, surroundings: &Surroundings, host: &mut Host) {
         let cards = open_cards(&surroundings.root, host);
-        if cards.is_empty() || !host.can_open(KFD.as_ref()) {
+        if cards.is_empty() {
+            return;
+        }
+        wait_for_reset(&surroundings.root);
+        if !host.can_open(KFD.as_ref()) {
             return;
         }
         let devices = allocated(&cards, surroundings, host);
@@ -217,22 +288,29 @@ impl Vendor for Amd {
 
     /// During a reset, and after one that failed, the driver refuses to report its load.
     fn fault(&self, root: &Path, device: &Device) -> Option<String> {
-        let load = root
-            .join("sys/class/drm")
-            .join(&device.gpu.id)
-            .join("device/gpu_busy_percent");
-        for _ in 0..40 {
+        let load = card_file(root, &device.gpu, "gpu_busy_percent");
+        let began = Instant::now();
+        while began.elapsed() < RESET_TIMEOUT {
             let Err(cause) = fs::read(&load) else {
                 return None;
             };
             match cause.raw_os_error() {
-                Some(libc::EPERM | libc::EBUSY) => thread::sleep(Duration::from_millis(500)),
-                // Partitions and some APUs have no such file.
+                Some(libc::EPERM | libc::EBUSY) => thread::sleep(POLL_INTERVAL),
+                // Some APUs have no such file.
                 Some(libc::ENOENT | libc::EOPNOTSUPP | libc::EINVAL) => return None,
                 _ => return Some(format!("its driver reports an error: {cause}")),
             }
         }
         Some("it has not come back from a reset".into())
+    }
+
+    fn node_shut_by_resets(&self) -> Option<&'static Path> {
+        Some(Path::new(KFD))
+    }
+
+    fn sysfs_with(&self, root: &Path, devices: &[&Device]) -> Option<ReplacedFolder> {
+        let ids: Vec<&str> = devices.iter().map(|device| &*device.gpu.id).collect();
+        kfd::topology_with(root, &ids)
     }
 
     fn allocation_variables(&self) -> &'static [&'static str] {

@@ -21,8 +21,9 @@ impl GpuChoice<'_> {
 
 impl Host {
     /// The host with GPUs of one kind, so that one policy decision holds for all of them: the kind
-    /// that was asked for, then the one that most suites can use, and then the one with the most
-    /// memory.
+    /// that was asked for, then the one that most suites can use, then a discrete one, and then the
+    /// one with the most memory. Memory alone would mislead, since an integrated GPU counts much of
+    /// the host's as its own.
     pub fn narrowed(mut self, bundle: &Bundle, choice: &GpuChoice) -> Self {
         if self.devices.iter().any(|device| choice.admits(device)) {
             self.devices.retain(|device| choice.admits(device));
@@ -33,17 +34,11 @@ impl Host {
                 .iter()
                 .filter(|&&suite| device.can_run(&bundle.suites[suite]))
                 .count();
-            (suites, device.gpu.memory)
+            (suites, !device.is_integrated, device.gpu.memory)
         };
-        if let Some(best) = self
-            .devices
-            .iter()
-            .rev()
-            .max_by_key(rank)
-            .map(|device| device.gpu.clone())
-        {
+        if let Some(best) = self.devices.iter().rev().max_by_key(rank).cloned() {
             self.devices
-                .retain(|device| device.gpu.arch == best.arch && device.gpu.name == best.name);
+                .retain(|device| device.gpu.arch == best.gpu.arch && device.model == best.model);
         }
         self
     }

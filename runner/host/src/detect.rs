@@ -1,10 +1,10 @@
-//! Asks the drivers which GPUs there are, and later whether they still work.
+//! Asks the drivers which GPUs there are.
 
 use std::{fs::File, io, path::Path, sync::mpsc, thread, time::Duration};
 
 use rockrun_sandbox::under;
 
-use super::{Device, Host, Obstacle, Surroundings, VENDORS};
+use super::{Host, Obstacle, Surroundings, VENDORS};
 
 /// A driver that takes longer than this to answer has hung.
 const DRIVER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,7 +17,9 @@ pub(super) fn open_node(root: &Path, node: &Path) -> io::Result<File> {
 }
 
 /// Runs `work`, giving up on it if it blocks in a driver. The error completes "the driver …".
-fn with_timeout<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, String> {
+pub(super) fn with_timeout<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, String> {
     let (sender, receiver) = mpsc::channel();
     let started = thread::Builder::new().spawn(move || sender.send(work()));
     started.map_err(|why| format!("cannot be asked, for lack of a thread: {why}"))?;
@@ -28,10 +30,7 @@ fn with_timeout<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) ->
 
 impl Host {
     pub fn detect(surroundings: &Surroundings) -> Self {
-        let mut host = Self {
-            root: surroundings.root.clone(),
-            ..Self::default()
-        };
+        let mut host = Self::without_gpus(&surroundings.root);
         for vendor in VENDORS {
             let surroundings = surroundings.clone();
             let mut next = host.clone();
@@ -96,20 +95,5 @@ impl Host {
             self.obstruct(problem, "none is needed if that is the allocation");
         }
         chosen.into_iter().map(|at| devices[at].clone()).collect()
-    }
-
-    /// Why the device is no longer fit for tests, if it is not.
-    pub fn fault(&self, device: &Device) -> Option<String> {
-        let root = self.root.clone();
-        let device = device.clone();
-        let check = move || {
-            for node in &device.nodes {
-                if let Err(why) = open_node(&root, node) {
-                    return Some(format!("cannot open {}: {why}", node.display()));
-                }
-            }
-            device.vendor.fault(&root, &device)
-        };
-        with_timeout(check).unwrap_or_else(|why| Some(format!("its driver {why}")))
     }
 }

@@ -6,7 +6,7 @@ use rockrun_bundler::arch::intel_platform;
 
 use super::{
     Device, Gpu, Host, Surroundings, Vendor,
-    sysfs::{attribute, driver_version, numbered},
+    sysfs::{attribute, driver_version, numbered, uevent_field},
 };
 
 pub(super) struct Intel;
@@ -15,7 +15,7 @@ pub(super) struct Intel;
 struct Card {
     gpu: Gpu,
     render_node: PathBuf,
-    pci_slot: String,
+    is_integrated: bool,
     tiles: usize,
 }
 
@@ -31,7 +31,17 @@ fn tiles(pci: &Path, arch: &str) -> usize {
     if arch == "pvc" { units.max(1) } else { 1 }
 }
 
-/// The GPUs that this process can open, in the order of their render nodes.
+/// Intel's processors have their GPU at one address, but a virtual machine can put any GPU anywhere.
+fn is_integrated(gpu: &Gpu) -> bool {
+    match gpu.arch.as_str() {
+        "pvc" | "dg2" | "bmg" => false,
+        "mtl" | "lnl" => true,
+        _ => gpu.pci_address.starts_with("0000:00:02."),
+    }
+}
+
+/// The GPUs that this process can open, as Level Zero counts them: discrete ones first, and then by
+/// address.
 fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
     let class = root.join("sys/class/drm");
     let mut cards = Vec::new();
@@ -39,16 +49,9 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
         let id = format!("renderD{minor}");
         let pci = class.join(&id).join("device");
         let render_node = Path::new("/dev/dri").join(&id);
-        let uevent = attribute(pci.join("uevent"));
-        let field = |key: &str| {
-            uevent
-                .lines()
-                .find_map(|line| line.strip_prefix(key))
-                .unwrap_or_default()
-        };
-        let driver = field("DRIVER=");
+        let driver = uevent_field(&pci, "DRIVER");
         let is_intel =
-            attribute(pci.join("vendor")) == "0x8086" && ["i915", "xe"].contains(&driver);
+            attribute(pci.join("vendor")) == "0x8086" && ["i915", "xe"].contains(&driver.as_str());
         if !is_intel || !host.can_open(&render_node) {
             continue;
         }
@@ -60,29 +63,42 @@ fn open_cards(root: &Path, host: &mut Host) -> Vec<Card> {
             id,
             arch: intel_platform(device_id),
             name: format!("Intel device {device_id:04x}"),
-            driver: driver_version(root, driver),
+            driver: driver_version(root, &driver),
+            // Neither driver publishes an id, so this is the serial number of the PCI device.
+            unique_id: attribute(pci.join("serial_number")),
+            pci_address: uevent_field(&pci, "PCI_SLOT_NAME"),
             ..Gpu::default()
         };
         let tiles = tiles(&pci, &gpu.arch);
         host.probed_nodes.push(render_node.clone());
         cards.push(Card {
+            is_integrated: is_integrated(&gpu),
             gpu,
             render_node,
-            pci_slot: field("PCI_SLOT_NAME=").into(),
             tiles,
         });
     }
+    cards.sort_by_key(|card| (card.is_integrated, card.gpu.pci_address.clone()));
     cards
 }
 
 /// Whether `ZE_AFFINITY_MASK` leaves every tile of a card to this process.
-fn is_allocated(cards: &[Card], number: usize, surroundings: &Surroundings) -> bool {
+fn is_allocated(cards: &[Card], card: &Card, surroundings: &Surroundings) -> bool {
     let mask = match surroundings.env.get("ZE_AFFINITY_MASK") {
         Some(mask) if !mask.is_empty() => mask,
         _ => return true,
     };
+    let mut cards: Vec<&Card> = cards.iter().collect();
+    let order = surroundings.env.get("ZE_ENABLE_PCI_ID_DEVICE_ORDER");
+    if order.is_some_and(|by_address| by_address == "1") {
+        cards.sort_by_key(|card| &card.gpu.pci_address);
+    }
+    let number = cards
+        .iter()
+        .position(|other| other.gpu.id == card.gpu.id)
+        .expect("it is one of the cards");
     let lists = |word: String| mask.split(',').any(|listed| listed.trim() == word);
-    let mut tiles = 0..cards[number].tiles;
+    let mut tiles = 0..card.tiles;
     if surroundings
         .env
         .get("ZE_FLAT_DEVICE_HIERARCHY")
@@ -98,13 +114,22 @@ fn is_allocated(cards: &[Card], number: usize, surroundings: &Surroundings) -> b
 
 fn device(cards: &[Card], number: usize) -> Device {
     let card = &cards[number];
-    let link = PathBuf::from(format!("/dev/dri/by-path/pci-{}-render", card.pci_slot));
+    let link = PathBuf::from(format!(
+        "/dev/dri/by-path/pci-{}-render",
+        card.gpu.pci_address
+    ));
     Device {
         gpu: card.gpu.clone(),
+        model: card.gpu.name.clone(),
+        is_integrated: card.is_integrated,
         nodes: vec![card.render_node.clone()],
         links: vec![(link, Path::new("..").join(&card.gpu.id))],
         selector: number.to_string(),
         number,
+        earlier_nodes: cards[..number]
+            .iter()
+            .map(|card| card.render_node.clone())
+            .collect(),
         runtime_count: cards.len(),
         uuid: None,
         vendor: &Intel,
@@ -123,7 +148,7 @@ impl Vendor for Intel {
     fn find(&self, surroundings: &Surroundings, host: &mut Host) {
         let cards = open_cards(&surroundings.root, host);
         for (number, card) in cards.iter().enumerate() {
-            if is_allocated(&cards, number, surroundings) {
+            if is_allocated(&cards, card, surroundings) {
                 host.devices.push(device(&cards, number));
             } else {
                 host.obstruct(

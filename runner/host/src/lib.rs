@@ -5,7 +5,9 @@ mod choice;
 mod detect;
 mod facts;
 mod gpu;
+mod health;
 mod intel;
+mod kfd;
 mod limit;
 mod nvidia;
 mod sysfs;
@@ -18,6 +20,7 @@ use std::{
 use rockrun_bundler::{Suite, userland::HostLibraries};
 use rockrun_record::Gpu;
 use rockrun_registry::position;
+use rockrun_sandbox::ReplacedFolder;
 use serde::Serialize;
 
 pub use self::{
@@ -50,10 +53,16 @@ pub struct Device {
     pub nodes: Vec<PathBuf>,
     /// Symlinks under `/dev`, with their targets.
     pub links: Vec<(PathBuf, PathBuf)>,
+    /// With its target, this tells which GPUs are of one kind.
+    model: String,
+    /// Whether it is part of the CPU's package, and has no memory of its own.
+    is_integrated: bool,
     /// What picks it in its runtime's variable, when every node is visible.
     selector: String,
     /// Its runtime's number for it when every node is visible.
     number: usize,
+    /// The nodes of the GPUs that its runtime counts before it, if its number is what picks it.
+    earlier_nodes: Vec<PathBuf>,
     /// How many GPUs its runtime counts when every node is visible.
     runtime_count: usize,
     /// Names it to its runtime whatever is visible, if it has such a name.
@@ -74,6 +83,16 @@ trait Vendor: Sync {
 
     /// Why the device can no longer be trusted with tests.
     fn fault(&self, root: &Path, device: &Device) -> Option<String>;
+
+    /// A node that all its GPUs need, and that does not open while any one of them is reset.
+    fn node_shut_by_resets(&self) -> Option<&'static Path> {
+        None
+    }
+
+    /// What takes the place of its list of GPUs in sysfs, for a process that has only these.
+    fn sysfs_with(&self, _root: &Path, _devices: &[&Device]) -> Option<ReplacedFolder> {
+        None
+    }
 
     /// The variables by which a scheduler or a user hands out its GPUs. rockrun itself sets the
     /// first.
@@ -145,9 +164,18 @@ pub struct Host {
     pub root: PathBuf,
     /// Every node that a runtime opens while it counts devices, allocated to this process or not.
     pub probed_nodes: Vec<PathBuf>,
+    outage: health::Outage,
 }
 
 impl Host {
+    /// A host on which no GPU is to be used.
+    pub fn without_gpus(root: &Path) -> Self {
+        Self {
+            root: root.to_owned(),
+            ..Self::default()
+        }
+    }
+
     pub fn gpus(&self) -> Vec<Gpu> {
         self.devices
             .iter()

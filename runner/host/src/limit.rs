@@ -1,6 +1,8 @@
 //! Keeps a process to the GPUs that it was given.
 
-use rockrun_sandbox::Devices;
+use std::path::Path;
+
+use rockrun_sandbox::{Devices, under};
 
 use super::{Device, DeviceId, Host, VENDORS};
 
@@ -11,7 +13,7 @@ pub struct GpuLimit {
     pub ids: Vec<String>,
 }
 
-fn is_numbered_in_order(devices: &[&Device]) -> bool {
+fn is_numbered_in_order(devices: &[Device]) -> bool {
     devices
         .iter()
         .enumerate()
@@ -25,9 +27,13 @@ impl Host {
             root: self.root.clone(),
             ..Devices::default()
         };
-        for &id in ids {
-            shown.nodes.extend_from_slice(&self.devices[id].nodes);
-            shown.links.extend_from_slice(&self.devices[id].links);
+        let own: Vec<&Device> = ids.iter().map(|&id| &self.devices[id]).collect();
+        for device in &own {
+            shown.nodes.extend_from_slice(&device.nodes);
+            shown.links.extend_from_slice(&device.links);
+        }
+        for vendor in VENDORS {
+            shown.sysfs.extend(vendor.sysfs_with(&self.root, &own));
         }
         if !ids.is_empty() {
             shown.probed_nodes = self.probed_nodes.clone();
@@ -35,9 +41,32 @@ impl Host {
         shown
     }
 
+    fn is_gone(&self, node: &Path) -> bool {
+        !under(&self.root, node).exists()
+    }
+
+    /// The device with the number that it has now. A runtime does not count a GPU that has dropped
+    /// off the bus, so those after it move up.
+    fn renumbered(&self, device: &Device) -> Device {
+        let mut device = device.clone();
+        let gone = device
+            .earlier_nodes
+            .iter()
+            .filter(|node| self.is_gone(node))
+            .count();
+        if gone > 0 {
+            device.number -= gone;
+            device.selector = device.number.to_string();
+        }
+        device
+    }
+
     /// How a process that can see every GPU is kept to these.
     pub fn limit_to(&self, ids: &[DeviceId], gets_ids: bool) -> GpuLimit {
-        let own: Vec<&Device> = ids.iter().map(|&id| &self.devices[id]).collect();
+        let own: Vec<Device> = ids
+            .iter()
+            .map(|&id| self.renumbered(&self.devices[id]))
+            .collect();
         let Some(first) = own.first() else {
             let hiding = VENDORS.iter().filter(|vendor| vendor.can_hide_all());
             let variables = hiding
@@ -53,10 +82,15 @@ impl Host {
         // number.
         let mut listed = own.clone();
         if gets_ids && !is_numbered_in_order(&own) && self.devices.len() == first.runtime_count {
-            listed = self.devices.iter().collect();
+            listed.clear();
+            for device in &self.devices {
+                if !device.nodes.iter().any(|node| self.is_gone(node)) {
+                    listed.push(self.renumbered(device));
+                }
+            }
             listed.sort_by_key(|device| device.number);
         }
-        let id = |device: &&Device| match &device.uuid {
+        let id = |device: &Device| match &device.uuid {
             Some(uuid) if !is_numbered_in_order(&listed) => uuid.clone(),
             _ => device.number.to_string(),
         };

@@ -7,7 +7,7 @@ use std::{
     sync::OnceLock,
 };
 
-use nvml_wrapper::{Nvml, error::NvmlError};
+use nvml_wrapper::{Nvml, error::NvmlError, struct_wrappers::device::PciInfo};
 use rockrun_bundler::userland::{HostLibraries, is_driver_library};
 use rockrun_sandbox::under;
 
@@ -26,10 +26,7 @@ pub(super) struct Nvidia;
 
 /// A GPU that CUDA counts.
 enum Card {
-    Usable {
-        gpu: Gpu,
-        uuid: String,
-    },
+    Usable(Gpu),
     /// It keeps its place, so that an allocation's numbers still mean the same GPUs.
     Unusable(Obstacle),
 }
@@ -51,11 +48,19 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Card, NvmlError> {
         memory: device.memory_info().map_or(0, |memory| memory.total),
         driver: nvml.sys_driver_version()?,
         firmware: device.vbios_version().unwrap_or_default(),
+        unique_id: device.uuid()?,
+        pci_address: device.pci_info().map(pci_address).unwrap_or_default(),
     };
-    Ok(Card::Usable {
-        gpu,
-        uuid: device.uuid()?,
-    })
+    Ok(Card::Usable(gpu))
+}
+
+/// The address as Linux spells it. NVML has capitals, and eight digits for the domain.
+fn pci_address(pci: PciInfo) -> String {
+    let (_, function) = pci.bus_id.rsplit_once('.').unwrap_or(("", "0"));
+    format!(
+        "{:04x}:{:02x}:{:02x}.{function}",
+        pci.domain, pci.bus, pci.device
+    )
 }
 
 /// Loads NVML, if there is a driver that tests can use.
@@ -113,7 +118,7 @@ fn open_cards(nvml: &Nvml, host: &mut Host) -> Vec<Card> {
                 fix: "look at `nvidia-smi` and the kernel's log".into(),
             }),
         };
-        if let Card::Usable { gpu, .. } = &card {
+        if let Card::Usable(gpu) = &card {
             let node = node_of(gpu);
             if !host.can_open(&node) {
                 continue;
@@ -131,7 +136,7 @@ fn cuda_order(cards: &[Card]) -> Vec<usize> {
     let mut capabilities = Vec::new();
     for card in cards {
         // The speed of an unusable card is not known, so the order of the buses has to do.
-        let Card::Usable { gpu, .. } = card else {
+        let Card::Usable(gpu) = card else {
             return order;
         };
         capabilities.push(gpu.arch["sm_".len()..].parse::<u32>().unwrap_or(0));
@@ -165,7 +170,7 @@ fn allocated(
             return None;
         }
         order.iter().position(
-            |&at| matches!(&cards[at], Card::Usable { uuid, .. } if uuid.starts_with(word)),
+            |&at| matches!(&cards[at], Card::Usable(gpu) if gpu.unique_id.starts_with(word)),
         )
     };
     host.allocate(
@@ -193,7 +198,7 @@ impl Vendor for Nvidia {
         let cuda_order = cuda_order(&cards);
         let shared_nodes = shared_nodes(&surroundings.root);
         for at in allocated(&cards, &cuda_order, surroundings, host) {
-            let Card::Usable { gpu, uuid } = &cards[at] else {
+            let Card::Usable(gpu) = &cards[at] else {
                 continue;
             };
             let mut nodes = shared_nodes.clone();
@@ -202,13 +207,16 @@ impl Vendor for Nvidia {
                 gpu: gpu.clone(),
                 nodes,
                 links: Vec::new(),
-                selector: uuid.clone(),
+                model: gpu.name.clone(),
+                is_integrated: false,
+                selector: gpu.unique_id.clone(),
                 number: cuda_order
                     .iter()
                     .position(|&other| other == at)
                     .expect("the order has every card"),
+                earlier_nodes: Vec::new(),
                 runtime_count: cards.len(),
-                uuid: Some(uuid.clone()),
+                uuid: Some(gpu.unique_id.clone()),
                 vendor: &Self,
             });
         }

@@ -10,6 +10,18 @@ pub(super) fn attribute(path: PathBuf) -> String {
         .to_owned()
 }
 
+/// A field of a device's `uevent`, such as `DRIVER`; empty if there is none.
+pub(super) fn uevent_field(device: &Path, key: &str) -> String {
+    for line in attribute(device.join("uevent")).lines() {
+        if let Some((name, value)) = line.split_once('=')
+            && name == key
+        {
+            return value.to_owned();
+        }
+    }
+    String::new()
+}
+
 /// The numbers that follow `prefix` in a folder's names, in order.
 pub(super) fn numbered(folder: &Path, prefix: &str) -> Vec<u32> {
     let number = |entry: std::fs::DirEntry| {
