@@ -1,85 +1,39 @@
 //! Finding, sharing out and retiring GPUs, with stand-in devices.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, thread, time::Duration};
 
 use serde_json::Value;
 
-use crate::support::{REPOSITORY, World, gtest_suite, script_suite};
+use crate::support::{World, eventually, fixtures, gtest_suite, script_suite};
 
 const GFX942: u32 = 90402;
 
-fn gpus(world: &World, options: &str) -> Vec<Value> {
-    let profile: Value = serde_json::from_str(
-        &world
-            .rockrun(&format!("host --json {options}"))
-            .expect(0)
-            .out,
-    )
-    .unwrap();
-    profile["gpus"].as_array().unwrap().clone()
+const AMD_NODES: &str = "devices/sys/devices/virtual/kfd/kfd/topology/nodes";
+
+/// Shows the stand-in `/dev` to tests as `$SHARED`, so that they can break a device.
+const HOST_DEV: &str = "--mount 'devices/dev:/host-dev:rw' --env SHARED=/host-dev";
+
+fn add_amd_properties(world: &World, node: usize, lines: &str) {
+    let path = format!("{AMD_NODES}/{node}/properties");
+    world.write(&path, world.read(&path) + lines);
+}
+
+/// The ids of the GPUs that a run chooses.
+fn chosen(world: &World, options: &str) -> Vec<String> {
+    let results = world.results(&format!("t {options}")).expect(0);
+    let gpus = results.json["hosts"][0]["gpus"].as_array().unwrap();
+    gpus.iter()
+        .map(|gpu| gpu["id"].as_str().unwrap().to_owned())
+        .collect()
 }
 
 fn ids(world: &World, options: &str) -> String {
-    gpus(world, options)
+    world
+        .gpus(options)
         .iter()
         .map(|gpu| gpu["id"].as_str().unwrap().trim_start_matches("renderD"))
         .collect::<Vec<_>>()
         .join(" ")
-}
-
-#[test]
-#[ignore = "reads recordings from ../shared"]
-fn recorded_amd_hosts() {
-    let table = [
-        ("gfx90a-mi210-x8", 8, "gfx90a:sramecc+:xnack-"),
-        ("gfx942-mi300x-cpx", 63, "gfx942:sramecc+:xnack-"),
-        ("gfx942-mi308-partitioned", 32, "gfx942:sramecc+:xnack-"),
-        ("vega10-old-kernel", 2, "gfx900:xnack-"),
-        (
-            "mixed-six-generations",
-            6,
-            "gfx1032 gfx1102 gfx1201 gfx906 gfx942 gfx950",
-        ),
-    ];
-    for (name, count, archs) in table {
-        let (world, recording) = (
-            World::new(),
-            Path::new(REPOSITORY).join("../shared/data/kfd").join(name),
-        );
-        world.shell(&format!(
-            "cp -r --no-preserve=mode '{}/sys' devices; mkdir -p devices/dev/dri; cd devices; touch dev/kfd
-             for node in sys/devices/virtual/kfd/kfd/topology/nodes/*; do
-                 sed -i \"s/^drm_render_minor 0$/drm_render_minor $((200 + ${{node##*/}}))/\" $node/properties
-                 touch dev/dri/renderD$(sed -n 's/^drm_render_minor //p' $node/properties)
-             done",
-            recording.display()
-        ));
-        let found = gpus(&world, "");
-        let arch = |gpu: &Value| {
-            gpu["arch"]
-                .as_str()
-                .unwrap()
-                .split(|c| c == ':' && count == 6)
-                .next()
-                .unwrap()
-                .to_owned()
-        };
-        assert_eq!(
-            (
-                found.len(),
-                Vec::from_iter(found.iter().map(arch).collect::<BTreeSet<_>>()).join(" ")
-            ),
-            (count, archs.into()),
-            "{name}"
-        );
-        assert!(
-            !name.contains("mi308")
-                || found
-                    .iter()
-                    .all(|gpu| gpu["memory"].as_u64() > Some(40 << 30)),
-            "{found:?}"
-        );
-    }
 }
 
 #[test]
@@ -139,7 +93,7 @@ fn nvidia_gpus_are_found_through_nvml_and_retired_when_lost() {
     let mut world = World::new();
     world.nvidia();
     assert_eq!(
-        (ids(&world, ""), &gpus(&world, "")[0]["arch"]),
+        (ids(&world, ""), &world.gpus("")[0]["arch"]),
         ("nvidia2 nvidia1 nvidia0".into(), &"sm_90".into())
     );
     world.set("CUDA_VISIBLE_DEVICES", "GPU-c1,0");
@@ -164,20 +118,15 @@ fn nvidia_gpus_are_found_through_nvml_and_retired_when_lost() {
 fn intel_gpus_are_found_by_their_render_nodes() {
     let mut world = World::new();
     for (minor, slot) in [(128, "0000:29:00.0"), (129, "0000:3a:00.0")] {
-        let pci = format!("devices/sys/class/drm/renderD{minor}/device");
-        for (name, text) in [
-            ("vendor", "0x8086\n"),
-            ("device", "0x0bd5\n"),
-            ("uevent", &format!("DRIVER=xe\nPCI_SLOT_NAME={slot}\n")),
-            ("tile0/x", ""),
-            ("tile1/x", ""),
-        ] {
-            world.write(&format!("{pci}/{name}"), text);
+        world.intel(minor, 0x0bd5, slot);
+        for tile in ["tile0", "tile1"] {
+            world.folder(&format!(
+                "devices/sys/class/drm/renderD{minor}/device/{tile}"
+            ));
         }
-        world.write(&format!("devices/dev/dri/renderD{minor}"), "");
     }
     assert_eq!(
-        (ids(&world, ""), &gpus(&world, "")[0]["arch"]),
+        (ids(&world, ""), &world.gpus("")[0]["arch"]),
         ("128 129".into(), &"pvc".into())
     );
     world.set("ZE_AFFINITY_MASK", "1,2,3");
@@ -312,7 +261,7 @@ fn a_dead_gpu_is_retired_and_its_work_moves() {
     let world = World::new();
     let script = r#"env.SCRIPT = 'test -e /dev/dri/renderD128 || exit 0; rm "$SHARED/dri/renderD128"; echo "HW Exception by GPU node-1: GPU Hang"; kill -ABRT $PPID'"#;
     world.pack_gtest("A.nap_shell*6", &format!("gpus = 1\n{script}"));
-    let options = "t --mount 'devices/dev:/host-dev:rw' --env SHARED=/host-dev".to_owned();
+    let options = format!("t {HOST_DEV}");
     world.amd(&[GFX942; 2]);
     let results = world
         .results(&options)
@@ -348,10 +297,183 @@ fn a_dead_gpu_is_retired_and_its_work_moves() {
 }
 
 #[test]
+fn a_reset_holds_processes_back_and_retires_only_the_gpu_that_is_gone() {
+    // The first process on each GPU fails as the reset begins, and the others need the driver.
+    let script = "gpu=$(ls /dev/dri)
+        if mkdir $SHARED/seen-$gpu; then
+            until test -e $SHARED/seen-renderD128 -a -e $SHARED/seen-renderD129; do sleep 0.05; done
+            if test $gpu = renderD128; then rm $SHARED/dri/$gpu; mv $SHARED/kfd $SHARED/away; exit 1; fi
+            until test -e $SHARED/away; do sleep 0.05; done
+            exit $BYSTANDER
+        fi
+        test -e /dev/kfd";
+    let suites =
+        ["a", "b", "c", "d", "e", "f"].map(|name| script_suite(name, script) + "gpus = 1\n");
+    for bystander_fails in [false, true] {
+        let world = World::new();
+        world.amd(&[GFX942; 2]);
+        world.pack(&suites.concat());
+        let code = i32::from(bystander_fails);
+        let results = thread::scope(|scope| {
+            scope.spawn(|| {
+                eventually("the reset begins", || {
+                    world.path("devices/dev/away").exists()
+                });
+                thread::sleep(Duration::from_secs(1));
+                world.write("devices/dev/kfd", "");
+            });
+            world.results(&format!("t {HOST_DEV} --env BYSTANDER={code}"))
+        });
+        let results = results.expect(code).says("renderD128 was retired");
+        assert_eq!(results.json["counts"]["passed"], 6 - code);
+        assert_eq!(results.json["notes"].as_array().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_run_that_starts_during_a_reset_waits_for_it() {
+    let mut world = World::new();
+    world.amd(&[GFX942; 2]);
+    let reset = fixtures::compile("tests/fixtures/standin_reset.c", "-shared -fPIC");
+    world.set("LD_PRELOAD", reset.display());
+    assert_eq!(ids(&world, ""), "128 129");
+}
+
+#[test]
+fn a_gpu_that_goes_between_processes_costs_only_itself() {
+    let world = World::new();
+    world.amd(&[GFX942; 2]);
+    let removes = script_suite("a", "rm -f $SHARED/dri/renderD128") + "gpus = 0\nserial = true\n";
+    world.pack(&(removes + &script_suite("b", "ls /dev/dri/*") + "gpus = 1\n"));
+    let results = world
+        .results(&format!("t {HOST_DEV}"))
+        .expect(0)
+        .says("renderD128 was retired");
+    assert_eq!(results.field("output")["b"], "/dev/dri/renderD129\n");
+}
+
+#[test]
+fn gpus_move_up_in_the_runtimes_variable_when_an_earlier_one_goes() {
+    let world = World::new();
+    world.amd(&[GFX942; 3]);
+    let dri = world.path("devices/dev/dri");
+    let removes = script_suite("a", r#"rm "$DRI/renderD128""#) + "gpus = 0\nserial = true\n";
+    world.pack(&(removes + &script_suite("b", "echo $ROCR_VISIBLE_DEVICES") + "gpus = 1\n"));
+    let options = format!(
+        "t --exclude-gpu 0,1 --sandbox landlock --mount '{0}:rw' --env 'DRI={0}'",
+        dri.display()
+    );
+    assert_eq!(
+        world.results(&options).expect(0).field("output")["b"],
+        "1\n"
+    );
+}
+
+#[test]
+fn all_partitions_of_a_card_are_used_and_checked_through_it() {
+    let world = World::new();
+    world.amd(&[GFX942; 5]);
+    for node in 1..=4 {
+        let location = 0x0a00 + node - 1;
+        add_amd_properties(
+            &world,
+            node,
+            &format!("device_id 29857\nlocation_id {location}\n"),
+        );
+    }
+    add_amd_properties(&world, 5, "device_id 29858\n");
+    world.write(
+        "devices/sys/class/drm/renderD128/device/product_name",
+        "MI300X\n",
+    );
+    world.pack(&(script_suite("x", "exit ${CODE-0}") + "gpus = 1"));
+    assert_eq!(
+        chosen(&world, ""),
+        ["renderD128", "renderD129", "renderD130", "renderD131"]
+    );
+    world
+        .rockrun("host")
+        .says("3 renderD131: MI300X")
+        .says("4 renderD132: AMD device 74a2");
+
+    // Reading a folder fails, as reading the load of a card that is gone does.
+    world.folder("devices/sys/bus/pci/devices/0000:0a:00.0/gpu_busy_percent");
+    world
+        .results("t --exclude-gpu 0,1,2,4 --env CODE=1")
+        .says("renderD131 was retired");
+}
+
+#[test]
+fn a_discrete_amd_card_is_preferred_to_an_apu_with_more_memory() {
+    let world = World::new();
+    world.amd(&[110501, 110002]);
+    world.write(
+        &format!("{AMD_NODES}/1/mem_banks/0/properties"),
+        format!("heap_type 1\nsize_in_bytes {}\n", 64u64 << 30),
+    );
+    world.pack(&(script_suite("x", "true") + "gpus = 1"));
+    assert_eq!(chosen(&world, ""), ["renderD129"]);
+    assert_eq!(chosen(&world, "--arch gfx1151"), ["renderD128"]);
+}
+
+#[test]
+fn a_discrete_intel_card_is_preferred_and_counted_first() {
+    let mut world = World::new();
+    world.intel(128, 0xa780, "0000:00:02.0");
+    world.intel(129, 0x56a0, "0000:07:00.0");
+    world.intel(130, 0x56a0, "0000:03:00.0");
+    world.pack(&(script_suite("x", "echo $ZE_AFFINITY_MASK") + "gpus = 1"));
+    let results = world.results("t --sandbox landlock --exclude-gpu renderD130");
+    assert_eq!(results.expect(0).field("output")["x"], "1\n");
+
+    world.set("ZE_AFFINITY_MASK", "0");
+    assert_eq!(ids(&world, ""), "130");
+    world.set("ZE_ENABLE_PCI_ID_DEVICE_ORDER", "1");
+    assert_eq!(ids(&world, ""), "128");
+}
+
+#[test]
+fn a_run_records_which_cards_it_had() {
+    let mut world = World::new();
+    world.amd(&[GFX942]);
+    add_amd_properties(&world, 1, "domain 2\nlocation_id 49432\n");
+    world.intel(140, 0x56a0, "0000:03:00.0");
+    world.write(
+        "devices/sys/class/drm/renderD140/device/serial_number",
+        "00-1b-21\n",
+    );
+    world.nvidia();
+    world.pack(&script_suite("x", "true"));
+    let table = [
+        (
+            "gfx942",
+            "renderD128",
+            "0002:c1:03.0",
+            "GPU-000000000000ab00",
+        ),
+        ("sm_90", "nvidia2", "0000:a1:00.0", "GPU-a123"),
+        ("dg2", "renderD140", "0000:03:00.0", "00-1b-21"),
+    ];
+    for (arch, id, address, unique_id) in table {
+        let identity = format!("PCI {address}, unique id {unique_id}\n");
+        world.rockrun("host").says(&identity);
+        let results = world.results(&format!("t --arch {arch}")).expect(0);
+        let gpu = &results.json["hosts"][0]["gpus"][0];
+        assert_eq!(
+            [&gpu["pci_address"], &gpu["unique_id"]],
+            [address, unique_id]
+        );
+        world
+            .rockrun(&format!("show {}", results.run()))
+            .says(&format!("  {id}: {identity}"));
+    }
+}
+
+#[test]
 fn names_that_hold_a_device_id_agree_across_gpus() {
     let world = World::new();
     world.amd(&[GFX942; 2]);
-    world.install(crate::support::fixtures::gtest(), "dist/bin/standin");
+    world.install(fixtures::gtest(), "dist/bin/standin");
     world.pack(&(gtest_suite("g", "--per-device") + "gpus = 1"));
     for options in ["--exclude-gpu 0", "--exclude-gpu 1", "--repeat 4"] {
         world

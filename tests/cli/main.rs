@@ -29,4 +29,5 @@ mod selection;
 mod serve;
 mod support;
 mod survival;
+mod topology;
 mod verdicts;

@@ -4,6 +4,7 @@
 use std::{collections::BTreeMap, os::unix::process::CommandExt, process::Command};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::Value;
 
 use super::{World, fixtures};
 
@@ -28,6 +29,25 @@ impl World {
             );
             self.write(&format!("devices/dev/dri/renderD{minor}"), "");
         }
+    }
+
+    /// An Intel GPU with this PCI device id.
+    pub fn intel(&self, minor: u32, device_id: u32, address: &str) {
+        let pci = format!("devices/sys/class/drm/renderD{minor}/device");
+        self.write(&format!("{pci}/vendor"), "0x8086\n");
+        self.write(&format!("{pci}/device"), format!("{device_id:#06x}\n"));
+        self.write(
+            &format!("{pci}/uevent"),
+            format!("DRIVER=xe\nPCI_SLOT_NAME={address}\n"),
+        );
+        self.write(&format!("devices/dev/dri/renderD{minor}"), "");
+    }
+
+    /// The GPUs that `rockrun host` finds with these options.
+    pub fn gpus(&self, options: &str) -> Vec<Value> {
+        let printed = self.rockrun(&format!("host --json {options}")).expect(0);
+        let profile: Value = serde_json::from_str(&printed.out).unwrap();
+        profile["gpus"].as_array().unwrap().clone()
     }
 
     /// Three H100s behind a stand-in NVML.
