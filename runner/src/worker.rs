@@ -236,6 +236,7 @@ impl Worker<'_> {
     /// The process's GPUs that can no longer be trusted, each with why.
     fn faults(&self, executed: &Executed, news: &News) -> Vec<(DeviceId, String)> {
         let host = &self.testbed.host;
+        let is_interrupted = || self.testbed.setup.is_interrupted();
         let mut faults = Vec::new();
         for &device in &self.batch.allocation.devices {
             if executed.is_stuck {
@@ -243,7 +244,7 @@ impl Worker<'_> {
             } else if !(news.all_passed.get()
                 && executed.inside.as_ref().is_none_or(has_only_passes))
                 && executed.end.ending != Ending::Stopped
-                && let Some(why) = host.fault(&host.devices[device])
+                && let Some(why) = host.fault(&host.devices[device], &is_interrupted)
             {
                 faults.push((device, why));
             }
