@@ -425,13 +425,14 @@ impl Record {
         // One shard may well hold only skipped cases, or none, so only a whole run is faulted for
         // it.
         let all_skipped = ran == 0 && counts.of(Status::Skipped) > 0 && self.is_whole();
+        let all_gone = counts.total() == 0 && self.is_whole();
         if matches!(self.stop(), Some(Stop::Interrupted | Stop::CannotRun(_))) {
             Outcome::CouldNotRun
         } else if failed {
             Outcome::Failed
         } else if counts.of(Status::NotRun) > 0 {
             Outcome::CouldNotRun
-        } else if self.plan.cases.is_empty() || all_skipped {
+        } else if self.plan.cases.is_empty() || all_gone || all_skipped {
             Outcome::NothingRan
         } else {
             Outcome::Passed

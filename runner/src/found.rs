@@ -5,6 +5,7 @@ use rockrun_bundler::SuiteId;
 use rockrun_framework::{Found, Inside, Listing};
 use rockrun_record::{
     Attempt, CaseFlags, CaseId, Event, NO_SHARD, Plan, ProcessId, Revision, Secrets, Verdict,
+    some_of,
 };
 
 use crate::Result;
@@ -135,10 +136,10 @@ impl Finder {
         }
         let mut events = Vec::new();
         if let Some(gone) = self.gone(suite, whole, &attempts, inside.is_complete) {
-            let name = &plan.suites[suite].name;
+            let suite = &plan.suites[suite].name;
+            let names = some_of(&Vec::from_iter(gone.iter().map(|&id| plan.name(id))));
             events.push(Event::Note(format!(
-                "{name} listed {} cases that it does not run",
-                gone.len()
+                "{suite} listed these, and does not run them: {names}"
             )));
             revision.gone = gone;
         }

@@ -168,6 +168,97 @@ fn generated_test_files_give_the_verdicts_that_ctest_gives() {
     assert!(!world.path("dist/Testing").exists());
 }
 
+/// Entries over a program with random habits: their variables, and each one's name and command.
+fn random_wayward_entries(rng: &mut Rng) -> (String, Vec<(String, String)>) {
+    let habit = rng
+        .choice([
+            "", "argv", "strict", "deaf", "twice", "unlisted", "sampled", "quiet",
+        ])
+        .unwrap();
+    let style = rng.choice(["each case", "each suite", "script"]).unwrap();
+    let mut kinds = vec!["pass", "pass", "pass", "pass", "pass", "skip", "fail"];
+    if style == "each case" {
+        kinds.extend(["poison", "victim", "fragile", "leak", "clash", "crash"]);
+    }
+    if habit != "quiet" {
+        kinds.push("parent");
+    }
+    let cases: Vec<String> = (0..rng.usize(2..9))
+        .map(|number| {
+            format!(
+                "{}.{}_{number}",
+                ["A", "B"][number % 2],
+                rng.choice(&kinds).unwrap()
+            )
+        })
+        .collect();
+    let filters = if style == "each case" {
+        cases.clone()
+    } else {
+        vec!["A.*".into(), "B.*".into()]
+    };
+    let program = if style == "script" {
+        "sh driver"
+    } else {
+        "./test"
+    };
+    let entries = filters.into_iter().map(|filter| {
+        (
+            filter.replace('*', ""),
+            format!("{program} --gtest_filter={filter}"),
+        )
+    });
+    (
+        format!("CASES={};HABITS={habit}", cases.join(" ")),
+        entries.collect(),
+    )
+}
+
+#[test]
+fn generated_misbehaviours_give_the_verdicts_that_ctest_gives() {
+    let world = World::new();
+    world.write("dist/driver", "./test \"$@\"");
+    for seed in 0..60 {
+        let mut rng = Rng::with_seed(seed);
+        let (variables, entries) = random_wayward_entries(&mut rng);
+        let entries: Vec<(&str, &str)> = entries
+            .iter()
+            .map(|(name, command)| (&**name, &**command))
+            .collect();
+        world.pack_entries(&variables, &entries);
+        world.shell("rm -rf oracle; cp -r dist oracle");
+        let theirs = ctest_verdicts(&world, "oracle", "");
+        let results = world.results(&format!("t -j{}", rng.u8(1..3)));
+        let statuses = results.field("status");
+        let context = format!(
+            "seed {seed}: {variables}\n{theirs:?}\n{statuses:?}\n{}",
+            results.finished.out
+        );
+        let ctest_fails = theirs.values().any(|verdict| *verdict == "failed");
+        assert_eq!(results.finished.code == 1, ctest_fails, "{context}");
+        assert!([0, 1, 4].contains(&results.finished.code), "{context}");
+        if variables.contains("deaf") {
+            // Every entry runs every case, so only the whole run can be compared.
+            continue;
+        }
+        for (entry, verdict) in &theirs {
+            let is_own = |name: &str| name.starts_with(entry.as_str());
+            let own: Vec<&str> = statuses
+                .iter()
+                .filter(|(name, _)| is_own(name))
+                .map(|(_, status)| *status)
+                .collect();
+            let fails = own
+                .iter()
+                .any(|status| !["passed", "skipped"].contains(status));
+            assert!(
+                !own.is_empty() && fails == (*verdict == "failed"),
+                "{entry} at {context}"
+            );
+        }
+    }
+}
+
 #[test]
 fn fixtures_share_files_and_are_replayed() {
     let world = World::new();

@@ -3,6 +3,7 @@
 //!
 //! Nothing here depends on the hash of a tree, bundle or run that the current binary makes.
 
+use rockrun_bundler::Suite;
 use std::fs;
 
 use rockrun_bundler::{Alias, Base, Bundle, Module};
@@ -76,7 +77,7 @@ fn stored_and_packed(world: &World, tag: &str, source: &str) -> (Bundle, Bundle)
         (&new.name, &new.machine, &new.variables),
         "{tag}"
     );
-    assert_eq!(old.suites, new.suites, "{tag}");
+    assert_eq!(in_format_1(&old.suites), in_format_1(&new.suites), "{tag}");
     assert_eq!(
         (&old.policy.settings, old.policy.built_in),
         (&new.policy.settings, new.policy.built_in),
@@ -91,6 +92,31 @@ fn stored_and_packed(world: &World, tag: &str, source: &str) -> (Bundle, Bundle)
     };
     assert_eq!(artifacts(&old), artifacts(&new), "{tag}");
     (old, new)
+}
+
+/// Leaves out what format 1 did not say of discovered tests.
+fn in_format_1(suites: &[Suite]) -> Vec<Suite> {
+    let mut suites = suites.to_vec();
+    for entry in suites.iter_mut().flat_map(|suite| &mut suite.entries) {
+        entry.tags_as_labels = None;
+        entry.is_per_case &= !entry.name.is_empty();
+    }
+    suites
+}
+
+/// The sample's stand-in for GoogleTest reads only arguments. With these options, it also reads the
+/// variables that the real one does.
+fn reading_variables(world: &World) -> String {
+    world.write(
+        "site/sitecustomize.py",
+        "import os, sys\n\
+         if sys.argv[0].endswith('/gtest'):\n    \
+             sys.argv += [f'--{name.lower()}={value}' for name, value in os.environ.items() if name.startswith('GTEST_')]",
+    );
+    format!(
+        "--mount '{}:/site' --env PYTHONPATH=/site",
+        world.path("site").display()
+    )
 }
 
 #[test]
@@ -225,7 +251,10 @@ fn old_bundles_run_as_they_did() {
     ];
     for (tag, options, code) in table {
         let now = world
-            .results(&format!("{tag} --seed 7 {options}"))
+            .results(&format!(
+                "{tag} --seed 7 {options} {}",
+                reading_variables(&world)
+            ))
             .expect(code);
         let then = expected_report(&world, &format!("run-{tag}"));
         assert_eq!(statuses(&now.json), statuses(&then), "{tag}");
@@ -292,7 +321,10 @@ fn old_shards_merge_with_each_other_and_with_a_new_one() {
     );
 
     let shard = world
-        .results("frameworks --suite gtest --shard 2/2 --group night -j1")
+        .results(&format!(
+            "frameworks --suite gtest --shard 2/2 --group night -j1 {}",
+            reading_variables(&world)
+        ))
         .expect(0);
     let mixed = world
         .results(&format!("merge run-shard-1 {}", shard.run()))

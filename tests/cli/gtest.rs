@@ -170,14 +170,15 @@ fn a_binary_that_runs_or_lists_nothing_fails_the_run() {
     world
         .results("t")
         .expect(1)
-        .statuses("A.pass=not-run")
-        .errors(&["reported none of its 1 cases"]);
+        .statuses("A.pass=not-run; g (whole)=passed")
+        .errors(&["reported none of its cases"]);
     world.pack_gtest("A.pass --only-listed=A.ghost", "");
     world
         .results("t -j1")
-        .expect(1)
-        .statuses("A.pass=passed A.ghost=not-run")
-        .errors(&["such as A.ghost"]);
+        .expect(0)
+        .statuses("A.pass=passed")
+        .says("listed these, and does not run them: A.ghost");
+    world.rockrun("t -k ghost").expect(4);
     world.pack_gtest("", "");
     world.results("t").expect(1).errors(&["lists no cases"]);
     world.pack_gtest("A.pass --gtest_filter=B.*", "");

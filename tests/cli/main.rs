@@ -4,8 +4,10 @@
 
 mod archives;
 mod backtraces;
+mod blame;
 mod categories;
 mod ctest;
+mod disobedience;
 mod faults;
 mod fleet;
 mod frameworks;
@@ -32,3 +34,4 @@ mod support;
 mod survival;
 mod topology;
 mod verdicts;
+mod wrappers;

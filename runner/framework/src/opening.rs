@@ -2,7 +2,7 @@
 
 use indexmap::IndexMap;
 use rockrun_bundler::Suite;
-use rockrun_record::{Channel, Launch, Verdict, some_of};
+use rockrun_record::{CaseFlags, Channel, Launch, Verdict, some_of};
 use rockrun_sandbox::{Ending, IO, ProcessFolder};
 
 use crate::{
@@ -65,9 +65,20 @@ pub(crate) fn open<'a>(
             watched.is_complete = true;
         }
         add_reported(&mut watched, reported);
-        if watched.cases.is_empty() {
-            return;
+    }
+    if watched.cases.is_empty() {
+        let own = tracker.members[0];
+        let replaces_cases = own.flags.contains(CaseFlags::WHOLE | CaseFlags::ADDED);
+        if replaces_cases && watched.has_program {
+            tracker.found(Vec::new(), watched.is_complete);
+        } else if replaces_cases && verdict == Verdict::Passed {
+            let message = format!(
+                "{} ended with {ending}, and reported none of its cases",
+                own.name
+            );
+            tracker.problem(message, None);
         }
+        return;
     }
     let failed: Vec<&str> = watched
         .cases

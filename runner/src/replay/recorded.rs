@@ -82,12 +82,14 @@ impl Recorded<'_> {
         let Launch {
             env, passed, keys, ..
         } = self.launch(process)?;
-        Ok(Launch {
+        let mut launch = Launch {
             env,
             passed,
             keys,
             ..fresh
-        })
+        };
+        rockrun_framework::do_without_channel(&mut launch);
+        Ok(launch)
     }
 
     /// What the recorded processes had and would now lack, a line each.

@@ -61,6 +61,10 @@ pub fn gtest() -> &'static Path {
     &BUILT
 }
 
+pub fn wayward_gtest() -> PathBuf {
+    compile("tests/fixtures/wayward_gtest.cc", "-g -lgtest -pthread")
+}
+
 /// Built against the system's Catch2, which is version 2 on Debian 12.
 pub fn system_catch2() -> PathBuf {
     let has_library = finish(Command::new("c++").arg("-print-file-name=libCatch2.a"))

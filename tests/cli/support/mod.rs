@@ -164,6 +164,21 @@ impl World {
         self.pack(&(gtest_suite("g", arguments) + more))
     }
 
+    /// Packs CTest entries over the wayward gtest binary, each as a name and a command. `variables`
+    /// are theirs, apart by `;`.
+    #[track_caller]
+    pub fn pack_entries(&self, variables: &str, entries: &[(&str, &str)]) {
+        self.install(&fixtures::wayward_gtest(), "dist/test");
+        let mut file = String::new();
+        for (name, command) in entries {
+            file += &format!("add_test({name} {command})\n");
+            file +=
+                &format!("set_tests_properties({name} PROPERTIES ENVIRONMENT \"{variables}\")\n");
+        }
+        self.write("dist/CTestTestfile.cmake", file);
+        self.rockrun("pack dist --tag t").expect(0);
+    }
+
     /// The options that give tests a folder in which to leave marks, as `$SHARED`.
     pub fn shared(&self) -> String {
         format!(

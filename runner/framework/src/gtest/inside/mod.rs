@@ -121,8 +121,7 @@ impl<'a> Watcher<'a> {
             }
             let verdict = case.verdict(reported(&name));
             watched.is_complete &= verdict != Verdict::Crashed;
-            watched.has_failed_rank |=
-                verdict == Verdict::Failed && (has_fork || case.concurrent_runs > 1);
+            watched.has_failed_rank |= verdict == Verdict::Failed && (has_fork || case.has_ranks());
             if case
                 .marked
                 .as_ref()
@@ -143,6 +142,22 @@ impl Case {
             .iter()
             .filter(|run| run.outcome == outcome)
             .count() as u32
+    }
+
+    /// Whether its runs are those of ranks, and not a driver's tries. Short runs at the same time
+    /// may be read one after the other, so runs that disagree are ranks unless they look like a
+    /// printed failure and then a retry that passes.
+    fn has_ranks(&self) -> bool {
+        let failure_was_printed = self
+            .marked
+            .as_ref()
+            .is_some_and(|marked| marked.verdict == Verdict::Failed);
+        let passed_at_last = self
+            .streamed
+            .last()
+            .is_some_and(|run| run.outcome == Outcome::Passed);
+        let is_retry = failure_was_printed && passed_at_last;
+        self.concurrent_runs > 1 || (self.runs_with(Outcome::Passed) > 0 && !is_retry)
     }
 
     fn verdict(&self, reported: Option<Verdict>) -> Verdict {
