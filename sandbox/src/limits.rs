@@ -27,7 +27,7 @@ const WANTED: [Wanted; 9] = [
         name: "core files",
         resource: Resource::Core,
         soft: Some(0),
-        hard: Some(0),
+        hard: None,
     },
     Wanted {
         name: "open files",

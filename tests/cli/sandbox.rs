@@ -110,6 +110,17 @@ fn the_network_is_closed_unless_the_user_opens_it() {
 }
 
 #[test]
+fn a_test_may_turn_core_files_on() {
+    let world = World::new();
+    world.pack(&script_suite("x", "ulimit -Sc; ulimit -Hc"));
+    let expected = format!("0\n{}", world.shell("ulimit -Hc"));
+    for (command, level) in on_each_host(&world, "t") {
+        let results = world.results_of(command).expect(0);
+        assert_eq!(results.field("output")["x"], expected, "{level}");
+    }
+}
+
+#[test]
 fn a_test_has_its_own_loopback_shared_memory_and_terminals() {
     let world = World::new();
     let script = "import socket, pty, os, multiprocessing\ns = socket.create_server(('localhost', 8080)); socket.create_connection((socket.gethostname(), 8080))\n\
