@@ -1,5 +1,5 @@
 //! The system calls that wait for the helper's answer. A process can have only one listener for
-//! those, so the Landlock guard, pinned randomness and reports of crashes share it.
+//! those, so all that answer calls share it.
 
 use std::{
     io,
@@ -11,10 +11,13 @@ use rustix::{
     event::{PollFd, PollFlags},
     process::Pid,
 };
-use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompFilter, sock_filter};
+use seccompiler::BpfProgram;
 
 use crate::{
     guard::{Guard, guarded_calls},
+    handover::{self, When},
+    loopback::{self, Loopback},
+    other_ids,
     randomness::{OPENING_CALLS, Randomness},
     stacks::Crash,
     sys::{self, Answer},
@@ -24,54 +27,12 @@ use crate::{
 pub(crate) struct Calls {
     pub listener: Option<OwnedFd>,
     pub guard: Option<Guard>,
+    pub loopback: Option<Loopback>,
+    pub refuses_other_ids: bool,
     pub randomness: Option<Randomness>,
     pub reports_crashes: bool,
     /// The latest of any of the program's processes.
     pub crash: Option<Crash>,
-}
-
-/// A filter that hands these calls to a listener.
-fn handing_over(calls: &[i64]) -> Result<BpfProgram, BackendError> {
-    let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let arch = std::env::consts::ARCH.try_into()?;
-    let mut program: BpfProgram =
-        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Trace(0), arch)?
-            .try_into()?;
-    for instruction in &mut program {
-        if u32::from(instruction.code) != libc::BPF_RET {
-            continue;
-        }
-        match instruction.k {
-            // seccompiler has no name for this action.
-            libc::SECCOMP_RET_TRACE => instruction.k = libc::SECCOMP_RET_USER_NOTIF,
-            // It would kill a 32-bit program. Under Landlock, the other filter still does.
-            libc::SECCOMP_RET_KILL_PROCESS => instruction.k = libc::SECCOMP_RET_ALLOW,
-            _ => {}
-        }
-    }
-    Ok(program)
-}
-
-/// Puts calls that are made from the lowest 4 GiB of memory to the first filter, and all others to
-/// the second. Only a program that is linked at a fixed address has code there.
-fn by_address_of_caller(low: BpfProgram, high: BpfProgram) -> BpfProgram {
-    let instruction = |code: u32, jt, k| sock_filter {
-        code: code as u16,
-        jt,
-        jf: 0,
-        k,
-    };
-    let upper_half_of_address = std::mem::offset_of!(libc::seccomp_data, instruction_pointer) + 4;
-    let choice = vec![
-        instruction(
-            libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
-            0,
-            upper_half_of_address as u32,
-        ),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, 0),
-        instruction(libc::BPF_JMP | libc::BPF_JA, 0, low.len() as u32),
-    ];
-    [choice, low, high].concat()
 }
 
 impl Calls {
@@ -79,22 +40,27 @@ impl Calls {
     pub fn filter(&self) -> io::Result<Option<BpfProgram>> {
         let mut calls = Vec::new();
         if self.guard.is_some() {
-            calls.extend(guarded_calls());
+            calls.extend(guarded_calls().map(|call| (call, When::Always)));
+        }
+        if self.loopback.is_some() {
+            calls.extend(loopback::HANDED_OVER);
+        }
+        if self.refuses_other_ids {
+            calls.extend(other_ids::handed_over());
         }
         if self.randomness.is_some() || self.reports_crashes {
-            calls.push(libc::SYS_getrandom);
+            calls.push((libc::SYS_getrandom, When::Always));
+        }
+        if self.randomness.is_some() {
+            // A static program opens `/dev/urandom` unseen by the preloaded library.
+            for &(call, _) in OPENING_CALLS {
+                calls.push((call, When::FromLowAddress));
+            }
         }
         if calls.is_empty() {
             return Ok(None);
         }
-        let usual = handing_over(&calls).map_err(io::Error::other)?;
-        if self.randomness.is_none() {
-            return Ok(Some(usual));
-        }
-        // A static program opens `/dev/urandom` unseen by the preloaded library.
-        calls.extend(OPENING_CALLS.iter().map(|(number, _)| *number));
-        let of_static = handing_over(&calls).map_err(io::Error::other)?;
-        Ok(Some(by_address_of_caller(of_static, usual)))
+        handover::filter(&calls).map(Some)
     }
 
     pub fn listening_on(mut self, listener: Option<OwnedFd>) -> Self {
@@ -149,6 +115,16 @@ impl Calls {
         }
         if let Some(randomness) = &mut self.randomness
             && let Some(answer) = randomness.answer(call, thread, arguments)
+        {
+            return answer;
+        }
+        if let Some(loopback) = &mut self.loopback
+            && let Some(answer) = loopback.answer(call, thread, arguments)
+        {
+            return answer;
+        }
+        if self.refuses_other_ids
+            && let Some(answer) = other_ids::answer(call, thread, arguments)
         {
             return answer;
         }

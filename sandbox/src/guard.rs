@@ -109,6 +109,16 @@ pub(crate) fn guarded_calls() -> impl Iterator<Item = i64> {
     CALLS.iter().map(|(number, ..)| *number)
 }
 
+/// Whether the call is about a file, and that file cannot be found.
+pub(crate) fn names_missing_file(call: c_long, thread: u32, arguments: [u64; 6]) -> bool {
+    match CALLS.iter().find(|(number, ..)| *number == call) {
+        Some(&(_, names, _)) => NamedFile::new(names, arguments)
+            .open(thread)
+            .is_err_and(|why| why.kind() == io::ErrorKind::NotFound),
+        None => false,
+    }
+}
+
 pub(crate) struct Guard {
     /// The folders that the process may write in. Device nodes are left out.
     writable: Vec<PathBuf>,

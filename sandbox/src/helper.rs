@@ -10,15 +10,20 @@ use std::{
 };
 
 use rockrun_pins::PinFile;
-use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid};
+use rustix::{
+    net::SendFlags,
+    process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid},
+};
 use seccompiler::BpfProgram;
 
 use crate::{
     Ending,
     calls::Calls,
     guard::Guard,
-    landlock, mounts,
-    protocol::{Allowed, Confinement, Program, Reply, Request, receive, send},
+    landlock,
+    loopback::{Loopback, UNJUDGED},
+    mounts,
+    protocol::{Confinement, Program, Reply, Request, receive, send, send_with_flags},
     randomness::Randomness,
     supervision::Supervision,
     sys,
@@ -91,7 +96,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let Some(program) = program else {
         return Ok(());
     };
-    let calls = calls_to_answer(&program, allowed)?;
+    let calls = calls_to_answer(&program, &confinement)?;
     let (from_child, to_helper) = UnixStream::pair()?;
     let confining = Confining {
         restriction,
@@ -108,7 +113,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     }
 }
 
-fn calls_to_answer(program: &Program, allowed: Option<&Allowed>) -> io::Result<Calls> {
+fn calls_to_answer(program: &Program, confinement: &Confinement) -> io::Result<Calls> {
     let mut calls = Calls {
         reports_crashes: program.reports_crashes,
         ..Calls::default()
@@ -116,8 +121,15 @@ fn calls_to_answer(program: &Program, allowed: Option<&Allowed>) -> io::Result<C
     if let Some(path) = &program.pin_file {
         calls.randomness = Some(Randomness::new(PinFile::open(&path.get())?));
     }
-    if let Some(allowed) = allowed {
-        calls.guard = Some(Guard::new(allowed)?);
+    match confinement {
+        Confinement::Namespaces(_) => calls.refuses_other_ids = true,
+        Confinement::Landlock(allowed) => {
+            calls.guard = Some(Guard::new(allowed)?);
+            if !allowed.network {
+                calls.loopback = Some(Loopback::new(allowed.port));
+            }
+        }
+        Confinement::None => {}
     }
     Ok(calls)
 }
@@ -157,20 +169,28 @@ struct Confining {
 impl Confining {
     fn apply(&mut self) -> io::Result<()> {
         let is_guarded = self.restriction.is_some();
-        if let Some(restriction) = self.restriction.take() {
-            restriction.apply()?;
-        }
         let listener = match self.filter.as_deref().map(sys::listen_to_calls) {
             Some(Err(why)) if is_guarded => return Err(why),
-            // A container's runtime may have taken the one listener. Randomness can do without.
+            // A container's runtime may have taken the one listener. Only the guard needs it.
             Some(Err(_)) | None => None,
             Some(Ok(listener)) => Some(listener),
         };
-        send(
+        // Only a guarded process needs the flag, and gVisor refuses it.
+        let flags = if is_guarded {
+            UNJUDGED
+        } else {
+            SendFlags::empty()
+        };
+        send_with_flags(
             &self.to_helper,
             &(),
             listener.as_ref().map(AsFd::as_fd).as_slice(),
-        )
+            flags,
+        )?;
+        match self.restriction.take() {
+            Some(restriction) => restriction.apply(),
+            None => Ok(()),
+        }
     }
 }
 

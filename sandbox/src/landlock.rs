@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, io};
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreated,
-    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError,
+    RulesetStatus, Scope, path_beneath_rules,
 };
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::{
@@ -21,9 +21,8 @@ use crate::{
 /// can.
 const KNOWN: ABI = ABI::V9;
 
-/// From this version Landlock covers truncation, and from the next, TCP ports.
+/// From this version Landlock covers truncation.
 const TRUNCATE: u32 = 3;
-pub(crate) const PORTS: u32 = 4;
 
 pub(crate) struct Restriction {
     rules: RulesetCreated,
@@ -32,13 +31,9 @@ pub(crate) struct Restriction {
 
 fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
     let paths = |list: &[HostPath]| list.iter().map(HostPath::get).collect::<Vec<_>>();
-    let mut ruleset = Ruleset::default()
+    Ruleset::default()
         .handle_access(AccessFs::from_all(KNOWN))?
-        .scope(Scope::from_all(KNOWN))?;
-    if !allowed.network {
-        ruleset = ruleset.handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?;
-    }
-    let mut rules = ruleset
+        .scope(Scope::from_all(KNOWN))?
         .create()?
         .add_rules(path_beneath_rules(
             paths(&allowed.read),
@@ -48,13 +43,7 @@ fn rules(allowed: &Allowed) -> Result<RulesetCreated, RulesetError> {
         .add_rules(path_beneath_rules(
             paths(&allowed.write),
             AccessFs::from_all(KNOWN),
-        ))?;
-    if let Some(port) = allowed.port
-        && !allowed.network
-    {
-        rules = rules.add_rule(NetPort::new(port, AccessNet::ConnectTcp))?;
-    }
-    Ok(rules)
+        ))
 }
 
 fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
@@ -71,28 +60,7 @@ fn filter(allowed: &Allowed) -> Result<BpfProgram, seccompiler::BackendError> {
     .map(|call| (call, Vec::new()))
     .into();
     if !allowed.network {
-        let remote = || {
-            [libc::AF_UNIX, libc::AF_NETLINK]
-                .map(|family| argument(0, SeccompCmpOp::Ne, family))
-                .into_iter()
-        };
-        let other_than = |at, op, value| {
-            SeccompRule::new(
-                remote()
-                    .chain([argument(at, op, value)])
-                    .collect::<Result<_, _>>()?,
-            )
-        };
-        // Landlock judges plain TCP alone: not datagrams, not other protocols, and not Fast Open.
-        let sockets = match version {
-            PORTS.. => vec![
-                other_than(1, SeccompCmpOp::MaskedEq(2), 2)?,
-                other_than(1, SeccompCmpOp::MaskedEq(4), 4)?,
-                other_than(2, SeccompCmpOp::Gt, libc::IPPROTO_TCP)?,
-            ],
-            _ => vec![SeccompRule::new(remote().collect::<Result<_, _>>()?)?],
-        };
-        denied.insert(libc::SYS_socket, sockets);
+        // Fast Open connects with no call of `connect` for the helper to judge.
         for (call, flags) in [
             (libc::SYS_sendto, 3),
             (libc::SYS_sendmsg, 2),

@@ -138,9 +138,18 @@ pub(crate) struct Allowed {
 }
 
 pub(crate) fn send(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    descriptors: &[BorrowedFd],
+) -> io::Result<()> {
+    send_with_flags(socket, message, descriptors, SendFlags::empty())
+}
+
+pub(crate) fn send_with_flags(
     mut socket: &UnixStream,
     message: &impl Serialize,
     descriptors: &[BorrowedFd],
+    flags: SendFlags,
 ) -> io::Result<()> {
     let mut body = Vec::new();
     positional::append(&mut body, message);
@@ -155,7 +164,7 @@ pub(crate) fn send(
             socket,
             &[IoSlice::new(&len)],
             &mut ancillary,
-            SendFlags::NOSIGNAL,
+            flags | SendFlags::NOSIGNAL,
         )
     })?;
     socket.write_all(&body)

@@ -23,7 +23,6 @@ use crate::{
     copied::Copies,
     folder::open_untrusted,
     forker::Forker,
-    landlock,
     namespaces::{self, Namespaces},
     protocol::{Confinement, Program, Request},
     sys,
@@ -147,11 +146,9 @@ impl Sandbox {
         }
     }
 
-    /// Whether a process can connect back to the supervisor.
+    /// Whether a process can connect back to the supervisor, which it can at every level.
     pub fn allows_connections(&self) -> bool {
-        self.level != Level::Landlock
-            || self.settings.permissions.network
-            || sys::landlock_version() >= landlock::PORTS
+        true
     }
 
     /// Whether processes that run at once can write in the same place, such as `/dev/shm`.

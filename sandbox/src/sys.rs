@@ -4,6 +4,7 @@
 use std::{
     fs::File,
     io, mem,
+    net::IpAddr,
     os::{
         fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::{fs::OpenOptionsExt, process::CommandExt},
@@ -143,6 +144,35 @@ pub(crate) fn raise_loopback() -> io::Result<()> {
         ))
         .map(drop)
     }
+}
+
+/// The addresses of this host's network interfaces.
+pub(crate) fn interface_addresses() -> io::Result<Vec<IpAddr>> {
+    let mut addresses = Vec::new();
+    let mut list = ptr::null_mut();
+    // SAFETY: the list is freed only after it has been walked, and each address is read as the
+    // structure that its family names.
+    unsafe {
+        checked(libc::getifaddrs(&mut list))?;
+        let mut next = list;
+        while let Some(interface) = next.as_ref() {
+            let address = interface.ifa_addr;
+            match address.as_ref().map(|address| address.sa_family.into()) {
+                Some(libc::AF_INET) => {
+                    let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                    addresses.push(address.sin_addr.s_addr.to_ne_bytes().into());
+                }
+                Some(libc::AF_INET6) => {
+                    let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                    addresses.push(address.sin6_addr.s6_addr.into());
+                }
+                _ => {}
+            }
+            next = interface.ifa_next;
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(addresses)
 }
 
 /// Makes each read of a socket wait until it has all the bytes that it asked for.

@@ -69,7 +69,7 @@ fn imitated_markers_change_no_verdict() {
 fn without_the_event_stream_markers_and_the_report_still_agree() {
     let world = World::new();
     world.install(fixtures::gtest(), "dist/bin/standin");
-    // With no way to connect, as on kernels whose Landlock cannot allow one port alone.
+    // The wrapper drops the flag that tells the binary where to connect.
     world.write("dist/bin/wrapper", "#!/bin/bash\nfor word; do shift; [[ $word = --gtest_stream* ]] || set -- \"$@\" \"$word\"; done\nexec bin/standin \"$@\"");
     world.pack(
         &gtest_suite(

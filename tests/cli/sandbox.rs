@@ -110,6 +110,31 @@ fn the_network_is_closed_unless_the_user_opens_it() {
 }
 
 #[test]
+fn a_test_reaches_its_own_sockets_and_no_others() {
+    let world = World::new();
+    let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+    let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
+    tcp.set_nonblocking(true).unwrap();
+    udp.set_nonblocking(true).unwrap();
+    world.write("dist/loopback.py", include_str!("../fixtures/loopback.py"));
+    let script = format!(
+        "python3 loopback.py {} {}",
+        tcp.local_addr().unwrap().port(),
+        udp.local_addr().unwrap().port()
+    );
+    world.pack(&format!("base = 'host'\n{}", script_suite("x", &script)));
+    let expected = "IPv4 ok\nno address ok\nIPv6 ok\nboth ok\nmapped ok\ninterfaces ok\nchild ok\n\
+        datagrams ok\nearly ECONNREFUSED\nanother's ECONNREFUSED\nanother's, mapped ECONNREFUSED\n\
+        own address on its port ok\nanother's address on its port ECONNREFUSED\n";
+    for (command, level) in on_each_host(&world, "t") {
+        let results = world.results_of(command).expect(0);
+        assert_eq!(results.field("output")["x"], expected, "{level}");
+        assert!(tcp.accept().is_err(), "{level}");
+        assert!(udp.recv(&mut [0; 8]).is_err(), "{level}");
+    }
+}
+
+#[test]
 fn a_test_may_turn_core_files_on() {
     let world = World::new();
     world.pack(&script_suite("x", "ulimit -Sc; ulimit -Hc"));
@@ -118,6 +143,52 @@ fn a_test_may_turn_core_files_on() {
         let results = world.results_of(command).expect(0);
         assert_eq!(results.field("output")["x"], expected, "{level}");
     }
+}
+
+#[test]
+fn other_ids_are_not_permitted_as_for_a_plain_user() {
+    let world = World::new();
+    world.write(
+        "dist/ids.py",
+        "import errno, os
+file = os.open('file', os.O_CREAT)
+def outcomes(user, group):
+    found = set()
+    for call, *arguments in [
+        (os.setuid, user), (os.setreuid, -1, user), (os.setresuid, -1, -1, user),
+        (os.setgid, group), (os.setregid, group, -1), (os.setresgid, -1, group, -1),
+        (os.chown, 'file', user, -1), (os.lchown, 'file', -1, group), (os.fchown, file, user, group),
+        (lambda: os.chown('file', -1, group, dir_fd=os.open('.', 0)),),
+    ]:
+        try:
+            call(*arguments)
+            found.add('ok')
+        except OSError as error:
+            found.add(errno.errorcode[error.errno])
+    return found
+print(*outcomes(os.getuid(), os.getgid()), *outcomes(4321, 4321))
+try:
+    os.chown('missing', 4321, 4321)
+except OSError as error:
+    print(errno.errorcode[error.errno])",
+    );
+    world.pack(&format!(
+        "base = 'host'\n{}",
+        script_suite("x", "python3 ids.py")
+    ));
+    for (command, level) in on_each_host(&world, "t") {
+        let results = world.results_of(command).expect(0);
+        assert_eq!(
+            results.field("output")["x"],
+            "ok EPERM\nENOENT\n",
+            "{level}"
+        );
+    }
+
+    // In a user namespace of the test's own, the ids that it maps are valid.
+    let nested = "touch file; unshare --map-user 7 --map-group 7 chown 7:7 file";
+    world.pack(&format!("base = 'host'\n{}", script_suite("x", nested)));
+    world.results("t").expect(0);
 }
 
 #[test]

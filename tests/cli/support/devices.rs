@@ -68,10 +68,11 @@ pub fn denying(mut command: Command, calls: &[i64]) -> Command {
 }
 
 /// What Docker's default profile refuses, of what rockrun would use.
-pub const DOCKER: [i64; 5] = [
+pub const DOCKER: [i64; 6] = [
     libc::SYS_unshare,
     libc::SYS_setns,
     libc::SYS_mount,
     libc::SYS_pivot_root,
     libc::SYS_personality,
+    libc::SYS_pidfd_getfd,
 ];
