@@ -5,7 +5,7 @@
 //! read-only.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -21,6 +21,7 @@ use crate::{
     Checkout, DRIVER, HOME, IO, OUTPUT, Settings, TMP, View, Workspace, host_files,
     placeholders::Placeholders,
     protocol::{Allowed, HostPath},
+    short_paths::PrivateFolders,
     under,
 };
 
@@ -40,7 +41,9 @@ const SYSTEM: [&str; 7] = [
 
 pub(crate) struct Copies {
     scratch: PathBuf,
-    workspaces: Mutex<HashSet<Workspace>>,
+    /// Where temporary and home folders go.
+    private_root: PathBuf,
+    workspaces: Mutex<HashMap<Workspace, PrivateFolders>>,
     /// The folder of extra programs and libraries for each base.
     extras: Mutex<HashMap<Option<PathBuf>, PathBuf>>,
 }
@@ -98,9 +101,10 @@ fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
 }
 
 impl Copies {
-    pub fn new(scratch: &Path) -> Self {
+    pub fn new(scratch: &Path, private_root: &Path) -> Self {
         Self {
             scratch: scratch.to_owned(),
+            private_root: private_root.to_owned(),
             workspaces: Mutex::default(),
             extras: Mutex::default(),
         }
@@ -116,22 +120,30 @@ impl Copies {
             Some(workspace) => self.workspace_folder(workspace),
             None => view.folder.path().to_owned(),
         };
-        let paths = ProcessPaths {
+        let extras = self.extras(settings, view.files.base.as_deref())?;
+        let paths_with = |private: &PrivateFolders| ProcessPaths {
             tree: folder.join("tree"),
-            tmp: folder.join("tmp"),
-            home: folder.join("home"),
+            tmp: private.tmp.clone(),
+            home: private.home.clone(),
             io: view.folder.path().join("io"),
-            extras: self.extras(settings, view.files.base.as_deref())?,
+            extras: extras.clone(),
         };
-        if let Some(workspace) = view.workspace {
-            // The lock is held throughout, so that no other process starts in half a copy.
-            let mut created = self.workspaces.lock().unwrap();
-            if created.insert(workspace) {
-                paths.create(settings, view, cwd)?;
-            }
-        } else {
-            paths.create(settings, view, cwd)?;
+        let Some(workspace) = view.workspace else {
+            let private = PrivateFolders::create_in(&self.private_root)?;
+            let paths = paths_with(&private);
+            view.folder.adopt(private);
+            paths.mirror_tree(settings, view, cwd)?;
+            return Ok(paths);
+        };
+        // The lock is held throughout, so that no other process starts in half a copy.
+        let mut workspaces = self.workspaces.lock().unwrap();
+        if let Some(private) = workspaces.get(&workspace) {
+            return Ok(paths_with(private));
         }
+        let private = PrivateFolders::create_in(&self.private_root)?;
+        let paths = paths_with(&private);
+        paths.mirror_tree(settings, view, cwd)?;
+        workspaces.insert(workspace, private);
         Ok(paths)
     }
 
@@ -177,12 +189,10 @@ fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
 }
 
 impl ProcessPaths {
-    fn create(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<()> {
+    fn mirror_tree(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<()> {
         let cwd = PathBuf::from(self.placeholders(settings, view).expand(cwd));
         let near = cwd.strip_prefix(&self.tree).unwrap_or("".as_ref());
-        mirror(&view.files.tree.path, &self.tree, near)?;
-        fs::create_dir(&self.tmp)?;
-        fs::create_dir(&self.home)
+        mirror(&view.files.tree.path, &self.tree, near)
     }
 
     pub fn placeholders(&self, settings: &Settings, view: &View) -> Placeholders {

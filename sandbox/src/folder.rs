@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     io::{self, BufReader},
     path::{Path, PathBuf},
+    sync::Mutex,
 };
 
 use bstr::BString;
@@ -13,21 +14,34 @@ use cap_std::{
 };
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 
+use crate::short_paths::PrivateFolders;
+
 /// The process sees only its `io` folder. All of it is removed when this is dropped.
-pub struct ProcessFolder(PathBuf);
+pub struct ProcessFolder {
+    path: PathBuf,
+    /// The process's folders that lie elsewhere, and are removed with this one.
+    adopted: Mutex<Vec<PrivateFolders>>,
+}
 
 impl ProcessFolder {
     pub fn create(path: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(path.join("io"))?;
-        Ok(Self(path))
+        Ok(Self {
+            path,
+            adopted: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn adopt(&self, folders: PrivateFolders) {
+        self.adopted.lock().unwrap().push(folders);
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     fn io(&self) -> io::Result<Dir> {
-        Dir::open_ambient_dir(self.0.join("io"), ambient_authority())
+        Dir::open_ambient_dir(self.path.join("io"), ambient_authority())
     }
 
     /// Puts files in `io`. A script becomes executable.
@@ -45,7 +59,7 @@ impl ProcessFolder {
 
     /// Makes a FIFO in `io`. Being open for writing too, it never reads as closed.
     pub fn make_fifo(&self, name: &str) -> io::Result<File> {
-        let path = self.0.join("io").join(name);
+        let path = self.path.join("io").join(name);
         rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
         Ok(rustix::fs::open(
             &path,
@@ -63,7 +77,7 @@ impl ProcessFolder {
 
     /// A file for the process's output, where that need not be followed as it comes.
     pub fn printed_path(&self) -> PathBuf {
-        self.0.join("printed")
+        self.path.join("printed")
     }
 
     pub fn printed(&self) -> io::Result<BufReader<File>> {
@@ -77,7 +91,7 @@ impl ProcessFolder {
 impl Drop for ProcessFolder {
     fn drop(&mut self) {
         // What this fails to remove goes with the sandbox's scratch folder.
-        let _ = rockrun_registry::remove_folder(&self.0);
+        let _ = rockrun_registry::remove_folder(&self.path);
     }
 }
 

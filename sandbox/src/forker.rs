@@ -23,7 +23,8 @@ use rustix::{
 
 use crate::{
     Child, helper, processes,
-    protocol::{Reply, Request, receive, send},
+    protocol::{ForkerRequest, Reply, Request, receive, send},
+    short_paths::ShortRoot,
     sys,
 };
 
@@ -70,11 +71,20 @@ impl Forker {
         };
         send(
             &self.socket.lock().unwrap(),
-            &(),
+            &ForkerRequest::Fork,
             &[theirs.as_fd(), out, err],
         )?;
         drop((theirs, output));
         Child::ask(socket, request, descriptors)
+    }
+
+    /// The forker outlives rockrun even when that is killed, so it is the one to clean up.
+    pub fn remove_at_end(&self, root: ShortRoot) -> io::Result<()> {
+        send(
+            &self.socket.lock().unwrap(),
+            &ForkerRequest::RemoveAtEnd((&root.path()).into()),
+            &[root.lock()],
+        )
     }
 }
 
@@ -115,6 +125,7 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
     let children = sys::watch_children()?;
     let requests = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut helpers = HashSet::new();
+    let mut to_remove = Vec::new();
     loop {
         let mut watched = [
             PollFd::new(&requests, PollFlags::IN),
@@ -126,9 +137,13 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
         if watched[0].revents().is_empty() {
             continue;
         }
-        let Ok(((), descriptors)) = receive(&requests) else {
+        let Ok((request, descriptors)) = receive(&requests) else {
             break;
         };
+        if let ForkerRequest::RemoveAtEnd(folder) = request {
+            to_remove.push((folder.get(), descriptors));
+            continue;
+        }
         let Ok([socket, out, err]) = <[OwnedFd; 3]>::try_from(descriptors) else {
             continue;
         };
@@ -152,6 +167,10 @@ fn fork_on_request() -> io::Result<Option<UnixStream>> {
         }
     }
     while reap(&mut helpers, WaitOptions::empty()) {}
+    for (folder, _lock) in to_remove {
+        // What this fails to remove, a later run will.
+        let _ = rockrun_registry::remove_folder(&folder);
+    }
     Ok(None)
 }
 

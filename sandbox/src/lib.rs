@@ -27,6 +27,7 @@ mod protocol;
 mod randomness;
 mod sandbox;
 mod settings;
+mod short_paths;
 mod skeleton;
 mod stacks;
 mod stored;

@@ -23,7 +23,7 @@ pub(crate) struct PlainName {
 }
 
 impl PlainName {
-    pub fn if_needed(scratch: &Path) -> io::Result<Option<Self>> {
+    pub fn if_needed(scratch: &Path, parent: &Path) -> io::Result<Option<Self>> {
         if !scratch
             .as_os_str()
             .as_bytes()
@@ -34,7 +34,7 @@ impl PlainName {
         }
         let link = tempfile::Builder::new()
             .prefix("rockrun-")
-            .make_in("/tmp", |link| symlink(scratch, link))?;
+            .make_in(parent, |link| symlink(scratch, link))?;
         Ok(Some(Self {
             scratch: scratch.to_owned(),
             link: link.into_temp_path(),

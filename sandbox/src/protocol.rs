@@ -22,6 +22,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Limit;
 
+/// What the forker is asked.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ForkerRequest {
+    /// Carries the new helper's socket, stdout and stderr.
+    Fork,
+    /// Remove this folder once the supervisor and all helpers have gone. Carries its lock.
+    RemoveAtEnd(HostPath),
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Make the run's user and mount namespaces, with a tmpfs here. The reply carries all three.

@@ -25,6 +25,7 @@ use crate::{
     forker::Forker,
     namespaces::{self, Namespaces},
     protocol::{Confinement, Program, Request},
+    short_paths::ShortRoot,
     sys,
 };
 
@@ -102,11 +103,19 @@ impl Sandbox {
             let what = format!("showing {} at another path", mount.source.display());
             return Err(Error::NeedsNamespaces { what, refusal });
         }
-        let copies = Copies::new(scratch.path());
+        let mut private_root = scratch.path().to_owned();
         let mut plain_name = None;
         if namespaces.is_none() {
-            plain_name = PlainName::if_needed(scratch.path()).map_err(Error::NoHelper)?;
+            let mut link_parent = PathBuf::from("/tmp");
+            if let Some(root) = ShortRoot::create() {
+                private_root = root.path().to_owned();
+                link_parent = root.path().to_owned();
+                forker.remove_at_end(root).map_err(Error::NoHelper)?;
+            }
+            plain_name =
+                PlainName::if_needed(scratch.path(), &link_parent).map_err(Error::NoHelper)?;
         }
+        let copies = Copies::new(scratch.path(), &private_root);
         Ok(Self {
             scratch,
             level,

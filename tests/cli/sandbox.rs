@@ -2,13 +2,16 @@
 
 use std::{
     net::{TcpListener, UdpSocket},
-    process::Command,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
 };
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::support::{
-    World,
+    ROCKRUN, Running, World,
     devices::{DOCKER, denying},
-    finish, script_suite,
+    eventually, finish, script_suite,
 };
 
 /// The command as it is; where namespaces cannot be made; and where they can but are useless, as on
@@ -132,6 +135,87 @@ fn a_test_reaches_its_own_sockets_and_no_others() {
         assert!(tcp.accept().is_err(), "{level}");
         assert!(udp.recv(&mut [0; 8]).is_err(), "{level}");
     }
+}
+
+#[test]
+fn temporary_and_home_folders_leave_room_for_a_unix_socket() {
+    let mut world = World::new();
+    world.switch_store(&"long".repeat(30));
+    world.write(
+        "dist/bind.py",
+        "import os, socket
+for name in ['TMPDIR', 'HOME']:
+    path = os.path.realpath(os.environ[name])
+    socket.socket(socket.AF_UNIX).bind(path + '/' + 'x' * 80)
+    print(len(path))
+exit(1)",
+    );
+    world.pack(&format!(
+        "base = 'host'\n{}",
+        script_suite("x", "python3 bind.py")
+    ));
+    for level in ["--sandbox landlock", "--no-sandbox"] {
+        let results = world.results(&format!("t {level}")).expect(1);
+        assert_eq!(results.field("output")["x"], "18\n18\n", "{level}");
+        let replay = format!("replay {} {level} --expect identical", results.run());
+        world.rockrun(&replay).expect(0);
+    }
+}
+
+#[test]
+fn programs_run_from_the_temporary_folder_where_tmp_forbids_them() {
+    let world = World::under("/var/tmp".as_ref());
+    let script = r#"cp "$SHELL" "$TMPDIR/sh"; "$TMPDIR/sh" -c 'echo $TMPDIR'"#;
+    world.pack(&script_suite("x", script));
+    // The binary may itself lie under `/tmp`.
+    world.install(ROCKRUN.as_ref(), "rockrun");
+    let host = r#"mount -t tmpfs -o noexec tmpfs /tmp; exec ./rockrun "$@""#;
+    let mut command = world.program("unshare", "--map-root-user --mount sh -ec");
+    command.args([host, "sh", "t", "--sandbox", "landlock"]);
+    let results = world.results_of(command).expect(0);
+    assert!(results.field("output")["x"].starts_with("/var/tmp/rr-"));
+}
+
+/// Starts a run under Landlock whose test waits, and returns it with the folder that holds the
+/// test's `TMPDIR`.
+fn start_waiting(world: &World) -> (Running, PathBuf) {
+    world.write("shared/tmpdir", "");
+    let line = format!("t --sandbox landlock --env WAIT=99 {}", world.shared());
+    let run = Running(world.command(&line).stderr(Stdio::null()).spawn().unwrap());
+    eventually("the test has begun", || {
+        world.read("shared/tmpdir").ends_with('\n')
+    });
+    let tmpdir = world.read("shared/tmpdir");
+    (run, Path::new(&tmpdir).parent().unwrap().to_owned())
+}
+
+#[test]
+fn temporary_folders_are_removed_however_a_run_ends() {
+    let world = World::new();
+    let script = r#"mkdir -m 0 "$TMPDIR/closed"; echo "$TMPDIR" > "$SHARED/tmpdir"; sleep $WAIT"#;
+    world.pack(&script_suite("x", script));
+    let whole_run = format!("t --sandbox landlock --env WAIT=0 {}", world.shared());
+
+    let (mut run, root) = start_waiting(&world);
+    world.rockrun(&whole_run).expect(0);
+    let of_whole_run = PathBuf::from(world.read("shared/tmpdir"));
+    eventually("a run that ends has cleaned up", || {
+        !of_whole_run.parent().unwrap().exists()
+    });
+    assert!(root.exists(), "a live run's folder was removed");
+    run.0.kill().unwrap();
+    eventually("a killed run has cleaned up", || !root.exists());
+
+    // With the forker killed as well, that is left to a later run.
+    let (mut run, root) = start_waiting(&world);
+    let forker = world.shell(&format!("cat /proc/{}/task/*/children", run.0.id()));
+    let forker = Pid::from_raw(forker.trim().parse().unwrap()).unwrap();
+    kill_process(forker, Signal::KILL).unwrap();
+    run.0.kill().unwrap();
+    eventually("a later run has cleaned up", || {
+        world.rockrun(&whole_run).expect(0);
+        !root.exists()
+    });
 }
 
 #[test]
