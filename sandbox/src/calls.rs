@@ -90,6 +90,13 @@ impl Calls {
         let Some((of_listener, of_streams)) = events.split_first() else {
             return;
         };
+        // The last process is on its way out, which takes a while, and until then every poll of
+        // the listener would return at once.
+        if of_listener.contains(PollFlags::HUP) {
+            self.listener = None;
+            self.randomness = None;
+            return;
+        }
         if let Some(randomness) = &mut self.randomness {
             randomness.feed_streams(of_streams);
         }

@@ -219,6 +219,22 @@ fn temporary_folders_are_removed_however_a_run_ends() {
 }
 
 #[test]
+fn the_helper_sleeps_while_a_program_exits() {
+    let world = World::new();
+    // The kernel takes a while to free this much memory.
+    let script = "import os; held = b'x' * (256 << 20); os._exit(0)";
+    world.pack(&format!(
+        "base = 'host'\n[[suite]]\nname = 'x'\nkind = 'command'\ncommand = {}",
+        serde_json::json!(["python3", "-c", script])
+    ));
+    let mut traced = world.program("strace", "-f --trace=poll,ppoll -o polls");
+    finish(traced.args([ROCKRUN, "t"])).expect(0);
+    let polls = world.read("polls");
+    assert!(polls.contains("POLLIN"), "{polls}");
+    assert!(polls.matches("POLLHUP").count() < 30, "{polls}");
+}
+
+#[test]
 fn a_test_may_turn_core_files_on() {
     let world = World::new();
     world.pack(&script_suite("x", "ulimit -Sc; ulimit -Hc"));
