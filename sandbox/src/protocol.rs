@@ -22,6 +22,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::Limit;
 
+/// What the forker is asked.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ForkerRequest {
+    /// Carries the new helper's socket, stdout and stderr.
+    Fork,
+    /// Remove this folder once the supervisor and all helpers have gone. Carries its lock.
+    RemoveAtEnd(HostPath),
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Make the run's user and mount namespaces, with a tmpfs here. The reply carries all three.
@@ -140,9 +149,18 @@ pub(crate) struct Allowed {
 }
 
 pub(crate) fn send(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    descriptors: &[BorrowedFd],
+) -> io::Result<()> {
+    send_with_flags(socket, message, descriptors, SendFlags::empty())
+}
+
+pub(crate) fn send_with_flags(
     mut socket: &UnixStream,
     message: &impl Serialize,
     descriptors: &[BorrowedFd],
+    flags: SendFlags,
 ) -> io::Result<()> {
     let mut body = Vec::new();
     positional::append(&mut body, message);
@@ -157,7 +175,7 @@ pub(crate) fn send(
             socket,
             &[IoSlice::new(&len)],
             &mut ancillary,
-            SendFlags::NOSIGNAL,
+            flags | SendFlags::NOSIGNAL,
         )
     })?;
     socket.write_all(&body)

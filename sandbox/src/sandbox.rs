@@ -23,9 +23,9 @@ use crate::{
     copied::Copies,
     folder::open_untrusted,
     forker::Forker,
-    landlock,
     namespaces::{self, Namespaces},
     protocol::{Confinement, Program, Request},
+    short_paths::ShortRoot,
     sys,
 };
 
@@ -103,11 +103,19 @@ impl Sandbox {
             let what = format!("showing {} at another path", mount.source.display());
             return Err(Error::NeedsNamespaces { what, refusal });
         }
-        let copies = Copies::new(scratch.path());
+        let mut private_root = scratch.path().to_owned();
         let mut plain_name = None;
         if namespaces.is_none() {
-            plain_name = PlainName::if_needed(scratch.path()).map_err(Error::NoHelper)?;
+            let mut link_parent = PathBuf::from("/tmp");
+            if let Some(root) = ShortRoot::create() {
+                private_root = root.path().to_owned();
+                link_parent = root.path().to_owned();
+                forker.remove_at_end(root).map_err(Error::NoHelper)?;
+            }
+            plain_name =
+                PlainName::if_needed(scratch.path(), &link_parent).map_err(Error::NoHelper)?;
         }
+        let copies = Copies::new(scratch.path(), &private_root);
         Ok(Self {
             scratch,
             level,
@@ -152,11 +160,9 @@ impl Sandbox {
         }
     }
 
-    /// Whether a process can connect back to the supervisor.
+    /// Whether a process can connect back to the supervisor, which it can at every level.
     pub fn allows_connections(&self) -> bool {
-        self.level != Level::Landlock
-            || self.settings.permissions.network
-            || sys::landlock_version() >= landlock::PORTS
+        true
     }
 
     /// Whether processes that run at once can write in the same place, such as `/dev/shm`.
