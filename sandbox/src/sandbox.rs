@@ -160,11 +160,6 @@ impl Sandbox {
         }
     }
 
-    /// Whether a process can connect back to the supervisor, which it can at every level.
-    pub fn allows_connections(&self) -> bool {
-        true
-    }
-
     /// Whether processes that run at once can write in the same place, such as `/dev/shm`.
     pub fn has_shared_places(&self) -> bool {
         let Permissions {

@@ -104,8 +104,7 @@ def test_now(now): pass
 def test_wrong(): assert False
 def test_ruled_out(): assert False",
     );
-    world.pack("[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = ['/usr/bin/python3', '-m', 'pytest', 'test_ids.py']\n\
-        [[policy.rule]]\ntests = ['*ruled_out']\naction = 'skip'\nreason = 'it hangs the GPU'");
+    world.pack_with_rules("[[suite]]\nname = 'py'\nkind = 'pytest'\ncommand = ['/usr/bin/python3', '-m', 'pytest', 'test_ids.py']", &[("*ruled_out", "skip")]);
     let results = world
         .results("t -j1")
         .expect(1)
@@ -138,11 +137,10 @@ fn a_case_fails_if_a_forked_child_or_its_parent_fails_it() {
 fn rules_and_shards_hold_for_a_suite_that_runs_whole() {
     let world = World::new();
     world.install(&fixtures::wayward_gtest(), "dist/test");
-    world.pack(
+    world.pack_with_rules(
         "[[suite]]\nname = 's'\nkind = 'gtest'\ncommand = ['./test']\n\
-        env = { CASES = 'A.pass A.crash A.fail A.pass_2 A.pass_3', HABITS = 'twice' }\n\
-        [[policy.rule]]\ntests = ['A.crash']\naction = 'skip'\nreason = 'it crashes'\n\
-        [[policy.rule]]\ntests = ['A.fail']\naction = 'known-failure'\nreason = 'it fails'",
+        env = { CASES = 'A.pass A.crash A.fail A.pass_2 A.pass_3', HABITS = 'twice' }",
+        &[("A.crash", "skip"), ("A.fail", "known-failure")],
     );
     let expected =
         "A.pass=passed A.crash=excluded A.fail=known-failure A.pass_2=passed A.pass_3=passed";

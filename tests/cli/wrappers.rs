@@ -84,19 +84,13 @@ fn a_script_s_own_verdict_stands() {
 fn rules_apply_to_the_cases_inside_a_script() {
     let world = World::new();
     driver(&world, CASES, "./test");
-    let rules = |first: &str| {
-        format!(
-            "[[suite]]\nkind = 'ctest'\n\
-        [[policy.rule]]\ntests = ['{first}']\naction = 'known-failure'\nreason = 'a'\n\
-        [[policy.rule]]\ntests = ['B.*']\naction = 'skip'\nreason = 'b'"
-        )
-    };
-    world.pack(&rules("A.fail"));
+    let suite = "[[suite]]\nkind = 'ctest'";
+    world.pack_with_rules(suite, &[("A.fail", "known-failure"), ("B.*", "skip")]);
     world
         .results("t --fail-fast")
         .expect(0)
         .statuses("A.pass=passed A.fail=known-failure A.skip=skipped B.draw=excluded");
-    world.pack(&rules("entry"));
+    world.pack_with_rules(suite, &[("entry", "known-failure")]);
     world.results("t").expect(0).statuses("entry=known-failure");
 }
 

@@ -60,12 +60,15 @@ fn look_for_markers(shared: &Shared, place: MarkerPlace, bytes: &[u8]) {
 }
 
 fn begin(shared: &Shared, role: u8, name: &[u8]) {
-    let key = if role == MarkerRole::CaseInGroup as u8 {
-        derive_from_text(derive_from_text(OWN_GROUP.load(Relaxed), b"."), name)
-    } else {
-        derive_from_text(shared.attempt, name)
+    const CASE: u8 = MarkerRole::Case as u8;
+    const GROUP: u8 = MarkerRole::Group as u8;
+    const CASE_IN_GROUP: u8 = MarkerRole::CaseInGroup as u8;
+    let key = match role {
+        CASE | GROUP => derive_from_text(shared.attempt, name),
+        CASE_IN_GROUP => derive_from_text(derive_from_text(OWN_GROUP.load(Relaxed), b"."), name),
+        _ => return,
     };
-    if role == MarkerRole::Group as u8 {
+    if role == GROUP {
         OWN_GROUP.store(key, Relaxed);
     }
     OWN_CASE.store(key, Relaxed);

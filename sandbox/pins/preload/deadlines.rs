@@ -44,8 +44,8 @@ unsafe fn with_deadline<const N: usize>(
     call: impl FnOnce(Arguments) -> usize,
 ) -> usize {
     let mut times;
-    // SAFETY: the argument is null or points to the times.
     if is_replay()
+        // SAFETY: the argument is null or points to the times.
         && let Some(given) = unsafe { (arguments[at] as *const [Timespec; N]).as_ref() }
     {
         times = *given;

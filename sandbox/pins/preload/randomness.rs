@@ -54,10 +54,10 @@ pub unsafe extern "C" fn getrandom(bytes: *mut u8, len: usize, flags: c_uint) ->
 pub unsafe extern "C" fn getentropy(bytes: *mut u8, len: usize) -> c_int {
     const MAX_LEN: usize = 256;
     const EIO: isize = 5;
-    // SAFETY: the caller gives room for `len` bytes.
     let result = if len > MAX_LEN {
         sys::as_libc(-EIO)
     } else {
+        // SAFETY: the caller gives room for `len` bytes.
         unsafe { getrandom(bytes, len, 0) }
     };
     result.min(0) as c_int

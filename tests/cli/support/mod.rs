@@ -179,6 +179,16 @@ impl World {
         self.rockrun("pack dist --tag t").expect(0);
     }
 
+    /// Packs as [`pack`](Self::pack) does, with a rule for each glob and action.
+    #[track_caller]
+    pub fn pack_with_rules(&self, suites: &str, rules: &[(&str, &str)]) {
+        let rule = |(glob, action): &(&str, &str)| {
+            format!("[[rule]]\ntests = ['{glob}']\naction = '{action}'\nreason = 'why'\n")
+        };
+        self.write("rules.toml", rules.iter().map(rule).collect::<String>());
+        self.pack(&format!("{suites}\n[policy]\nrules = 'rules.toml'"));
+    }
+
     /// The options that give tests a folder in which to leave marks, as `$SHARED`.
     pub fn shared(&self) -> String {
         format!(
