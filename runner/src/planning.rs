@@ -12,7 +12,7 @@ use rockrun_registry::IoResultExt;
 
 use crate::{
     Result,
-    discover::{Listings, list_suite},
+    discover::{Discovered, Listings, list_suite},
     engine::{Change, Workload},
     fit::needs_of,
     found::{Finder, Opened},
@@ -50,7 +50,7 @@ pub(crate) struct Planning<'a> {
 struct Fallback {
     max_batch: Option<usize>,
     has_no_channel: bool,
-    /// What the policy leaves out of its entries, if they run whole.
+    /// The cases to leave out of its entries, if they run whole.
     excluded: Vec<String>,
 }
 
@@ -176,29 +176,39 @@ impl<'a> Planning<'a> {
     }
 
     /// Plans a suite's entries in place of its cases.
-    fn run_whole(&mut self, plan: &Plan, suite: SuiteId) -> Result<Revision> {
-        let cases = self.runnable(plan, suite);
-        let added = self.reviser.plan_entries(plan, &cases)?;
-        let entries = added
+    fn run_whole(&mut self, plan: &Plan, batch: &Batch) -> Result<Revision> {
+        let cases = self.runnable(plan, batch.suite);
+        // The names of the cases that are not planned were not kept.
+        let found = self.list(batch)?;
+        let entries = self.reviser.plan_entries(plan, &cases, &found.listing)?;
+        let ids = entries
+            .plan
             .ids()
             .map(|id| CaseId::at(plan.cases.len() + id.index()));
         self.finder
-            .replace(suite, cases.into_iter().collect(), entries.collect());
-        let fallback = self.fallbacks.entry(suite).or_default();
-        for id in plan.ids() {
-            let case = plan.cases[id];
-            let is_ruled_out = plan.decision(id).excluded
-                && !case
-                    .flags
-                    .intersects(CaseFlags::DISABLED | CaseFlags::SHARES_NAME);
-            if case.suite == suite && is_ruled_out {
-                fallback.excluded.push(plan.name(id).into());
-            }
-        }
+            .replace(batch.suite, cases.into_iter().collect(), ids.collect());
+        self.fallbacks.entry(batch.suite).or_default().excluded = entries.unwanted;
         Ok(Revision {
-            added,
+            added: entries.plan,
             ..Revision::default()
         })
+    }
+
+    /// Lists a batch's suite in the batch's place.
+    fn list(&self, batch: &Batch) -> Result<Discovered> {
+        let launch = launch_of(
+            self.testbed,
+            batch.suite,
+            &Decision::default(),
+            self.options.seed,
+        );
+        list_suite(
+            self.testbed,
+            batch.suite,
+            launch,
+            &batch.allocation.devices,
+            self.order.workspace[batch.suite],
+        )
     }
 }
 
@@ -234,14 +244,7 @@ impl Workload for Planning<'_> {
         if !self.to_list_again.remove(&suite) {
             return Ok(None);
         }
-        let launch = launch_of(testbed, suite, &Decision::default(), self.options.seed);
-        let found = list_suite(
-            testbed,
-            suite,
-            launch,
-            &batch.allocation.devices,
-            self.order.workspace[suite],
-        )?;
+        let found = self.list(batch)?;
         let is_unchanged = found.failure.is_none() && found.listing == self.listings[suite].listing;
         if is_unchanged || testbed.setup.is_interrupted() {
             return Ok(None);
@@ -296,7 +299,7 @@ impl Workload for Planning<'_> {
             ))]));
         }
         let note = Event::Note(runs_whole(name, &reason));
-        let revision = Event::Revised(Box::new(self.run_whole(plan, suite)?));
+        let revision = Event::Revised(Box::new(self.run_whole(plan, batch)?));
         Ok(Change::Requeue(vec![note, revision]))
     }
 

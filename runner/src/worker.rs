@@ -37,7 +37,7 @@ pub(crate) struct Recipe {
     pub launch: Launch,
     /// The suite's cases, if the launch has yet to be made to select the batch's.
     pub select_from: Option<Arc<Listing>>,
-    /// The names of the cases that the policy leaves out of an entry that runs whole.
+    /// The names of the cases to leave out of an entry that runs whole.
     pub excluded: Vec<String>,
     /// Its framework cannot connect to rockrun.
     pub has_no_channel: bool,

@@ -152,7 +152,7 @@ pub(crate) fn plan(
     })
 }
 
-fn planned_suites(bundle: &Bundle, options: &PlanOptions) -> Vec<PlannedSuite> {
+pub(super) fn planned_suites(bundle: &Bundle, options: &PlanOptions) -> Vec<PlannedSuite> {
     let mut planned = Vec::new();
     for suite in &bundle.suites {
         let rounds = if suite.is_fixture() {

@@ -19,6 +19,14 @@ use crate::{
     testbed::Testbed,
 };
 
+/// The entries that run in place of a suite's cases.
+pub(crate) struct WholeEntries {
+    /// It has a case for each.
+    pub plan: Plan,
+    /// The cases that they would run, and that are not this shard's to run.
+    pub unwanted: Vec<String>,
+}
+
 /// Its plans hold cases of one suite, for this shard.
 pub(crate) struct Reviser<'a> {
     testbed: &'a Testbed<'a>,
@@ -86,8 +94,13 @@ impl<'a> Reviser<'a> {
         self.decide(gatherer)
     }
 
-    /// A case for each selected entry that covers any of `cases`, which are all of one suite.
-    pub fn plan_entries(&self, plan: &Plan, cases: &[CaseId]) -> Result<Plan> {
+    /// Plans the selected entries that cover any of `cases`, which are all of one suite.
+    pub fn plan_entries(
+        &self,
+        plan: &Plan,
+        cases: &[CaseId],
+        listing: &Listing,
+    ) -> Result<WholeEntries> {
         let id = plan.cases[cases[0]].suite;
         let suite = self.testbed.suite(id);
         let entries = entries_of(suite);
@@ -127,6 +140,37 @@ impl<'a> Reviser<'a> {
                 planned.cases[entry].shard = self.options.shard.index;
             }
         }
-        Ok(planned)
+        let wanted: HashSet<&str> = cases.iter().map(|&case| plan.name(case)).collect();
+        let mut unwanted = Vec::new();
+        for case in listing.iter() {
+            covering.clear();
+            coverage.find(
+                case.name,
+                &listing.tag_sets[case.tags as usize],
+                case.flags,
+                &mut covering,
+            );
+            let would_run = covering.iter().any(|at| taken.contains(at))
+                && !case.flags.contains(CaseFlags::DISABLED);
+            let has_own_name = !case.flags.contains(CaseFlags::SHARES_NAME)
+                && !self.testbed.secrets.occur_in(case.name);
+            if would_run && has_own_name && !wanted.contains(case.name) {
+                unwanted.push(case.name.to_owned());
+            }
+        }
+        // Where a filter cannot hold them all, what the policy skips matters most.
+        let is_skipped = |id: &CaseId| {
+            plan.cases[*id].suite == plan.cases[cases[0]].suite && plan.decision(*id).excluded
+        };
+        let skipped: HashSet<&str> = plan
+            .ids()
+            .filter(is_skipped)
+            .map(|id| plan.name(id))
+            .collect();
+        unwanted.sort_by_key(|name| !skipped.contains(name.as_str()));
+        Ok(WholeEntries {
+            plan: planned,
+            unwanted,
+        })
     }
 }

@@ -71,7 +71,8 @@ fn gather(bundle: &Bundle, options: &PlanOptions, listing: &Listing) -> (Undecid
                 .map(|unlisted| unlisted.message),
         );
     }
-    let gathered = gatherer.finish().unwrap();
+    let mut gathered = gatherer.finish().unwrap();
+    gathered.cases.plan.suites = super::build::planned_suites(bundle, options);
     messages.extend(gathered.notes);
     (gathered.cases, messages)
 }

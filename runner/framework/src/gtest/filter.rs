@@ -210,12 +210,21 @@ pub(super) fn selecting<'a>(cases: &[Member<'a>], listed: &'a Listing) -> String
     }
 }
 
-/// An entry's filter, with these cases ruled out too.
-pub(super) fn without(filter: &str, cases: &[&str]) -> String {
-    let patterns: Vec<Cow<str>> = cases.iter().map(|name| names::pattern(name)).collect();
+/// An entry's filter, with as many of these cases ruled out as fit in `max_len` bytes.
+pub(super) fn without(filter: &str, cases: &[&str], max_len: usize) -> String {
+    let mut narrowed = filter.to_owned();
     // Every pattern after a filter's first dash is negative.
-    let separator = if filter.contains('-') { ':' } else { '-' };
-    format!("{filter}{separator}{}", patterns.join(":"))
+    let mut separator = if filter.contains('-') { ':' } else { '-' };
+    for name in cases {
+        let pattern = names::pattern(name);
+        if narrowed.len() + pattern.len() >= max_len {
+            break;
+        }
+        narrowed.push(separator);
+        narrowed += &pattern;
+        separator = ':';
+    }
+    narrowed
 }
 
 /// The seconds that each of these cases adds to every other in its process.

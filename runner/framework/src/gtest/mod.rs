@@ -124,11 +124,11 @@ impl Framework for Gtest {
             Filter::Gtest(own) => Some(own.as_str()),
             _ => None,
         };
-        let narrowed = filter::without(own.unwrap_or("*"), excluded);
-        if !excluded.is_empty() && narrowed.len() <= MAX_FILTER {
-            launch.argv.push(filter_argument(&narrowed));
-        } else {
+        if excluded.is_empty() {
             launch.argv.extend(own.map(filter_argument));
+        } else {
+            let narrowed = filter::without(own.unwrap_or("*"), excluded, MAX_FILTER);
+            launch.argv.push(filter_argument(&narrowed));
         }
     }
 
