@@ -167,9 +167,7 @@ fn may_be_traced(record: &Record, problem: &Problem) -> bool {
         return false;
     };
     let first = record.process(process).start.cases[0];
-    record.plan.cases[first]
-        .flags
-        .intersects(CaseFlags::OWN_PROCESS | CaseFlags::CHECKED)
+    record.plan.cases[first].flags.is_judged_alone()
 }
 
 impl Observer for Display {

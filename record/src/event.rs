@@ -51,7 +51,7 @@ impl Verdict {
 impl Attempt {
     /// Whether a failure may yet be laid on the cases that ran before it in its process.
     pub fn may_be_tried_alone(&self, plan: &Plan) -> bool {
-        self.order > 0 && plan.cases[self.case].flags.contains(CaseFlags::OWN_PROCESS)
+        self.order > 0 && plan.cases[self.case].flags.is_judged_alone()
     }
 
     pub fn output(&self) -> Option<&Output> {

@@ -259,6 +259,11 @@ impl CaseFlags {
         self.intersects(Self::GONE | Self::FOUND)
     }
 
+    /// Whether what the case does in a process of its own decides its status.
+    pub fn is_judged_alone(self) -> bool {
+        self.intersects(Self::OWN_PROCESS | Self::CHECKED)
+    }
+
     /// The name by which the framework knows a case.
     pub fn own_name(self, name: &str) -> &str {
         if self.contains(Self::NUMBERED) {

@@ -92,10 +92,10 @@ struct Treatment<'a> {
 
 impl<'a> Treatment<'a> {
     fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision, flags: CaseFlags) -> Self {
-        let blame = if flags.contains(CaseFlags::OWN_PROCESS) {
+        let blame = if flags.contains(CaseFlags::CHECKED) {
+            Blame::Checked
+        } else if flags.contains(CaseFlags::OWN_PROCESS) {
             Blame::Case
-        } else if flags.contains(CaseFlags::CHECKED) {
-            Blame::Exit
         } else {
             Blame::Batch
         };

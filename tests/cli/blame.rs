@@ -155,6 +155,21 @@ fn a_checker_s_finding_is_tied_to_its_case() {
 }
 
 #[test]
+fn a_finding_that_wrecks_its_process_fails_only_its_own_case() {
+    let world = World::new();
+    world.pack_entries(
+        "CASES=A.pass A.wreck A.victim A.victim_too",
+        &[("all", "./test")],
+    );
+    world.write("checker", "#!/bin/sh\n\"$@\" || exit 99");
+    world
+        .results("t -j1 --under ./checker")
+        .expect(1)
+        .errors(&[])
+        .statuses("A.pass=passed A.wreck=failed A.victim=passed A.victim_too=passed");
+}
+
+#[test]
 fn any_program_of_the_host_can_be_a_checker() {
     let world = World::new();
     world.pack_entries(

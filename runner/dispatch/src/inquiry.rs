@@ -25,10 +25,10 @@ pub enum Blame {
     /// Nothing. What happens in their batch stands.
     #[default]
     Batch,
-    /// A leak or a bad exit.
-    Exit,
-    /// That, and their own failures. What they do only in company is forgiven.
+    /// Their own failures, and a leak or a bad exit. What they do only in company is forgiven.
     Case,
+    /// The same, but a bad exit is a checker's finding, and is never forgiven.
+    Checked,
 }
 
 /// What trials have shown about earlier processes.

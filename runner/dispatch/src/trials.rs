@@ -32,7 +32,7 @@ impl Dispatcher {
         retries: Retries,
     ) -> Vec<(CaseId, Verdict)> {
         let mut suspects = Vec::new();
-        if self.queues[queue].blame != Blame::Case || !self.may_inquire(queue, results) {
+        if self.queues[queue].blame == Blame::Batch || !self.may_inquire(queue, results) {
             return suspects;
         }
         for &(case, verdict) in results.verdicts.iter().skip(1) {

@@ -299,8 +299,7 @@ impl<'a> Tracker<'a> {
 
     /// Whether its one case answers for how the process ends.
     fn is_one_cases_process(&self) -> bool {
-        let flags = CaseFlags::OWN_PROCESS | CaseFlags::CHECKED;
-        matches!(self.members, [only] if only.flags.intersects(flags))
+        matches!(self.members, [only] if only.flags.is_judged_alone())
     }
 
     /// The first reason stands.
@@ -579,6 +578,8 @@ impl<'a> Tracker<'a> {
                     self.failures += 1;
                     is_shared = true;
                 }
+                // A checker's exit code takes the place of the framework's own.
+                Some(_) if self.members[0].flags.contains(CaseFlags::CHECKED) => is_shared = true,
                 _ => self.problem(message, None),
             }
         }

@@ -29,6 +29,8 @@ struct Case {
     streamed: Vec<connection::Run>,
     /// How many programs ran it while another program was running.
     concurrent_runs: u32,
+    /// Some program passed it each time that it ran it. Twins in one program share a name.
+    has_passing_program: bool,
 }
 
 /// In the order in which they first started.
@@ -104,14 +106,19 @@ impl<'a> Watcher<'a> {
             with_findings: Vec::new(),
         };
         for connection in connections {
+            let mut always_passed = BTreeMap::new();
             for mut run in connection.runs {
                 if connection.is_forked && has_markers {
                     // The stream does not say which process an end belongs to, and markers do.
                     run.outcome = Outcome::Passed;
                 }
-                let case = &mut self.cases[run.case];
+                *always_passed.entry(run.case).or_insert(true) &= run.outcome == Outcome::Passed;
+                self.cases[run.case].streamed.push(run);
+            }
+            for (case, passed) in always_passed {
+                let case = &mut self.cases[case];
                 case.concurrent_runs += u32::from(connection.had_company);
-                case.streamed.push(run);
+                case.has_passing_program |= passed;
             }
         }
         for (name, mut case) in self.cases {
@@ -157,7 +164,7 @@ impl Case {
             .last()
             .is_some_and(|run| run.outcome == Outcome::Passed);
         let is_retry = failure_was_printed && passed_at_last;
-        self.concurrent_runs > 1 || (self.runs_with(Outcome::Passed) > 0 && !is_retry)
+        self.concurrent_runs > 1 || (self.has_passing_program && !is_retry)
     }
 
     fn verdict(&self, reported: Option<Verdict>) -> Verdict {
