@@ -1,6 +1,6 @@
 //! Progress on stderr: bars on a terminal, and plain lines now and then anywhere else.
 
-use rockrun_record::{CaseFlags, Problem};
+use rockrun_record::{Problem};
 use std::{
     io::{IsTerminal, Write},
     sync::{

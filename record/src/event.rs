@@ -1,6 +1,6 @@
 //! What a run writes as it goes.
 
-use crate::{CaseFlags, Plan};
+use crate::Plan;
 use rockrun_registry::Digest;
 
 use crate::{Attempt, Escape, Header, HostFacts, Launch, Output, Shard, Stop, Verdict};
