@@ -1,9 +1,6 @@
 //! What every command works with: the local store, the registry and the display.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::AtomicBool},
-};
+use std::collections::BTreeMap;
 
 use rockrun_record::Record;
 use rockrun_registry::{
@@ -24,7 +21,6 @@ pub struct App {
     pub remote: Option<Box<dyn Remote>>,
     pub display: Display,
     signers: Option<Signers>,
-    interrupt: Arc<AtomicBool>,
 }
 
 impl App {
@@ -52,7 +48,6 @@ impl App {
             remote,
             signers,
             display: Display::default(),
-            interrupt: Arc::default(),
         })
     }
 
@@ -116,7 +111,7 @@ impl App {
                 self.display.idle.clone(),
             )
             .doing(|| "handle signals")?;
-            signal_hook::flag::register(signal, self.interrupt.clone())
+            signal_hook::flag::register(signal, self.display.interrupt.clone())
                 .doing(|| "handle signals")?;
         }
         Ok(())
@@ -153,7 +148,9 @@ impl App {
             exclude_gpus: args.exclude_gpu.clone(),
             startup_timeout: args.startup_timeout,
             under: Vec::new(),
-            interrupt: &self.interrupt,
+            earlier_runs: Vec::new(),
+            tag: None,
+            interrupt: &self.display.interrupt,
             observer: &self.display,
         })
     }

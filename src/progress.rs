@@ -1,6 +1,6 @@
 //! Progress on stderr: bars on a terminal, and plain lines now and then anywhere else.
 
-use rockrun_record::{Problem};
+use rockrun_record::Problem;
 use std::{
     io::{IsTerminal, Write},
     sync::{
@@ -30,6 +30,8 @@ pub struct Display {
     task: Mutex<Option<Task>>,
     /// No test is running, so nothing is lost by leaving at once.
     pub idle: Arc<AtomicBool>,
+    /// A signal has asked the run to end.
+    pub interrupt: Arc<AtomicBool>,
     /// Shows neither a run's heading nor its failures as they happen.
     pub brief: AtomicBool,
 }
@@ -46,6 +48,8 @@ struct Task {
     done: u64,
     total: u64,
     failed: u64,
+    /// The bytes that have been fetched while cases run.
+    fetched: u64,
     reported: Instant,
     bar: Option<ProgressBar>,
 }
@@ -55,6 +59,7 @@ impl Default for Display {
         Self {
             task: Mutex::default(),
             idle: Arc::new(true.into()),
+            interrupt: Arc::default(),
             brief: false.into(),
         }
     }
@@ -67,6 +72,7 @@ impl Task {
             done: 0,
             total,
             failed: 0,
+            fetched: 0,
             reported: Instant::now(),
             bar: None,
         }
@@ -79,7 +85,7 @@ impl Task {
             && is_terminal()
         {
             let amounts = if self.unit == Unit::Cases {
-                "{human_pos}/{human_len} cases {msg:.red}"
+                "{human_pos}/{human_len} cases{prefix} {msg:.red}"
             } else {
                 "{decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
             };
@@ -91,7 +97,12 @@ impl Task {
             bar.enable_steady_tick(Duration::from_millis(250));
             self.bar = Some(bar);
         }
+        let fetched = || match self.fetched {
+            0 => String::new(),
+            total => format!(", {} fetched", bytes(total)),
+        };
         if let Some(bar) = &self.bar {
+            bar.set_prefix(fetched());
             bar.set_length(self.total.max(self.done));
             bar.set_position(self.done);
             bar.set_message(if self.failed > 0 {
@@ -103,10 +114,11 @@ impl Task {
             self.reported = Instant::now();
             terminal::status(match self.unit {
                 Unit::Cases => format!(
-                    "{} of {} cases, {} failed",
+                    "{} of {} cases, {} failed{}",
                     self.done,
                     self.total.max(self.done),
-                    self.failed
+                    self.failed,
+                    fetched()
                 ),
                 Unit::Bytes => format!("{} of {}", bytes(self.done), bytes(self.total)),
             });
@@ -137,7 +149,11 @@ impl Display {
     }
 
     fn report_fetch(&self) {
-        let fetched = self.clear();
+        let fetched = match self.task.lock().unwrap().take() {
+            Some(task) if task.unit == Unit::Cases => task.fetched,
+            Some(task) => task.done,
+            None => 0,
+        };
         if fetched > 100_000_000 {
             terminal::status(format_args!("fetched and verified {}", bytes(fetched)));
         }
@@ -146,18 +162,25 @@ impl Display {
 
 impl Progress for Display {
     fn expect(&self, bytes: u64) {
-        self.task
-            .lock()
-            .unwrap()
-            .get_or_insert_with(|| Task::new(Unit::Bytes, 0))
-            .total += bytes;
+        let mut task = self.task.lock().unwrap();
+        let task = task.get_or_insert_with(|| Task::new(Unit::Bytes, 0));
+        if task.unit == Unit::Bytes {
+            task.total += bytes;
+        }
     }
 
     fn advance(&self, bytes: u64) {
         if let Some(task) = &mut *self.task.lock().unwrap() {
-            task.done += bytes;
+            match task.unit {
+                Unit::Bytes => task.done += bytes,
+                Unit::Cases => task.fetched += bytes,
+            }
             task.show();
         }
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.interrupt.load(Ordering::Relaxed) && !self.idle.load(Ordering::Relaxed)
     }
 }
 
@@ -223,7 +246,7 @@ impl Observer for Display {
             !self.brief.load(Ordering::Relaxed) && record.header().replay_of.is_none();
         for event in events {
             let (status, label, text) = match event {
-                Event::Attempt(attempt) => {
+                Event::Attempt(attempt) if !attempt.void => {
                     task.done += 1;
                     let status =
                         Status::of_verdict(attempt.verdict, record.plan.decision(attempt.case));
@@ -265,6 +288,6 @@ impl Observer for Display {
     }
 
     fn end(&self) {
-        self.clear();
+        self.report_fetch();
     }
 }

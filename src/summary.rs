@@ -125,6 +125,14 @@ pub fn conclude(subject: &Subject) {
     for change in &record.header().altered {
         out(format_args!("altered: {change}"));
     }
+    if let Some(earlier) = record.header().changed_since {
+        let unchanged = counts.of(Status::Unchanged);
+        let to_run = counts.total() - unchanged - counts.of(Status::Excluded);
+        out(format_args!(
+            "since {}: {unchanged} unchanged, {to_run} to run",
+            earlier.short()
+        ));
+    }
     match record.stop() {
         Some(Stop::FailFast) => out("stopped at the first failure"),
         Some(Stop::Interrupted) => out("interrupted"),

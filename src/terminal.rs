@@ -93,7 +93,9 @@ pub fn error(error: &Error) {
 pub fn coloured<D>(status: Status, text: D) -> StyledObject<D> {
     match status {
         Status::Passed => style(text).green(),
-        Status::Skipped | Status::Excluded | Status::KnownFailure => style(text).dim(),
+        Status::Unchanged | Status::Skipped | Status::Excluded | Status::KnownFailure => {
+            style(text).dim()
+        }
         Status::Flaky | Status::NotRun => style(text).yellow().bold(),
         _ => style(text).red().bold(),
     }

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashMap;
 use rockrun_bundler::{Bundle, Suite};
 use rockrun_policy_rules::Rule;
 use rockrun_policy_sdk::wire;
 use rockrun_registry::{Fetcher, Tree};
+use rockrun_sandbox::{Place, Usage};
 
-use crate::Result;
+use crate::{ProcessId, Record, Result, Seen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
@@ -20,6 +22,8 @@ pub enum Sign {
 pub struct BundleDiff {
     /// Paths in the tree, and absolute paths in the base.
     pub files: Vec<(Sign, String)>,
+    /// The files that [`set_apart_seen`](Self::set_apart_seen) has taken from those.
+    pub seen_files: Vec<(Sign, String)>,
     pub suites: Vec<(Sign, String)>,
     pub policy: Vec<(Sign, String)>,
 }
@@ -130,9 +134,41 @@ impl BundleDiff {
         files.sort_by_key(|(_, path)| path.contains("CMakeFiles/"));
         Ok(Self {
             files,
+            seen_files: Vec::new(),
             suites: changes(&suites_by_name(before), &suites_by_name(after)),
             policy: changes(&policy_parts(before), &policy_parts(after)),
         })
+    }
+
+    /// Sets apart the changes that these processes of `record` can have noticed.
+    pub fn set_apart_seen(
+        &mut self,
+        fetcher: &Fetcher,
+        record: &Record,
+        processes: impl Iterator<Item = ProcessId>,
+    ) -> Result<()> {
+        let footprints = record.footprints(fetcher)?;
+        let keys: BTreeSet<_> = processes
+            .filter_map(|process| record.footprint_of(process))
+            .collect();
+        let mut usages = HashMap::<String, Usage>::default();
+        for Seen { touch, .. } in keys.into_iter().flat_map(|key| footprints.seen_by(key)) {
+            let path = match touch.place {
+                Place::Tree => touch.path.to_string(),
+                Place::Base => format!("/{}", touch.path),
+                Place::Host => continue,
+            };
+            let usage = usages.entry(path).or_insert(touch.usage);
+            *usage = touch.usage.max(*usage);
+        }
+        // What was opened goes before what was only looked up.
+        self.seen_files = Vec::from_iter(
+            self.files
+                .extract_if(.., |(_, path)| usages.contains_key(path)),
+        );
+        self.seen_files
+            .sort_by_key(|(_, path)| usages[path] == Usage::Lookup);
+        Ok(())
     }
 }
 

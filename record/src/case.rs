@@ -68,6 +68,9 @@ impl<'a> Case<'a> {
             Status::Excluded | Status::KnownFailure | Status::UnexpectedPass => {
                 self.decision.reason()
             }
+            Status::Unchanged => {
+                "it passed earlier, and nothing that it depends on has changed".into()
+            }
             _ => String::new(),
         };
         if !reason.is_empty() {

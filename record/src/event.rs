@@ -27,6 +27,7 @@ impl Header {
             patch: None,
             altered: Vec::new(),
             under: Vec::new(),
+            changed_since: None,
         }
     }
 }

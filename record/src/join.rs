@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 
 use crate::{
-    Attempt, CaseFlags, CaseId, Error, Header, KnownFailure, Part, PartId, Plan, Problem,
-    ProcessId, Record, Result, Shard,
+    Attempt, CaseFlags, CaseId, Error, FootprintKey, Header, KnownFailure, Part, PartId, Plan,
+    Problem, ProcessId, Record, Result, Shard,
 };
 
 /// What the plans of all shards must agree on for a case.
@@ -93,7 +93,8 @@ impl Record {
                 Some(own) => own,
                 None => Arc::make_mut(&mut self.plan).adopt(&other.plan, id)?,
             };
-            let learnt = other.plan.cases[id].flags & (CaseFlags::GONE | CaseFlags::OPENED);
+            let learnt = other.plan.cases[id].flags
+                & (CaseFlags::GONE | CaseFlags::OPENED | CaseFlags::UNCHANGED);
             if !learnt.is_empty() {
                 Arc::make_mut(&mut self.plan).cases[own].flags |= learnt;
             }
@@ -123,6 +124,10 @@ impl Record {
                 process: renumber(attempt.process),
                 ..attempt
             });
+        }
+        for (case, key) in other.inherited {
+            self.inherited
+                .push((case_ids[case], FootprintKey { part, ..key }));
         }
         for problem in other.problems {
             if let Some(process) = problem.process {

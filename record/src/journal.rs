@@ -16,7 +16,8 @@ use rockrun_registry::{
 };
 
 use crate::{
-    Event, Header, JOURNAL, KeptFiles, PLAN, Plan, Record, Result, Run, capture::Log, part,
+    Event, FootprintTable, Header, JOURNAL, KeptFiles, PLAN, Plan, Record, Result, Run,
+    capture::Log, footprints, part,
 };
 
 /// The store's folder for runs in progress.
@@ -26,6 +27,7 @@ pub struct Journal {
     pub record: Record,
     pub log: Arc<Log>,
     pub kept_files: Arc<KeptFiles>,
+    pub footprints: Arc<FootprintTable>,
     file: File,
     /// How many bytes of the file are sound.
     written: u64,
@@ -72,6 +74,7 @@ impl Journal {
             record,
             log: Arc::new(Log::new(log)),
             kept_files: Arc::new(KeptFiles::new(folder)),
+            footprints: Arc::default(),
             file,
             written: written as u64,
             unwritten: Vec::new(),
@@ -97,6 +100,13 @@ impl Journal {
 
     /// Stores the run. If the disk is full, its kept files give way to its results.
     pub fn finish(mut self, store: &Store) -> Concluded {
+        let path = self.scratch.path().join(footprints::FILE);
+        if let Some(bytes) = self.footprints.encode()
+            && fs::write(&path, bytes).is_err()
+        {
+            // Without them, a later run only has less to go by.
+            let _ = fs::remove_file(path);
+        }
         let mut digest = self.store(store);
         let output = self.scratch.path().join("output");
         if digest
@@ -133,12 +143,17 @@ impl Journal {
         let folder = self.scratch.path();
         self.file.set_len(self.written).doing(|| writing(folder))?;
         let _not_collected = store.registry().hold()?;
-        let scanned = scan(folder, &|_| true)?;
+        let mut scanned = scan(folder, &|_| true)?;
+        scanned.retain(|(_, item)| matches!(item, Scanned::File(_)));
+        scanned.sort_by_key(|(path, _)| Purpose::of(path));
         let (digest, tree) = store.write_tree(None, &Silent, |writer| {
+            let mut purpose = Purpose::Results;
             for (path, item) in scanned {
-                if matches!(item, Scanned::File(_)) {
-                    writer.scanned(path, item)?;
+                if purpose != Purpose::of(&path) {
+                    purpose = Purpose::of(&path);
+                    writer.flush()?;
                 }
+                writer.scanned(path, item)?;
             }
             Ok(())
         })?;
@@ -149,6 +164,26 @@ impl Journal {
 
     pub fn discard(self) -> Result<()> {
         Ok(self.scratch.remove()?)
+    }
+}
+
+/// A run's files of one purpose are read together, and share no frame with the others.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Purpose {
+    Results,
+    Footprints,
+    KeptFiles,
+}
+
+impl Purpose {
+    fn of(path: &[u8]) -> Self {
+        if path.starts_with(b"output/") {
+            Self::KeptFiles
+        } else if path == footprints::FILE.as_bytes() {
+            Self::Footprints
+        } else {
+            Self::Results
+        }
     }
 }
 

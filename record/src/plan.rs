@@ -55,7 +55,10 @@ impl Plan {
     pub fn runnable(&self, shard: u32) -> impl Iterator<Item = CaseId> + '_ {
         self.ids().filter(move |&id| {
             let case = &self.cases[id];
-            case.shard == shard && !case.flags.may_not_exist() && !self.decision(id).excluded
+            case.shard == shard
+                && !case.flags.may_not_exist()
+                && !case.flags.contains(CaseFlags::UNCHANGED)
+                && !self.decision(id).excluded
         })
     }
 

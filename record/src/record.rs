@@ -6,8 +6,8 @@ use rockrun_bundler::SuiteId;
 use rockrun_registry::{Digest, Tree, position};
 
 use crate::{
-    Attempt, Case, CaseFlags, CaseId, Counts, Decision, End, Event, Expression, Header, Outcome,
-    Plan, Problem, ProcessId, Span, Start, Status, Stop,
+    Attempt, Case, CaseFlags, CaseId, Counts, Decision, End, Event, Expression, FootprintKey,
+    Header, Outcome, Plan, Problem, ProcessId, Span, Start, Status, Stop,
 };
 
 position! {
@@ -22,6 +22,8 @@ pub struct Record {
     pub processes: Vec<Process>,
     /// In order of arrival while the run lasts, and then by case.
     pub(crate) attempts: Vec<Attempt>,
+    /// Each unchanged case with a footprint of its own, in the same order.
+    pub(crate) inherited: Vec<(CaseId, FootprintKey)>,
     pub problems: Vec<Problem>,
     pub notes: Vec<String>,
 }
@@ -82,6 +84,7 @@ impl Record {
             parts: vec![part],
             processes: Vec::new(),
             attempts: Vec::new(),
+            inherited: Vec::new(),
             problems: Vec::new(),
             notes: Vec::new(),
         }
@@ -143,6 +146,14 @@ impl Record {
                 self.withdrawn(process)?.attempts_at.extend(cases)
             }
             Event::Explained(process) => self.withdrawn(process)?.errors = true,
+            Event::Inherited { footprint, cases } if cases.iter().all(is_case) => {
+                let key = FootprintKey {
+                    part: PartId(0),
+                    id: footprint,
+                };
+                self.inherited
+                    .extend(cases.into_iter().map(|case| (case, key)));
+            }
             Event::Note(note) => self.notes.push(note),
             Event::Finished { duration, stop } => {
                 self.parts[0].duration = duration;
@@ -180,6 +191,7 @@ impl Record {
     /// excuses become notes.
     pub fn settle(&mut self) {
         self.drop_what_is_withdrawn();
+        self.inherited.sort_unstable();
         self.attempts.sort_by_cached_key(|attempt| {
             (attempt.case, self.processes[attempt.process].start.round)
         });
@@ -332,6 +344,10 @@ impl Record {
         let may_miss_rounds = self.plan.cases[id].flags.may_not_exist();
         let status = if decision.excluded {
             Status::Excluded
+        } else if results.rounds_done == 0
+            && self.plan.cases[id].flags.contains(CaseFlags::UNCHANGED)
+        {
+            Status::Unchanged
         } else if results.rounds_done < suite.rounds && !may_miss_rounds {
             // A missing round outweighs a pass, but does not hide a failure.
             results.worst.min(Status::NotRun)

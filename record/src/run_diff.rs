@@ -96,7 +96,7 @@ fn baselines(record: &Record) -> HashMap<(&str, &str), Baseline> {
 
 fn is_fix(before: Status, now: Status) -> bool {
     match now {
-        Status::Passed => before.is_failure() || before == Status::KnownFailure,
+        Status::Passed | Status::Unchanged => before.is_failure() || before == Status::KnownFailure,
         // The case works now, although a rule that expects it to fail still fails the run.
         Status::UnexpectedPass => before < Status::UnexpectedPass,
         _ => false,

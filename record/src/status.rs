@@ -16,7 +16,7 @@ impl Outcome {
 }
 
 impl Status {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Crashed,
         Self::TimedOut,
         Self::Failed,
@@ -25,6 +25,7 @@ impl Status {
         Self::Flaky,
         Self::KnownFailure,
         Self::Passed,
+        Self::Unchanged,
         Self::Skipped,
         Self::Excluded,
     ];
@@ -39,6 +40,7 @@ impl Status {
             Self::Flaky => "flaky",
             Self::KnownFailure => "known-failure",
             Self::Passed => "passed",
+            Self::Unchanged => "unchanged",
             Self::Skipped => "skipped",
             Self::Excluded => "excluded",
         }

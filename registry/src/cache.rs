@@ -1,27 +1,29 @@
 //! The host's one copy of each file, and the stamps that say which are still sound.
+//!
+//! A slot keeps its inode, since checkouts link to it before it has content. It starts as a sparse
+//! placeholder, and is filled and mended in place. Only a stamp or a hash says that it is whole.
 
-use std::{
-    fs::File,
-    io,
-    os::unix::fs::{FileExt, PermissionsExt},
-    sync::Mutex,
-};
+use std::io::Seek;
+use std::{fs::File, io, os::unix::fs::FileExt, sync::Mutex};
 
-use cap_std::{
-    ambient_authority,
-    fs::{Dir, OpenOptions},
-};
+use cap_std::{ambient_authority, fs::Dir};
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_base::{
-    disk::{fixed_times, start_writeback, sync_files},
+    disk::{fixed_times, remove_folder, start_writeback, sync_files},
     mapped,
 };
-use rustix::fs::AtFlags;
+use rustix::{
+    fs::{AtFlags, Mode, OFlags, SeekFrom},
+    io::Errno,
+};
 
 use crate::{
-    Digest, Error, IoResultExt, Result, Store, index::SEGMENT, positional::NoteFormat, slot::Slot,
-    stamp::Stamp, stamp_table::StampTable,
+    Digest, Error, IoResultExt, Result, Store,
+    positional::NoteFormat,
+    slot::{Slot, file_mode},
+    stamp::Stamp,
+    stamp_table::StampTable,
 };
 
 const FORMAT: NoteFormat = NoteFormat {
@@ -30,8 +32,28 @@ const FORMAT: NoteFormat = NoteFormat {
 };
 const STAMPS: &str = "files/stamps";
 
-pub(crate) fn file_mode(executable: bool) -> u32 {
-    if executable { 0o755 } else { 0o644 }
+/// Whether nothing was ever written to a file.
+pub(crate) fn is_blank(mut file: &File) -> bool {
+    let is_blank = rustix::fs::seek(file, SeekFrom::Data(0)) == Err(Errno::NXIO);
+    // If this fails, so does the hash that follows.
+    let _ = file.rewind();
+    is_blank
+}
+
+/// Gives a file the slot's size, mode and time. One that has them keeps its stamp.
+fn shape(slot: &Slot, file: &File) -> io::Result<Stamp> {
+    let stamp = Stamp::from(rustix::fs::fstat(file)?);
+    if slot.looks_like(stamp) {
+        return Ok(stamp);
+    }
+    if stamp.size != slot.size {
+        file.set_len(slot.size)?;
+    }
+    if stamp.permissions() != file_mode(slot.executable) {
+        rustix::fs::fchmod(file, Mode::from(file_mode(slot.executable)))?;
+    }
+    rustix::fs::futimens(file, &fixed_times())?;
+    Ok(rustix::fs::fstat(file)?.into())
 }
 
 /// What hashing a slot found.
@@ -42,15 +64,6 @@ pub(crate) enum Condition {
     Corrupt,
     /// The slot is empty, or its transfer never finished.
     Absent,
-}
-
-/// An earlier form of a large file, whose sound segments need not be downloaded.
-pub(crate) enum Leftover {
-    /// The partial file of an interrupted transfer. Its segments are already where they belong.
-    Partial(File),
-    /// The file that was in the slot. It may have been sound once, and another process may have it
-    /// mapped, so its segments are copied out and it is never written to.
-    Damaged(File),
 }
 
 pub(crate) struct Cache<'a> {
@@ -81,12 +94,18 @@ impl<'a> Cache<'a> {
         self.stamps.get(slot) == Some(stamp) || self.fresh.lock().unwrap().get(slot) == Some(&stamp)
     }
 
-    /// Whether this process has verified the slot.
-    pub fn was_sealed(&self, slot: &Slot) -> bool {
-        self.fresh.lock().unwrap().contains_key(slot)
+    /// Whether the slot is known to be sound, with no hashing.
+    pub fn is_vouched_for(&self, slot: &Slot) -> bool {
+        self.stat(slot)
+            .is_some_and(|stamp| self.vouches_for(slot, stamp))
     }
 
-    fn stat(&self, slot: &Slot) -> Option<Stamp> {
+    /// Whether it had no verified file when it was opened.
+    pub fn was_empty(&self) -> bool {
+        self.stamps.iter().next().is_none()
+    }
+
+    pub fn stat(&self, slot: &Slot) -> Option<Stamp> {
         rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW)
             .ok()
             .map(Stamp::from)
@@ -107,10 +126,15 @@ impl<'a> Cache<'a> {
         if stamp.kind().is_file()
             && stamp.size == slot.size
             && let Ok(file) = self.read(slot)
-            && Digest::of_file(&file).is_ok_and(|digest| digest == slot.digest)
-            && self.seal(slot, &file).is_ok()
         {
-            return Condition::Sound;
+            if is_blank(&file) {
+                return Condition::Absent;
+            }
+            if Digest::of_file(&file).is_ok_and(|digest| digest == slot.digest)
+                && self.seal(slot, &file).is_ok()
+            {
+                return Condition::Sound;
+            }
         }
         match self.stamps.get(slot) {
             Some(sealed) if sealed.inode == stamp.inode => Condition::Corrupt,
@@ -156,90 +180,59 @@ impl<'a> Cache<'a> {
         mapped::map(&self.read(&slot)?).doing(|| format!("read the cached file {digest}"))
     }
 
-    /// Opens a file to read, if it is a regular one of this size that no tree links to.
-    fn open_unshared(&self, name: &str, size: u64) -> Option<File> {
-        let stat = rustix::fs::statat(&self.dir, name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
-        if stat.st_nlink != 1 || stat.st_size as u64 != size || !Stamp::from(stat).kind().is_file()
+    /// Gives the slot a file that looks right from outside. Any content that it has stays.
+    pub fn reserve(&self, slot: &Slot) -> Result<Stamp> {
+        if let Some(stamp) = self.stat(slot)
+            && slot.looks_like(stamp)
         {
-            return None;
+            return Ok(stamp);
         }
-        Some(self.dir.open(name).ok()?.into_std())
+        shape(slot, &self.open_to_write(slot)?).doing(|| self.writing())
     }
 
-    /// Puts a new, empty inode under `name`.
-    fn create_named(&self, name: &str) -> Result<File> {
-        let create = || {
-            self.dir
-                .open_with(name, OpenOptions::new().write(true).create_new(true))
-        };
-        let created = create().or_else(|_| {
-            self.remove(name)?;
-            create()
-        });
-        Ok(created.doing(|| self.writing())?.into_std())
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        match self.dir.remove_file(name) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-            other => other,
+    fn open_to_write(&self, slot: &Slot) -> Result<File> {
+        let name = slot.name();
+        let mode = Mode::from(file_mode(slot.executable));
+        let flags =
+            OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let open = || rustix::fs::openat(&self.dir, &name, flags, mode);
+        if let Ok(file) = open() {
+            return Ok(file.into());
         }
+        if self.stat(slot).is_some_and(|stamp| stamp.kind().is_file()) {
+            rustix::fs::chmodat(&self.dir, &name, mode, AtFlags::empty())
+                .doing(|| self.writing())?;
+        } else {
+            self.discard(slot)?;
+        }
+        Ok(open().doing(|| self.writing())?.into())
     }
 
-    /// Puts a new, empty inode in the slot. The caller holds the fetch lock, and only appends.
-    pub fn create(&self, slot: &Slot) -> Result<File> {
-        self.create_named(&slot.name())
-    }
-
-    /// Removes the slot's file, and its partial file if it has one.
     pub fn discard(&self, slot: &Slot) -> Result<()> {
-        self.remove(&slot.name()).doing(|| self.writing())?;
-        self.discard_partial(slot)
+        remove_folder(&self.store.path().join("files").join(slot.name()))
     }
 
-    fn discard_partial(&self, slot: &Slot) -> Result<()> {
-        if slot.size > SEGMENT {
-            self.remove(&slot.partial_name()).doing(|| self.writing())?;
-        }
-        Ok(())
+    /// Whether some checkout has the slot's file.
+    pub fn is_linked(&self, slot: &Slot) -> bool {
+        rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|stat| stat.st_nlink > 1)
     }
 
-    /// Empties the slot, and starts a partial file for it. The caller holds the fetch lock.
-    pub fn start_partial(&self, slot: &Slot) -> Result<()> {
-        self.remove(&slot.name()).doing(|| self.writing())?;
-        self.create_named(&slot.partial_name())?
-            .set_len(slot.size)
-            .doing(|| self.writing())
+    /// Writes all of a file's verified bytes. The caller holds the fetch lock.
+    pub fn write_whole(&self, slot: &Slot, bytes: &[u8]) -> Result<()> {
+        let file = self.open_to_write(slot)?;
+        file.write_all_at(bytes, 0).doing(|| self.writing())?;
+        self.seal(slot, &file)
     }
 
-    /// Makes sure that the slot has a partial file, and returns what may hold some of its segments.
-    pub fn resume_partial(&self, slot: &Slot) -> Result<Option<Leftover>> {
-        if let Some(file) = self.open_unshared(&slot.partial_name(), slot.size) {
-            return Ok(Some(Leftover::Partial(file)));
-        }
-        let damaged = self.open_unshared(&slot.name(), slot.size);
-        self.start_partial(slot)?;
-        Ok(damaged.map(Leftover::Damaged))
-    }
-
-    pub fn write_partial(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<()> {
-        let file = self
-            .dir
-            .open_with(slot.partial_name(), OpenOptions::new().write(true))
-            .doing(|| self.writing())?
-            .into_std();
+    /// Writes one verified segment into a reserved slot. The caller holds the fetch lock.
+    pub fn write_segment(&self, slot: &Slot, bytes: &[u8], offset: u64) -> Result<()> {
+        let file = self.open_to_write(slot)?;
         file.write_all_at(bytes, offset).doing(|| self.writing())?;
+        // A test may look at the file's time while it is on its way.
+        rustix::fs::futimens(&file, &fixed_times()).doing(|| self.writing())?;
         start_writeback(&file, offset..offset + bytes.len() as u64);
         Ok(())
-    }
-
-    /// Moves a partial file whose segments are all verified into its slot, and seals it.
-    pub fn finish_partial(&self, slot: &Slot) -> Result<()> {
-        // Renaming changes the ctime, so it must come before the stamp is taken.
-        self.dir
-            .rename(slot.partial_name(), &self.dir, slot.name())
-            .doing(|| self.writing())?;
-        self.seal(slot, &self.read(slot)?)
     }
 
     pub fn writing(&self) -> String {
@@ -247,21 +240,21 @@ impl<'a> Cache<'a> {
     }
 
     pub fn copy(&self, from: &Slot, to: &Slot) -> Result<()> {
-        self.discard_partial(to)?;
-        let mut file = self.create(to)?;
+        let mut file = self.open_to_write(to)?;
         io::copy(&mut self.read(from)?, &mut file).doing(|| self.writing())?;
         self.seal(to, &file)
     }
 
-    /// Gives a file whose bytes are verified its fixed mode and time, and vouches for it.
+    /// Vouches for a file whose bytes are all verified.
     pub fn seal(&self, slot: &Slot, file: &File) -> Result<()> {
-        file.set_permissions(PermissionsExt::from_mode(file_mode(slot.executable)))
-            .doing(|| self.writing())?;
-        rustix::fs::futimens(file, &fixed_times()).doing(|| self.writing())?;
-        let stamp = rustix::fs::fstat(file).doing(|| self.writing())?.into();
+        let stamp = shape(slot, file).doing(|| self.writing())?;
         self.fresh.lock().unwrap().insert(*slot, stamp);
         self.unsynced.lock().unwrap().push(slot.name());
         Ok(())
+    }
+
+    pub fn has_unsaved_stamps(&self) -> bool {
+        !self.fresh.lock().unwrap().is_empty()
     }
 
     /// Runs `change`, which links or unlinks these slots' inodes and so moves their ctimes, and

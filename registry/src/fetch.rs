@@ -5,22 +5,17 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use foldhash::{HashMap, HashSet};
-use rayon::prelude::*;
+use foldhash::HashSet;
 use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag,
     TagEntry, Tree,
     cache::Cache,
-    delta::apply_deltas,
-    frames::read_pieces,
     remote::Remote,
     sign::{add_signatures, copy_signatures},
     slot::Slot,
     store::PackedTag,
-    stored::Index,
-    transfer::Transfer,
 };
 
 /// The shortest hash prefix that names an object.
@@ -84,7 +79,7 @@ impl<'a> Fetcher<'a> {
             .flatten()
     }
 
-    fn is_local(&self, source: &dyn Remote) -> bool {
+    pub(crate) fn is_local(&self, source: &dyn Remote) -> bool {
         std::ptr::addr_eq(source, self.store.registry())
     }
 
@@ -100,7 +95,7 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Tries each source in turn. If none delivers, the last failure is the one reported.
-    fn try_sources<T>(
+    pub(crate) fn try_sources<T>(
         &self,
         what: String,
         mut attempt: impl FnMut(&dyn Remote) -> Result<Option<T>>,
@@ -253,97 +248,5 @@ impl<'a> Fetcher<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Makes every slot sound, with content from the stored trees `layers`.
-    pub(crate) fn fill(&self, layers: &[Digest], slots: Vec<Slot>) -> Result<()> {
-        // One transfer at a time: those who wait for the same files then find them here.
-        let _lock = self.store.lock("fetch")?;
-        let cache = Cache::open(self.store)?;
-        let filled = self.fill_locked(&cache, layers, slots);
-        let _lock = self.store.lock("cache")?;
-        // The files that did arrive keep their stamps, even if others did not.
-        let saved = cache.save(|_| true);
-        filled.and(saved)
-    }
-
-    fn fill_locked(&self, cache: &Cache, layers: &[Digest], slots: Vec<Slot>) -> Result<()> {
-        let mut lacking = cache.unsound(slots);
-        lacking.sort_by_key(|slot| slot.copy);
-        // Each content is fetched into one slot, and its other slots are copied from that.
-        let mut wanted = HashMap::default();
-        let mut holders = HashMap::default();
-        let mut copies = Vec::new();
-        for slot in lacking {
-            let holder = *holders
-                .entry(slot.digest)
-                .or_insert_with(|| cache.holder(slot.digest, slot.size).unwrap_or(slot));
-            if holder == slot {
-                wanted.insert(slot.digest, slot);
-            } else {
-                copies.push((holder, slot));
-            }
-        }
-        for &digest in layers {
-            if wanted.is_empty() {
-                break;
-            }
-            let tree: Tree = self.get(digest)?;
-            let slots: Vec<Slot> = tree
-                .entries()
-                .iter()
-                .filter_map(|entry| wanted.remove(&entry.file()?.0))
-                .collect();
-            if !slots.is_empty() {
-                self.fill_from_tree(cache, digest, &tree, slots)?;
-            }
-        }
-        copies
-            .par_iter()
-            .try_for_each(|(from, to)| cache.copy(from, to))
-    }
-
-    /// Fills slots with files of one stored tree, from the first source that can deliver them.
-    fn fill_from_tree(
-        &self,
-        cache: &Cache,
-        digest: Digest,
-        tree: &Tree,
-        mut slots: Vec<Slot>,
-    ) -> Result<()> {
-        let mut is_first_source = true;
-        self.try_sources(format!("the content of tree {digest}"), |source| {
-            if !is_first_source {
-                // The source before may have delivered some files before it failed.
-                slots = cache.unsound(slots.drain(..));
-            }
-            is_first_source = false;
-            let Some(index) = Index::load(source, digest, tree)? else {
-                return Ok(None);
-            };
-            self.download(source, cache, tree, &index, &slots)?;
-            Ok(Some(()))
-        })
-    }
-
-    fn download(
-        &self,
-        source: &dyn Remote,
-        cache: &Cache,
-        tree: &Tree,
-        index: &Index,
-        slots: &[Slot],
-    ) -> Result<()> {
-        let mut slots = slots.to_vec();
-        if !self.is_local(source) {
-            // An error is ignored, since the files that deltas fail to make are fetched whole.
-            let _ = apply_deltas(source, cache, tree, index, &slots, self.progress);
-            slots.retain(|slot| !cache.was_sealed(slot));
-        }
-        let transfer = Transfer::new(cache, slots.into_iter());
-        let frames = transfer.resume(tree, index)?;
-        read_pieces(source, tree, index, frames, self.progress, |piece| {
-            transfer.write(piece)
-        })
     }
 }

@@ -60,6 +60,9 @@ pub(crate) fn read_extents<T: Send>(
         merge_into_requests(wanted, limits.request_size),
         threads,
         |request| {
+            if progress.is_cancelled() {
+                return Err(Error::Refused("the download was interrupted".into()));
+            }
             let pack = packs[request.extents[0].pack as usize];
             let stored = read_together(source, pack, &request.extents)?;
             for (item, bytes) in request.items.into_iter().zip(stored) {

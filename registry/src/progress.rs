@@ -5,6 +5,11 @@ pub trait Progress: Sync {
     /// `bytes` more are known to lie ahead.
     fn expect(&self, bytes: u64);
     fn advance(&self, bytes: u64);
+
+    /// Asked before each request of a download.
+    fn is_cancelled(&self) -> bool {
+        false
+    }
 }
 
 /// Ignores progress.

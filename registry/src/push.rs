@@ -40,6 +40,8 @@ pub struct PushOptions<'a> {
     pub tag: Option<&'a Tag>,
     /// Gives hosts that have the tag's previous target a cheaper way to this one.
     pub deltas: bool,
+    /// That target is taken from this tag instead.
+    pub base: Option<&'a Tag>,
     pub check: Check,
 }
 
@@ -78,10 +80,15 @@ pub fn push(
     options: PushOptions,
 ) -> Result<Pushed> {
     let _not_collected = remote.hold()?;
-    let history = match options.tag {
+    let history = match options.base.or(options.tag) {
         Some(tag) => remote.history(&Area::Tags.named(tag))?,
         None => Vec::new(),
     };
+    if let Some(base) = options.base
+        && history.is_empty()
+    {
+        return Err(Error::missing(format!("the tag `{base}`"), remote));
+    }
     let previous = history
         .iter()
         .rev()

@@ -3,10 +3,11 @@
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Node, Tree};
+use crate::{Digest, Node, Tree, stamp::Stamp};
 
-/// Ends the name of a large file until all its segments have arrived.
-const PARTIAL: &str = ".partial";
+pub(crate) fn file_mode(executable: bool) -> u32 {
+    if executable { 0o755 } else { 0o644 }
+}
 
 /// One inode in the cache. The execute bit belongs to the inode. So does identity: the loader takes
 /// two paths to one inode for one library, so equal files in a tree each get a copy of their own.
@@ -70,14 +71,16 @@ impl Slot {
         )
     }
 
-    /// The name under which a large file is assembled. A file of this name is never mapped.
-    pub fn partial_name(&self) -> String {
-        self.name() + PARTIAL
+    /// Whether a file shows all that `stat` should. That says nothing of its content.
+    pub fn looks_like(&self, stamp: Stamp) -> bool {
+        stamp.kind().is_file()
+            && stamp.size == self.size
+            && stamp.permissions() == file_mode(self.executable)
+            && stamp.has_fixed_time()
     }
 
     /// The content that a file of this name holds all or part of, if the name is a slot's.
     pub fn content_of(name: &str) -> Option<Digest> {
-        let name = name.strip_suffix(PARTIAL).unwrap_or(name);
         let (digest, rest) = name.split_once('-')?;
         rest.strip_prefix(['r', 'x'])?.parse::<u32>().ok()?;
         digest.parse().ok()

@@ -40,6 +40,14 @@ impl Stamp {
         } == *other
     }
 
+    pub fn permissions(&self) -> u32 {
+        self.mode & 0o7777
+    }
+
+    pub fn has_fixed_time(&self) -> bool {
+        self.mtime == crate::FIXED_MTIME * 1_000_000_000
+    }
+
     pub fn kind(&self) -> rustix::fs::FileType {
         rustix::fs::FileType::from_raw_mode(self.mode)
     }

@@ -5,14 +5,14 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use crate::{
-    Digest, IoResultExt, Result, Tree,
-    cache::{Cache, Leftover},
+    Digest, Result, Tree,
+    cache::{Cache, is_blank},
     index::{FilePiece, SEGMENT, segment_chain},
     slot::Slot,
-    stored::{Content, Frame, Index},
+    stored::{Content, Frame},
 };
 
 /// Files on their way into the cache.
@@ -43,86 +43,57 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// Prepares for every byte of every file to be written.
-    pub fn start_afresh(&self) -> Result<()> {
+    /// Prepares for the files that come in segments.
+    pub fn reserve(&self) -> Result<()> {
         for Incoming { slot, .. } in self.files.values() {
             if slot.size > SEGMENT {
-                self.cache.start_partial(slot)?;
+                self.cache.reserve(slot)?;
             }
         }
         Ok(())
     }
 
-    /// Keeps the sound segments that are already here, and returns the frames that hold the rest.
-    pub fn resume<'i>(&self, tree: &Tree, index: &'i Index) -> Result<Vec<&'i Frame>> {
-        let mut frames = Vec::new();
-        let mut unplanned: HashSet<Digest> = self.files.keys().copied().collect();
-        // A file's segments follow one another in an index, so one leftover is open at a time.
-        let mut leftover = None;
+    /// Keeps the sound segments that are already here, and returns those of `frames` that hold the
+    /// rest.
+    pub fn resume<'i>(&self, tree: &Tree, frames: Vec<&'i Frame>) -> Result<Vec<&'i Frame>> {
+        self.reserve()?;
+        let mut lacking = Vec::new();
         let mut buffer = Vec::new();
-        for frame in &index.frames {
-            let Content::Segment { number, chain, .. } = frame.content else {
-                let mut is_wanted = false;
-                for (digest, _) in frame.content.files(tree) {
-                    is_wanted |= unplanned.remove(&digest);
-                }
-                if is_wanted {
-                    frames.push(frame);
-                }
-                continue;
-            };
-            let Some(incoming) = frame
-                .content
-                .files(tree)
-                .find_map(|(digest, _)| self.files.get(&digest))
-            else {
-                continue;
-            };
-            if number == 0 {
-                leftover = self
-                    .cache
-                    .resume_partial(&incoming.slot)?
-                    .map(|found| (incoming.slot, found));
+        for frame in frames {
+            if !self.keep_segment(tree, frame, &mut buffer)? {
+                lacking.push(frame);
             }
-            if let Some((slot, leftover)) = &leftover
-                && *slot == incoming.slot
-            {
-                buffer.resize(frame.content.size(tree) as usize, 0);
-                if self.keep_segment(incoming, leftover, number, chain, &mut buffer)? {
-                    continue;
-                }
-            }
-            frames.push(frame);
         }
-        Ok(frames)
+        Ok(lacking)
     }
 
-    /// Takes a segment from `leftover` if it is sound there, and says whether it was. `buffer` has
-    /// the segment's size.
-    fn keep_segment(
-        &self,
-        incoming: &Incoming,
-        leftover: &Leftover,
-        number: u32,
-        chain: Digest,
-        buffer: &mut [u8],
-    ) -> Result<bool> {
-        let (Leftover::Partial(file) | Leftover::Damaged(file)) = leftover;
+    /// Counts a frame as written if it is a segment that its slot already has.
+    fn keep_segment(&self, tree: &Tree, frame: &Frame, buffer: &mut Vec<u8>) -> Result<bool> {
+        let Content::Segment { number, chain, .. } = frame.content else {
+            return Ok(false);
+        };
+        let mut files = frame.content.files(tree);
+        let Some(incoming) = files.find_map(|(digest, _)| self.files.get(&digest)) else {
+            return Ok(false);
+        };
+        let file = self.cache.read(&incoming.slot)?;
+        if is_blank(&file) {
+            return Ok(false);
+        }
+        buffer.resize(frame.content.size(tree) as usize, 0);
         let offset = u64::from(number) * SEGMENT;
         if file.read_exact_at(buffer, offset).is_err() || segment_chain(buffer, number) != chain {
             return Ok(false);
-        }
-        if let Leftover::Damaged(_) = leftover {
-            self.cache.write_partial(&incoming.slot, buffer, offset)?;
         }
         self.count_segment(incoming, buffer.len() as u64)?;
         Ok(true)
     }
 
-    /// Notes that a segment is in the partial file, and finishes the file if it was the last.
+    /// Notes that a segment is in its slot, and seals the file if it was the last.
     fn count_segment(&self, incoming: &Incoming, len: u64) -> Result<()> {
         if incoming.bytes_to_come.fetch_sub(len, Ordering::AcqRel) == len {
-            self.cache.finish_partial(&incoming.slot)?;
+            self.cache
+                .seal(&incoming.slot, &self.cache.read(&incoming.slot)?)?;
         }
         Ok(())
     }
@@ -133,15 +104,12 @@ impl<'a> Transfer<'a> {
         };
         let slot = &incoming.slot;
         if slot.size > SEGMENT {
-            self.cache.write_partial(slot, piece.bytes, piece.offset)?;
+            self.cache.write_segment(slot, piece.bytes, piece.offset)?;
             return self.count_segment(incoming, piece.bytes.len() as u64);
         }
         // A small file can lie in several frames, and only the first to arrive writes it.
         if incoming.bytes_to_come.swap(0, Ordering::AcqRel) > 0 {
-            let file = self.cache.create(slot)?;
-            file.write_all_at(piece.bytes, 0)
-                .doing(|| self.cache.writing())?;
-            self.cache.seal(slot, &file)?;
+            self.cache.write_whole(slot, piece.bytes)?;
         }
         Ok(())
     }
@@ -151,10 +119,8 @@ impl<'a> Transfer<'a> {
 mod tests {
     use std::fs::{self, File};
 
-    use rockrun_base::mapped;
-
     use super::*;
-    use crate::{Silent, Store, frames::read_pieces};
+    use crate::{Silent, Store, frames::read_pieces, stored::Index};
 
     /// A store with the packs of one file of three segments, and an empty cache.
     struct Fixture {
@@ -194,7 +160,9 @@ mod tests {
         fn transfer(&self, limit: usize) -> usize {
             let cache = Cache::open(&self.store).unwrap();
             let transfer = Transfer::new(&cache, [self.slot].into_iter());
-            let mut frames = transfer.resume(&self.tree, &self.index).unwrap();
+            let mut frames = transfer
+                .resume(&self.tree, self.index.frames.iter().collect())
+                .unwrap();
             let needed = frames.len();
             frames.truncate(limit);
             read_pieces(
@@ -215,33 +183,30 @@ mod tests {
 
         fn assert_is_whole(&self) {
             assert!(fs::read(self.path(self.slot.name())).unwrap() == self.content);
-            assert!(!self.path(self.slot.partial_name()).exists());
+            assert!(Cache::open(&self.store).unwrap().is_sound(&self.slot));
         }
     }
 
     #[test]
-    fn an_interrupted_transfer_keeps_its_segments_outside_the_slot() {
+    fn an_interrupted_transfer_keeps_its_segments_and_does_not_count_as_sound() {
         let fixture = Fixture::new();
         assert_eq!(fixture.transfer(2), 3);
-        assert!(!fixture.path(fixture.slot.name()).exists());
+        assert!(!Cache::open(&fixture.store).unwrap().is_sound(&fixture.slot));
         assert_eq!(fixture.transfer(usize::MAX), 1);
         fixture.assert_is_whole();
     }
 
     #[test]
-    fn repairing_a_file_does_not_write_to_the_inode_that_is_mapped() {
+    fn a_repair_fetches_only_the_damaged_segment_and_reaches_every_link() {
         let fixture = Fixture::new();
         fixture.transfer(usize::MAX);
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .open(fixture.path(fixture.slot.name()))
-            .unwrap();
+        let link = fixture.path("link".into());
+        fs::hard_link(fixture.path(fixture.slot.name()), &link).unwrap();
+        let file = File::options().write(true).open(&link).unwrap();
         file.write_all_at(&[0], SEGMENT).unwrap();
-        let map = mapped::map(&file).unwrap();
 
         assert_eq!(fixture.transfer(usize::MAX), 1);
         fixture.assert_is_whole();
-        assert_eq!(map[SEGMENT as usize], 0);
+        assert!(fs::read(link).unwrap() == fixture.content);
     }
 }

@@ -203,31 +203,39 @@ impl Tree {
         (files, bytes)
     }
 
-    /// Every folder's path with the entries directly in it, parents first. The root's path is
-    /// empty.
-    pub fn folders(&self) -> Vec<(&BStr, Vec<&TreeEntry>)> {
-        let mut folders = vec![(b"".as_bstr(), Vec::new())];
-        // These are the positions in `folders` of those that enclose the entry, outermost first.
-        let mut open = vec![0];
-        for entry in &self.entries {
-            while open.len() > 1 && !is_inside(&entry.path, folders[open[open.len() - 1]].0) {
-                open.pop();
-            }
-            let own_end = if entry.node == Node::Folder {
-                Some(entry.path.len())
-            } else {
-                None
-            };
-            let folder_ends = entry.path.find_iter("/").chain(own_end);
-            for end in folder_ends.skip(open.len() - 1) {
-                open.push(folders.len());
-                folders.push((entry.path[..end].as_bstr(), Vec::new()));
-            }
-            if entry.node != Node::Folder {
-                folders[open[open.len() - 1]].1.push(entry);
+    /// The path and node of each thing that lies directly in a folder, in order.
+    pub fn children(&self, folder: &[u8]) -> Vec<(&BStr, &Node)> {
+        let name_start = if folder.is_empty() {
+            0
+        } else {
+            folder.len() + 1
+        };
+        let mut children = Vec::new();
+        let mut rest = self.under(folder);
+        while let Some(first) = rest.first() {
+            match first.path[name_start..].find_byte(b'/') {
+                Some(name_len) => {
+                    let path = &first.path[..name_start + name_len];
+                    children.push((path.as_bstr(), &Node::Folder));
+                    rest = &rest[rest.partition_point(|entry| is_inside(&entry.path, path))..];
+                }
+                None => {
+                    children.push((first.path.as_bstr(), &first.node));
+                    rest = &rest[1..];
+                }
             }
         }
-        folders
+        children
+    }
+
+    /// The folders that lead to `path`, from the root on. It is the last if it is a folder itself.
+    pub fn folders_to<'p>(&self, path: &'p [u8]) -> impl Iterator<Item = &'p [u8]> {
+        let ends = [0]
+            .into_iter()
+            .chain(path.find_iter("/"))
+            .chain((!path.is_empty()).then_some(path.len()));
+        ends.map(|end| &path[..end])
+            .take_while(|folder| self.has_folder(folder))
     }
 
     pub fn diff<'a>(&'a self, after: &'a Tree) -> Vec<Change<'a>> {
@@ -349,15 +357,15 @@ mod tests {
             .map(|entry| entry.path.to_string())
             .collect();
         assert_eq!(paths, ["a/b", "a/c/d", "a.b", "e/f"]);
-        let folders: Vec<_> = expected
-            .folders()
-            .iter()
-            .map(|(path, held)| (path.to_string(), held.len()))
-            .collect();
-        assert_eq!(
-            folders,
-            [("", 1), ("a", 1), ("a/c", 1), ("e", 0), ("e/f", 0)].map(|(p, n)| (p.to_owned(), n))
-        );
+        let names = |folder: &str| {
+            let children = expected.children(folder.as_bytes());
+            Vec::from_iter(children.iter().map(|(path, _)| path.to_string()))
+        };
+        assert_eq!(names(""), ["a", "a.b", "e"]);
+        assert_eq!(names("a"), ["a/b", "a/c"]);
+        assert_eq!(names("e"), ["e/f"]);
+        let folders = Vec::from_iter(expected.folders_to(b"a/c/d/x"));
+        assert_eq!(folders, ["", "a", "a/c"].map(str::as_bytes));
         for seed in 0..20 {
             fastrand::Rng::with_seed(seed).shuffle(&mut entries);
             assert_eq!(Tree::new(entries.clone()).unwrap(), expected);

@@ -28,6 +28,8 @@ struct JsonRun<'a> {
     selection: &'a str,
     counts: BTreeMap<&'static str, u64>,
     replay_of: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changed_since: Option<String>,
     altered: &'a [String],
     host_differences: &'a [Difference],
     hosts: Vec<JsonHost<'a>>,
@@ -172,6 +174,7 @@ impl<'a> JsonRun<'a> {
                 .map(|(status, count)| (status.name(), count))
                 .collect(),
             replay_of: header.replay_of.map(|digest| digest.to_string()),
+            changed_since: header.changed_since.map(|digest| digest.to_string()),
             altered: &header.altered,
             host_differences,
             hosts: record.parts.iter().map(JsonHost::new).collect(),

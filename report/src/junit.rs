@@ -55,7 +55,9 @@ impl ResultElement {
             Status::Passed => None,
             Status::Crashed | Status::TimedOut | Status::NotRun => Some(Self::Error),
             _ if case.fails => Some(Self::Failure),
-            Status::Skipped | Status::Excluded | Status::KnownFailure => Some(Self::Skipped),
+            Status::Unchanged | Status::Skipped | Status::Excluded | Status::KnownFailure => {
+                Some(Self::Skipped)
+            }
             _ => Some(Self::FlakyFailure),
         }
     }

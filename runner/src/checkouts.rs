@@ -1,16 +1,15 @@
-//! The verified trees on disk in which suites run. Each is fetched when it is first asked for.
+//! The trees on disk in which suites run. Each one's listing is fetched when it is first asked for.
 
 use std::{
     collections::BTreeSet,
     sync::{Arc, Mutex},
-    thread,
 };
 
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_bundler::{ArtifactId, Base, SuiteId};
-use rockrun_registry::{Digest, Fetcher, IoResultExt, Tree, TreeEntry};
-use rockrun_sandbox::{Checkout, Files, Level, Sandbox, Workspace};
+use rockrun_registry::{Checkout, Digest, Fetcher, Supplier, Tree, TreeEntry};
+use rockrun_sandbox::{Files, Level, Sandbox, Workspace};
 
 use crate::{Error, Result, open::OpenBundle};
 
@@ -36,6 +35,7 @@ type Layers = (Side, Vec<Digest>);
 
 pub(crate) struct Checkouts<'a> {
     fetcher: Fetcher<'a>,
+    pub supplier: Supplier<'a>,
     open: Arc<OpenBundle>,
     sandbox: Arc<Sandbox>,
     /// The suites of a workspace share one tree, which has all that any of them needs.
@@ -44,7 +44,7 @@ pub(crate) struct Checkouts<'a> {
 }
 
 impl<'a> Checkouts<'a> {
-    pub fn new(fetcher: Fetcher<'a>, open: Arc<OpenBundle>, sandbox: Arc<Sandbox>) -> Self {
+    pub fn new(fetcher: Fetcher<'a>, open: Arc<OpenBundle>, sandbox: Arc<Sandbox>) -> Result<Self> {
         let mut shared_needs = HashMap::<Workspace, BTreeSet<ArtifactId>>::default();
         for (id, suite) in SuiteId::enumerate(&open.bundle.suites) {
             if let Some(workspace) = open.order.workspace[id] {
@@ -54,16 +54,17 @@ impl<'a> Checkouts<'a> {
                     .extend(&suite.needs);
             }
         }
-        Self {
+        Ok(Self {
             fetcher,
+            supplier: Supplier::new(fetcher)?,
             open,
             sandbox,
             shared_needs,
             made: Mutex::default(),
-        }
+        })
     }
 
-    /// Fetches what these suites need now, so that no test starts unless all can.
+    /// Fetches what these suites need before any test starts.
     pub fn fetch(&self, suites: &[SuiteId]) -> Result<()> {
         let machine = &self.open.bundle.machine;
         if !machine.is_empty() && machine != std::env::consts::ARCH {
@@ -125,16 +126,11 @@ impl<'a> Checkouts<'a> {
             tree = patched(&tree, &self.fetcher.get(patch)?, side)?;
             layers.push(patch);
         }
-        let tree = Arc::new(tree);
-        let (path, prepared) = thread::scope(|scope| {
-            let preparing = scope.spawn(|| self.sandbox.prepare_for(&tree));
-            (
-                self.fetcher.checkout(&tree, &layers),
-                preparing.join().unwrap(),
-            )
-        });
-        prepared.doing(|| "prepare the sandbox")?;
-        Ok(Checkout { tree, path: path? })
+        let checkout = self.supplier.open(tree, &layers)?;
+        if self.sandbox.obstacle_to_observing().is_some() {
+            self.supplier.supply_under(&checkout, b"")?;
+        }
+        Ok(checkout)
     }
 }
 

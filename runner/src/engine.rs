@@ -84,6 +84,7 @@ struct Running {
     /// Each with how many cases began before it.
     verdicts: Vec<(u32, CaseId, Verdict)>,
     has_error: bool,
+    was_held_up: bool,
     /// Tells its worker to stop it.
     stopping: Arc<AtomicBool>,
     /// Its suite has started over.
@@ -266,6 +267,7 @@ impl Driver<'_, '_, '_> {
             plan: self.plan.clone(),
             log: journal.log.clone(),
             kept_files: journal.kept_files.clone(),
+            footprints: journal.footprints.clone(),
             stopping: stopping.clone(),
             process,
             batch: batch.clone(),
@@ -302,6 +304,7 @@ impl Driver<'_, '_, '_> {
                 batch: batch.clone(),
                 verdicts: Vec::new(),
                 has_error: false,
+                was_held_up: false,
                 stopping,
                 is_superseded: false,
             },
@@ -328,6 +331,7 @@ impl Driver<'_, '_, '_> {
         let mut has_failed = false;
         for event in &events {
             match event {
+                Event::Attempt(attempt) if attempt.void => running.was_held_up = true,
                 Event::Attempt(attempt) => {
                     running
                         .verdicts
@@ -383,6 +387,7 @@ impl Driver<'_, '_, '_> {
             duration: done.end.duration.as_secs_f64(),
             lost: done.faults.iter().map(|(at, _)| *at).collect(),
             has_error: running.has_error,
+            was_held_up: running.was_held_up,
             has_bad_exit: done.has_bad_exit,
             was_stopped: done.end.ending == Ending::Stopped,
         };

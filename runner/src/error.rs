@@ -49,6 +49,11 @@ impl Error {
 impl From<registry::Error> for Error {
     fn from(error: registry::Error) -> Self {
         match error {
+            // A fetch that fails under a sandbox comes back as that sandbox's error.
+            registry::Error::Io { action, cause } => match cause.downcast::<registry::Error>() {
+                Ok(of_fetch) => of_fetch.into(),
+                Err(cause) => Self::cannot_run(registry::Error::Io { action, cause }),
+            },
             registry::Error::Invalid(_) => Self::input(error),
             registry::Error::Corrupt { .. } => Self::cannot_run(error)
                 .hint("pack it again, or `rockrun push --repair` it from a sound copy"),

@@ -15,7 +15,9 @@ use rockrun_sandbox::{
     DRIVER, HOME, Invocation, Level, OUTPUT, ProcessFolder, TMP, USER_NAME, View, Workspace,
 };
 
-use crate::{Result, Variables, resources::gpu_id_placeholder, testbed::Testbed};
+use crate::{
+    Result, Variables, resources::gpu_id_placeholder, supply::SuiteSupply, testbed::Testbed,
+};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "PYTHONPATH"];
@@ -169,6 +171,7 @@ pub(crate) fn invocation_of<'a>(
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);
 
+    let supply = SuiteSupply::new(testbed, placement.suite)?;
     Ok(Invocation {
         argv: launch.argv.clone(),
         env,
@@ -180,12 +183,13 @@ pub(crate) fn invocation_of<'a>(
             .keys
             .map(|keys| pins_for(testbed.suite(placement.suite), keys)),
         view: View {
-            files: testbed.checkouts.files_of(placement.suite)?,
+            files: supply.files.clone(),
             workspace: placement.workspace,
             devices: testbed.host.nodes_of(placement.devices),
             folder: placement.folder,
             output: placement.output,
         },
+        supply: Box::new(supply),
     })
 }
 

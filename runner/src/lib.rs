@@ -13,6 +13,7 @@ mod engine;
 mod error;
 mod findings;
 mod fit;
+mod footprints;
 mod found;
 mod launch;
 mod open;
@@ -27,6 +28,7 @@ mod resources;
 mod run;
 mod setup;
 pub mod slurm;
+mod supply;
 mod testbed;
 mod timings;
 #[cfg(test)]
@@ -35,6 +37,7 @@ mod worker;
 
 pub use checker::Checker;
 pub use error::{Error, ErrorKind, Result, catch_panic};
+pub use footprints::{ChangedSince, Reason};
 pub use rockrun_host as host;
 pub use run::{RunOptions, run};
 pub use setup::{Observer, Quiet, Setup, Variables};

@@ -15,6 +15,7 @@ use crate::{
     discover::{Discovered, Listings, list_suite},
     engine::{Change, Workload},
     fit::needs_of,
+    footprints::RunConditions,
     found::{Finder, Opened},
     launch::{launch_of, limit_threads},
     order::Order,
@@ -30,6 +31,7 @@ pub(crate) struct Planning<'a> {
     testbed: &'a Testbed<'a>,
     options: &'a PlanOptions<'a>,
     order: Order,
+    conditions: RunConditions,
     reviser: Reviser<'a>,
     timings: &'a Timings,
     listings: Listings,
@@ -78,7 +80,7 @@ impl<'a> Planning<'a> {
     pub fn new(
         testbed: &'a Testbed<'a>,
         options: &'a PlanOptions<'a>,
-        order: Order,
+        (order, conditions): (Order, RunConditions),
         reviser: Reviser<'a>,
         timings: &'a Timings,
         listings: Listings,
@@ -88,6 +90,7 @@ impl<'a> Planning<'a> {
             testbed,
             options,
             order,
+            conditions,
             reviser,
             timings,
             listings,
@@ -218,6 +221,7 @@ impl Workload for Planning<'_> {
             launch: self.launch(plan, batch),
             select_from: Some(self.listings[batch.suite].listing.clone()),
             workspace: self.order.workspace[batch.suite],
+            conditions: self.conditions.of(batch.suite),
             ..Recipe::default()
         };
         if let Some(fallback) = self.fallbacks.get(&batch.suite) {

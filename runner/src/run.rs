@@ -33,6 +33,9 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
         notes,
         order,
         decider,
+        conditions,
+        inheritance,
+        ..
     } = plan(&testbed, &options.plan, &mut listings)?;
     let unlisted_suites: Vec<SuiteId> = unlisted.iter().map(|unlisted| unlisted.suite).collect();
     check_host(&testbed, &plan, &unlisted_suites, options.plan.arch)?;
@@ -47,13 +50,16 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     let mut journal = begin_journal(&testbed, options, plan, &suites)?;
     record_planning(&testbed, &mut journal, notes, unlisted)?;
 
+    if let Some(inheritance) = inheritance {
+        journal.write(inheritance.into_events(&journal.footprints))?;
+    }
     let store = setup.fetcher.store;
     let timings = Timings::load(store, testbed.bundle());
     let reviser = Reviser::new(&testbed, &options.plan, decider, &listings)?;
     let mut workload = Planning::new(
         &testbed,
         &options.plan,
-        order,
+        (order, conditions),
         reviser,
         &timings,
         listings,
@@ -95,6 +101,7 @@ fn begin_journal(
         shard: options.plan.shard,
         group: options.group.clone(),
         allow_flaky: options.allow_flaky,
+        changed_since: options.plan.changed_since.map(|since| since.digest),
         ..testbed.header(suites)?
     };
     let attempts = plan

@@ -9,7 +9,7 @@ use std::{
 
 use rockrun_host::{Host, Surroundings};
 use rockrun_record::{Event, Record};
-use rockrun_registry::Fetcher;
+use rockrun_registry::{Digest, Fetcher, Tag};
 use rockrun_sandbox::{Permissions, Sandbox, Settings};
 
 use crate::{Error, Result};
@@ -39,6 +39,10 @@ pub struct Setup<'a> {
     pub startup_timeout: Duration,
     /// The checker that each test process is started under, with its arguments.
     pub under: Vec<String>,
+    /// Runs whose footprints show what to fetch ahead. With none, the registry's runs of the bundle
+    /// do, or else those of the earlier bundles of `tag`.
+    pub earlier_runs: Vec<Digest>,
+    pub tag: Option<Tag>,
     /// Set by a signal handler.
     pub interrupt: &'a AtomicBool,
     pub observer: &'a dyn Observer,

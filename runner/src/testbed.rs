@@ -1,5 +1,5 @@
-//! A bundle on this host, with all that starting its processes takes. Nothing in it changes once it
-//! is made.
+//! A bundle on this host, with all that starting its processes takes. Once it is made, only what it has
+//! fetched and remembers changes.
 
 use rockrun_bundler::Base;
 use std::{
@@ -9,7 +9,6 @@ use std::{
     thread,
 };
 
-use bstr::ByteSlice;
 use rockrun_bundler::{
     Bundle, Suite, SuiteId,
     userland::{HostLibraries, Linker, TreeView},
@@ -17,9 +16,15 @@ use rockrun_bundler::{
 use rockrun_host as host;
 use rockrun_host::{GpuChoice, Host};
 use rockrun_record::{Header, HostFacts, Secrets};
-use rockrun_sandbox::{Checkout, Limit, Sandbox, Settings};
+use rockrun_sandbox::{Limit, Sandbox, Settings, Supply, Usage};
 
-use crate::{Error, Result, Setup, checkouts::Checkouts, open::OpenBundle};
+use crate::{
+    Error, Result, Setup,
+    checkouts::Checkouts,
+    footprints::HostStates,
+    open::OpenBundle,
+    supply::{Hints, Libraries, SuiteSupply},
+};
 
 pub(crate) struct Testbed<'a> {
     pub setup: &'a Setup<'a>,
@@ -30,6 +35,9 @@ pub(crate) struct Testbed<'a> {
     pub target: String,
     pub sandbox: Arc<Sandbox>,
     pub checkouts: Checkouts<'a>,
+    pub hints: Hints,
+    pub libraries: Libraries,
+    pub host_states: HostStates,
     pub secrets: Secrets,
     /// The checker that each test process is started under, with its arguments.
     pub under: Vec<String>,
@@ -61,7 +69,15 @@ impl<'a> Testbed<'a> {
             setup,
             target: host.target_for(&gpus),
             host,
-            checkouts: Checkouts::new(setup.fetcher, open.clone(), sandbox.clone()),
+            checkouts: Checkouts::new(setup.fetcher, open.clone(), sandbox.clone())?,
+            // A replay fetches what was recorded, and no more.
+            hints: if recorded.is_some() {
+                Hints::none()
+            } else {
+                Hints::default()
+            },
+            libraries: Libraries::default(),
+            host_states: HostStates::default(),
             open,
             sandbox,
             secrets: Secrets::new(&setup.variables.passed),
@@ -135,19 +151,24 @@ impl<'a> Testbed<'a> {
                 used.insert(name.clone(), path.clone());
             }
         }
-        let mut programs = BTreeMap::<PathBuf, (Arc<Checkout>, BTreeSet<&String>)>::new();
+        let mut programs = BTreeMap::<PathBuf, (SuiteSupply, BTreeSet<&String>)>::new();
         for &suite in suites {
             if self.uses_host_userland(suite)? {
-                let checkout = self.checkouts.files_of(suite)?.tree;
+                let supply = SuiteSupply::new(self, suite)?;
                 let (_, names) = programs
-                    .entry(checkout.path.clone())
-                    .or_insert((checkout, BTreeSet::new()));
+                    .entry(supply.files.tree.path.clone())
+                    .or_insert((supply, BTreeSet::new()));
                 names.insert(&self.suite(suite).command[0]);
             }
         }
         let libraries = HostLibraries::new(Vec::new());
-        for (checkout, names) in programs.values() {
-            let on_disk = Box::new(|path: &[u8]| Some(checkout.path.join(path.to_path().ok()?)));
+        for (supply, names) in programs.values() {
+            let checkout = &supply.files.tree;
+            // A file that cannot be fetched ends the run when its process starts.
+            let on_disk = Box::new(|path: &[u8]| {
+                supply.supply(checkout, path, Usage::Read).ok()?;
+                Some(checkout.locate(path))
+            });
             let view = TreeView {
                 tree: &checkout.tree,
                 on_disk,
@@ -179,6 +200,7 @@ fn make_sandbox(
     }
     let settings = Settings {
         permissions: setup.permissions.clone(),
+        store: store.path().to_owned(),
         limits: limits.to_vec(),
         host_userland,
         aliases: bundle.aliases.clone(),

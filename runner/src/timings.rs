@@ -39,7 +39,7 @@ pub(crate) fn case_key(suite: &str, name: &str) -> u64 {
     u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash is longer"))
 }
 
-fn suite_key(suite: &Suite) -> u64 {
+pub(crate) fn suite_key(suite: &Suite) -> u64 {
     case_key(&suite.name, &suite.command.join("\0"))
 }
 

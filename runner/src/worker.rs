@@ -16,14 +16,14 @@ use rockrun_framework as framework;
 use rockrun_framework::{Disobedience, Inside, Listing, Member, Tracker};
 use rockrun_host::DeviceId;
 use rockrun_record::{
-    Backtrace, CaseFlags, CaseId, End, Escape, Event, KeptFiles, LAUNCH, Launch, Log, Plan,
-    ProcessId, Secrets, Verdict,
+    Backtrace, CaseFlags, CaseId, Conditions, End, Escape, Event, FootprintTable, KeptFiles,
+    LAUNCH, Launch, Log, Plan, ProcessId, Secrets, Verdict,
 };
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Workspace};
 
 use crate::{
-    Result,
+    Result, footprints,
     launch::{Placement, invocation_of},
     plan::filter_of,
     process::{self, Executed, Job},
@@ -46,6 +46,8 @@ pub(crate) struct Recipe {
     pub stop_after: HashSet<CaseId>,
     /// In a replay, the clock readings that the process is to get.
     pub clocks: Option<Vec<u8>>,
+    /// What its footprint is stored with.
+    pub conditions: Conditions,
 }
 
 pub(crate) struct Worker<'a> {
@@ -53,6 +55,7 @@ pub(crate) struct Worker<'a> {
     pub plan: Arc<Plan>,
     pub log: Arc<Log>,
     pub kept_files: Arc<KeptFiles>,
+    pub footprints: Arc<FootprintTable>,
     pub stopping: Arc<AtomicBool>,
     pub process: ProcessId,
     pub batch: Batch,
@@ -113,7 +116,13 @@ impl Worker<'_> {
                 .store(&self.log, secrets)
                 .doing(|| "write the log")?;
         }
-        let notes = self.kept_files.keep(self.process, secrets);
+        let mut notes = self.kept_files.keep(self.process, secrets);
+        if let Err(why) = self.keep_footprint(&mut executed) {
+            notes.push(secrets.masked(format!(
+                "process {} has no footprint: {}",
+                self.process, why.message
+            )));
+        }
         let faults = self.faults(&executed, &news);
         let disobeyed = self.disobeyed(
             executed.disobedience,
@@ -166,6 +175,8 @@ impl Worker<'_> {
             &testbed.secrets,
         );
         tracker.can_start_over = self.batch.origin.is_none();
+        tracker.can_repeat_cases =
+            tracker.can_start_over && !self.batch.is_trial && self.recipe.workspace.is_none();
         let job = Job {
             invocation,
             channel: launch.channel,
@@ -204,6 +215,25 @@ impl Worker<'_> {
             None => return None,
         };
         Some(Disobeyed { how, plainer_batch })
+    }
+
+    fn keep_footprint(&self, executed: &mut Executed) -> Result<()> {
+        let Some(observed) = executed.observed.take() else {
+            return Ok(());
+        };
+        let mut conditions = self.recipe.conditions.clone();
+        if executed.inside.is_none() {
+            conditions.policy = None;
+        }
+        let id = footprints::record(
+            self.testbed,
+            self.batch.suite,
+            observed,
+            conditions,
+            &self.footprints,
+        )?;
+        executed.end.footprint = Some(id);
+        Ok(())
     }
 
     /// Keeps the clock readings of a process that went wrong, and what was not pinned.

@@ -14,18 +14,24 @@ use rustix::{
 use seccompiler::BpfProgram;
 
 use crate::{
+    Touch,
     guard::{Guard, guarded_calls},
     handover::{self, When},
     loopback::{self, Loopback},
+    observe::{self, FIRST_UNKNOWN_CALL, Observer},
     other_ids,
     randomness::{OPENING_CALLS, Randomness},
     stacks::Crash,
-    sys::{self, Answer},
+    sys::{self, Answer, Call},
 };
 
 #[derive(Default)]
 pub(crate) struct Calls {
     pub listener: Option<OwnedFd>,
+    pub observer: Option<Observer>,
+    /// The calls that wait for files. They have been taken from the listener, so no signal
+    /// interrupts them.
+    pub parked: Vec<Call>,
     pub guard: Option<Guard>,
     pub loopback: Option<Loopback>,
     pub refuses_other_ids: bool,
@@ -39,6 +45,9 @@ impl Calls {
     /// `None` if no call needs an answer.
     pub fn filter(&self) -> io::Result<Option<BpfProgram>> {
         let mut calls = Vec::new();
+        if self.observer.is_some() {
+            calls.extend(observe::handed_over());
+        }
         if self.guard.is_some() {
             calls.extend(guarded_calls().map(|call| (call, When::Always)));
         }
@@ -60,7 +69,8 @@ impl Calls {
         if calls.is_empty() {
             return Ok(None);
         }
-        handover::filter(&calls).map(Some)
+        let first_unknown = self.observer.as_ref().map(|_| FIRST_UNKNOWN_CALL);
+        handover::filter(&calls, first_unknown).map(Some)
     }
 
     pub fn listening_on(mut self, listener: Option<OwnedFd>) -> Self {
@@ -102,14 +112,42 @@ impl Calls {
         }
         // If the call's process has died meanwhile, there is nothing to do.
         if of_listener.contains(PollFlags::IN)
-            && let Some(listener) = self.listener.take()
+            && let Some(listener) = &self.listener
+            && let Ok(call) = sys::next_call(listener.as_fd())
         {
-            if let Ok(call) = sys::next_call(listener.as_fd()) {
-                let answer = self.answer(call.data.nr.into(), call.pid, call.data.args);
-                let _ = sys::answer_call(listener.as_fd(), call.id, answer);
-            }
-            self.listener = Some(listener);
+            self.answer_or_park(call);
         }
+    }
+
+    pub fn take_supply(&mut self, supplied: Touch) {
+        if let Some(observer) = &mut self.observer {
+            observer.take_supply(supplied);
+        }
+        for call in std::mem::take(&mut self.parked) {
+            self.answer_or_park(call);
+        }
+    }
+
+    fn answer_or_park(&mut self, call: Call) {
+        let Some(listener) = self.listener.take() else {
+            return;
+        };
+        let is_waiting = || sys::is_waiting(listener.as_fd(), &call);
+        if self
+            .observer
+            .as_mut()
+            .is_none_or(|observer| observer.admits(&call, is_waiting))
+        {
+            let answer = if call.is_native {
+                self.answer(call.number, call.thread, call.arguments)
+            } else {
+                Answer::Proceed
+            };
+            let _ = sys::answer_call(listener.as_fd(), call.id, answer);
+        } else {
+            self.parked.push(call);
+        }
+        self.listener = Some(listener);
     }
 
     fn answer(&mut self, call: i64, thread: u32, arguments: [u64; 6]) -> Answer {

@@ -3,26 +3,32 @@
 use rockrun_pins::PinFile;
 use std::{
     fmt, io,
-    net::{Shutdown, TcpListener},
+    net::TcpListener,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use signal_hook::low_level::signal_name;
 
-use crate::protocol::{Reply, Request, receive, send};
-use crate::{Ending, Stack};
+use crate::{
+    Ending, Observed, Stack, Touch,
+    protocol::{Reply, Request, receive, send},
+    provider::Provider,
+};
 
 /// A process that outlasts SIGKILL this long is stuck in a driver.
 const UNKILLABLE: Duration = Duration::from_secs(30);
 
-pub struct Child {
+pub struct Child<'a> {
     socket: UnixStream,
     pub listener: Option<TcpListener>,
     pub(crate) pin_file: Option<PinFile>,
+    provider: Option<Provider<'a>>,
+    waited: Duration,
+    has_ended: bool,
 }
 
 /// What a program leaves.
@@ -30,37 +36,74 @@ pub struct Remains {
     /// Where its threads were, if it crashed or hung.
     pub stacks: Vec<Stack>,
     pub pin_file: Option<PinFile>,
+    /// `None` if it was not observed.
+    pub observed: Option<Observed>,
     /// Some of it outlasted SIGKILL.
     pub is_stuck: bool,
 }
 
-impl Child {
+impl<'a> Child<'a> {
     /// Waits until a new helper has done what `request` asks, short of running a program.
     pub(crate) fn ask(
         socket: UnixStream,
         request: &Request,
         descriptors: &[BorrowedFd],
+        provider: Option<Provider<'a>>,
     ) -> io::Result<(Self, Vec<OwnedFd>)> {
         send(&socket, request, descriptors)?;
-        match receive(&socket)? {
-            (Reply::Ready, descriptors) => Ok((
-                Self {
-                    socket,
-                    listener: None,
-                    pin_file: None,
-                },
-                descriptors,
-            )),
-            (other, _) => Err(other.into()),
+        let mut child = Self {
+            socket,
+            listener: None,
+            pin_file: None,
+            provider,
+            waited: Duration::ZERO,
+            has_ended: false,
+        };
+        loop {
+            match receive(&child.socket)? {
+                (Reply::Ready, descriptors) => return Ok((child, descriptors)),
+                (Reply::Needs(need), _) => child.provide(need)?,
+                (other, _) => return Err(other.into()),
+            }
         }
     }
 
-    /// Blocks until the program's first process has ended. The socket becomes readable then.
-    pub fn ending(&self) -> io::Result<Ending> {
+    /// Why programs cannot be observed, if a trial has found that.
+    pub(crate) fn obstacle_to_observing(self) -> io::Result<Option<String>> {
         match receive(&self.socket)?.0 {
-            Reply::Ended(ending) => Ok(ending),
+            Reply::Tried(obstacle) => Ok(obstacle),
             other => Err(other.into()),
         }
+    }
+
+    /// Attends to the helper once the socket is readable, which may take a download. Returns how the
+    /// program's first process ended, if it has. After an error, the call that needed the download
+    /// is never answered.
+    pub fn attend(&mut self) -> io::Result<Option<Ending>> {
+        match receive(&self.socket)?.0 {
+            Reply::Needs(need) => self.provide(need).map(|()| None),
+            Reply::Ended(ending) => {
+                self.has_ended = true;
+                Ok(Some(ending))
+            }
+            other => Err(other.into()),
+        }
+    }
+
+    fn provide(&mut self, need: Touch) -> io::Result<()> {
+        let began = Instant::now();
+        if let Some(provider) = &self.provider {
+            provider.provide(&need)?;
+        }
+        self.waited += began.elapsed();
+        // The program may have ended meanwhile.
+        let _ = send(&self.socket, &Request::Supplied(need), &[]);
+        Ok(())
+    }
+
+    /// How long it has been kept waiting for files.
+    pub fn waited(&self) -> Duration {
+        self.waited
     }
 
     /// Takes the stacks of a program that has hung, and then sends it a signal.
@@ -71,13 +114,24 @@ impl Child {
 
     /// Kills what is left of the program, and waits for all of it to be gone. The helper leaves only
     /// then, which closes the socket.
-    pub fn finish(self) -> Remains {
-        let _ = self.socket.shutdown(Shutdown::Write);
+    pub fn finish(mut self) -> Remains {
+        if !self.has_ended {
+            let _ = send(&self.socket, &Request::Stop, &[]);
+        }
         let _ = self.socket.set_read_timeout(Some(UNKILLABLE));
         let mut stacks = Vec::new();
+        let mut observed = None;
         let is_stuck = loop {
             match receive(&self.socket) {
+                Ok((Reply::Ended(_), _)) => self.has_ended = true,
+                Ok((Reply::Needs(need), _)) if self.has_ended => {
+                    // It is only for the names of frames, which a failure can do without.
+                    if self.provide(need).is_err() {
+                        break false;
+                    }
+                }
                 Ok((Reply::Stacks(taken), _)) => stacks = taken,
+                Ok((Reply::Observed(all), _)) => observed = Some(all),
                 Ok(_) => {}
                 Err(why) => break why.kind() == io::ErrorKind::WouldBlock,
             }
@@ -85,12 +139,13 @@ impl Child {
         Remains {
             stacks,
             pin_file: self.pin_file,
+            observed,
             is_stuck,
         }
     }
 }
 
-impl AsFd for Child {
+impl AsFd for Child<'_> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -1,32 +1,29 @@
 //! The supervisor's side of running without namespaces.
-//!
-//! With no overlay, a process gets a folder that mirrors the tree. What lies nearest its working
-//! folder is copied, up to a budget; the rest are symlinks into the cache, which Landlock keeps
-//! read-only.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap},
     fs, io,
-    os::unix::fs::symlink,
+    os::unix::{ffi::OsStrExt, fs::symlink},
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{Arc, Mutex},
 };
 
+use bstr::BString;
 use rockrun_bundler::{
     ROOT,
     userland::{HostLibraries, is_glibc},
 };
+use rockrun_registry::Checkout;
 
 use crate::{
-    Checkout, DRIVER, HOME, IO, OUTPUT, Settings, TMP, View, Workspace, host_files,
+    DRIVER, HOME, IO, Mount, OUTPUT, Place, Settings, TMP, View, Workspace, host_files,
+    mirror::Mirror,
+    observe::{Roots, Shows},
     placeholders::Placeholders,
     protocol::{Allowed, HostPath},
     short_paths::PrivateFolders,
     under,
 };
-
-const COPY_BYTES: u64 = 64 << 20;
-const COPY_ENTRIES: usize = 2_000;
 
 /// What any process may read of the host besides its userland.
 const SYSTEM: [&str; 7] = [
@@ -43,7 +40,7 @@ pub(crate) struct Copies {
     scratch: PathBuf,
     /// Where temporary and home folders go.
     private_root: PathBuf,
-    workspaces: Mutex<HashMap<Workspace, PrivateFolders>>,
+    workspaces: Mutex<HashMap<Workspace, (PrivateFolders, Arc<Mirror>)>>,
     /// The folder of extra programs and libraries for each base.
     extras: Mutex<HashMap<Option<PathBuf>, PathBuf>>,
 }
@@ -55,49 +52,6 @@ pub(crate) struct ProcessPaths {
     home: PathBuf,
     io: PathBuf,
     extras: PathBuf,
-}
-
-/// Mirrors `source` at `target`, starting with the folders that lead to `near`.
-fn mirror(source: &Path, target: &Path, near: &Path) -> io::Result<()> {
-    let mut entries = 0;
-    let mut folders = VecDeque::from([PathBuf::new()]);
-    let mut files = Vec::new();
-    while let Some(folder) = folders.pop_front() {
-        if entries > COPY_ENTRIES && !near.starts_with(&folder) {
-            symlink(source.join(&folder), target.join(&folder))?;
-            continue;
-        }
-        fs::create_dir_all(target.join(&folder))?;
-        for path in host_files::children(source.join(&folder)) {
-            let inside = folder.join(path.file_name().unwrap_or_default());
-            let metadata = path.symlink_metadata()?;
-            entries += 1;
-            match metadata.file_type() {
-                kind if kind.is_symlink() => symlink(path.read_link()?, target.join(inside))?,
-                kind if kind.is_dir() && near.starts_with(&inside) => folders.push_front(inside),
-                kind if kind.is_dir() => folders.push_back(inside),
-                _ => files.push((metadata.len(), inside)),
-            }
-        }
-    }
-    // The smallest files go first, so that the budget covers as many as it can.
-    files.sort();
-    let mut bytes = 0;
-    for (size, inside) in files {
-        bytes += size;
-        if bytes > COPY_BYTES {
-            symlink(source.join(&inside), target.join(&inside))?;
-        } else {
-            fs::copy(source.join(&inside), target.join(&inside))?;
-            rustix::fs::utimensat(
-                rustix::fs::CWD,
-                target.join(&inside),
-                &rockrun_registry::fixed_times(),
-                rustix::fs::AtFlags::empty(),
-            )?;
-        }
-    }
-    Ok(())
 }
 
 impl Copies {
@@ -115,7 +69,12 @@ impl Copies {
     }
 
     /// Makes the folders of a process that starts in `cwd`, unless its workspace has them already.
-    pub fn prepare(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<ProcessPaths> {
+    pub fn prepare(
+        &self,
+        settings: &Settings,
+        view: &View,
+        cwd: &str,
+    ) -> io::Result<(ProcessPaths, Arc<Mirror>)> {
         let folder = match view.workspace {
             Some(workspace) => self.workspace_folder(workspace),
             None => view.folder.path().to_owned(),
@@ -132,19 +91,54 @@ impl Copies {
             let private = PrivateFolders::create_in(&self.private_root)?;
             let paths = paths_with(&private);
             view.folder.adopt(private);
-            paths.mirror_tree(settings, view, cwd)?;
-            return Ok(paths);
+            let mirror = paths.mirror_tree(settings, view, cwd)?;
+            return Ok((paths, mirror));
         };
         // The lock is held throughout, so that no other process starts in half a copy.
         let mut workspaces = self.workspaces.lock().unwrap();
-        if let Some(private) = workspaces.get(&workspace) {
-            return Ok(paths_with(private));
+        if let Some((private, mirror)) = workspaces.get(&workspace) {
+            return Ok((paths_with(private), mirror.clone()));
         }
         let private = PrivateFolders::create_in(&self.private_root)?;
         let paths = paths_with(&private);
-        paths.mirror_tree(settings, view, cwd)?;
-        workspaces.insert(workspace, private);
-        Ok(paths)
+        let mirror = paths.mirror_tree(settings, view, cwd)?;
+        workspaces.insert(workspace, (private, mirror.clone()));
+        Ok((paths, mirror))
+    }
+
+    /// Whose files a process finds where. With no `allowed`, it can read all of the host's.
+    pub fn roots(
+        &self,
+        settings: &Settings,
+        view: &View,
+        paths: &ProcessPaths,
+        allowed: Option<&Allowed>,
+    ) -> Roots {
+        let mut roots = Roots::default();
+        let mut add = |folder: &Path, shows| roots.add(folder.as_os_str().as_bytes(), shows);
+        match allowed {
+            Some(allowed) => {
+                add("/".as_ref(), Shows::HostNames);
+                for path in allowed.read.iter().map(HostPath::get) {
+                    add(&path, Shows::host_files(&path));
+                }
+            }
+            None => add("/".as_ref(), Shows::all_of(Place::Host)),
+        }
+        for folder in ["/proc", "/sys", "/dev"] {
+            add(folder.as_ref(), Shows::Private);
+        }
+        for Mount { source, .. } in &settings.permissions.mounts {
+            add(source, Shows::host_files(source));
+        }
+        add(&settings.store, Shows::Private);
+        add(&self.private_root, Shows::Private);
+        if let Some(base) = &view.files.base {
+            add(&base.path, Shows::all_of(Place::Base));
+        }
+        add(&view.files.tree.path, Shows::all_of(Place::Tree));
+        add(&paths.tree, Shows::all_of(Place::Tree));
+        roots
     }
 
     /// A folder of links to the host's files, and to what the base has that this host lacks.
@@ -157,7 +151,9 @@ impl Copies {
         let folder = self.scratch.join(format!("extras-{}", known.len()));
         let mut links: HashMap<String, PathBuf> = settings.host_files.iter().cloned().collect();
         if let Some(base) = base {
-            links.extend(missing_from_host(base));
+            for (name, path) in missing_from_host(base) {
+                links.insert(name, base.locate(&path));
+            }
         }
         fs::create_dir(&folder)?;
         for (name, path) in &links {
@@ -168,10 +164,10 @@ impl Copies {
     }
 }
 
-/// The libraries and programs of `base` that this host lacks, by name.
-pub(crate) fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
+/// The paths of the libraries and programs of `base` that this host lacks, by name.
+pub fn missing_from_host(base: &Checkout) -> BTreeMap<String, BString> {
     let host = HostLibraries::new(Vec::new());
-    let mut missing = HashMap::new();
+    let mut missing = BTreeMap::new();
     for entry in base.tree.entries() {
         let path = entry.path.to_string();
         let (parent, name) = path.rsplit_once('/').unwrap_or_default();
@@ -182,17 +178,17 @@ pub(crate) fn missing_from_host(base: &Checkout) -> HashMap<String, PathBuf> {
         let is_missing = (is_library && !host.candidates(name).any(|path| path.exists()))
             || (parent == "usr/bin" && !Path::new("/").join(&path).exists());
         if is_missing {
-            missing.insert(name.to_owned(), base.path.join(&path));
+            missing.insert(name.to_owned(), entry.path.clone());
         }
     }
     missing
 }
 
 impl ProcessPaths {
-    fn mirror_tree(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<()> {
+    fn mirror_tree(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<Arc<Mirror>> {
         let cwd = PathBuf::from(self.placeholders(settings, view).expand(cwd));
         let near = cwd.strip_prefix(&self.tree).unwrap_or("".as_ref());
-        mirror(&view.files.tree.path, &self.tree, near)
+        Mirror::create(view.files.tree.clone(), &self.tree, near).map(Arc::new)
     }
 
     pub fn placeholders(&self, settings: &Settings, view: &View) -> Placeholders {

@@ -55,13 +55,17 @@ impl Forker {
         })
     }
 
-    /// Puts `request` to a new helper. With no `output`, it shares this process's.
+    /// Puts `request` to a new helper.
     pub fn ask(
         &self,
         request: &Request,
         descriptors: &[BorrowedFd],
-        output: Option<OwnedFd>,
-    ) -> io::Result<(Child, Vec<OwnedFd>)> {
+    ) -> io::Result<(Child<'static>, Vec<OwnedFd>)> {
+        Child::ask(self.fork(None)?, request, descriptors, None)
+    }
+
+    /// Makes a helper, and returns the socket to it. With no `output`, it shares this process's.
+    pub fn fork(&self, output: Option<OwnedFd>) -> io::Result<UnixStream> {
         let (socket, theirs) = UnixStream::pair()?;
         let stdout = io::stdout();
         let stderr = io::stderr();
@@ -74,8 +78,7 @@ impl Forker {
             &ForkerRequest::Fork,
             &[theirs.as_fd(), out, err],
         )?;
-        drop((theirs, output));
-        Child::ask(socket, request, descriptors)
+        Ok(socket)
     }
 
     /// The forker outlives rockrun even when that is killed, so it is the one to clean up.

@@ -12,7 +12,7 @@ use std::{
     io,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::{ffi::OsStrExt, fs::FileExt},
+        unix::ffi::OsStrExt,
     },
     path::{Path, PathBuf},
 };
@@ -20,7 +20,7 @@ use std::{
 use libc::{AT_FDCWD, c_long};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
-use crate::{protocol::Allowed, sys::Answer};
+use crate::{memory, protocol::Allowed, sys::Answer};
 
 /// Which arguments name a call's file, by position.
 #[derive(Clone, Copy)]
@@ -44,9 +44,9 @@ enum Effect {
 }
 
 /// These have one number on every architecture, and libc does not name them on all.
-const FCHMODAT2: c_long = 452;
-const SETXATTRAT: c_long = 463;
-const REMOVEXATTRAT: c_long = 466;
+pub(crate) const FCHMODAT2: c_long = 452;
+pub(crate) const SETXATTRAT: c_long = 463;
+pub(crate) const REMOVEXATTRAT: c_long = 466;
 
 const CALLS: &[(c_long, Names, Effect)] = &[
     (libc::SYS_openat, Names::At(None), Effect::Open(2)),
@@ -128,11 +128,7 @@ pub(crate) struct Guard {
 
 /// A path in another process's memory. Null reads as empty.
 pub(crate) fn read_path(process: u32, address: u64) -> io::Result<PathBuf> {
-    let mut bytes = [0; libc::PATH_MAX as usize];
-    if address != 0 {
-        File::open(format!("/proc/{process}/mem"))?.read_at(&mut bytes, address)?;
-    }
-    Ok(OsStr::from_bytes(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into())
+    Ok(OsStr::from_bytes(&memory::read_text(process, address)?).into())
 }
 
 fn names_a_thread(path: &Path) -> bool {

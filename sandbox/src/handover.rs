@@ -5,7 +5,10 @@
 
 use std::{io, mem::offset_of};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data};
+use foldhash::HashSet;
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data,
+};
 use seccompiler::{BpfProgram, sock_filter};
 
 /// When a call is handed over. Arguments are named by position.
@@ -62,7 +65,7 @@ fn offset_of_argument(position: usize) -> usize {
 }
 
 /// The kernel's `AUDIT_ARCH` number for this program's system calls.
-fn own_architecture() -> io::Result<u32> {
+pub(crate) fn own_architecture() -> io::Result<u32> {
     match std::env::consts::ARCH {
         "x86_64" => Ok(0xc000_003e),
         "aarch64" => Ok(0xc000_00b7),
@@ -102,16 +105,25 @@ impl When {
     }
 }
 
-/// If a call is listed twice, its first entry holds.
-pub(crate) fn filter(calls: &[(i64, When)]) -> io::Result<BpfProgram> {
+/// If a call is listed twice, its first entry holds. With `first_unknown`, the calls from that
+/// number on are handed over too, and so are all those of other architectures.
+pub(crate) fn filter(calls: &[(i64, When)], first_unknown: Option<u32>) -> io::Result<BpfProgram> {
     // A 32-bit program numbers its calls differently. Under Landlock, the other filter kills it.
     let mut program = vec![
         load(offset_of!(seccomp_data, arch)),
         skip_if(BPF_JEQ, own_architecture()?, 1),
-        ALLOW,
+        if first_unknown.is_some() {
+            HAND_OVER
+        } else {
+            ALLOW
+        },
         load(offset_of!(seccomp_data, nr)),
     ];
-    for &(call, when) in calls {
+    if let Some(first) = first_unknown {
+        program.extend([skip_unless(BPF_JGE, first, 1), HAND_OVER]);
+    }
+    let mut listed = HashSet::default();
+    for &(call, when) in calls.iter().filter(|(call, _)| listed.insert(*call)) {
         let decision = when.instructions();
         program.push(skip_unless(BPF_JEQ, call as u32, decision.len()));
         program.extend(decision);

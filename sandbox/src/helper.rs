@@ -2,28 +2,23 @@
 
 use std::{
     io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
-    process::{Command, ExitCode, Stdio},
+    os::{fd::AsFd, unix::net::UnixStream},
+    path::Path,
+    process::ExitCode,
 };
 
 use rockrun_pins::PinFile;
-use rustix::{
-    net::SendFlags,
-    process::{DumpableBehavior, Pid, Signal, WaitOptions, getpid},
-};
-use seccompiler::BpfProgram;
+use rustix::process::{DumpableBehavior, WaitOptions, getpid};
 
 use crate::{
-    Ending,
     calls::Calls,
     guard::Guard,
     landlock,
-    loopback::{Loopback, UNJUDGED},
+    loopback::Loopback,
     mounts,
-    protocol::{Confinement, Program, Reply, Request, receive, send, send_with_flags},
+    observe::{Action, Observer, trial},
+    program::{self, Confining},
+    protocol::{Confinement, Observation, Program, Reply, Request, receive, send},
     randomness::Randomness,
     supervision::Supervision,
     sys,
@@ -43,7 +38,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let children = sys::watch_children()?;
     let (request, mut descriptors) = receive(socket)?;
     rustix::process::umask(0o022.into());
-    let (confinement, program) = match request {
+    let (confinement, mut program) = match request {
         Request::Prepare(path) => {
             let handles = mounts::prepare(&path.get())?;
             return send(socket, &Reply::Ready, &handles.each_ref().map(AsFd::as_fd));
@@ -54,7 +49,14 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             return send(socket, &Reply::Ready, &[]);
         }
         Request::Start(confinement, program) => (confinement, program),
-        Request::Interrupt(_) => return Ok(()),
+        Request::Interrupt(_) | Request::Stop | Request::Supplied(_) => return Ok(()),
+    };
+    let mut observer = match program
+        .as_mut()
+        .and_then(|program| program.observation.take())
+    {
+        Some(Observation { roots, supplied }) => Some(Observer::new(socket, roots, supplied)?),
+        None => None,
     };
     let is_interactive = program.as_ref().is_some_and(|program| program.interactive);
     let terminal = if is_interactive {
@@ -74,7 +76,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
             rustix::process::waitpid(Some(init), WaitOptions::empty())?;
             return Ok(());
         }
-        listener = mounts::enter(layout)?;
+        listener = mounts::enter(layout, observer.as_mut())?;
         if terminal.is_none() {
             rustix::process::setsid()?;
         }
@@ -94,23 +96,48 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         listener.take().as_ref().map(AsFd::as_fd).as_slice(),
     )?;
     let Some(program) = program else {
-        return Ok(());
+        return send(
+            socket,
+            &Reply::Tried(obstacle_to_observing(&confinement)),
+            &[],
+        );
     };
-    let calls = calls_to_answer(&program, &confinement)?;
+    if let Some(observer) = &mut observer {
+        for path in [&program.cwd].into_iter().chain(&program.required) {
+            observer.reach(&Path::new(&program.cwd).join(path), Action::Look)?;
+        }
+    }
+    let calls = Calls {
+        observer,
+        ..calls_to_answer(&program, &confinement)?
+    };
     let (from_child, to_helper) = UnixStream::pair()?;
     let confining = Confining {
+        needs_listener: restriction.is_some() || calls.observer.is_some(),
         restriction,
         filter: calls.filter()?,
         to_helper,
     };
-    match start(&program, terminal, confining) {
-        Ok(pid) => {
-            let listener = receive::<()>(&from_child)?.1.pop();
-            Supervision::new(pid, socket, calls.listening_on(listener)).run(&children)
+    match program::start(&program, terminal, confining) {
+        Ok(started) => {
+            // A child that fails sooner sends nothing.
+            let listener = receive::<()>(&from_child)
+                .ok()
+                .and_then(|(_, mut sent)| sent.pop());
+            Supervision::new(started, socket, calls.listening_on(listener)).run(&children)
         }
-        Err(NotStarted::Program(why)) => send(socket, &Reply::Ended(Ending::NotStarted(why)), &[]),
-        Err(NotStarted::Host(why)) => Err(io::Error::other(why)),
+        Err(failure) => send(socket, &Reply::Ended(failure.into_ending()?), &[]),
     }
+}
+
+fn obstacle_to_observing(confinement: &Confinement) -> Option<String> {
+    if let Confinement::Namespaces(_) = confinement
+        && let Err(why) = trial::overlay_shows_changes()
+    {
+        return Some(why.to_string());
+    }
+    let why = trial::can_listen().err()?;
+    Some(format!("system calls cannot be watched: {why}"))
 }
 
 fn calls_to_answer(program: &Program, confinement: &Confinement) -> io::Result<Calls> {
@@ -132,110 +159,4 @@ fn calls_to_answer(program: &Program, confinement: &Confinement) -> io::Result<C
         Confinement::None => {}
     }
     Ok(calls)
-}
-
-/// Whose fault it is that a program did not start.
-enum NotStarted {
-    Program(String),
-    Host(String),
-}
-
-impl NotStarted {
-    fn new(action: String, cause: io::Error) -> Self {
-        let message = format!("cannot {action}: {cause}");
-        match cause.raw_os_error() {
-            Some(
-                libc::EAGAIN
-                | libc::ENOMEM
-                | libc::EMFILE
-                | libc::ENFILE
-                | libc::ENOSPC
-                | libc::EIO,
-            )
-            | None => Self::Host(message),
-            Some(_) => Self::Program(message),
-        }
-    }
-}
-
-/// What the child does to itself last of all.
-struct Confining {
-    restriction: Option<landlock::Restriction>,
-    filter: Option<BpfProgram>,
-    /// Takes the listener for the filter's calls, or a message without one.
-    to_helper: UnixStream,
-}
-
-impl Confining {
-    fn apply(&mut self) -> io::Result<()> {
-        let is_guarded = self.restriction.is_some();
-        let listener = match self.filter.as_deref().map(sys::listen_to_calls) {
-            Some(Err(why)) if is_guarded => return Err(why),
-            // A container's runtime may have taken the one listener. Only the guard needs it.
-            Some(Err(_)) | None => None,
-            Some(Ok(listener)) => Some(listener),
-        };
-        // Only a guarded process needs the flag, and gVisor refuses it.
-        let flags = if is_guarded {
-            UNJUDGED
-        } else {
-            SendFlags::empty()
-        };
-        send_with_flags(
-            &self.to_helper,
-            &(),
-            listener.as_ref().map(AsFd::as_fd).as_slice(),
-            flags,
-        )?;
-        match self.restriction.take() {
-            Some(restriction) => restriction.apply(),
-            None => Ok(()),
-        }
-    }
-}
-
-fn start(
-    program: &Program,
-    terminal: Option<OwnedFd>,
-    mut confining: Confining,
-) -> Result<Pid, NotStarted> {
-    std::env::set_current_dir(&program.cwd)
-        .map_err(|why| NotStarted::new(format!("enter {}", program.cwd), why))?;
-    if let Some(path) = program
-        .required
-        .iter()
-        .find(|path| !std::path::Path::new(path).exists())
-    {
-        return Err(NotStarted::Program(format!(
-            "the required file {path} is missing"
-        )));
-    }
-    let mut command = Command::new(&program.argv[0]);
-    command
-        .args(&program.argv[1..])
-        .env_clear()
-        .envs(program.env.iter().cloned());
-    command.stdin(terminal.map_or_else(Stdio::null, Stdio::from));
-    let limits = program.limits.clone();
-    let interactive = program.interactive;
-    sys::before_exec(&mut command, move || {
-        sys::forget_inheritance();
-        // Where this is refused, the run's record says so.
-        let _ = sys::fix_addresses();
-        if !interactive {
-            rustix::process::setpgid(None, None)?;
-        }
-        for limit in &limits {
-            limit.apply()?;
-        }
-        rustix::thread::set_no_new_privs(true)?;
-        confining.apply()?;
-        Ok(rustix::process::set_parent_process_death_signal(Some(
-            Signal::KILL,
-        ))?)
-    });
-    command
-        .spawn()
-        .map(|child| Pid::from_child(&child))
-        .map_err(|why| NotStarted::new(format!("start {}", program.argv[0]), why))
 }

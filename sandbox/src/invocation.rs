@@ -9,9 +9,9 @@ use std::{
 };
 
 use bstr::BString;
-use rockrun_registry::Tree;
+use rockrun_registry::Checkout;
 
-use crate::folder::ProcessFolder;
+use crate::{Supply, folder::ProcessFolder};
 
 /// Its texts may hold placeholders, such as [`OUTPUT`](crate::OUTPUT).
 pub struct Invocation<'a> {
@@ -25,6 +25,7 @@ pub struct Invocation<'a> {
     /// It will connect to [`PORT`](crate::PORT).
     pub connects: bool,
     pub view: View<'a>,
+    pub supply: Box<dyn Supply + 'a>,
     /// With none, its randomness and its clocks are left alone.
     pub pins: Option<Pins>,
 }
@@ -51,12 +52,6 @@ pub struct Files {
     pub tree: Arc<Checkout>,
     /// `None` stands for the host's userland.
     pub base: Option<Arc<Checkout>>,
-}
-
-/// A verified tree on disk.
-pub struct Checkout {
-    pub tree: Arc<Tree>,
-    pub path: PathBuf,
 }
 
 /// Processes with the same workspace share their changes to the tree, and `/tmp`.

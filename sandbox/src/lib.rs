@@ -16,14 +16,19 @@ mod invocation;
 mod landlock;
 mod limits;
 mod loopback;
+mod memory;
+mod mirror;
 mod mounts;
 mod namespaces;
+mod observe;
 mod other_ids;
 mod permissions;
 mod placeholders;
 mod preload;
 mod processes;
+mod program;
 mod protocol;
+mod provider;
 mod randomness;
 mod sandbox;
 mod settings;
@@ -35,19 +40,21 @@ mod supervision;
 mod sys;
 
 pub use child::{Child, Remains, signal_number};
+pub use copied::missing_from_host;
 pub use error::{Error, NAMESPACE_FIX};
 pub use folder::ProcessFolder;
 pub use forker::{HELPER_ARGUMENT, helper_main};
 pub use invocation::{
-    Checkout, Devices, Files, Invocation, ReplacedFolder, Replacement, Stdio, View, Workspace,
-    under,
+    Devices, Files, Invocation, ReplacedFolder, Replacement, Stdio, View, Workspace, under,
 };
 pub use namespaces::TREE;
+pub use observe::Observed;
 pub use permissions::{Mount, Permissions};
 pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};
+pub use provider::Supply;
 pub use sandbox::{Sandbox, can_fix_addresses};
 pub use settings::Settings;
-pub use stored::{Ending, Frame, Level, Limit, Stack};
+pub use stored::{Ending, Frame, Level, Limit, Place, Stack, Touch, Usage};
 
 const USER_ID: u32 = 1000;
 pub const USER_NAME: &str = "rockrun";

@@ -19,6 +19,7 @@ use rustix::{
 
 use crate::{
     HOST_NAME, USER_ID,
+    observe::{Action, Observer, Shows},
     protocol::{Mounts, Overlay, Step},
     sys,
 };
@@ -173,7 +174,10 @@ fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
 
 /// Builds the root and moves into it. The host's folders are picked up first and put down only once
 /// the host is out of reach, so no symlink in a bundle can steer a step outside.
-pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
+pub(crate) fn enter(
+    layout: &Mounts,
+    mut observer: Option<&mut Observer>,
+) -> io::Result<Option<TcpListener>> {
     let staging = layout.staging.get();
     let root = layout.root.get();
     mount_memory(&staging, 0o755)?;
@@ -191,16 +195,23 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
             Step::Bind {
                 source,
                 writable: true,
+                ..
             } => Some(detach(&source.get())?),
             Step::Bind {
                 source,
                 writable: false,
+                ..
             } => Some(detach_read_only(&source.get())?),
             Step::Device(source) => detach_device(&source.get())?,
             _ => None,
         });
     }
 
+    let shown: Vec<Option<Shows>> = layout
+        .steps
+        .iter()
+        .map(|(_, action)| shown_by(action))
+        .collect();
     std::env::set_current_dir(&root)?;
     step("change the root", rustix::process::pivot_root(".", "."))?;
     step(
@@ -208,15 +219,19 @@ pub(crate) fn enter(layout: &Mounts) -> io::Result<Option<TcpListener>> {
         rustix::mount::unmount(".", UnmountFlags::DETACH),
     )?;
     std::env::set_current_dir("/")?;
-    for ((target, action), source) in layout.steps.iter().zip(sources) {
+    for (((target, action), source), shows) in layout.steps.iter().zip(sources).zip(shown) {
         let target = target.get();
-        step(
-            format_args!("set up {}", target.display()),
-            perform(&target, action, source),
-        )?;
+        let performed = match &mut observer {
+            Some(observer) => perform_observed(observer, &target, action, source, shows),
+            None => perform(&target, action, source),
+        };
+        step(format_args!("set up {}", target.display()), performed)?;
     }
     // `/proc` comes last, since its magic links lead wherever this process has a descriptor.
     attach(&proc, "/proc".as_ref())?;
+    if let Some(observer) = observer {
+        observer.cover("/proc".as_ref(), Shows::Private)?;
+    }
 
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
     if layout.own_network {
@@ -240,6 +255,47 @@ fn detached_proc(staging: &Path) -> io::Result<OwnedFd> {
         }
     }
     detach(&proc)
+}
+
+/// What a step's mount shows, as far as that can be known while the host is in reach.
+fn shown_by(action: &Step) -> Option<Shows> {
+    match action {
+        Step::Bind {
+            shows: Some(shows), ..
+        } => Some(shows.clone()),
+        Step::Bind { source, .. } => Some(Shows::host_files(&source.get())),
+        Step::Memory(_) => Some(Shows::Private),
+        _ => None,
+    }
+}
+
+/// Has the paths of a step supplied first, and tells the observer what it mounts.
+fn perform_observed(
+    observer: &mut Observer,
+    target: &Path,
+    action: &Step,
+    source: Option<OwnedFd>,
+    mut shows: Option<Shows>,
+) -> io::Result<()> {
+    let reads_target = matches!(action, Step::Append(_));
+    let real = observer.reach(
+        target,
+        if reads_target {
+            Action::Read
+        } else {
+            Action::Look
+        },
+    )?;
+    if let Step::Alias(folder) = action {
+        let folder = observer.reach(folder.as_ref(), Action::Look)?;
+        shows = Some(observer.shows(&folder));
+    }
+    perform(target, action, source)?;
+    match shows {
+        Some(Shows::Private) if observer.shows(&real) == Shows::Private => Ok(()),
+        Some(shows) => observer.cover(target, shows),
+        None => Ok(()),
+    }
 }
 
 fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<()> {

@@ -1,7 +1,5 @@
 //! The supervisor's side of the namespace sandbox: what goes where.
 
-use crate::copied::missing_from_host;
-use std::collections::BTreeMap;
 use std::{
     collections::{BTreeSet, HashSet},
     fs, io,
@@ -12,16 +10,18 @@ use std::{
 
 use cap_std::fs::Dir;
 use rockrun_bundler::{Alias, ROOT};
-use rockrun_registry::Tree;
+use rockrun_registry::Checkout;
 
 use crate::{
-    Checkout, DRIVER, Devices, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Replacement,
-    Settings, Stdio, TMP, USER_ID, USER_NAME, View, Workspace,
+    DRIVER, Devices, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Place, Replacement,
+    Settings, Stdio, Supply, TMP, USER_ID, USER_NAME, Usage, View, Workspace,
+    copied::missing_from_host,
     forker::Forker,
     host_files,
+    observe::{Shows, trial},
     placeholders::Placeholders,
     protocol::{Confinement, HostPath, Mounts, Overlay, Request, Step},
-    skeleton::{self, ListingOrder},
+    skeleton::{self, ListingOrder, Skeleton},
     under,
 };
 
@@ -63,15 +63,16 @@ pub(crate) struct Namespaces {
     /// which tmpfs has had since Linux 6.6.
     disk: Option<PathBuf>,
     listing_order: ListingOrder,
-    skeletons: Mutex<Vec<Arc<Tree>>>,
+    skeletons: Mutex<Vec<Arc<Skeleton>>>,
     workspaces: Mutex<HashSet<Workspace>>,
+    pub obstacle_to_observing: Option<String>,
 }
 
 impl Namespaces {
     pub fn new(forker: Arc<Forker>, scratch: &Path) -> io::Result<Self> {
         let memory_path = scratch.join("memory");
         fs::create_dir(&memory_path)?;
-        let (_, mut handles) = forker.ask(&Request::Prepare((&memory_path).into()), &[], None)?;
+        let (_, mut handles) = forker.ask(&Request::Prepare((&memory_path).into()), &[])?;
 
         let memory = Dir::from(
             handles
@@ -87,7 +88,7 @@ impl Namespaces {
             rustix::fs::XattrFlags::empty(),
         )
         .is_ok();
-        let namespaces = Self {
+        let mut namespaces = Self {
             handles,
             forker,
             listing_order: skeleton::listing_order(&memory)?,
@@ -100,15 +101,17 @@ impl Namespaces {
             },
             skeletons: Mutex::default(),
             workspaces: Mutex::default(),
+            obstacle_to_observing: None,
         };
-        namespaces.try_mounts(scratch)?;
+        namespaces.obstacle_to_observing = namespaces.try_mounts(scratch)?;
         Ok(namespaces)
     }
 
     /// Tries each kind of mount, since some hosts grant namespaces and refuse only these.
-    fn try_mounts(&self, scratch: &Path) -> io::Result<()> {
+    /// Returns why programs cannot be observed, if that is so.
+    fn try_mounts(&self, scratch: &Path) -> io::Result<Option<String>> {
         let lower = [scratch.join("trial/lower"), self.memory_path.join("empty")];
-        fs::create_dir_all(&lower[0])?;
+        trial::prepare_lower_layer(&lower[0])?;
         let overlay = self.overlay(&lower, &scratch.join("trial"), "root");
         let trial = Mounts {
             staging: (&self.staging()).into(),
@@ -116,17 +119,17 @@ impl Namespaces {
             overlays: vec![overlay],
             steps: vec![
                 ((&"/dev/pts").into(), Step::Terminals),
-                bind_read_only("/sys", "/sys"),
+                bind_kernels("/sys", "/sys"),
+                bind_own(&lower[0], trial::LOWER),
             ],
             own_network: true,
             listen: None,
         };
-        self.forker.ask(
-            &Request::Start(Confinement::Namespaces(trial), None),
-            &self.handles(),
-            None,
-        )?;
-        Ok(())
+        let request = Request::Start(Confinement::Namespaces(trial), None);
+        self.forker
+            .ask(&request, &self.handles())?
+            .0
+            .obstacle_to_observing()
     }
 
     pub fn handles(&self) -> Vec<BorrowedFd<'_>> {
@@ -137,20 +140,35 @@ impl Namespaces {
         self.memory_path.join("staging")
     }
 
-    pub fn skeleton(&self, tree: &Arc<Tree>) -> io::Result<PathBuf> {
+    pub fn skeleton(&self, checkout: &Arc<Checkout>) -> io::Result<Arc<Skeleton>> {
         let mut built = self.skeletons.lock().unwrap();
-        let known = built.iter().position(|known| Arc::ptr_eq(known, tree));
-        let name = format!("skeleton-{}", known.unwrap_or(built.len()));
-        if known.is_none() {
-            self.memory.create_dir(&name)?;
-            built.push(tree.clone());
-            skeleton::build(&self.memory.open_dir(&name)?, tree, self.listing_order)?;
+        if let Some(known) = built
+            .iter()
+            .find(|known| Arc::ptr_eq(&known.checkout, checkout))
+        {
+            return Ok(known.clone());
         }
-        Ok(self.memory_path.join(name))
+        let name = format!("skeleton-{}", built.len());
+        self.memory.create_dir(&name)?;
+        let root = self.memory.open_dir(&name)?;
+        let skeleton = Skeleton::new(
+            checkout.clone(),
+            self.memory_path.join(name),
+            root,
+            self.listing_order,
+        );
+        if self.obstacle_to_observing.is_some() {
+            skeleton.lay_out_under(b"")?;
+        } else {
+            skeleton.lay_out(b"")?;
+        }
+        let skeleton = Arc::new(skeleton);
+        built.push(skeleton.clone());
+        Ok(skeleton)
     }
 
-    fn layers(&self, checkout: &Checkout) -> io::Result<[PathBuf; 2]> {
-        Ok([checkout.path.clone(), self.skeleton(&checkout.tree)?])
+    fn layers(&self, checkout: &Arc<Checkout>) -> io::Result<[PathBuf; 2]> {
+        Ok([checkout.path.clone(), self.skeleton(checkout)?.path.clone()])
     }
 
     /// An overlay for one process, whose own folder on disk is `folder`.
@@ -169,7 +187,7 @@ impl Namespaces {
     }
 
     /// The folder of a workspace, which holds the mounted tree as `merged`, and `tmp`.
-    fn workspace(&self, workspace: Workspace, tree: &Checkout) -> io::Result<PathBuf> {
+    fn workspace(&self, workspace: Workspace, tree: &Arc<Checkout>) -> io::Result<PathBuf> {
         let name = workspace.folder_name();
         let changes = self.disk.as_ref().unwrap_or(&self.memory_path).join(&name);
         let mut mounted = self.workspaces.lock().unwrap();
@@ -178,8 +196,7 @@ impl Namespaces {
                 changes: (&changes).into(),
                 ..self.overlay(&self.layers(tree)?, &changes, "")
             };
-            self.forker
-                .ask(&Request::Share(overlay), &self.handles(), None)?;
+            self.forker.ask(&Request::Share(overlay), &self.handles())?;
             self.changes()?.create_dir(format!("{name}/tmp"))?;
             mounted.insert(workspace);
         }
@@ -200,7 +217,13 @@ impl Namespaces {
     }
 
     /// Lays out the root file system of one process.
-    pub fn mounts(&self, settings: &Settings, view: &View, stdio: &Stdio) -> io::Result<Mounts> {
+    pub fn mounts(
+        &self,
+        settings: &Settings,
+        view: &View,
+        supply: &dyn Supply,
+        stdio: &Stdio,
+    ) -> io::Result<Mounts> {
         let mut overlays = Vec::new();
         let mut add_overlay = |checkout, name| -> io::Result<PathBuf> {
             let overlay = self.overlay(&self.layers(checkout)?, view.folder.path(), name);
@@ -220,10 +243,7 @@ impl Namespaces {
         let (tree, tmp) = match view.workspace {
             Some(workspace) => {
                 let folder = self.workspace(workspace, &view.files.tree)?;
-                (
-                    folder.join("merged"),
-                    bind_writable(folder.join("tmp"), "/tmp"),
-                )
+                (folder.join("merged"), bind_own(folder.join("tmp"), "/tmp"))
             }
             None => (
                 add_overlay(&view.files.tree, "tree")?,
@@ -242,17 +262,13 @@ impl Namespaces {
         if matches!(stdio, Stdio::Terminal) {
             steps.extend(host_userland(settings, HOST_ROOT.as_ref()));
         }
-        steps.push(bind_writable(tree, TREE));
-        steps.push(bind_writable(view.output, path_of(OUTPUT)));
-        steps.push(bind_writable(view.folder.path().join("io"), path_of(IO)));
-        let mut extras = BTreeMap::from_iter(
-            fallback
-                .into_iter()
-                .flat_map(|base| missing_from_host(base)),
-        );
-        extras.retain(|_, path| path.exists());
-        extras.extend(settings.host_files.iter().cloned());
-        for (name, path) in &extras {
+        steps.push(bind(tree, TREE, true, Some(Shows::all_of(Place::Tree))));
+        steps.push(bind_own(view.output, path_of(OUTPUT)));
+        steps.push(bind_own(view.folder.path().join("io"), path_of(IO)));
+        if let Some(base) = fallback {
+            steps.extend(extras_from(base, supply)?);
+        }
+        for (name, path) in &settings.host_files {
             steps.push(bind_read_only(path, path_of(DRIVER).join(name)));
         }
         steps.extend(dev(view));
@@ -279,24 +295,55 @@ fn at(target: impl AsRef<Path>, step: Step) -> (HostPath, Step) {
     ((&target).into(), step)
 }
 
-fn bind_read_only(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+fn bind(
+    source: impl AsRef<Path>,
+    target: impl AsRef<Path>,
+    writable: bool,
+    shows: Option<Shows>,
+) -> (HostPath, Step) {
     at(
         target,
         Step::Bind {
             source: (&source).into(),
-            writable: false,
+            writable,
+            shows,
         },
     )
 }
 
-fn bind_writable(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
-    at(
-        target,
-        Step::Bind {
-            source: (&source).into(),
-            writable: true,
-        },
-    )
+/// Shows files of the host.
+fn bind_read_only(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+    bind(source, target, false, None)
+}
+
+/// Shows a device, or a part of `/sys`.
+fn bind_kernels(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+    bind(source, target, false, Some(Shows::Private))
+}
+
+/// Shows a folder that is the process's own to write in.
+fn bind_own(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, Step) {
+    bind(source, target, true, Some(Shows::Private))
+}
+
+/// Shows what a base has and the host's userland lacks.
+fn extras_from(base: &Checkout, supply: &dyn Supply) -> io::Result<Vec<(HostPath, Step)>> {
+    let mut steps = Vec::new();
+    for (name, path) in missing_from_host(base) {
+        if let Some(real) = base.tree.resolve(&path) {
+            supply
+                .supply(base, &real, Usage::Lookup)
+                .map_err(io::Error::other)?;
+            let source = base.locate(&real);
+            steps.push(bind(
+                source,
+                path_of(DRIVER).join(name),
+                false,
+                Some(Shows::Files(Place::Base, real)),
+            ));
+        }
+    }
+    Ok(steps)
 }
 
 fn symlink(path: impl AsRef<Path>, to: impl AsRef<Path>) -> (HostPath, Step) {
@@ -382,7 +429,7 @@ fn dev(view: &View) -> Vec<(HostPath, Step)> {
     ];
     for node in host_files::DEVICES {
         if Path::new(node).exists() {
-            steps.push(bind_read_only(node, node));
+            steps.push(bind_kernels(node, node));
         }
     }
     let links = [
@@ -414,7 +461,7 @@ fn sys(devices: &Devices) -> Vec<(HostPath, Step)> {
     if !source.is_dir() {
         source = "/sys".into();
     }
-    let mut steps = vec![bind_read_only(source, "/sys")];
+    let mut steps = vec![bind_kernels(source, "/sys")];
     for folder in &devices.sysfs {
         steps.push(at(&folder.path, Step::Memory(0o755)));
         for (path, replacement) in &folder.entries {
@@ -423,7 +470,7 @@ fn sys(devices: &Devices) -> Vec<(HostPath, Step)> {
                 Replacement::Folder => at(path, Step::Folder),
                 Replacement::File(text) => at(path, Step::File(text.clone())),
                 Replacement::ForbiddenFile => symlink(path, FORBIDDEN_FILE),
-                Replacement::Host(source) => bind_read_only(source, path),
+                Replacement::Host(source) => bind_kernels(source, path),
             });
         }
     }
@@ -441,13 +488,7 @@ fn granted(permissions: &Permissions) -> Vec<(HostPath, Step)> {
         }
     }
     for mount in &permissions.mounts {
-        steps.push(at(
-            &mount.target,
-            Step::Bind {
-                source: (&mount.source).into(),
-                writable: mount.writable,
-            },
-        ));
+        steps.push(bind(&mount.source, &mount.target, mount.writable, None));
     }
     steps
 }

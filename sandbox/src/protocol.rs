@@ -20,7 +20,10 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::Limit;
+use crate::{
+    Limit, Observed, Touch,
+    observe::{Roots, Shows},
+};
 
 /// What the forker is asked.
 #[derive(Serialize, Deserialize)]
@@ -42,6 +45,10 @@ pub(crate) enum Request {
     Start(Confinement, Option<Box<Program>>),
     /// The program has hung. Take its stacks, and then send it this signal.
     Interrupt(i32),
+    /// Kill what is left of the program.
+    Stop,
+    /// Answers [`Reply::Needs`].
+    Supplied(Touch),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,9 +57,15 @@ pub(crate) enum Reply {
     Ready,
     /// The sandbox could not be made.
     Failed(String),
+    /// Follows `Ready` in a trial, with the reason if programs cannot be observed.
+    Tried(Option<String>),
+    /// A part of the bundle is about to be used. This can come at any time.
+    Needs(Touch),
     Ended(crate::Ending),
     /// Follows `Ended`, if the program crashed or hung.
     Stacks(Vec<crate::Stack>),
+    /// Comes last.
+    Observed(Observed),
 }
 
 /// A path that need not be UTF-8.
@@ -83,6 +96,16 @@ pub(crate) struct Program {
     /// The file that it shares with the preloaded library, if its randomness is pinned.
     pub pin_file: Option<HostPath>,
     pub reports_crashes: bool,
+    pub observation: Option<Observation>,
+}
+
+/// What the watch on a program's files starts from.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Observation {
+    /// In namespaces, each mount adds to these.
+    pub roots: Roots,
+    /// What need not be asked for.
+    pub supplied: Vec<Touch>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,6 +142,8 @@ pub(crate) enum Step {
     Bind {
         source: HostPath,
         writable: bool,
+        /// `None` stands for the host's files at `source`.
+        shows: Option<Shows>,
     },
     /// Binds a device node of the host, unless it has gone.
     Device(HostPath),
@@ -169,16 +194,16 @@ pub(crate) fn send_with_flags(
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
     }
-    let len = (body.len() as u32).to_le_bytes();
-    rustix::io::retry_on_intr(|| {
+    let bytes = [&(body.len() as u32).to_le_bytes(), &body[..]].concat();
+    let sent = rustix::io::retry_on_intr(|| {
         sendmsg(
             socket,
-            &[IoSlice::new(&len)],
+            &[IoSlice::new(&bytes)],
             &mut ancillary,
             flags | SendFlags::NOSIGNAL,
         )
     })?;
-    socket.write_all(&body)
+    socket.write_all(&bytes[sent..])
 }
 
 pub(crate) fn receive<T: DeserializeOwned>(

@@ -1,6 +1,7 @@
 //! Finds the strongest level that the host allows, and starts processes at it.
 
 use crate::preload::{PlainName, preload, preload_everywhere};
+use std::{collections::HashMap, sync::Mutex};
 use std::{
     fmt, fs,
     io::{self, Read},
@@ -15,16 +16,19 @@ use std::{
 
 use cap_std::{ambient_authority, fs::Dir};
 use rockrun_bundler::{Alias, ROOT};
-use rockrun_registry::{Scratch, Tree};
+use rockrun_registry::Scratch;
 
 use crate::{
-    Child, Error, Invocation, Level, Limit, PORT, Permissions, ProcessFolder, Settings, Stdio,
-    Workspace,
+    Child, Error, Files, Invocation, Level, Limit, PORT, Permissions, Place, ProcessFolder,
+    Settings, Stdio, Workspace,
     copied::Copies,
     folder::open_untrusted,
     forker::Forker,
     namespaces::{self, Namespaces},
-    protocol::{Confinement, Program, Request},
+    observe::{Roots, Shows},
+    placeholders::Placeholders,
+    protocol::{Confinement, Observation, Program, Request},
+    provider::{Common, Provider, StandIns},
     short_paths::ShortRoot,
     sys,
 };
@@ -36,6 +40,9 @@ pub struct Sandbox {
     scratch: RemovedOnDrop,
     level: Level,
     refusal: Option<String>,
+    obstacle_to_observing: Option<String>,
+    /// By the paths of the tree and the base.
+    common: Mutex<HashMap<(PathBuf, Option<PathBuf>), Common>>,
     limits: Vec<Limit>,
     settings: Settings,
     namespaces: Option<Namespaces>,
@@ -43,6 +50,14 @@ pub struct Sandbox {
     plain_name: Option<PlainName>,
     forker: Arc<Forker>,
     folders: AtomicU32,
+}
+
+/// What one process finds around it.
+struct Surroundings {
+    confinement: Confinement,
+    placeholders: Placeholders,
+    roots: Roots,
+    stand_ins: StandIns,
 }
 
 struct RemovedOnDrop(Scratch);
@@ -116,7 +131,16 @@ impl Sandbox {
                 PlainName::if_needed(scratch.path(), &link_parent).map_err(Error::NoHelper)?;
         }
         let copies = Copies::new(scratch.path(), &private_root);
+        let obstacle_to_observing = match &namespaces {
+            Some(namespaces) => namespaces.obstacle_to_observing.clone(),
+            None => forker
+                .ask(&Request::Start(Confinement::None, None), &[])
+                .and_then(|(helper, _)| helper.obstacle_to_observing())
+                .map_err(Error::NoHelper)?,
+        };
         Ok(Self {
+            obstacle_to_observing,
+            common: Mutex::default(),
             scratch,
             level,
             refusal,
@@ -168,13 +192,10 @@ impl Sandbox {
         self.level != Level::Namespaces || *network || mounts.iter().any(|mount| mount.writable)
     }
 
-    /// Does what can be done once for all processes that use `tree`, while it is still being
-    /// verified.
-    pub fn prepare_for(&self, tree: &Arc<Tree>) -> io::Result<()> {
-        if let Some(namespaces) = &self.namespaces {
-            namespaces.skeleton(tree)?;
-        }
-        Ok(())
+    /// Why this host cannot see which files a process uses, if it cannot. A process must then be
+    /// given checkouts that are supplied in full.
+    pub fn obstacle_to_observing(&self) -> Option<&str> {
+        self.obstacle_to_observing.as_deref()
     }
 
     pub fn new_folder(&self) -> io::Result<ProcessFolder> {
@@ -205,62 +226,35 @@ impl Sandbox {
         Ok(bytes)
     }
 
-    pub fn start(&self, invocation: Invocation, stdio: Stdio) -> io::Result<Child> {
-        invocation.view.folder.write(invocation.files)?;
-        fs::create_dir_all(invocation.view.output)?;
-
-        let has_own_network = self.namespaces.is_some() && !self.settings.permissions.network;
+    pub fn start<'a>(&self, invocation: Invocation<'a>, stdio: Stdio) -> io::Result<Child<'a>> {
+        let view = &invocation.view;
+        view.folder.write(invocation.files)?;
+        fs::create_dir_all(view.output)?;
         let mut listener = None;
         let mut port = None;
-        if invocation.connects && !has_own_network {
+        if invocation.connects && !self.has_own_network() {
             let bound = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
             port = Some(bound.local_addr()?.port());
             listener = Some(bound);
         }
-        let view = &invocation.view;
-        let (confinement, mut placeholders) = if let Some(namespaces) = &self.namespaces {
-            let mut mounts = namespaces.mounts(&self.settings, view, &stdio)?;
-            if invocation.pins.is_some() {
-                mounts.steps.extend(preload_everywhere());
-            }
-            if invocation.connects && has_own_network {
-                mounts.listen = Some(namespaces::PORT);
-            }
-            (Confinement::Namespaces(mounts), namespaces::placeholders())
-        } else {
-            let paths = self.copies.prepare(&self.settings, view, invocation.cwd)?;
-            let confinement = match self.level {
-                Level::Landlock => Confinement::Landlock(paths.allowed(&self.settings, view, port)),
-                _ => Confinement::None,
-            };
-            (confinement, paths.placeholders(&self.settings, view))
+        let Surroundings {
+            confinement,
+            mut placeholders,
+            roots,
+            stand_ins,
+        } = match &self.namespaces {
+            Some(namespaces) => self.in_namespaces(namespaces, &invocation, &stdio)?,
+            None => self.on_the_host(&invocation, port)?,
         };
+        let common = self.common_to(&view.files);
         placeholders
             .0
             .push((PORT.into(), port.unwrap_or(namespaces::PORT).to_string()));
-
-        let mut program = Program {
-            argv: invocation
-                .argv
-                .iter()
-                .map(|word| placeholders.expand(word))
-                .collect(),
-            env: invocation
-                .env
-                .into_iter()
-                .map(|(name, value)| (name, placeholders.expand(&value)))
-                .collect(),
-            cwd: placeholders.expand(invocation.cwd),
-            required: invocation
-                .required
-                .iter()
-                .map(|path| placeholders.expand(path))
-                .collect(),
-            limits: self.limits.clone(),
-            interactive: matches!(stdio, Stdio::Terminal),
-            pin_file: None,
-            reports_crashes: false,
-        };
+        let mut program = self.program_of(&invocation, &placeholders, &stdio);
+        if self.obstacle_to_observing.is_none() {
+            let supplied = common.lock().unwrap().clone();
+            program.observation = Some(Observation { roots, supplied });
+        }
         let mut pin_file = None;
         if let Some(pins) = &invocation.pins {
             pin_file = preload(
@@ -284,13 +278,106 @@ impl Sandbox {
                 None
             }
         };
-        let (mut child, mut returned) = self.forker.ask(
-            &Request::Start(confinement, Some(Box::new(program))),
+        let request = Request::Start(confinement, Some(Box::new(program)));
+        let provider = Provider {
+            supply: invocation.supply,
+            files: invocation.view.files,
+            stand_ins,
+            common,
+        };
+        let (mut child, mut returned) = Child::ask(
+            self.forker.fork(output)?,
+            &request,
             &descriptors,
-            output,
+            Some(provider),
         )?;
         child.listener = listener.or(returned.pop().map(TcpListener::from));
         child.pin_file = pin_file;
         Ok(child)
+    }
+
+    fn has_own_network(&self) -> bool {
+        self.namespaces.is_some() && !self.settings.permissions.network
+    }
+
+    fn common_to(&self, files: &Files) -> Common {
+        let key = (
+            files.tree.path.clone(),
+            files.base.as_ref().map(|base| base.path.clone()),
+        );
+        self.common.lock().unwrap().entry(key).or_default().clone()
+    }
+
+    fn in_namespaces(
+        &self,
+        namespaces: &Namespaces,
+        invocation: &Invocation,
+        stdio: &Stdio,
+    ) -> io::Result<Surroundings> {
+        let files = &invocation.view.files;
+        let mut mounts =
+            namespaces.mounts(&self.settings, &invocation.view, &*invocation.supply, stdio)?;
+        if invocation.pins.is_some() {
+            mounts.steps.extend(preload_everywhere());
+        }
+        if invocation.connects && self.has_own_network() {
+            mounts.listen = Some(namespaces::PORT);
+        }
+        let mut roots = Roots::default();
+        let mut skeletons = vec![namespaces.skeleton(&files.tree)?];
+        if let Some(base) = &files.base
+            && !self.settings.host_userland
+        {
+            skeletons.push(namespaces.skeleton(base)?);
+            roots.add(b"/", Shows::all_of(Place::Base));
+        }
+        Ok(Surroundings {
+            confinement: Confinement::Namespaces(mounts),
+            placeholders: namespaces::placeholders(),
+            stand_ins: StandIns::Skeletons(skeletons),
+            roots,
+        })
+    }
+
+    fn on_the_host(&self, invocation: &Invocation, port: Option<u16>) -> io::Result<Surroundings> {
+        let view = &invocation.view;
+        let (paths, mirror) = self.copies.prepare(&self.settings, view, invocation.cwd)?;
+        if self.obstacle_to_observing.is_some() {
+            mirror.fill(b"")?;
+        }
+        let allowed =
+            (self.level == Level::Landlock).then(|| paths.allowed(&self.settings, view, port));
+        Ok(Surroundings {
+            roots: self
+                .copies
+                .roots(&self.settings, view, &paths, allowed.as_ref()),
+            confinement: allowed.map_or(Confinement::None, Confinement::Landlock),
+            placeholders: paths.placeholders(&self.settings, view),
+            stand_ins: StandIns::Mirror(mirror),
+        })
+    }
+
+    fn program_of(
+        &self,
+        invocation: &Invocation,
+        placeholders: &Placeholders,
+        stdio: &Stdio,
+    ) -> Program {
+        let expand_all =
+            |texts: &[String]| texts.iter().map(|text| placeholders.expand(text)).collect();
+        let variables = invocation.env.iter();
+        Program {
+            argv: expand_all(&invocation.argv),
+            env: variables
+                .map(|(name, value)| (name.clone(), placeholders.expand(value)))
+                .collect(),
+            cwd: placeholders.expand(invocation.cwd),
+            required: expand_all(invocation.required),
+            limits: self.limits.clone(),
+            interactive: matches!(stdio, Stdio::Terminal),
+            pin_file: None,
+            reports_crashes: false,
+            observation: None,
+        }
     }
 }

@@ -10,6 +10,8 @@ use crate::{Limit, Permissions};
 #[derive(Default)]
 pub struct Settings {
     pub permissions: Permissions,
+    /// The folder that holds the checkouts, and every process's own folders.
+    pub store: PathBuf,
     /// Limits to come as near to as the host allows, in place of the defaults.
     pub limits: Vec<Limit>,
     pub aliases: Vec<Alias>,

@@ -3,22 +3,17 @@
 //! That order follows each file system's own hash seed. An overlay lists names in the order of its
 //! lowest layer, so under every tree goes a tmpfs of empty files with the same names.
 
-use std::{ffi::OsStr, io, os::unix::ffi::OsStrExt};
+use std::{
+    ffi::OsStr,
+    io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
 
-use bstr::ByteSlice;
 use cap_std::fs::Dir;
-use foldhash::HashMap;
-use rayon::prelude::*;
-use rockrun_registry::{Tree, split_path};
-
-/// The files and folders that lie directly in each folder.
-type Listings<'a> = HashMap<&'a [u8], Vec<Listed<'a>>>;
-
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Listed<'a> {
-    path: &'a [u8],
-    is_folder: bool,
-}
+use foldhash::HashSet;
+use rockrun_registry::{Checkout, Node, split_path};
 
 /// The order in which a tmpfs lists a folder. Kernels differ in this.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,52 +32,72 @@ pub(crate) fn listing_order(memory: &Dir) -> io::Result<ListingOrder> {
     }
 }
 
-/// Fills the empty folder `root` so that an overlay on it lists every folder of `tree` by name.
-pub(crate) fn build(root: &Dir, tree: &Tree, order: ListingOrder) -> io::Result<()> {
-    let mut listings = Listings::default();
-    for (folder, entries) in tree.folders() {
-        listings
-            .entry(folder)
-            .or_default()
-            .extend(entries.iter().map(|entry| Listed {
-                path: entry.path.as_bytes(),
-                is_folder: false,
-            }));
-        if !folder.is_empty() {
-            listings
-                .entry(split_path(folder).0)
-                .or_default()
-                .push(Listed {
-                    path: folder,
-                    is_folder: true,
-                });
-        }
-    }
-    for listing in listings.values_mut() {
-        listing.sort_unstable();
-        if order == ListingOrder::NewestFirst {
-            listing.reverse();
-        }
-    }
-    fill(root, b"", &listings)
+/// The lowest layer under one checkout. Like that, it gets each folder when it is first needed.
+pub(crate) struct Skeleton {
+    pub checkout: Arc<Checkout>,
+    /// Where the run's namespaces have it.
+    pub path: PathBuf,
+    root: Dir,
+    order: ListingOrder,
+    filled: Mutex<HashSet<Vec<u8>>>,
 }
 
-fn fill(dir: &Dir, folder: &[u8], listings: &Listings) -> io::Result<()> {
-    let name = |path| OsStr::from_bytes(split_path(path).1);
-    let mut first_file = None;
-    for &Listed { path, is_folder } in &listings[folder] {
-        if is_folder {
-            dir.create_dir(name(path))?;
-        } else if let Some(first) = first_file {
-            // A link costs less than an inode.
-            dir.hard_link(first, dir, name(path))?;
-        } else {
-            dir.create(name(path))?;
-            first_file = Some(name(path));
+impl Skeleton {
+    pub fn new(checkout: Arc<Checkout>, path: PathBuf, root: Dir, order: ListingOrder) -> Self {
+        Self {
+            checkout,
+            path,
+            root,
+            order,
+            filled: Mutex::default(),
         }
     }
-    listings[folder]
-        .par_iter()
-        .filter(|entry| entry.is_folder)
-        .try_for_each(|entry| fill(&dir.open_dir(name(entry.path))?, entry.path, listings))
+
+    /// Fills the folders on the way to `path`, and `path` too if it is one.
+    pub fn lay_out(&self, path: &[u8]) -> io::Result<()> {
+        self.checkout
+            .tree
+            .folders_to(path)
+            .try_for_each(|folder| self.fill(folder))
+    }
+
+    pub fn lay_out_under(&self, path: &[u8]) -> io::Result<()> {
+        self.lay_out(path)?;
+        for (child, node) in self.checkout.tree.children(path) {
+            if *node == Node::Folder {
+                self.lay_out_under(child)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes an overlay list the folder by name.
+    fn fill(&self, folder: &[u8]) -> io::Result<()> {
+        let mut filled = self.filled.lock().unwrap();
+        if filled.contains(folder) {
+            return Ok(());
+        }
+        let mut children = self.checkout.tree.children(folder);
+        if self.order == ListingOrder::NewestFirst {
+            children.reverse();
+        }
+        let dir = self
+            .root
+            .open_dir(Path::new(".").join(OsStr::from_bytes(folder)))?;
+        let mut first_file = None;
+        for (path, node) in children {
+            let name = OsStr::from_bytes(split_path(path).1);
+            if *node == Node::Folder {
+                dir.create_dir(name)?;
+            } else if let Some(first) = first_file {
+                // A link costs less than an inode.
+                dir.hard_link(first, &dir, name)?;
+            } else {
+                dir.create(name)?;
+                first_file = Some(name);
+            }
+        }
+        filled.insert(folder.to_vec());
+        Ok(())
+    }
 }

@@ -1,6 +1,7 @@
 //! This crate's part of the stored format: what a run records of a sandbox. See [`fields!`] before
 //! changing it.
 
+use bstr::BString;
 use rockrun_registry::{fields, variants};
 use serde::{Deserialize, Serialize};
 
@@ -89,4 +90,47 @@ fields!(Frame {
     2: line,
     3: module,
     4: address
+});
+
+/// Whose file a path is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Place {
+    Tree,
+    Base,
+    Host,
+}
+variants!(Place {
+    0: Tree,
+    1: Base,
+    2: Host
+});
+
+/// How much of a path a process depends on. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Usage {
+    /// What `stat` and `readlink` say, or that nothing is there.
+    Lookup,
+    /// A file's content, or a folder's names.
+    Read,
+    /// All that lies below it too.
+    Whole,
+}
+variants!(Usage {
+    0: Lookup,
+    1: Read,
+    2: Whole
+});
+
+/// One use of one path, in which no symlink remains but the last name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Touch {
+    pub place: Place,
+    /// It is absolute on the host, and otherwise relative to the tree or the base.
+    pub path: BString,
+    pub usage: Usage,
+}
+fields!(Touch {
+    0: place,
+    1: path,
+    2: usage
 });

@@ -17,7 +17,9 @@ use rustix::{
 use crate::{
     Ending,
     calls::Calls,
+    observe::Action,
     processes,
+    program::Started,
     protocol::{Reply, Request, receive, send},
     stacks::Snapshot,
     sys,
@@ -25,8 +27,9 @@ use crate::{
 
 pub(crate) struct Supervision<'a> {
     program: Pid,
+    started: Started,
     socket: &'a UnixStream,
-    /// The supervisor has not closed its side of the socket.
+    /// The supervisor still wants the program to run.
     is_listening: bool,
     calls: Calls,
     /// The stacks at the time when the program was found to hang.
@@ -34,9 +37,10 @@ pub(crate) struct Supervision<'a> {
 }
 
 impl<'a> Supervision<'a> {
-    pub fn new(program: Pid, socket: &'a UnixStream, calls: Calls) -> Self {
+    pub fn new(started: Started, socket: &'a UnixStream, calls: Calls) -> Self {
         Self {
-            program,
+            program: started.pid,
+            started,
             socket,
             is_listening: true,
             calls,
@@ -56,10 +60,21 @@ impl<'a> Supervision<'a> {
         if getpid() != Pid::INIT {
             kill_descendants();
         }
+        let ending = match self.started.failure() {
+            Some(failure) => failure.into_ending()?,
+            None => ending,
+        };
         let snapshot = self.snapshot_for(&ending);
         send(self.socket, &Reply::Ended(ending), &[])?;
         if let Some(snapshot) = snapshot {
-            send(self.socket, &Reply::Stacks(snapshot.with_names()), &[])?;
+            let stacks = snapshot.with_names(&mut |path| match &mut self.calls.observer {
+                Some(observer) => observer.reach(path, Action::Read).is_ok(),
+                None => true,
+            });
+            send(self.socket, &Reply::Stacks(stacks), &[])?;
+        }
+        if let Some(observer) = self.calls.observer {
+            send(self.socket, &Reply::Observed(observer.finish()), &[])?;
         }
         // Leaving closes the socket too, but only once the kernel has taken the namespaces down,
         // which takes milliseconds.
@@ -87,12 +102,16 @@ impl<'a> Supervision<'a> {
     }
 
     fn take_request(&mut self) {
-        if let Ok((Request::Interrupt(number), _)) = receive(self.socket) {
-            let signal = Signal::from_named_raw(number).unwrap_or(Signal::KILL);
-            self.hang = Some(Snapshot::take_and_signal(self.program, signal));
-        } else {
-            self.is_listening = false;
-            let _ = kill_process(self.program, Signal::KILL);
+        match receive(self.socket) {
+            Ok((Request::Supplied(supplied), _)) => self.calls.take_supply(supplied),
+            Ok((Request::Interrupt(number), _)) => {
+                let signal = Signal::from_named_raw(number).unwrap_or(Signal::KILL);
+                self.hang = Some(Snapshot::take_and_signal(self.program, signal));
+            }
+            _ => {
+                self.is_listening = false;
+                let _ = kill_process(self.program, Signal::KILL);
+            }
         }
     }
 

@@ -231,16 +231,64 @@ pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result
     }
 }
 
-pub(crate) fn next_call(listener: BorrowedFd) -> io::Result<libc::seccomp_notif> {
+/// A system call that waits for its answer.
+pub(crate) struct Call {
+    pub id: u64,
+    pub thread: u32,
+    /// Its number is of this program's own table.
+    pub is_native: bool,
+    pub number: i64,
+    pub arguments: [u64; 6],
+}
+
+pub(crate) fn next_call(listener: BorrowedFd) -> io::Result<Call> {
     // SAFETY: the kernel wants the structure zeroed, and fills it in.
-    unsafe {
-        let mut call = mem::zeroed();
+    let call = unsafe {
+        let mut call: libc::seccomp_notif = mem::zeroed();
         checked(libc::ioctl(
             listener.as_raw_fd(),
             libc::SECCOMP_IOCTL_NOTIF_RECV,
             &mut call,
-        ))
-        .map(|_| call)
+        ))?;
+        call
+    };
+    Ok(Call {
+        id: call.id,
+        thread: call.pid,
+        is_native: call.data.arch == crate::handover::own_architecture()?,
+        number: call.data.nr.into(),
+        arguments: call.data.args,
+    })
+}
+
+pub(crate) fn is_waiting(listener: BorrowedFd, call: &Call) -> bool {
+    // SAFETY: the kernel only reads the number.
+    unsafe {
+        libc::ioctl(
+            listener.as_raw_fd(),
+            libc::SECCOMP_IOCTL_NOTIF_ID_VALID,
+            &call.id,
+        ) == 0
+    }
+}
+
+/// Fills `bytes` from another process's memory.
+pub(crate) fn read_memory(thread: u32, address: u64, bytes: &mut [u8]) -> io::Result<()> {
+    let own = libc::iovec {
+        iov_base: bytes.as_mut_ptr().cast(),
+        iov_len: bytes.len(),
+    };
+    let theirs = libc::iovec {
+        iov_base: address as *mut _,
+        iov_len: bytes.len(),
+    };
+    // SAFETY: the kernel writes only within `bytes`, and checks the other address.
+    let len =
+        checked(unsafe { libc::process_vm_readv(thread as i32, &own, 1, &theirs, 1, 0) } as i64)?;
+    if len as usize == bytes.len() {
+        Ok(())
+    } else {
+        Err(io::Error::from_raw_os_error(libc::EFAULT))
     }
 }
 

@@ -3,14 +3,17 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use rockrun_record::BundleDiff;
+use rockrun_record::{Record, Status};
 use rockrun_registry::{Digest, Tag};
 use rockrun_runner::{
     Error, Result, RunOptions,
     replay::{Bisection, bisect},
 };
 
-use super::run::AttemptArgs;
+use super::{
+    diff::{diff_for_failures, print_bundles},
+    run::AttemptArgs,
+};
 use crate::{
     app::App,
     args::{HostArgs, SelectionArgs},
@@ -81,10 +84,13 @@ impl Bisect {
                     ));
                 }
                 let fetcher = app.fetcher();
-                super::diff::print_bundles(&BundleDiff::new(
+                let record = Record::open(&fetcher, run)?;
+                let failures = record.cases().filter(|case| case.status < Status::Passed);
+                print_bundles(&diff_for_failures(
                     &fetcher,
-                    &fetcher.get(bundles[good])?,
-                    &fetcher.get(bundles[bad])?,
+                    bundles[good],
+                    &record,
+                    failures,
                 )?);
                 out(format_args!("rockrun replay {run}"));
                 terminal::note(format_args!(

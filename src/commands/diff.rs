@@ -2,7 +2,8 @@
 
 use clap::Args;
 use rockrun_bundler::Bundle;
-use rockrun_record::{BundleDiff, Case, Record, Run, RunDiff};
+use rockrun_record::{BundleDiff, Case, Record, Run, RunDiff, Sign};
+use rockrun_registry::{Digest, Fetcher};
 use rockrun_report::printable;
 use rockrun_runner::{Error, Result};
 
@@ -30,29 +31,68 @@ fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
     }
 }
 
+const SEEN_FILES: &str = "changed files that the failures read";
+
+fn print_changes(title: &str, changes: &[(Sign, String)]) {
+    section(
+        title,
+        changes
+            .iter()
+            .map(|(sign, name)| format!("{sign:7} {name}")),
+    );
+}
+
+/// What differs between an earlier bundle and that of `record`, with what `failures` read set apart.
+pub fn diff_for_failures<'a>(
+    fetcher: &Fetcher,
+    earlier: Digest,
+    record: &Record,
+    failures: impl Iterator<Item = Case<'a>>,
+) -> Result<BundleDiff> {
+    let mut diff = BundleDiff::new(
+        fetcher,
+        &fetcher.get(earlier)?,
+        &fetcher.get(record.header().bundle)?,
+    )?;
+    let of_cases = failures.filter_map(|case| Some(case.deciding_attempt()?.process));
+    let of_errors = record.problems.iter().filter_map(|problem| problem.process);
+    diff.set_apart_seen(fetcher, record, of_cases.chain(of_errors))?;
+    Ok(diff)
+}
+
 pub fn print_bundles(diff: &BundleDiff) {
     let parts = [
-        ("files", &diff.files),
+        (SEEN_FILES, &diff.seen_files),
+        (
+            if diff.seen_files.is_empty() {
+                "files"
+            } else {
+                "other files"
+            },
+            &diff.files,
+        ),
         ("suites", &diff.suites),
         ("policy", &diff.policy),
     ];
     for (title, changes) in parts {
-        section(
-            title,
-            changes
-                .iter()
-                .map(|(sign, name)| format!("{sign:7} {name}")),
-        );
+        print_changes(title, changes);
     }
     if parts.iter().all(|(_, changes)| changes.is_empty()) {
         out("files, suites and policy are the same");
     }
 }
 
-fn print_runs(before: &Record, after: &Record) {
+fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
     let diff = RunDiff::new(before, after);
     let line = |case: &Case| format!("{} {} {}", case.status, case.suite, case.name);
     section("new failures", diff.new_failures.iter().map(line));
+    let [old, new] = [before, after].map(|record| record.header().bundle);
+    if old != new && !diff.new_failures.is_empty() {
+        match diff_for_failures(fetcher, old, after, diff.new_failures.iter().copied()) {
+            Ok(bundles) => print_changes(SEEN_FILES, &bundles.seen_files),
+            Err(why) => terminal::note(format_args!("cannot compare the runs' files: {why}")),
+        }
+    }
     section("fixes", diff.fixes.iter().map(line));
     section("no longer run", diff.dropped.iter().map(line));
     section(
@@ -68,7 +108,6 @@ fn print_runs(before: &Record, after: &Record) {
         }),
     );
     section("host", diff.host.iter().map(ToString::to_string));
-    let [old, new] = [before, after].map(|record| record.header().bundle);
     if old != new {
         out(format_args!(
             "the bundles differ: rockrun diff {} {}",
@@ -103,7 +142,7 @@ impl Diff {
         } else if a.is::<Run>() && b.is::<Run>() {
             let (_, before) = app.record(&self.a)?;
             let (_, after) = app.record(&self.b)?;
-            print_runs(&before, &after);
+            print_runs(&fetcher, &before, &after);
         } else {
             return Err(Error::input("give two bundles, or two runs"));
         }

@@ -68,6 +68,11 @@ impl Host {
                         "  problem: namespaces are refused: {why}\n  fix: {NAMESPACE_FIX}"
                     ));
                 }
+                if let Some(why) = sandbox.obstacle_to_observing() {
+                    out(format_args!(
+                        "  problem: runs fetch every file first, and keep no footprints, since {why}"
+                    ));
+                }
                 if !host.devices.is_empty() {
                     check_locked_memory(&sandbox);
                 }

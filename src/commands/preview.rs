@@ -1,14 +1,15 @@
 //! `rockrun list` and `explain`: what would run, and why.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use clap::Args;
 use rockrun_bundler::Bundle;
 use rockrun_policy::sdk::glob_matches;
-use rockrun_record::{Action, CaseId, Gpu, Plan, Record, Shard};
+use rockrun_record::{Action, CaseFlags, CaseId, Gpu, Plan, Record, Shard};
 use rockrun_report::printable;
 use rockrun_runner::{
-    Error, Result, plan,
+    ChangedSince, Error, Reason, Result, plan,
     plan::{Anywhere, PlanOptions, Unlisted},
 };
 
@@ -53,6 +54,9 @@ struct Preview {
     /// Take the cases from an earlier run, and start no test binary
     #[arg(long, value_name = "RUN")]
     cases_from: Option<String>,
+    /// Leave out the cases that the changes since this run cannot have reached
+    #[arg(long, value_name = "RUN")]
+    changed_since: Option<String>,
     #[command(flatten)]
     selection: SelectionArgs,
     #[command(flatten)]
@@ -74,6 +78,7 @@ struct Planned {
     plan: Plan,
     /// Whether every suite could be listed.
     complete: bool,
+    reasons: HashMap<CaseId, Reason>,
 }
 
 impl Preview {
@@ -84,7 +89,13 @@ impl Preview {
         let earlier = app.optional_record(self.cases_from.as_ref())?;
         let arch = self.selection.arch.as_deref();
         let cases_from = earlier.as_ref().map(|(_, record)| record);
+        let since = app.earlier_record(self.changed_since.as_ref())?;
         let options = PlanOptions {
+            changed_since: since.as_ref().map(|(digest, record)| ChangedSince {
+                digest: *digest,
+                record,
+                seed_matters: false,
+            }),
             arch,
             profile: profile.as_deref(),
             cases_from,
@@ -97,6 +108,7 @@ impl Preview {
             plan,
             unlisted: problems,
             notes,
+            reasons,
         } = plan::preview(&setup, app.resolve(&self.reference)?, &options)?;
         app.display.clear();
         for note in &notes {
@@ -118,6 +130,7 @@ impl Preview {
             bundle,
             plan,
             complete: problems.is_empty(),
+            reasons,
         })
     }
 }
@@ -189,10 +202,12 @@ pub fn describe(action: &Action) -> String {
     }
 }
 
-fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId) {
+fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId, reason: Option<&Reason>) {
     let decision = plan.decision(id);
     let fate = if decision.excluded {
         "is excluded"
+    } else if plan.cases[id].flags.contains(CaseFlags::UNCHANGED) {
+        "is unchanged"
     } else if decision.known_failure().is_some() {
         "runs, as a known failure"
     } else {
@@ -203,6 +218,12 @@ fn explain_case(plan: &Plan, anywhere: &mut Anywhere, id: CaseId) {
         plan.suite(id).name,
         printable(plan.name(id))
     ));
+    if let Some(reason) = reason {
+        out(format_args!(
+            "  not unchanged: {}",
+            printable(&reason.to_string())
+        ));
+    }
     for ruling in &decision.rulings {
         let [source, link] = [&ruling.source, &ruling.link].map(|text| {
             if text.is_empty() {
@@ -239,6 +260,7 @@ impl Explain {
             bundle,
             plan,
             complete,
+            reasons,
         } = self.preview.plan(app, Shard::WHOLE, None)?;
         let mut anywhere = Anywhere::new(&bundle, &plan)?;
         let named = |matches: &dyn Fn(&str) -> bool| {
@@ -253,7 +275,7 @@ impl Explain {
             exact
         };
         for &id in &cases {
-            explain_case(&plan, &mut anywhere, id);
+            explain_case(&plan, &mut anywhere, id, reasons.get(&id));
         }
         if cases.is_empty() {
             let similar = named(&|name| name.to_lowercase().contains(&self.case.to_lowercase()))

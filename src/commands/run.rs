@@ -7,7 +7,7 @@ use clap::{Args, value_parser};
 use rockrun_record::{Concluded, Shard};
 use rockrun_registry::Digest;
 use rockrun_runner::{
-    Error, Result, RunOptions,
+    ChangedSince, Error, Result, RunOptions,
     plan::{PlanOptions, Selection},
 };
 
@@ -41,6 +41,9 @@ pub struct Run {
     /// Start each test process under a checker, such as compute-sanitizer or valgrind
     #[arg(long, value_name = "COMMAND")]
     under: Option<Checker>,
+    /// Only cases that the changes since this run can have reached; the others are `unchanged`
+    #[arg(long, value_name = "RUN")]
+    changed_since: Option<String>,
     #[command(flatten)]
     attempts: AttemptArgs,
     #[command(flatten)]
@@ -137,6 +140,13 @@ impl Run {
         }
         let selection = self.selection.selection();
         let timings = app.earlier_record(self.shards.timings.as_ref())?;
+        let earlier = app.earlier_record(self.changed_since.as_ref())?;
+        setup.earlier_runs = earlier
+            .iter()
+            .chain(&timings)
+            .map(|(digest, _)| *digest)
+            .collect();
+        setup.tag = self.reference.parse().ok();
         let plan = self.attempts.options(
             &selection,
             self.selection.arch.as_deref(),
@@ -145,6 +155,11 @@ impl Run {
         let plan = PlanOptions {
             shard: self.shards.shard,
             timings: timings.as_ref().map(|(_, record)| record),
+            changed_since: earlier.as_ref().map(|(digest, record)| ChangedSince {
+                digest: *digest,
+                record,
+                seed_matters: self.attempts.seed.is_some(),
+            }),
             ..plan
         };
         let options = RunOptions {

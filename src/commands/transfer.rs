@@ -30,6 +30,9 @@ pub struct Push {
     /// Make no deltas against the tag's previous bundle
     #[arg(long)]
     no_deltas: bool,
+    /// Make deltas against this tag's bundle instead, as for a pull request's build
+    #[arg(long, value_name = "TAG", conflicts_with = "no_deltas")]
+    base: Option<Tag>,
     /// Read back what the registry already has of it, and send again what is damaged
     #[arg(long)]
     repair: bool,
@@ -69,6 +72,7 @@ pub fn publish(app: &App, digest: Digest, tag: Option<&Tag>) -> Result<()> {
         PushOptions {
             tag,
             deltas: false,
+            base: None,
             check: Check::NewTrees,
         },
         environment::variable(SIGNING_KEY).map(Into::into),
@@ -134,6 +138,7 @@ impl Push {
             PushOptions {
                 tag: tag.as_ref(),
                 deltas: !self.no_deltas,
+                base: self.base.as_ref(),
                 check,
             },
             self.sign,

@@ -88,26 +88,16 @@ struct Pending {
 pub struct Linker<'a> {
     pub view: TreeView<'a>,
     pub host: &'a HostLibraries,
-    /// Shared libraries of the tree by file name, the likeliest first.
-    by_name: HashMap<&'a [u8], Vec<&'a [u8]>>,
+    by_name: HashMap<BString, Vec<BString>>,
     parsed: Mutex<HashMap<Place, Option<Arc<Elf>>>>,
 }
 
 impl<'a> Linker<'a> {
     pub fn new(view: TreeView<'a>, host: &'a HostLibraries) -> Self {
-        let mut by_name = HashMap::<_, Vec<&[u8]>>::default();
-        for path in view.tree.entries().iter().map(|file| file.path.as_bytes()) {
-            if file_name(path).contains_str(".so") && !is_only_for_linking(path) {
-                by_name.entry(file_name(path)).or_default().push(path);
-            }
-        }
-        for paths in by_name.values_mut() {
-            paths.sort_by_key(|path| (parent(path) != b"lib", path.len()));
-        }
         Self {
+            by_name: libraries_by_name(view.tree),
             view,
             host,
-            by_name,
             parsed: Mutex::default(),
         }
     }
@@ -239,8 +229,8 @@ impl<'a> Linker<'a> {
         if !is_glibc(name)
             && let Some(namesakes) = self.by_name.get(name.as_bytes())
         {
-            for &path in namesakes {
-                let place = Place::Tree(path.into());
+            for path in namesakes {
+                let place = Place::Tree(path.clone());
                 if fits(&place) {
                     closure.add_library_folder(self.real_folder(path));
                     return Some(place);
@@ -288,6 +278,23 @@ impl<'a> Linker<'a> {
         }
         files
     }
+}
+
+/// The paths of a tree's shared libraries by file name, the likeliest first.
+pub fn libraries_by_name(tree: &Tree) -> HashMap<BString, Vec<BString>> {
+    let mut by_name = HashMap::<BString, Vec<BString>>::default();
+    for path in tree.entries().iter().map(|file| &file.path) {
+        if file_name(path).contains_str(".so") && !is_only_for_linking(path) {
+            by_name
+                .entry(file_name(path).into())
+                .or_default()
+                .push(path.clone());
+        }
+    }
+    for paths in by_name.values_mut() {
+        paths.sort_by_key(|path| (parent(path) != b"lib", path.len()));
+    }
+    by_name
 }
 
 /// Whether a library belongs to glibc, and so must come from the same place as the loader.

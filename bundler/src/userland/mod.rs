@@ -14,5 +14,5 @@ pub(crate) use capture::CapturedBase;
 pub use elf::Elf;
 pub use host::{HostLibraries, is_driver_library};
 pub(crate) use interpreter::{interpreter, is_uncapturable};
-pub use link::{Closure, Linker, Place, TreeView, is_glibc};
+pub use link::{Closure, Linker, Place, TreeView, is_glibc, libraries_by_name};
 pub(crate) use program::Programs;

@@ -1,6 +1,6 @@
 //! A journal: a header, and then events. Launches and output lie in the log beside it.
 
-use super::Revision;
+use super::{FootprintId, Revision};
 use std::{collections::BTreeMap, time::Duration};
 
 use bstr::BString;
@@ -40,6 +40,8 @@ pub struct Header {
     pub altered: Vec<String>,
     /// The checker that each process was started under.
     pub under: Vec<String>,
+    /// The run that its unchanged cases were compared with.
+    pub changed_since: Option<Digest>,
 }
 
 fields!(Header {
@@ -58,6 +60,7 @@ fields!(Header {
     12: patch,
     13: altered,
     14: under,
+    15: changed_since,
 });
 
 /// `index` counts from 0.
@@ -164,6 +167,11 @@ pub enum Event {
     },
     /// This process's errors do not count, since they were traced to its cases.
     Explained(ProcessId),
+    /// These cases are unchanged, and passed in a process with this footprint.
+    Inherited {
+        footprint: FootprintId,
+        cases: Vec<CaseId>,
+    },
     /// Something worth knowing that changes no result.
     Note(String),
     /// Absent if rockrun was killed.
@@ -200,6 +208,10 @@ variants!(Event {
         1: cases
     },
     11: Explained(process),
+    12: Inherited {
+        0: footprint,
+        1: cases
+    },
 });
 
 #[derive(Clone, Debug)]
@@ -244,6 +256,7 @@ pub struct End {
     pub escapes: Vec<Escape>,
     /// Its [`Backtrace`], in the log, if it crashed or hung.
     pub stacks: Option<Span>,
+    pub footprint: Option<FootprintId>,
 }
 
 fields!(End {
@@ -254,7 +267,8 @@ fields!(End {
     4: shared,
     5: clocks,
     6: escapes,
-    7: stacks
+    7: stacks,
+    8: footprint
 });
 
 /// Where the threads of a process were when it crashed or hung.
@@ -301,7 +315,7 @@ pub struct Attempt {
     pub verdict: Verdict,
     pub microseconds: u64,
     pub detail: Option<Box<Detail>>,
-    /// It does not count. That is found out later, so in a journal only a later event says so.
+    /// It does not count. Mostly that is found out later, and then a later event says so.
     pub void: bool,
 }
 

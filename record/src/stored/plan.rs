@@ -124,6 +124,8 @@ bitflags! {
         const OPENED = 4096;
         /// It was found inside another case, and is never started by itself.
         const FOUND = 8192;
+        /// It passed in an earlier run, and nothing that it depends on differs.
+        const UNCHANGED = 16384;
     }
 }
 

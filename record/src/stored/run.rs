@@ -89,6 +89,7 @@ pub enum Status {
     Flaky,
     KnownFailure,
     Passed,
+    Unchanged,
     Skipped,
     Excluded,
 }
@@ -104,6 +105,7 @@ variants!(Status {
     7: Passed,
     8: Skipped,
     9: Excluded,
+    10: Unchanged required "unchanged cases",
 });
 
 /// What a run comes to. The command line turns it into an exit code.

@@ -16,7 +16,7 @@ use crate::{
     index::{FilePiece, SEGMENT, segment_chain},
     remote::Remote,
     slot::Slot,
-    stored::{Deltas, Index, Patch},
+    stored::{Deltas, Frame, Patch},
     transfer::Transfer,
 };
 
@@ -57,50 +57,72 @@ struct Target<'a> {
     slot: Slot,
 }
 
-/// The deltas of a tree and of those before it.
-#[derive(Default)]
-struct Chains {
+/// What a fetch is after.
+pub(crate) struct Wanted<'a> {
+    pub tree: &'a Tree,
+    /// The frames that hold the whole forms of `slots`.
+    pub frames: &'a [&'a Frame],
+    pub slots: &'a [Slot],
+    /// Other files of those frames. They come along where that is cheap.
+    pub neighbours: &'a [Slot],
+}
+
+/// The deltas of a tree and of those before it, as far as they have been read.
+pub(crate) struct Chains {
     lists: Vec<Deltas>,
     /// The patch that makes each file.
     makers: HashMap<FileId, PatchId>,
+    /// The trees whose lists are yet to be read, each with how many steps back it lies.
+    unread: VecDeque<(Digest, usize)>,
+    seen: HashSet<Digest>,
 }
 
 impl Chains {
+    pub fn new(tree: Digest) -> Self {
+        Self {
+            lists: Vec::new(),
+            makers: HashMap::default(),
+            unread: VecDeque::from([(tree, 1)]),
+            seen: HashSet::default(),
+        }
+    }
+
     /// Reads lists further and further back, while some file has no route.
     fn load(
+        &mut self,
         source: &dyn Remote,
-        tree: Digest,
         wanted: &[Slot],
         is_held: &mut impl FnMut(FileId) -> bool,
-    ) -> Self {
-        let mut chains = Self::default();
-        let mut queue = VecDeque::from([(tree, 1)]);
-        let mut seen = HashSet::default();
+    ) {
         let mut without_route = wanted.to_vec();
-        while !without_route.is_empty() && seen.len() < MAX_LISTS {
-            let Some((tree, depth)) = queue.pop_front() else {
-                break;
+        loop {
+            without_route.retain(|slot| self.route(slot.file(), is_held).is_none());
+            if without_route.is_empty() || self.seen.len() >= MAX_LISTS {
+                return;
+            }
+            let Some((tree, depth)) = self.unread.pop_front() else {
+                return;
             };
-            if !seen.insert(tree) {
-                continue;
+            if self.seen.insert(tree)
+                && let Ok(Some(deltas)) = Deltas::load(source, tree)
+            {
+                self.add(deltas, depth);
             }
-            let Ok(Some(deltas)) = Deltas::load(source, tree) else {
-                continue;
-            };
-            if depth < MAX_STEPS {
-                queue.extend(deltas.base_trees.iter().map(|&base| (base, depth + 1)));
-            }
-            let list = chains.lists.len();
-            for (position, patch) in deltas.patches.iter().enumerate() {
-                chains
-                    .makers
-                    .entry(patch.file)
-                    .or_insert(PatchId { list, position });
-            }
-            chains.lists.push(deltas);
-            without_route.retain(|slot| chains.route(slot.file(), is_held).is_none());
         }
-        chains
+    }
+
+    fn add(&mut self, deltas: Deltas, depth: usize) {
+        if depth < MAX_STEPS {
+            self.unread
+                .extend(deltas.base_trees.iter().map(|&base| (base, depth + 1)));
+        }
+        let list = self.lists.len();
+        for (position, patch) in deltas.patches.iter().enumerate() {
+            self.makers
+                .entry(patch.file)
+                .or_insert(PatchId { list, position });
+        }
+        self.lists.push(deltas);
     }
 
     fn patch(&self, id: PatchId) -> &Patch {
@@ -135,89 +157,101 @@ impl Chains {
     }
 }
 
-/// Fills those of `wanted` for which deltas are cheaper. The caller fetches the others whole.
-pub(crate) fn apply_deltas(
-    source: &dyn Remote,
-    cache: &Cache,
-    tree: &Tree,
-    index: &Index,
-    wanted: &[Slot],
-    progress: &dyn Progress,
-) -> Result<()> {
-    let mut held = HashMap::default();
-    let mut is_held = |file @ (digest, size): FileId| {
-        *held
-            .entry(file)
-            .or_insert_with(|| cache.holder(digest, size).is_some())
-    };
-    let chains = Chains::load(source, index.tree, wanted, &mut is_held);
-    let slots: HashMap<FileId, Slot> = wanted.iter().map(|slot| (slot.file(), *slot)).collect();
-    let mut routes = HashMap::default();
-    for &file in slots.keys() {
-        if let Some(route) = chains.route(file, &mut is_held) {
-            routes.insert(file, route);
-        }
-    }
-    if routes.is_empty() {
-        return Ok(());
-    }
-    for (files, whole_cost) in whole_costs(tree, index, &slots) {
-        if chains
-            .cost(&files, &routes)
-            .is_none_or(|cost| cost >= whole_cost)
-        {
-            for file in &files {
-                routes.remove(file);
+impl Chains {
+    /// Fills those slots for which deltas are cheaper. The caller fetches the others whole.
+    pub fn apply(
+        &mut self,
+        source: &dyn Remote,
+        cache: &Cache,
+        wanted: &Wanted,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut held = HashMap::default();
+        let mut is_held = |file @ (digest, size): FileId| {
+            *held
+                .entry(file)
+                .or_insert_with(|| cache.holder(digest, size).is_some())
+        };
+        self.load(source, wanted.slots, &mut is_held);
+        let mut slots: HashMap<FileId, Slot> = wanted
+            .slots
+            .iter()
+            .map(|slot| (slot.file(), *slot))
+            .collect();
+        let mut routes = HashMap::default();
+        for slot in wanted.slots.iter().chain(wanted.neighbours) {
+            if let Some(route) = self.route(slot.file(), &mut is_held) {
+                routes.insert(slot.file(), route);
+                slots.insert(slot.file(), *slot);
             }
         }
+        if routes.is_empty() {
+            return Ok(());
+        }
+        for (files, whole_cost) in whole_costs(wanted, &slots) {
+            if self
+                .cost(&files, &routes)
+                .is_none_or(|cost| cost >= whole_cost)
+            {
+                for file in &files {
+                    routes.remove(file);
+                }
+            }
+        }
+        self.follow(source, cache, &routes, &slots, progress)
     }
 
-    // Files that are only steps on the way to others are removed afterwards, even after a failure.
-    let mut intermediate = Vec::new();
-    let mut applied = Ok(());
-    for (round, ids) in rounds(&routes) {
-        let mut targets = Vec::new();
-        for id in ids {
-            let patch = chains.patch(id);
-            let slot = slots
-                .get(&patch.file)
-                .copied()
-                .unwrap_or(Slot::plain(patch.file));
-            if !slots.contains_key(&patch.file) {
-                intermediate.push(slot);
+    fn follow(
+        &self,
+        source: &dyn Remote,
+        cache: &Cache,
+        routes: &HashMap<FileId, Route>,
+        slots: &HashMap<FileId, Slot>,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        // Files that are only steps on the way to others are removed afterwards, even after a failure.
+        let mut intermediate = Vec::new();
+        let mut applied = Ok(());
+        for (round, ids) in rounds(routes) {
+            let mut targets = Vec::new();
+            for id in ids {
+                let patch = self.patch(id);
+                let slot = slots
+                    .get(&patch.file)
+                    .copied()
+                    .unwrap_or(Slot::plain(patch.file));
+                if !slots.contains_key(&patch.file) {
+                    intermediate.push(slot);
+                }
+                targets.push(Target { patch, slot });
             }
-            targets.push(Target { patch, slot });
+            applied = apply_round(
+                source,
+                cache,
+                &self.lists[round.list].packs,
+                &targets,
+                progress,
+            );
+            if applied.is_err() {
+                break;
+            }
         }
-        applied = apply_round(
-            source,
-            cache,
-            &chains.lists[round.list].packs,
-            &targets,
-            progress,
-        );
-        if applied.is_err() {
-            break;
+        for slot in intermediate.iter().filter(|slot| !cache.is_linked(slot)) {
+            cache.discard(slot)?;
         }
+        applied
     }
-    for slot in &intermediate {
-        cache.discard(slot)?;
-    }
-    applied
 }
 
 /// The bytes that it takes to fetch the wanted files whole. Files that share a frame are priced
 /// together, since a frame is fetched as one or not at all.
-fn whole_costs(
-    tree: &Tree,
-    index: &Index,
-    wanted: &HashMap<FileId, Slot>,
-) -> HashMap<Vec<FileId>, u64> {
+fn whole_costs(wanted: &Wanted, slots: &HashMap<FileId, Slot>) -> HashMap<Vec<FileId>, u64> {
     let mut costs = HashMap::default();
-    for frame in &index.frames {
+    for frame in wanted.frames {
         let files = frame
             .content
-            .files(tree)
-            .filter(|file| wanted.contains_key(file))
+            .files(wanted.tree)
+            .filter(|file| slots.contains_key(file))
             .collect();
         *costs.entry(files).or_default() += u64::from(frame.extent.len);
     }
@@ -248,7 +282,7 @@ fn apply_round(
     progress: &dyn Progress,
 ) -> Result<()> {
     let transfer = Transfer::new(cache, targets.iter().map(|target| target.slot));
-    transfer.start_afresh()?;
+    transfer.reserve()?;
     let mut wanted = Vec::new();
     for &Target { patch, slot } in targets {
         for (&extent, range) in patch.pieces.iter().zip(pieces(slot.size)) {

@@ -10,7 +10,10 @@ mod search;
 
 use std::ops::Range;
 
-pub(crate) use self::{apply::apply_deltas, make::DeltaPlan};
+pub(crate) use self::{
+    apply::{Chains, Wanted},
+    make::DeltaPlan,
+};
 use crate::{
     Area, Digest, Error, Result,
     index::{SEGMENT, join_chains},
@@ -109,6 +112,7 @@ mod tests {
             let options = PushOptions {
                 tag: Some(&tag),
                 deltas: true,
+                base: None,
                 check: Check::NewTrees,
             };
             push(&Fetcher::local(&builder, &Silent), &registry, tree, options).unwrap();

@@ -1,5 +1,6 @@
 //! Shrinks the local store to a size, dropping what was used least recently.
 
+use std::os::unix::fs::MetadataExt;
 use std::{fs, path::PathBuf, time::Duration};
 
 use foldhash::{HashMap, HashSet};
@@ -13,7 +14,7 @@ use crate::{
 /// A draft that is this old belongs to a writer that has died.
 const DRAFT_AGE: Duration = Duration::from_secs(600);
 
-/// The cache's files by their content. Partial files are among them.
+/// The cache's files by their content. Placeholders are among them.
 type CachedFiles = HashMap<Digest, Vec<CachedFile>>;
 
 struct CachedFile {
@@ -88,7 +89,8 @@ fn cached_files(store: &Store) -> Result<CachedFiles> {
         {
             files.entry(digest).or_default().push(CachedFile {
                 path: entry.path(),
-                size: metadata.len(),
+                // A placeholder has a length, and takes no room.
+                size: metadata.len().min(metadata.blocks() * 512),
             });
         }
     }

@@ -110,6 +110,7 @@ impl World {
         let options = PushOptions {
             tag: tag.as_ref(),
             deltas: true,
+            base: None,
             check: Check::NewTrees,
         };
         push(&self.offline(), &self.registry, root, options).unwrap();
@@ -295,13 +296,16 @@ fn a_pulled_and_tagged_bundle_keeps_its_cached_files() {
 }
 
 #[test]
-fn a_partial_file_is_counted_and_removed() {
+fn a_placeholder_is_removed_and_counts_for_nothing() {
     let world = World::new();
     let slot = Slot::plain((Digest::of(b"large"), 5 << 20));
-    let partial = world.store.path().join("files").join(slot.partial_name());
-    File::create(&partial).unwrap().set_len(slot.size).unwrap();
-    assert_eq!(world.empty_store().bytes, slot.size);
-    assert!(!partial.exists());
+    let placeholder = world.store.path().join("files").join(slot.name());
+    File::create(&placeholder)
+        .unwrap()
+        .set_len(slot.size)
+        .unwrap();
+    assert_eq!(world.empty_store().bytes, 0);
+    assert!(!placeholder.exists());
 }
 
 #[test]

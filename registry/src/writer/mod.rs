@@ -198,7 +198,8 @@ impl TreeWriter<'_> {
         self.group_len > SEGMENT / 2 && Digest::of(path).0[0] < 4
     }
 
-    fn flush(&mut self) -> Result<()> {
+    /// Ends the frame of small files, so that those before it can be fetched without those after.
+    pub fn flush(&mut self) -> Result<()> {
         self.group_len = 0;
         let group = mem::take(&mut self.group);
         if group.is_empty() {

@@ -108,6 +108,8 @@ pub struct Results {
     pub has_bad_exit: bool,
     /// rockrun ended it.
     pub was_stopped: bool,
+    /// A case has no verdict, since it failed after a long wait for files.
+    pub was_held_up: bool,
 }
 
 impl Results {
@@ -509,7 +511,7 @@ impl Dispatcher {
         let mut fates = self.fates(self.queues[queue].round, results, &suspects, retries);
         if results.verdicts.len() < work.len() {
             // The rest of a batch resumes, unless its process got nowhere and so would again.
-            if results.lost.is_empty() && results.verdicts.is_empty() {
+            if results.lost.is_empty() && results.verdicts.is_empty() && !results.was_held_up {
                 fates.has_failure = true;
             } else {
                 let reported: HashSet<CaseId> =

@@ -1,7 +1,7 @@
 //! A plain command: one process, judged as CTest would. It is one case, unless others come to light
 //! inside it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rockrun_bundler::{Suite, cmake_regex};
 use rockrun_pins::Marker;
@@ -240,6 +240,12 @@ impl<'a> Follower<'a> for Follow<'a> {
     fn connection_closed(&mut self, number: usize) {
         if let Some(watcher) = &mut self.watcher {
             watcher.connection_closed(number);
+        }
+    }
+
+    fn pause(&mut self, waited: Duration) {
+        if let Some(watcher) = &mut self.watcher {
+            watcher.pause(waited);
         }
     }
 

@@ -20,6 +20,7 @@ mod tracker;
 mod xml;
 
 use std::io;
+use std::time::Duration;
 
 use rockrun_bundler::{Entry, Filter, Judge, Kind, Suite};
 use rockrun_record::{CaseFlags, Channel, Launch};
@@ -199,6 +200,9 @@ pub trait Follower<'a> {
 
     /// All output that was written before the channel's last bytes has now been delivered.
     fn caught_up(&mut self, _tracker: &mut Tracker<'a>) {}
+
+    /// The process has just waited this long for files.
+    fn pause(&mut self, _waited: Duration) {}
 
     /// The channel closed, and the process lives on.
     fn channel_lost(&mut self, _tracker: &mut Tracker<'a>) {}

@@ -124,6 +124,9 @@ pub struct Closed {
     pub inside: Option<Inside>,
 }
 
+/// A case that waits this long for files may fail by a time limit of its own.
+const LONG_WAIT: Duration = Duration::from_millis(500);
+
 /// Times what is running now.
 #[derive(Default)]
 struct Clock {
@@ -131,6 +134,8 @@ struct Clock {
     limit: Option<Duration>,
     /// When [`Tracker::overdue`] first looked at this clock.
     since: Option<Instant>,
+    /// How long the process has waited for files since then.
+    paused: Duration,
 }
 
 pub struct Tracker<'a> {
@@ -147,6 +152,8 @@ pub struct Tracker<'a> {
     pub broken: Option<io::Error>,
     /// Whether its suite starts over if the program disobeys. A replay never does.
     pub can_start_over: bool,
+    /// Whether a case that fails after a long wait for files is run again instead.
+    pub can_repeat_cases: bool,
     /// Why the suite is to start over. From then on, nothing is reported.
     pub disobedience: Option<Disobedience>,
     /// The attempt at a process's only case, where what follows the case may change it.
@@ -165,6 +172,8 @@ pub struct Tracker<'a> {
     expected: usize,
     repeats: HashMap<String, u32>,
     clock: Clock,
+    /// How long each case has waited for files, by the order in which they started.
+    waits: HashMap<u32, Duration>,
     /// The limit on work between cases.
     between: Duration,
     has_blamed_a_case: bool,
@@ -188,6 +197,8 @@ impl<'a> Tracker<'a> {
             has_problem: false,
             broken: None,
             can_start_over: false,
+            can_repeat_cases: false,
+            waits: HashMap::default(),
             disobedience: None,
             held: None,
             found: None,
@@ -293,6 +304,17 @@ impl<'a> Tracker<'a> {
         }
     }
 
+    fn set_aside(&mut self, attempt: Attempt, member: u32) {
+        let name = self.members[member as usize].name;
+        self.note(format!(
+            "{name} ran again, since it failed after waiting for files"
+        ));
+        self.events.push(Event::Attempt(Attempt {
+            void: true,
+            ..attempt
+        }));
+    }
+
     fn runs_whole(&self) -> bool {
         self.members[0].flags.contains(CaseFlags::WHOLE)
     }
@@ -323,14 +345,35 @@ impl<'a> Tracker<'a> {
 
     /// Restarts the clock: for a case with this limit, or for what lies between cases.
     pub fn restart_clock(&mut self, limit: Option<Duration>) {
-        self.clock = Clock { limit, since: None };
+        self.clock = Clock {
+            limit,
+            ..Clock::default()
+        };
+    }
+
+    /// Takes time in which the process waited for files off every clock.
+    pub fn pause(&mut self, waited: Duration) {
+        if self.clock.since.is_some() {
+            self.clock.paused += waited;
+        }
+        if let Some(first) = &mut self.first_start {
+            *first += waited;
+        }
+        if let Some(order) = self.claims.checked_sub(1) {
+            *self.waits.entry(order).or_default() += waited;
+        }
     }
 
     /// Why the process has taken too long, if it has. Reading the time here, and not for each case,
     /// keeps cases cheap.
     pub fn overdue(&mut self, began: Instant, startup: Duration) -> Option<String> {
         let shown = humantime::format_duration;
-        let elapsed = self.clock.since.get_or_insert_with(Instant::now).elapsed();
+        let elapsed = self
+            .clock
+            .since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            .saturating_sub(self.clock.paused);
         if self.first_start.is_none() {
             if began.elapsed() > startup {
                 return Some(format!("started no case within {}", shown(startup)));
@@ -362,7 +405,7 @@ impl<'a> Tracker<'a> {
     }
 
     /// Gives a case its verdict.
-    pub fn end(&mut self, ticket: Ticket, report: Report) {
+    pub fn end(&mut self, ticket: Ticket, mut report: Report) {
         if self.disobedience.is_some() {
             return;
         }
@@ -371,8 +414,15 @@ impl<'a> Tracker<'a> {
         match ticket {
             Ticket::Member { at, order } => {
                 let case = self.members[at as usize].id;
+                let waited = self.waits.get(&order).copied().unwrap_or_default();
+                report.duration = report.duration.saturating_sub(waited);
                 let attempt = report.into_attempt(case, self.process, order, self.secrets);
-                if self.found.is_some() || self.is_one_cases_process() {
+                if self.can_repeat_cases
+                    && waited > LONG_WAIT
+                    && matches!(attempt.verdict, Verdict::Failed | Verdict::Crashed)
+                {
+                    self.set_aside(attempt, at);
+                } else if self.found.is_some() || self.is_one_cases_process() {
                     self.held = Some(attempt);
                 } else {
                     self.events.push(Event::Attempt(attempt));

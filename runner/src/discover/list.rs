@@ -173,7 +173,7 @@ impl SandboxedLister<'_> {
         folder: &ProcessFolder,
         launch: &Launch,
         enough: &mut dyn FnMut(&ProcessFolder) -> bool,
-    ) -> Result<Ending> {
+    ) -> Result<(Ending, Duration)> {
         let began = Instant::now();
         let output = &folder.path().join("output");
         let placement = Placement {
@@ -192,8 +192,8 @@ impl SandboxedLister<'_> {
             .doing(|| "start a sandbox")?;
 
         let limit = self.testbed.setup.startup_timeout;
-        let mut reason_to_end = || {
-            if began.elapsed() > limit {
+        let mut reason_to_end = |elapsed| {
+            if elapsed > limit {
                 Some(Ending::TimedOut(format!(
                     "it took more than {}",
                     humantime::format_duration(limit)
@@ -210,7 +210,7 @@ impl SandboxedLister<'_> {
                 None
             }
         };
-        Ok(process::wait(child, &mut reason_to_end).doing(|| "follow a sandbox")?)
+        Ok(process::wait(child, began, &mut reason_to_end).doing(|| "follow a sandbox")?)
     }
 }
 
@@ -220,17 +220,16 @@ impl Lister for SandboxedLister<'_> {
         launch: &Launch,
         enough: &mut dyn FnMut(&ProcessFolder) -> bool,
     ) -> Result<(Ending, &ProcessFolder), ListError> {
-        let began = Instant::now();
         let folder = self
             .testbed
             .sandbox
             .new_folder()
             .doing(|| "start a sandbox");
         let folder = folder.map_err(|why| self.cannot_run(why.into()))?;
-        let ending = self
+        let (ending, took) = self
             .run_in(&folder, launch, enough)
             .map_err(|why| self.cannot_run(why))?;
-        self.took = began.elapsed();
+        self.took = took;
         self.ending = Some(ending.clone());
         Ok((ending, self.last.insert(folder)))
     }

@@ -53,7 +53,8 @@ impl Listings {
             if let Some(suite) = counterparts[case.suite]
                 && !case.flags.contains(CaseFlags::WHOLE)
             {
-                let flags = case.flags - CaseFlags::FOUND - CaseFlags::CHECKED;
+                let flags =
+                    case.flags - CaseFlags::FOUND - CaseFlags::CHECKED - CaseFlags::UNCHANGED;
                 listings[suite].push(plan.name(id), plan.tags(id).to_vec(), flags);
             }
         }

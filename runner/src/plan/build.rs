@@ -8,8 +8,9 @@ use std::thread;
 use rockrun_bundler::{Bundle, SuiteId};
 use rockrun_host::{GpuChoice, assumed_gpu};
 use rockrun_policy::sdk::arch_matches;
-use rockrun_record::{Gpu, Plan};
+use rockrun_record::{CaseId, Gpu, Plan};
 use rockrun_registry::Digest;
+use std::collections::HashMap;
 
 use super::{
     PlanOptions,
@@ -21,6 +22,7 @@ use super::{
 use crate::{
     Result, Setup,
     discover::{Discovered, Listings},
+    footprints::{Inheritance, Judge, Reason, RunConditions},
     open::OpenBundle,
     order::Order,
     testbed::Testbed,
@@ -33,6 +35,10 @@ pub(crate) struct Planned {
     /// Among the suites that have something to run.
     pub order: Order,
     pub decider: Decider,
+    pub conditions: RunConditions,
+    /// With `--changed-since`, what vouches for the unchanged cases, and why each other one runs.
+    pub inheritance: Option<Inheritance>,
+    pub reasons: HashMap<CaseId, Reason>,
 }
 
 /// What a run would do.
@@ -41,6 +47,8 @@ pub struct Preview {
     pub plan: Plan,
     pub unlisted: Vec<Unlisted>,
     pub notes: Vec<String>,
+    /// With `--changed-since`, why each case runs that does.
+    pub reasons: HashMap<CaseId, Reason>,
 }
 
 pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<Preview> {
@@ -49,6 +57,7 @@ pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<P
         plan,
         unlisted,
         notes,
+        reasons,
         ..
     } = plan(&testbed, options, &mut listings)?;
     Ok(Preview {
@@ -56,6 +65,7 @@ pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<P
         plan,
         unlisted,
         notes,
+        reasons,
     })
 }
 
@@ -143,12 +153,22 @@ pub(crate) fn plan(
         shard::assign(&mut plan, &order, options.shard.total, options.timings);
         super::whole::split_wrappers(testbed, &mut plan, options.shard.total)?;
     }
+    let conditions = RunConditions::new(testbed, options, &plan)?;
+    let mut reasons = HashMap::default();
+    let mut inheritance = None;
+    if let Some(since) = options.changed_since {
+        let judge = Judge::new(testbed, since, &conditions, decider.gpus.first())?;
+        inheritance = Some(judge.mark(&mut plan, options.shard.index, &mut reasons)?);
+    }
     Ok(Planned {
         plan,
         unlisted,
         notes,
         order,
         decider,
+        conditions,
+        inheritance,
+        reasons,
     })
 }
 

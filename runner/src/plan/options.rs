@@ -5,6 +5,7 @@ use std::time::Duration;
 use rockrun_record::{Gpu, Record, Shard};
 
 use super::Selection;
+use crate::ChangedSince;
 
 #[derive(Clone, Copy)]
 pub struct PlanOptions<'a> {
@@ -15,6 +16,7 @@ pub struct PlanOptions<'a> {
     pub profile: Option<&'a [Gpu]>,
     /// An earlier run, whose cases stand in for discovery.
     pub cases_from: Option<&'a Record>,
+    pub changed_since: Option<ChangedSince<'a>>,
     pub seed: u64,
     pub shard: Shard,
     pub timings: Option<&'a Record>,
@@ -30,6 +32,7 @@ impl<'a> PlanOptions<'a> {
             arch: None,
             profile: None,
             cases_from: None,
+            changed_since: None,
             seed: 1,
             shard: Shard::WHOLE,
             timings: None,

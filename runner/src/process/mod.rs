@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rockrun_framework::{Disobedience, FIFO, Follower, Inside};
 use rockrun_record::{Channel, End, Event};
-use rockrun_sandbox::{Child, Ending, Invocation, Remains, Sandbox, Stack, Stdio, signal_number};
+use rockrun_sandbox::{
+    Child, Ending, Invocation, Observed, Remains, Sandbox, Stack, Stdio, signal_number,
+};
 mod sources;
 
 use std::{
@@ -58,6 +60,7 @@ pub(crate) struct Executed {
     pub disobedience: Option<Disobedience>,
     pub pin_file: Option<PinFile>,
     pub stacks: Vec<Stack>,
+    pub observed: Option<Observed>,
 }
 
 /// A process that has had the signal that its suite wants at a timeout, and is killed at
@@ -67,23 +70,29 @@ struct Warned {
     why: String,
 }
 
-/// Waits for a process whose output needs no following. `overdue` can end it.
+/// Waits for a process whose output needs no following. `overdue` can end it, and is told how long
+/// it has run. Returns that time too, in which waiting for files has no part.
 pub(crate) fn wait(
     mut child: Child,
-    overdue: &mut dyn FnMut() -> Option<Ending>,
-) -> io::Result<Ending> {
+    began: Instant,
+    overdue: &mut dyn FnMut(Duration) -> Option<Ending>,
+) -> io::Result<(Ending, Duration)> {
     let mut sources = Sources::new(&mut child, None, None);
+    let elapsed = |child: &Child| began.elapsed().saturating_sub(child.waited());
     let ending = loop {
-        if ready(&sources.descriptors(&child), TICK / 4) {
-            break child.ending()?;
+        if ready(&sources.descriptors(&child), TICK / 4)
+            && let Some(ending) = child.attend()?
+        {
+            break ending;
         }
         sources.read_channel(&mut [0; 4096], &mut |_, _| {})?;
-        if let Some(ending) = overdue() {
+        if let Some(ending) = overdue(elapsed(&child)) {
             break ending;
         }
     };
+    let took = elapsed(&child);
     child.finish();
-    Ok(ending)
+    Ok((ending, took))
 }
 
 /// A scheduler that ends a job signals every process in it, and a test may die before rockrun hears
@@ -131,11 +140,21 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         follower: framework::of(suite).follower(suite, tracker.members),
         tracker,
         suite,
-        began,
+        began: began + child.waited(),
         startup_timeout,
         warned: None,
     };
-    let mut ending = watched.until_it_ends(&child, should_stop, emit)?;
+    let mut ending = match watched.until_it_ends(&mut child, should_stop, emit) {
+        Ok(ending) => ending,
+        // An interruption cancels the download that the process waits for.
+        Err(_) if interrupt.load(Ordering::Relaxed) => Ending::Stopped,
+        Err(why) => {
+            emit(std::mem::take(&mut watched.tracker.events));
+            child.finish();
+            return Err(why);
+        }
+    };
+    let began = watched.began;
     if was_cancelled(interrupt, &ending) {
         ending = Ending::Stopped;
     }
@@ -143,6 +162,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     let Remains {
         mut stacks,
         pin_file,
+        observed,
         is_stuck,
     } = child.finish();
     if matches!(ending, Ending::Signal(_) | Ending::TimedOut(_)) {
@@ -174,6 +194,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         clocks: None,
         escapes: Vec::new(),
         stacks: None,
+        footprint: None,
     };
     Ok(Executed {
         end,
@@ -184,6 +205,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         disobedience: tracker.disobedience,
         pin_file,
         stacks,
+        observed,
     })
 }
 
@@ -202,6 +224,7 @@ struct Watched<'a> {
     follower: Box<dyn Follower<'a> + 'a>,
     tracker: Tracker<'a>,
     suite: &'a Suite,
+    /// It moves on by the time that the process waits for files.
     began: Instant,
     startup_timeout: Duration,
     warned: Option<Warned>,
@@ -216,16 +239,15 @@ impl Watched<'_> {
     /// Returns when the process has ended, or is to be killed.
     fn until_it_ends(
         &mut self,
-        child: &Child,
+        child: &mut Child,
         should_stop: &dyn Fn() -> bool,
         emit: &mut dyn FnMut(Vec<Event>),
     ) -> io::Result<Ending> {
         let mut rounds = 0u32;
         loop {
-            let has_ended = ready(&self.sources.descriptors(child), TICK);
+            let has_news = ready(&self.sources.descriptors(child), TICK);
             let delivered = self.deliver()?;
-            if has_ended {
-                let ending = child.ending()?;
+            if has_news && let Some(ending) = self.attend(child)? {
                 return Ok(self
                     .warned
                     .take()
@@ -255,6 +277,20 @@ impl Watched<'_> {
                 ready(&[child.as_fd()], Duration::from_millis(1));
             }
         }
+    }
+
+    /// Hears the helper out, and stops every clock while it is supplied with files.
+    fn attend(&mut self, child: &mut Child) -> io::Result<Option<Ending>> {
+        let before = child.waited();
+        let ending = child.attend()?;
+        let waited = child.waited() - before;
+        self.began += waited;
+        self.tracker.pause(waited);
+        self.follower.pause(waited);
+        if let Some(warned) = &mut self.warned {
+            warned.deadline += waited;
+        }
+        Ok(ending)
     }
 
     /// Why the process is to be killed now, if its time is up.

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::SuiteId;
 use rockrun_dispatch::{Batch, Dispatcher, Needs, Queue, Stage, StageId, Work};
-use rockrun_record::{CaseId, Header, Journal, NO_SHARD, Plan, ProcessId, Target};
+use rockrun_record::{CaseId, Conditions, Header, Journal, NO_SHARD, Plan, ProcessId, Target};
 use rockrun_sandbox::Workspace;
 
 use super::{Replay, targets::with_fixtures};
@@ -16,6 +16,7 @@ use crate::{
     engine::{Engine, Workload},
     fit::needs_of,
     queues::capacity_of,
+    timings::suite_key,
     worker::Recipe,
 };
 
@@ -95,6 +96,11 @@ impl Workload for Repeating<'_> {
         let workspace = self.replay.workspace(batch.suite, batch.round);
         let stop_after = self.stop_after(process, workspace);
         let clocks = recorded.record.clocks(process);
+        let conditions = Conditions {
+            suite: suite_key(recorded.testbed.suite(batch.suite)),
+            gap: Some("was only replayed".into()),
+            ..Conditions::default()
+        };
         if self.trial.narrowed_cases(process).is_some() || recorded.has_concealed_cases(process) {
             let select_from = Some(self.replay.listings[&process].clone());
             return Ok(Recipe {
@@ -103,6 +109,7 @@ impl Workload for Repeating<'_> {
                 workspace,
                 clocks,
                 stop_after,
+                conditions,
                 ..Recipe::default()
             });
         }
@@ -111,6 +118,7 @@ impl Workload for Repeating<'_> {
             workspace,
             clocks,
             stop_after,
+            conditions,
             ..Recipe::default()
         })
     }

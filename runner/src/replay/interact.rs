@@ -1,5 +1,6 @@
 //! A shell or a debugger in a failing process's sandbox.
 
+use std::time::Instant;
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -83,12 +84,12 @@ impl Replay<'_> {
         }
         let child = testbed.sandbox.start(invocation, Stdio::Terminal);
         match child
-            .and_then(|child| process::wait(child, &mut || None))
+            .and_then(|child| process::wait(child, Instant::now(), &mut |_| None))
             .doing(|| "run the sandbox")?
         {
-            Ending::NotStarted(why) => Err(Error::cannot_run(why)
+            (Ending::NotStarted(why), _) => Err(Error::cannot_run(why)
                 .hint("the program must be in the bundle, or under /usr or /opt on this host")),
-            ending => Ok(ending),
+            (ending, _) => Ok(ending),
         }
     }
 

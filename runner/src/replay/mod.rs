@@ -88,6 +88,7 @@ impl<'a> Replay<'a> {
             .collect();
         let suites = Vec::from_iter(suites);
         testbed.checkouts.fetch(&suites)?;
+        recorded.fetch_footprints(&processes)?;
         let header = Header {
             seed: then.seed,
             replay_of: Some(digest),

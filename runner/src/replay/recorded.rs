@@ -11,7 +11,9 @@ use rockrun_framework::Listing;
 use rockrun_host::DeviceId;
 use rockrun_record::{CaseFlags, Decision, Launch, ProcessId, Record};
 
-use crate::{Error, Result, discover::list_suite, launch::launch_of, testbed::Testbed};
+use crate::{
+    Error, Result, discover::list_suite, launch::launch_of, supply::SuiteSupply, testbed::Testbed,
+};
 
 pub(super) struct Recorded<'a> {
     pub record: &'a Record,
@@ -90,6 +92,24 @@ impl Recorded<'_> {
         };
         rockrun_framework::do_without_channel(&mut launch);
         Ok(launch)
+    }
+
+    /// Fetches the files that these processes read.
+    pub fn fetch_footprints(&self, processes: &BTreeSet<ProcessId>) -> Result<()> {
+        let footprints = self.record.footprints(&self.testbed.setup.fetcher)?;
+        let mut by_suite = BTreeMap::<SuiteId, BTreeSet<_>>::new();
+        for &process in processes {
+            by_suite
+                .entry(self.suite_of(process))
+                .or_default()
+                .extend(self.record.footprint_of(process));
+        }
+        for (suite, keys) in by_suite {
+            let seen = keys.into_iter().flat_map(|key| footprints.seen_by(key));
+            let touches: Vec<_> = seen.map(|seen| &seen.touch).collect();
+            SuiteSupply::new(&self.testbed, suite)?.fetch_ahead(&touches);
+        }
+        Ok(())
     }
 
     /// What the recorded processes had and would now lack, a line each.

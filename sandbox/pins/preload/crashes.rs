@@ -10,12 +10,16 @@ use core::{
     sync::atomic::{AtomicI32, AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::{shared::CRASHED, state::shared, sys};
+use crate::{
+    shared::CRASHED,
+    signals::{KernelAction, SIG_DFL, exchange_action},
+    state::shared,
+    sys,
+};
 
 const SIGSEGV: c_int = 11;
 /// `SIGILL`, `SIGTRAP`, `SIGABRT`, `SIGBUS`, `SIGFPE`, `SIGSEGV` and `SIGSYS`.
-const SIGNALS: [c_int; 7] = [4, 5, 6, 7, 8, SIGSEGV, 31];
-const SIG_DFL: usize = 0;
+pub const SIGNALS: [c_int; 7] = [4, 5, 6, 7, 8, SIGSEGV, 31];
 /// `SA_SIGINFO`, `SA_RESTORER` and `SA_ONSTACK`.
 const FLAGS: u64 = 0x4 | 0x0400_0000 | 0x0800_0000;
 
@@ -26,42 +30,11 @@ static SPARE_STACKS_START: AtomicUsize = AtomicUsize::new(0);
 /// The thread that took each of them last.
 static OWNERS: [AtomicI32; SPARE_STACKS] = [const { AtomicI32::new(0) }; SPARE_STACKS];
 
-/// The kernel's `struct sigaction`.
-#[repr(C)]
-#[derive(Default)]
-struct KernelAction {
-    handler: usize,
-    flags: u64,
-    restorer: usize,
-    mask: u64,
-}
-
-/// libc's `struct sigaction`.
-#[repr(C)]
-pub struct Action {
-    handler: usize,
-    rest: [usize; 18],
-}
-
-/// Goes straight to the kernel, so that a sanitizer does not take the handler for the program's.
-fn exchange_action(signal: c_int, new: Option<&KernelAction>) -> KernelAction {
-    let mut old = KernelAction::default();
-    let new = new.map_or(0, |new| &raw const *new as usize);
-    // SAFETY: both structures are the kernel's, and the mask has 8 bytes.
-    unsafe {
-        sys::syscall(
-            sys::RT_SIGACTION,
-            [signal as usize, new, &raw mut old as usize, 8, 0, 0],
-        )
-    };
-    old
-}
-
-fn own_handler() -> usize {
+pub fn own_handler() -> usize {
     handle as *const () as usize
 }
 
-fn install(signal: c_int) {
+pub fn install(signal: c_int) {
     let action = KernelAction {
         handler: own_handler(),
         flags: FLAGS,
@@ -89,7 +62,7 @@ extern "C" fn handle(signal: c_int, _details: usize, context: usize) {
     }
 }
 
-fn is_watched(signal: c_int) -> bool {
+pub fn is_watched(signal: c_int) -> bool {
     SIGNALS.contains(&signal) && shared().is_some_and(|shared| shared.reports_crashes == 1)
 }
 
@@ -140,44 +113,3 @@ pub fn give_spare_stack() {
         }
     }
 }
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn sigaction(signal: c_int, new: *const Action, old: *mut Action) -> c_int {
-    // SAFETY: this is libc's function, and each pointer is null or to its structure.
-    unsafe {
-        let restores_default = new.as_ref().is_some_and(|new| new.handler == SIG_DFL);
-        let result = next!(sigaction: extern "C" fn(c_int, *const Action, *mut Action) -> c_int)(
-            signal, new, old,
-        );
-        if result == 0 && is_watched(signal) {
-            if let Some(old) = old.as_mut()
-                && old.handler == own_handler()
-            {
-                *old = Action {
-                    handler: SIG_DFL,
-                    rest: [0; 18],
-                };
-            }
-            if restores_default {
-                install(signal);
-            }
-        }
-        result
-    }
-}
-
-macro_rules! hide_handler {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(signal: c_int, handler: usize) -> usize {
-            // SAFETY: this is libc's function, with its own type.
-            let old = unsafe { next!($name: extern "C" fn(c_int, usize) -> usize)(signal, handler) };
-            if handler == SIG_DFL && is_watched(signal) {
-                install(signal);
-            }
-            if old == own_handler() { SIG_DFL } else { old }
-        }
-    )*};
-}
-
-hide_handler!(signal, __sysv_signal);

@@ -19,8 +19,10 @@ mod crashes;
 mod deadlines;
 mod lineage;
 mod randomness;
+mod restarts;
 #[path = "../src/shared.rs"]
 mod shared;
+mod signals;
 mod state;
 mod sys;
 

@@ -9,13 +9,17 @@ pub const RT_SIGACTION: usize = 13;
 pub const RT_SIGRETURN: usize = 15;
 pub const SCHED_YIELD: usize = 24;
 pub const GETPID: usize = 39;
+pub const FCNTL: usize = 72;
 pub const GETPPID: usize = 110;
 pub const SIGALTSTACK: usize = 131;
 pub const GETTID: usize = 186;
 pub const FUTEX: usize = 202;
 pub const TGKILL: usize = 234;
+pub const OPENAT: usize = 257;
+pub const NEWFSTATAT: usize = 262;
 pub const GETRANDOM: usize = 318;
 
+pub const AT_FDCWD: usize = -100isize as usize;
 pub const O_RDWR: usize = 2;
 pub const O_ACCMODE: usize = 3;
 pub const O_CLOEXEC: usize = 0o2000000;

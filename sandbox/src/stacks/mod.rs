@@ -13,7 +13,7 @@ use std::{fmt, fs};
 use rustix::process::{Pid, Signal, kill_process};
 
 use self::{
-    symbols::Symbols,
+    symbols::{Supply, Symbols},
     threads::Paused,
     unwind::{AddressSpace, Call},
 };
@@ -114,8 +114,8 @@ impl Snapshot {
         }
     }
 
-    pub fn with_names(self) -> Vec<Stack> {
-        let mut symbols = Symbols::new();
+    pub fn with_names(self, supply: Supply) -> Vec<Stack> {
+        let mut symbols = Symbols::new(supply);
         let mut stacks = Vec::new();
         for Thread {
             name,

@@ -21,7 +21,11 @@ const DEBUG_INFO_TIME: Duration = Duration::from_secs(10);
 /// A template's name can be endless.
 const MAX_NAME: usize = 1000;
 
-pub(super) struct Symbols {
+/// Makes a file that no process has read fit to be read, and says whether it could.
+pub(crate) type Supply<'a> = &'a mut dyn FnMut(&Path) -> bool;
+
+pub(super) struct Symbols<'a> {
+    supply: Supply<'a>,
     began: Instant,
     modules: HashMap<Rc<Path>, Module>,
     known: HashMap<Call, Vec<Frame>>,
@@ -33,9 +37,9 @@ struct Module {
 }
 
 impl Module {
-    fn open(path: &Path) -> Self {
+    fn open(path: &Path, supply: Supply) -> Self {
         let bytes = sys::map_program(path).unwrap_or_default();
-        let debug_info = debug_file(path, &bytes).and_then(|file| Loader::new(file).ok());
+        let debug_info = debug_file(path, &bytes, supply).and_then(|file| Loader::new(file).ok());
         Self { bytes, debug_info }
     }
 
@@ -72,7 +76,7 @@ impl Module {
 }
 
 /// The file with a module's DWARF: itself, or the one beside it that it names.
-fn debug_file(path: &Path, bytes: &[u8]) -> Option<PathBuf> {
+fn debug_file(path: &Path, bytes: &[u8], supply: Supply) -> Option<PathBuf> {
     let elf = object::File::parse(bytes).ok()?;
     if elf.has_debug_symbols() {
         return Some(path.to_owned());
@@ -86,12 +90,13 @@ fn debug_file(path: &Path, bytes: &[u8]) -> Option<PathBuf> {
     };
     [folder.join(name), folder.join(".debug").join(name)]
         .into_iter()
-        .find(is_of_this_build)
+        .find(|candidate| supply(candidate) && is_of_this_build(candidate))
 }
 
-impl Symbols {
-    pub fn new() -> Self {
+impl<'a> Symbols<'a> {
+    pub fn new(supply: Supply<'a>) -> Self {
         Self {
+            supply,
             began: Instant::now(),
             modules: HashMap::new(),
             known: HashMap::new(),
@@ -117,7 +122,7 @@ impl Symbols {
         let module = self
             .modules
             .entry(path.clone())
-            .or_insert_with(|| Module::open(path));
+            .or_insert_with(|| Module::open(path, self.supply));
         let mut frames = Vec::new();
         if self.began.elapsed() < DEBUG_INFO_TIME {
             frames = module.source_frames(call.address).unwrap_or_default();

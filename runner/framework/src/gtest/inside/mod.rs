@@ -25,6 +25,8 @@ struct Case {
     marked: Option<Marked>,
     /// How many end markers say that it skipped itself.
     marked_skips: u32,
+    /// How long it has waited for files.
+    waited: Duration,
     /// The rest is filled in from the streams, once they have all ended.
     streamed: Vec<connection::Run>,
     /// How many programs ran it while another program was running.
@@ -78,6 +80,16 @@ impl<'a> Watcher<'a> {
             for (&other, connection) in &mut self.open {
                 connection.had_company |= other == number || connection.is_running();
             }
+        }
+    }
+
+    pub fn pause(&mut self, waited: Duration) {
+        let mut running = self
+            .open
+            .values()
+            .filter_map(|connection| connection.runs.last());
+        if let Some(run) = running.rfind(|run| run.outcome == Outcome::Unfinished) {
+            self.cases[run.case].waited += waited;
         }
     }
 
@@ -224,7 +236,7 @@ impl Case {
         }
         Report {
             verdict,
-            duration: Duration::from_millis(milliseconds),
+            duration: Duration::from_millis(milliseconds).saturating_sub(self.waited),
             detail,
         }
     }

@@ -1,0 +1,84 @@
+//! Says whose file lies at each path that a process can name.
+
+use std::{os::unix::ffi::OsStrExt, path::Path};
+
+use bstr::{BString, ByteVec};
+use serde::{Deserialize, Serialize};
+
+use crate::{Place, Touch, Usage};
+
+/// What a folder shows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Shows {
+    /// Files that the sandbox or the kernel makes, which are no part of a footprint.
+    Private,
+    /// What lies at this path of that place.
+    Files(Place, BString),
+    /// The host's files, at their own paths. They can be looked up, and not read.
+    HostNames,
+}
+
+/// Folders, each of which covers what earlier ones have at its path. The root's path is empty.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Roots(Vec<(BString, Shows)>);
+
+/// What follows `folder` in `path`, from the slash on.
+fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
+    let rest = path.strip_prefix(folder)?;
+    matches!(rest, [] | [b'/', ..]).then_some(rest)
+}
+
+impl Shows {
+    pub fn all_of(place: Place) -> Self {
+        Self::Files(place, BString::default())
+    }
+
+    pub fn host_files(source: &Path) -> Self {
+        let real = source.canonicalize().unwrap_or_else(|_| source.to_owned());
+        Self::Files(Place::Host, real.as_os_str().as_bytes().into())
+    }
+}
+
+impl Roots {
+    pub fn add(&mut self, folder: &[u8], shows: Shows) {
+        let folder = folder.strip_suffix(b"/").unwrap_or(folder);
+        self.0.push((folder.into(), shows));
+    }
+
+    /// `None` if the path is private.
+    pub fn touch(&self, path: &[u8], usage: Usage) -> Option<Touch> {
+        for (folder, shows) in self.0.iter().rev() {
+            let Some(rest) = below(path, folder) else {
+                continue;
+            };
+            return match shows {
+                Shows::Private => None,
+                Shows::HostNames => Some(Touch {
+                    place: Place::Host,
+                    path: path.into(),
+                    usage: Usage::Lookup,
+                }),
+                Shows::Files(place, start) => {
+                    let mut path = start.clone();
+                    path.push_str(rest);
+                    if *place != Place::Host && path.starts_with(b"/") {
+                        path.remove(0);
+                    }
+                    Some(Touch {
+                        place: *place,
+                        path,
+                        usage,
+                    })
+                }
+            };
+        }
+        None
+    }
+
+    /// Whether a path lies above one of the folders, and so is there on every host that has that.
+    pub fn leads_to_one(&self, path: &[u8]) -> bool {
+        self.0
+            .iter()
+            .any(|(folder, _)| below(folder, path).is_some_and(|rest| !rest.is_empty()))
+    }
+}
