@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import first_use
 import moving
 import running
 from measure import scratch
@@ -21,6 +22,7 @@ ALONE: list[Callable[[], None]] = [
 OF_NIGHTS: list[Callable[[Path, Path], None]] = [
     moving.first_night,
     moving.second_night,
+    first_use.first_use,
     moving.casync,
     moving.patch_from,
 ]
@@ -32,7 +34,7 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: all that can run)"
     )
-    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last four")
+    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last five")
     arguments = parser.parse_args()
     nights = [night.resolve() for night in arguments.nights or []]
     possible = known if nights else known[: len(ALONE)]

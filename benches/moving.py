@@ -15,6 +15,9 @@ from measure import heap_while, row, shell, size, timed
 LINK = 200e6 / 8
 """Bytes a second."""
 
+CARRIED = [0]
+"""The bytes that have crossed any slow link."""
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -46,14 +49,18 @@ def nginx() -> Iterator[int]:
         yield port
 
 
-def slow_link(port: int) -> str:
-    """An address that reaches `port`, at LINK for all connections together."""
+def slow_link(port: int, latency: float = 0) -> str:
+    """An address that reaches `port`, at LINK for all connections together. Each request is `latency` late."""
     listener, lock, free_at = socket.create_server(("127.0.0.1", 0)), threading.Lock(), [0.0]
 
-    def carry(source: socket.socket, sink: socket.socket) -> None:
+    def carry(source: socket.socket, sink: socket.socket, delay: float) -> None:
         with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            time.sleep(delay)
             while piece := source.recv(1 << 18):
+                time.sleep(delay)
                 with lock:
+                    CARRIED[0] += len(piece)
                     due = free_at[0] = max(free_at[0], time.monotonic() - 0.02) + len(piece) / LINK
                 time.sleep(max(0, due - time.monotonic()))
                 sink.sendall(piece)
@@ -62,8 +69,8 @@ def slow_link(port: int) -> str:
     def accept() -> None:
         while True:
             ends = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
-            for pair in [ends, ends[::-1]]:
-                threading.Thread(target=carry, args=pair, daemon=True).start()
+            for arguments in [(*ends, latency), (*ends[::-1], 0)]:
+                threading.Thread(target=carry, args=arguments, daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
     return f"http://127.0.0.1:{listener.getsockname()[1]}"

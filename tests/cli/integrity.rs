@@ -7,7 +7,7 @@ use crate::support::{World, script_suite, servers};
 fn published() -> (World, String) {
     let world = World::new();
     world.shell("mkdir -p dist/sub; seq 1000000 > dist/large; echo small > dist/sub/small; ln -s large dist/link");
-    let script = r#"touch "$SHARED/ran"; cat sub/small; tail -n1 link; ls . sub"#;
+    let script = r#"trap 'touch "$SHARED/ran"' EXIT; cat sub/small; tail -n1 link; ls . sub"#;
     let hash = world.pack(&script_suite("x", script));
     world.rockrun("push t --registry registry").expect(0);
     (world, hash)

@@ -373,7 +373,7 @@ fn bisect_steps_over_bundles_that_cannot_run_and_names_the_files() {
         .says(&format!("last good bundle: {}", nights[3]));
     found
         .says("stepped over: the suite `check` needs a GPU")
-        .says("files (2):\n  changed lib/libvalue.so.1\n  changed version\n");
+        .says("that the failures read (1):\n  changed lib/libvalue.so.1\nother files (1):\n  changed version\n");
 }
 
 #[test]

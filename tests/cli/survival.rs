@@ -106,7 +106,7 @@ fn huge_and_deep_files_are_left_out_by_name() {
 fn content_is_synced_before_anything_vouches_for_it() {
     let mut world = World::new();
     world.write("dist/file", "content");
-    pack(&world, "echo said");
+    pack(&world, "cat file");
     world.rockrun("push t --registry registry").expect(0);
     world.switch_store("host");
     world.shell(&format!(
