@@ -33,7 +33,9 @@ impl Slot {
             } = entry.node
                 && size > 0
             {
-                let earlier_copies = copies.entry((digest, executable)).or_insert(0);
+                // A small key is quicker. Files that agree in it only skip a number.
+                let key = u64::from_le_bytes(*digest.0.first_chunk().expect("a hash is longer"));
+                let earlier_copies = copies.entry((key, executable)).or_insert(0);
                 slots.push(Some(Self {
                     digest,
                     size,

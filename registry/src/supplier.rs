@@ -7,6 +7,7 @@ use crate::{
     cache::Cache,
     origin::{Neighbours, Origin},
     slot::Slot,
+    split_path,
 };
 
 /// One command's use of the cache. Its stamps are saved when it is dropped.
@@ -87,10 +88,12 @@ impl<'a> Supplier<'a> {
 
     /// Makes the file at `path` fit to be read, if there is one.
     pub fn supply(&self, checkout: &Checkout, path: &[u8]) -> Result<()> {
-        self.lay_out(checkout, path)?;
         let Some((position, slot)) = checkout.slot_at(path) else {
-            return Ok(());
+            return self.lay_out(checkout, path);
         };
+        if !checkout.is_laid_out(split_path(path).0) {
+            self.lay_out(checkout, path)?;
+        }
         if !self.cache.is_vouched_for(&slot) {
             let mut slots = self.slots_ahead(checkout, position);
             slots.push(slot);
@@ -156,8 +159,10 @@ impl<'a> Supplier<'a> {
     /// Checks that the file that was laid out is the one that is now sound. A sandbox may hold on to
     /// it, whatever has taken its name since.
     fn confirm(&self, checkout: &Checkout, position: usize, slot: &Slot) -> Result<()> {
-        let inode = self.cache.stat(slot).map(|stamp| stamp.inode);
-        if inode == Some(checkout.inode(position)) && self.cache.is_sound(slot) {
+        if let Some(stamp) = self.cache.stat(slot)
+            && stamp.inode == checkout.inode(position)
+            && (self.cache.vouches_for(slot, stamp) || self.cache.is_sound(slot))
+        {
             return Ok(());
         }
         let path = &checkout.tree.entries()[position].path;

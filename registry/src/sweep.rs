@@ -7,6 +7,9 @@ use crate::{Digest, slot::Slot};
 /// A reader of fewer files than this loses little by asking for each.
 const MIN_FILES: usize = 256;
 
+/// Each fetch of a sweep takes this many times the bytes that it has read so far.
+const GROWTH: u64 = 3;
+
 /// What has become of the files that this command fetched for one checkout.
 #[derive(Default)]
 pub(crate) struct Sweep {
@@ -28,10 +31,10 @@ impl Sweep {
     }
 
     /// How many bytes to fetch beyond the next file. Small files arrive with their neighbours, and
-    /// only a sweep reads most of those. A wrong guess costs no more than what was read.
+    /// only a sweep reads most of those. A wrong guess costs a few times what was read.
     pub fn bytes_ahead(&self) -> u64 {
         if self.read_files >= MIN_FILES && self.read_files >= self.unread.len() {
-            self.read_bytes
+            GROWTH * self.read_bytes
         } else {
             0
         }

@@ -44,7 +44,12 @@ pub(crate) struct Checkouts<'a> {
 }
 
 impl<'a> Checkouts<'a> {
-    pub fn new(fetcher: Fetcher<'a>, open: Arc<OpenBundle>, sandbox: Arc<Sandbox>) -> Result<Self> {
+    pub fn new(
+        fetcher: Fetcher<'a>,
+        supplier: Supplier<'a>,
+        open: Arc<OpenBundle>,
+        sandbox: Arc<Sandbox>,
+    ) -> Self {
         let mut shared_needs = HashMap::<Workspace, BTreeSet<ArtifactId>>::default();
         for (id, suite) in SuiteId::enumerate(&open.bundle.suites) {
             if let Some(workspace) = open.order.workspace[id] {
@@ -54,14 +59,14 @@ impl<'a> Checkouts<'a> {
                     .extend(&suite.needs);
             }
         }
-        Ok(Self {
+        Self {
             fetcher,
-            supplier: Supplier::new(fetcher)?,
+            supplier,
             open,
             sandbox,
             shared_needs,
             made: Mutex::default(),
-        })
+        }
     }
 
     /// Fetches what these suites need before any test starts.

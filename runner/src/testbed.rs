@@ -2,6 +2,7 @@
 //! fetched and remembers changes.
 
 use rockrun_bundler::Base;
+use rockrun_registry::Supplier;
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
@@ -57,10 +58,15 @@ impl<'a> Testbed<'a> {
         };
         // A checker is the host's, and an image may well bring its own.
         let host_userland = !under.is_empty() && matches!(open.bundle.base, Base::Captured(_));
-        let (host, sandbox) = thread::scope(|scope| {
+        let (host, supplier, sandbox) = thread::scope(|scope| {
+            let reading_stamps = scope.spawn(|| Supplier::new(setup.fetcher));
             let detecting = scope.spawn(|| setup.detect());
             let sandbox = make_sandbox(setup, &open.bundle, limits, host_userland);
-            (detecting.join().unwrap(), sandbox)
+            (
+                detecting.join().unwrap(),
+                reading_stamps.join().unwrap(),
+                sandbox,
+            )
         });
         let host = host?.narrowed(&open.bundle, &gpus);
         let sandbox = Arc::new(sandbox?);
@@ -69,7 +75,7 @@ impl<'a> Testbed<'a> {
             setup,
             target: host.target_for(&gpus),
             host,
-            checkouts: Checkouts::new(setup.fetcher, open.clone(), sandbox.clone())?,
+            checkouts: Checkouts::new(setup.fetcher, supplier?, open.clone(), sandbox.clone()),
             // A replay fetches what was recorded, and no more.
             hints: if recorded.is_some() {
                 Hints::none()

@@ -103,6 +103,9 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
         );
     };
     if let Some(observer) = &mut observer {
+        if !program.shares_tree {
+            observer.start_remembering_folders();
+        }
         for path in [&program.cwd].into_iter().chain(&program.required) {
             observer.reach(&Path::new(&program.cwd).join(path), Action::Look)?;
         }

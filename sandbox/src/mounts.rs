@@ -1,5 +1,6 @@
 //! The helper's side of the namespace sandbox.
 
+use std::os::unix::ffi::OsStrExt;
 use std::{
     ffi::CString,
     fmt::Display,
@@ -277,8 +278,12 @@ fn perform_observed(
     source: Option<OwnedFd>,
     mut shows: Option<Shows>,
 ) -> io::Result<()> {
+    let brings_files = matches!(action, Step::Alias(_)) || matches!(shows, Some(Shows::Files(..)));
+    if !brings_files && observer.shows(target.as_os_str().as_bytes()) == Shows::Private {
+        return perform(target, action, source);
+    }
     let reads_target = matches!(action, Step::Append(_));
-    let real = observer.reach(
+    observer.reach(
         target,
         if reads_target {
             Action::Read
@@ -292,7 +297,6 @@ fn perform_observed(
     }
     perform(target, action, source)?;
     match shows {
-        Some(Shows::Private) if observer.shows(&real) == Shows::Private => Ok(()),
         Some(shows) => observer.cover(target, shows),
         None => Ok(()),
     }

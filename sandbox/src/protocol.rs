@@ -93,6 +93,8 @@ pub(crate) struct Program {
     pub limits: Vec<Limit>,
     /// It talks to the user's terminal.
     pub interactive: bool,
+    /// Other programs may change its tree while it runs.
+    pub shares_tree: bool,
     /// The file that it shares with the preloaded library, if its randomness is pinned.
     pub pin_file: Option<HostPath>,
     pub reports_crashes: bool,

@@ -57,8 +57,9 @@ impl Provider<'_> {
                     .find(|skeleton| Arc::ptr_eq(&skeleton.checkout, checkout));
                 match (own, need.usage) {
                     (Some(skeleton), Usage::Whole) => skeleton.lay_out_under(&need.path)?,
-                    (Some(skeleton), _) => skeleton.lay_out(&need.path)?,
-                    (None, _) => {}
+                    (Some(skeleton), Usage::Lookup) => skeleton.lay_out(&need.path)?,
+                    // A file's folder has been asked for before it.
+                    _ => {}
                 }
             }
             StandIns::Mirror(mirror)

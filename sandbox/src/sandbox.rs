@@ -375,6 +375,7 @@ impl Sandbox {
             required: expand_all(invocation.required),
             limits: self.limits.clone(),
             interactive: matches!(stdio, Stdio::Terminal),
+            shares_tree: invocation.view.workspace.is_some(),
             pin_file: None,
             reports_crashes: false,
             observation: None,

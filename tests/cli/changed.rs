@@ -10,7 +10,13 @@ fn since(world: &World, earlier: &Results, options: &str) -> Results {
 
 #[track_caller]
 fn explains(world: &World, earlier: &Results, words: &str, reason: &str) {
-    world.rockrun(&format!("explain t {words} --changed-since {}", earlier.run())).expect(0).says(reason);
+    world
+        .rockrun(&format!(
+            "explain t {words} --changed-since {}",
+            earlier.run()
+        ))
+        .expect(0)
+        .says(reason);
 }
 
 #[test]
@@ -22,14 +28,33 @@ fn each_kind_of_change_reaches_only_the_cases_that_saw_it() {
         ("follows", "cat link"),
         ("misses", "test ! -e data/new/file"),
     ];
-    let suites: String = scripts.iter().map(|(name, script)| script_suite(name, script)).collect();
+    let suites: String = scripts
+        .iter()
+        .map(|(name, script)| script_suite(name, script))
+        .collect();
     let changes = [
-        ("echo b > data/sized; echo b > listed/one; echo new > data/other", "", ""),
-        ("echo b > data/read", "reads", "it read data/read, which has changed"),
-        ("echo longer > data/sized", "stats", "it looked up data/sized"),
+        (
+            "echo b > data/sized; echo b > listed/one; echo new > data/other",
+            "",
+            "",
+        ),
+        (
+            "echo b > data/read",
+            "reads",
+            "it read data/read, which has changed",
+        ),
+        (
+            "echo longer > data/sized",
+            "stats",
+            "it looked up data/sized",
+        ),
         ("touch listed/two", "lists", "it read listed"),
         ("ln -sfn data/twin link", "follows", "it looked up link"),
-        ("mkdir data/new; touch data/new/other", "misses", "it looked up data/new"),
+        (
+            "mkdir data/new; touch data/new/other",
+            "misses",
+            "it looked up data/new",
+        ),
     ];
     for level in ["--sandbox namespaces", "--sandbox landlock"] {
         let world = World::new();
@@ -44,7 +69,15 @@ fn each_kind_of_change_reaches_only_the_cases_that_saw_it() {
             world.pack(&suites);
             let later = since(&world, &earlier, level).expect(0);
             for (name, status) in later.field("status") {
-                assert_eq!(status, if name == reached { "passed" } else { "unchanged" }, "{name} after {change}");
+                assert_eq!(
+                    status,
+                    if name == reached {
+                        "passed"
+                    } else {
+                        "unchanged"
+                    },
+                    "{name} after {change}"
+                );
             }
             if !reached.is_empty() {
                 explains(&world, &earlier, &format!("{reached} {level}"), reason);
@@ -61,12 +94,22 @@ fn anything_in_doubt_runs() {
     let arguments = "A.pass A.fail A.skip B.pass";
     world.pack_gtest(arguments, "");
     let first = world.results("t -k 'not B.pass'").expect(1);
-    since(&world, &first, "").statuses("A.pass=unchanged A.fail=failed A.skip=skipped B.pass=passed");
+    since(&world, &first, "")
+        .statuses("A.pass=unchanged A.fail=failed A.skip=skipped B.pass=passed");
     explains(&world, &first, "A.fail", "its status in that run is failed");
     explains(&world, &first, "B.pass", "that run does not have it");
-    let listed = world.rockrun(&format!("list t --changed-since {}", first.run())).expect(0);
+    let listed = world
+        .rockrun(&format!("list t --changed-since {}", first.run()))
+        .expect(0);
     assert_eq!(listed.out, "g\tA.fail\ng\tA.skip\ng\tB.pass\n");
-    for options in ["--env A=1", "--sandbox landlock", "--timeout 77", "--seed 5", "--repeat 2", "--network"] {
+    for options in [
+        "--env A=1",
+        "--sandbox landlock",
+        "--timeout 77",
+        "--seed 5",
+        "--repeat 2",
+        "--network",
+    ] {
         since(&world, &first, &format!("-k A.pass {options}")).statuses("A.pass=passed");
     }
     world.write("secrets", "TOKEN=a-long-secret-value");
@@ -75,9 +118,14 @@ fn anything_in_doubt_runs() {
         since(&world, &earlier, &format!("-k A.pass {options}")).statuses("A.pass=passed");
     }
     world.pack_with_rules(&gtest_suite("g", arguments), &[("A.pass", "known-failure")]);
-    since(&world, &first, "-k A.pass").expect(1).statuses("A.pass=unexpected-pass");
+    since(&world, &first, "-k A.pass")
+        .expect(1)
+        .statuses("A.pass=unexpected-pass");
     // On the first night, the tag of runs does not exist yet.
-    world.results("t -k B.pass --changed-since results").expect(0).statuses("B.pass=passed");
+    world
+        .results("t -k B.pass --changed-since results")
+        .expect(0)
+        .statuses("B.pass=passed");
 }
 
 #[test]
@@ -92,7 +140,9 @@ fn the_host_s_files_count_too() {
             setting.display()
         );
         let first = world.results(&format!("t {options}")).expect(0);
-        since(&world, &first, &options).expect(0).statuses("reads=unchanged other=unchanged");
+        since(&world, &first, &options)
+            .expect(0)
+            .statuses("reads=unchanged other=unchanged");
         world.shell("cp -p data/setting old; printf b > data/setting; touch -r old data/setting");
         since(&world, &first, &options).statuses("reads=passed other=unchanged");
     }
@@ -110,29 +160,43 @@ fn a_change_that_reaches_a_fixture_reaches_its_tests() {
     world.write("dist/input", "good");
     world.rockrun("pack dist --tag t").expect(0);
     let first = world.results("t").expect(0);
-    since(&world, &first, "").expect(0).statuses("prepare=unchanged check=unchanged apart=unchanged");
+    since(&world, &first, "")
+        .expect(0)
+        .statuses("prepare=unchanged check=unchanged apart=unchanged");
     world.write("dist/input", "evil");
     world.rockrun("pack dist --tag t").expect(0);
     explains(&world, &first, "check", "it shares files with");
-    let second = since(&world, &first, "").expect(1).statuses("prepare=passed check=failed apart=unchanged");
-    world.rockrun(&format!("diff {} {}", first.run(), second.run())).expect(0).says("new failures (1)");
+    let second = since(&world, &first, "")
+        .expect(1)
+        .statuses("prepare=passed check=failed apart=unchanged");
+    world
+        .rockrun(&format!("diff {} {}", first.run(), second.run()))
+        .expect(0)
+        .says("new failures (1)");
 }
 
 #[test]
 fn a_rule_on_a_case_inside_a_command_reaches_the_command() {
     let world = World::new();
-    let suite = script_suite("x", r#"echo '<testsuite><testcase classname="A" name="b"/></testsuite>' > $XML_OUTPUT_FILE"#);
+    let suite = script_suite(
+        "x",
+        r#"echo '<testsuite><testcase classname="A" name="b"/></testsuite>' > $XML_OUTPUT_FILE"#,
+    );
     world.pack(&suite);
     let first = world.results("t").expect(0).statuses("A.b=passed");
     let second = since(&world, &first, "").expect(0).statuses("x=unchanged");
     world.pack_with_rules(&suite, &[("A.b", "known-failure")]);
-    since(&world, &second, "").expect(1).statuses("A.b=unexpected-pass");
+    since(&world, &second, "")
+        .expect(1)
+        .statuses("A.b=unexpected-pass");
 }
 
 #[test]
 fn shards_merge_and_the_merged_run_vouches_for_the_next() {
     let mut world = World::new();
-    let suites: String = (0..6).map(|n| script_suite(&format!("s{n}"), &format!("grep good {n}"))).collect();
+    let suites: String = (0..6)
+        .map(|n| script_suite(&format!("s{n}"), &format!("grep good {n}")))
+        .collect();
     world.shell("mkdir dist; for n in 0 1 2 3 4 5; do echo good > dist/$n; done");
     world.pack(&suites);
     world.set("ROCKRUN_REGISTRY", "registry");
@@ -144,7 +208,11 @@ fn shards_merge_and_the_merged_run_vouches_for_the_next() {
     world.rockrun("push t").expect(0);
     for shard in 1..=3 {
         world.switch_store(&format!("host-{shard}"));
-        since(&world, &first, &format!("--shard {shard}/3 --group g --publish"));
+        since(
+            &world,
+            &first,
+            &format!("--shard {shard}/3 --group g --publish"),
+        );
     }
     world.switch_store("desk");
     let merged = world
@@ -155,13 +223,16 @@ fn shards_merge_and_the_merged_run_vouches_for_the_next() {
     world
         .rockrun(&format!("diff {} {}", first.run(), merged.run()))
         .says("changed files that the failures read (1):\n  changed 3\n");
-    since(&world, &merged, "").statuses("s0=unchanged s1=unchanged s2=unchanged s3=failed s4=unchanged s5=unchanged");
+    since(&world, &merged, "")
+        .statuses("s0=unchanged s1=unchanged s2=unchanged s3=failed s4=unchanged s5=unchanged");
 }
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
 fn random_path(rng: &mut fastrand::Rng) -> String {
-    let names: Vec<&str> = (0..rng.usize(1..=3)).map(|_| NAMES[rng.usize(..3)]).collect();
+    let names: Vec<&str> = (0..rng.usize(1..=3))
+        .map(|_| NAMES[rng.usize(..3)])
+        .collect();
     names.join("/")
 }
 
@@ -199,7 +270,12 @@ fn random_change(rng: &mut fastrand::Rng) -> String {
 fn no_case_is_unchanged_that_would_now_see_something_else() {
     let mut unchanged = 0;
     let mut noticed = 0;
-    for (seed, level) in [(1, "namespaces"), (2, "landlock"), (3, "namespaces"), (4, "landlock")] {
+    for (seed, level) in [
+        (1, "namespaces"),
+        (2, "landlock"),
+        (3, "namespaces"),
+        (4, "landlock"),
+    ] {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let world = World::new();
         let probe = |number| {
@@ -210,14 +286,21 @@ fn no_case_is_unchanged_that_would_now_see_something_else() {
         let mut change = |count| {
             let changes: Vec<String> = (0..count).map(|_| random_change(rng)).collect();
             // A change that cannot be made is as good as any.
-            world.shell(&format!("mkdir -p dist/top/in; cd dist/top/in; set +e; {}; true", changes.join("; ")));
+            world.shell(&format!(
+                "mkdir -p dist/top/in; cd dist/top/in; set +e; {}; true",
+                changes.join("; ")
+            ));
             world.pack(&suites);
         };
         change(20);
         let options = format!("--sandbox {level}");
         let mut earlier = world.results(&format!("t {options}")).expect(0);
         let outputs = |results: &Results| -> BTreeMap<String, String> {
-            results.field("output").into_iter().map(|(name, text)| (name.into(), text.into())).collect()
+            results
+                .field("output")
+                .into_iter()
+                .map(|(name, text)| (name.into(), text.into()))
+                .collect()
         };
         let mut before = outputs(&earlier);
         for round in 0..6 {
@@ -226,7 +309,10 @@ fn no_case_is_unchanged_that_would_now_see_something_else() {
             earlier = since(&world, &earlier, &options).expect(0);
             for (name, status) in earlier.field("status") {
                 if status == "unchanged" {
-                    assert_eq!(now[name], before[name], "seed {seed}, round {round}, {name} of\n{suites}");
+                    assert_eq!(
+                        now[name], before[name],
+                        "seed {seed}, round {round}, {name} of\n{suites}"
+                    );
                     unchanged += 1;
                 } else if now[name] != before[name] {
                     noticed += 1;

@@ -35,6 +35,20 @@ impl Elf {
     /// leaves out GPU code objects, which are ELF too.
     pub fn read(path: &Path) -> Option<Self> {
         let data = &ReadCache::new(File::open(path).ok()?);
+        let mut found = Self::from_headers(data)?;
+        let header = Header::parse(data).ok()?;
+        let endian = header.endian().ok()?;
+        found.sections = read_sections(header, endian, data);
+        found.read_dynamic(header.program_headers(endian, data).ok()?, endian, data);
+        Some(found)
+    }
+
+    /// Reads only the machine and the interpreter, which is all that the kernel does.
+    pub fn read_headers(file: File) -> Option<Self> {
+        Self::from_headers(&ReadCache::new(file))
+    }
+
+    fn from_headers(data: &ReadCache<File>) -> Option<Self> {
         let header = Header::parse(data).ok()?;
         let endian = header.endian().ok()?;
         if !matches!(header.e_type(endian), elf::ET_EXEC | elf::ET_DYN) {
@@ -51,14 +65,11 @@ impl Elf {
         let interpreter = segments
             .iter()
             .find_map(|segment| segment.interpreter(endian, data).ok()?);
-        let mut found = Self {
+        Some(Self {
             machine,
             interpreter: interpreter.map(|path| path.to_str_lossy().into_owned()),
-            sections: read_sections(header, endian, data),
             ..Self::default()
-        };
-        found.read_dynamic(segments, endian, data);
-        Some(found)
+        })
     }
 
     /// Fills in the libraries that it needs, and the folders in which it looks for them.

@@ -152,6 +152,11 @@ impl Observer {
         Ok(())
     }
 
+    /// Says that nothing but the program changes its folders from now on.
+    pub fn start_remembering_folders(&mut self) {
+        self.walker.known_folders = Some(Default::default());
+    }
+
     pub fn finish(self) -> Observed {
         let mut gap = self.blindness;
         if self.walker.touches.len() >= MAX_TOUCHES {

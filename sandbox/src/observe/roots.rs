@@ -2,7 +2,7 @@
 
 use std::{os::unix::ffi::OsStrExt, path::Path};
 
-use bstr::{BString, ByteVec};
+use bstr::BString;
 use serde::{Deserialize, Serialize};
 
 use crate::{Place, Touch, Usage};
@@ -45,34 +45,38 @@ impl Roots {
         self.0.push((folder.into(), shows));
     }
 
+    /// What the folder that holds a path shows, and the rest of the path.
+    fn find<'a>(&self, path: &'a [u8]) -> Option<(&Shows, &'a [u8])> {
+        self.0
+            .iter()
+            .rev()
+            .find_map(|(folder, shows)| Some((shows, below(path, folder)?)))
+    }
+
+    pub fn is_private(&self, path: &[u8]) -> bool {
+        matches!(self.find(path), None | Some((Shows::Private, _)))
+    }
+
     /// `None` if the path is private.
     pub fn touch(&self, path: &[u8], usage: Usage) -> Option<Touch> {
-        for (folder, shows) in self.0.iter().rev() {
-            let Some(rest) = below(path, folder) else {
-                continue;
-            };
-            return match shows {
-                Shows::Private => None,
-                Shows::HostNames => Some(Touch {
-                    place: Place::Host,
-                    path: path.into(),
-                    usage: Usage::Lookup,
-                }),
-                Shows::Files(place, start) => {
-                    let mut path = start.clone();
-                    path.push_str(rest);
-                    if *place != Place::Host && path.starts_with(b"/") {
-                        path.remove(0);
-                    }
-                    Some(Touch {
-                        place: *place,
-                        path,
-                        usage,
-                    })
+        match self.find(path)? {
+            (Shows::Private, _) => None,
+            (Shows::HostNames, _) => Some(Touch {
+                place: Place::Host,
+                path: path.into(),
+                usage: Usage::Lookup,
+            }),
+            (&Shows::Files(place, ref start), mut rest) => {
+                if place != Place::Host && start.is_empty() {
+                    rest = rest.strip_prefix(b"/").unwrap_or(rest);
                 }
-            };
+                Some(Touch {
+                    place,
+                    path: [start, rest].concat().into(),
+                    usage,
+                })
+            }
         }
-        None
     }
 
     /// Whether a path lies above one of the folders, and so is there on every host that has that.

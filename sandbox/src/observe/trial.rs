@@ -18,7 +18,7 @@ const CONTENT: &[u8] = b"filled";
 
 /// Runs in a helper that has nothing else to do, since its filter stays.
 pub(crate) fn can_listen() -> io::Result<()> {
-    // This call is younger than letting a watched call go on, so its presence vouches for that.
+    // Linux got this call just after the flag that lets a watched call go on.
     rustix::fs::openat2(
         CWD,
         "/",

@@ -3,16 +3,13 @@
 //! An overlay remembers a name that it did not find, so no name is looked up here until its folder
 //! has been supplied.
 
-use std::{ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
+use std::{ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt};
 
 use bstr::ByteSlice;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use rockrun_bundler::userland::Elf;
 use rockrun_registry::split_path;
-use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, ResolveFlags},
-    io::Errno,
-};
+use rustix::fs::FileType;
 
 use super::{
     accesses::{Action, absolute},
@@ -39,7 +36,10 @@ pub(super) enum Obstacle {
 pub(super) struct Reached {
     /// The root's is empty.
     pub path: Vec<u8>,
+    /// `None` if nothing is there.
     kind: Option<FileType>,
+    /// It passed through no private folder.
+    is_lasting: bool,
 }
 
 #[derive(Default)]
@@ -47,13 +47,9 @@ pub(super) struct Walker {
     pub roots: Roots,
     pub supplied: HashSet<Touch>,
     pub touches: HashSet<Touch>,
-}
-
-fn push_names(todo: &mut Vec<Vec<u8>>, path: &[u8]) {
-    let names = path
-        .rsplit_str("/")
-        .filter(|name| !matches!(*name, b"" | b"."));
-    todo.extend(names.map(<[u8]>::to_vec));
+    /// Where paths of folders have led. It is `None` once a folder or a symlink may have been
+    /// replaced, which few programs do outside their temporary folders.
+    pub known_folders: Option<HashMap<Vec<u8>, Vec<u8>>>,
 }
 
 impl Walker {
@@ -66,6 +62,13 @@ impl Walker {
         let reached = self.resolve(thread, path, action)?;
         if action == Action::Execute {
             self.follow_interpreters(thread, &reached)?;
+        }
+        let leads_on = matches!(reached.kind, Some(FileType::Directory | FileType::Symlink));
+        if leads_on
+            && matches!(action, Action::Remove | Action::Move)
+            && self.is_lasting(&reached.path)
+        {
+            self.known_folders = None;
         }
         Ok(reached)
     }
@@ -83,114 +86,129 @@ impl Walker {
     }
 
     fn resolve(&mut self, thread: u32, path: &[u8], action: Action) -> Result<Reached, Obstacle> {
-        let follows_last = matches!(action, Action::Look | Action::Read | Action::Execute)
-            || path.ends_with(b"/")
-            || path.ends_with(b"/.");
-        let mut todo = Vec::new();
-        push_names(&mut todo, path);
-        let mut done = Vec::new();
-        if !self.skip_plain_folders(&mut done, &mut todo)? {
-            return Ok(self.missing(done));
+        let follows_last = !matches!(action, Action::ReadLink | Action::Remove | Action::Move);
+        let (folder, name) = split_path(path);
+        let start = self.folder(thread, folder)?;
+        let reached = self.step(thread, start, name, follows_last)?;
+        self.arrive(&reached, action)?;
+        Ok(reached)
+    }
+
+    /// Follows a path that is to have more names after it.
+    fn folder(&mut self, thread: u32, path: &[u8]) -> Result<Reached, Obstacle> {
+        let known = if path.is_empty() {
+            Some(Vec::new())
+        } else {
+            self.known_folders
+                .as_ref()
+                .and_then(|known| known.get(path).cloned())
+        };
+        if let Some(path) = known {
+            return Ok(Reached {
+                path,
+                kind: Some(FileType::Directory),
+                is_lasting: true,
+            });
         }
-        let mut kind = FileType::Directory;
+        let (parent, name) = split_path(path);
+        let start = self.folder(thread, parent)?;
+        let reached = self.step(thread, start, name, true)?;
+        if reached.is_lasting
+            && reached.kind == Some(FileType::Directory)
+            && let Some(known) = &mut self.known_folders
+        {
+            known.insert(path.to_vec(), reached.path.clone());
+        }
+        Ok(reached)
+    }
+
+    /// Follows one name, and the symlinks that it leads to.
+    fn step(
+        &mut self,
+        thread: u32,
+        mut at: Reached,
+        name: &[u8],
+        follows_last: bool,
+    ) -> Result<Reached, Obstacle> {
+        let mut todo = vec![name.to_vec()];
         let mut symlinks = 0;
         while let Some(name) = todo.pop() {
-            if kind != FileType::Directory {
-                return Ok(self.missing(done));
+            if at.kind != Some(FileType::Directory) {
+                at.kind = None;
+                break;
             }
-            if name == b".." {
-                self.note(&done, Usage::Lookup);
-                done.truncate(split_path(&done).0.len());
+            if matches!(&name[..], b"" | b".") {
                 continue;
             }
-            self.require(&done, Usage::Lookup)?;
-            let folder_len = done.len();
-            done.push(b'/');
-            done.extend(name);
-            if matches!(&done[..], b"/proc/self" | b"/proc/thread-self") {
-                done = format!("/proc/{thread}").into_bytes();
-            }
-            let Ok(stat) = rustix::fs::lstat(&done[..]) else {
-                return Ok(self.missing(done));
-            };
-            kind = FileType::from_raw_mode(stat.st_mode);
-            if kind != FileType::Symlink || (todo.is_empty() && !follows_last) {
+            let folder_len = at.path.len();
+            self.enter(thread, &mut at, &name)?;
+            if at.kind != Some(FileType::Symlink) || (todo.is_empty() && !follows_last) {
                 continue;
             }
             symlinks += 1;
-            let target = match rustix::fs::readlink(&done[..], Vec::new()) {
-                Ok(target) if symlinks <= MAX_SYMLINKS => target.into_bytes(),
-                _ => return Ok(self.missing(done)),
-            };
-            if done.starts_with(b"/proc/") && target.ends_with(b" (deleted)") {
+            let target = rustix::fs::readlink(&at.path[..], Vec::new())
+                .unwrap_or_default()
+                .into_bytes();
+            if target.is_empty() || symlinks > MAX_SYMLINKS {
+                at.kind = None;
+            } else if at.path.starts_with(b"/proc/") && target.ends_with(b" (deleted)") {
                 // Only this link leads to the file.
-                kind = FileType::RegularFile;
-                continue;
-            }
-            self.note(&done, Usage::Lookup);
-            done.truncate(if target.starts_with(b"/") {
-                0
+                at.kind = Some(FileType::RegularFile);
             } else {
-                folder_len
-            });
-            push_names(&mut todo, &target);
-            kind = FileType::Directory;
+                self.note(&at.path, Usage::Lookup);
+                at.path.truncate(if target.starts_with(b"/") {
+                    0
+                } else {
+                    folder_len
+                });
+                at.kind = Some(FileType::Directory);
+                todo.extend(target.rsplit_str("/").map(<[u8]>::to_vec));
+            }
         }
-        self.arrive(&done, kind, action)?;
-        Ok(Reached {
-            path: done,
-            kind: Some(kind),
-        })
+        Ok(at)
     }
 
-    /// Takes all names but the last in one step, where no symlink is among them. False if one of
-    /// them is missing, and then `done` is the whole path.
-    fn skip_plain_folders(
+    /// Moves from a folder to one of its names.
+    fn enter(&mut self, thread: u32, at: &mut Reached, name: &[u8]) -> Result<(), Obstacle> {
+        if name == b".." {
+            self.note(&at.path, Usage::Lookup);
+            at.path.truncate(split_path(&at.path).0.len());
+            return Ok(());
+        }
+        self.require(&at.path, Usage::Lookup)?;
+        at.path.push(b'/');
+        at.path.extend(name);
+        if matches!(&at.path[..], b"/proc/self" | b"/proc/thread-self") {
+            at.path = format!("/proc/{thread}").into_bytes();
+        }
+        let stat = rustix::fs::lstat(&at.path[..]).ok();
+        at.kind = stat.map(|stat| FileType::from_raw_mode(stat.st_mode));
+        at.is_lasting = at.is_lasting && self.is_lasting(&at.path);
+        Ok(())
+    }
+
+    fn is_lasting(&self, path: &[u8]) -> bool {
+        !self.roots.is_private(path) || self.roots.leads_to_one(path)
+    }
+
+    fn arrive(
         &mut self,
-        done: &mut Vec<u8>,
-        todo: &mut Vec<Vec<u8>>,
-    ) -> Result<bool, Obstacle> {
-        if todo.len() < 3 || todo.iter().any(|name| name == b"..") {
-            return Ok(true);
-        }
-        let mut path = Vec::new();
-        for name in todo.iter().rev() {
-            path.push(b'/');
-            path.extend(name);
-        }
-        let folder = split_path(&path).0;
-        self.require(folder, Usage::Lookup)?;
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        match rustix::fs::openat2(CWD, folder, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS) {
-            Ok(_) => {
-                *done = folder.to_vec();
-                todo.truncate(1);
-            }
-            Err(Errno::NOENT) => {
-                *done = path;
-                return Ok(false);
-            }
-            Err(_) => {}
-        }
-        Ok(true)
-    }
-
-    fn missing(&mut self, path: Vec<u8>) -> Reached {
-        self.note(&path, Usage::Lookup);
-        Reached { path, kind: None }
-    }
-
-    fn arrive(&mut self, path: &[u8], kind: FileType, action: Action) -> Result<(), Obstacle> {
+        Reached { path, kind, .. }: &Reached,
+        action: Action,
+    ) -> Result<(), Obstacle> {
         let usage = match action {
+            _ if kind.is_none() => Usage::Lookup,
             Action::Look | Action::ReadLink => Usage::Lookup,
             Action::Read | Action::Execute | Action::Remove => Usage::Read,
             Action::Move => Usage::Whole,
         };
         self.note(path, usage);
         match kind {
-            FileType::Directory if usage == Usage::Whole => self.require(path, usage),
-            FileType::Directory => self.require(path, Usage::Lookup),
-            FileType::RegularFile if usage != Usage::Lookup => self.require(path, Usage::Read),
+            Some(FileType::Directory) if usage == Usage::Whole => self.require(path, usage),
+            Some(FileType::Directory) => self.require(path, Usage::Lookup),
+            Some(FileType::RegularFile) if usage != Usage::Lookup => {
+                self.require(path, Usage::Read)
+            }
             _ => Ok(()),
         }
     }
@@ -222,13 +240,11 @@ fn interpreter_of(program: &Reached) -> Result<Option<Vec<u8>>, Obstacle> {
     if program.kind != Some(FileType::RegularFile) {
         return Ok(None);
     }
-    let path = Path::new(OsStr::from_bytes(&program.path));
-    let mut head = Vec::new();
-    if let Err(why) = File::open(path).and_then(|file| file.take(256).read_to_end(&mut head)) {
-        return Err(Obstacle::Blind(format!(
-            "started a program that cannot be read: {why}"
-        )));
-    }
+    let unreadable = |why| Obstacle::Blind(format!("started a program that cannot be read: {why}"));
+    let mut file = File::open(OsStr::from_bytes(&program.path)).map_err(unreadable)?;
+    let mut head = [0; 256];
+    let len = file.read(&mut head).map_err(unreadable)?;
+    let head = &head[..len];
     if let Some(line) = head.strip_prefix(b"#!") {
         let line = line.split_str("\n").next().unwrap_or_default();
         let mut words = line.split(|byte| b" \t\0".contains(byte));
@@ -237,7 +253,7 @@ fn interpreter_of(program: &Reached) -> Result<Option<Vec<u8>>, Obstacle> {
     if !head.starts_with(b"\x7fELF") {
         return Ok(None);
     }
-    match Elf::read(path) {
+    match Elf::read_headers(file) {
         Some(elf) if elf.machine == std::env::consts::ARCH => {
             Ok(elf.interpreter.map(String::into_bytes))
         }
