@@ -47,6 +47,13 @@ pub(crate) struct Planning<'a> {
     fallbacks: HashMap<SuiteId, Fallback>,
 }
 
+/// What has been found out about a run's suites before it starts.
+pub(crate) struct Groundwork {
+    pub order: Order,
+    pub conditions: RunConditions,
+    pub listings: Listings,
+}
+
 /// How a suite runs that did not do as it was asked.
 #[derive(Default)]
 struct Fallback {
@@ -80,10 +87,13 @@ impl<'a> Planning<'a> {
     pub fn new(
         testbed: &'a Testbed<'a>,
         options: &'a PlanOptions<'a>,
-        (order, conditions): (Order, RunConditions),
+        Groundwork {
+            order,
+            conditions,
+            listings,
+        }: Groundwork,
         reviser: Reviser<'a>,
         timings: &'a Timings,
-        listings: Listings,
         plan: &Plan,
     ) -> Self {
         Self {

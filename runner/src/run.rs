@@ -10,8 +10,9 @@ use crate::{
     Result, Setup,
     engine::Engine,
     fit::check_host,
+    footprints::{Judge, RunConditions},
     plan::{PlanOptions, Planned, Reviser, Unlisted, plan, testbed_for},
-    planning::{Planning, problem_of},
+    planning::{Groundwork, Planning, problem_of},
     testbed::Testbed,
     timings::Timings,
 };
@@ -28,19 +29,22 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     let (testbed, mut listings) = testbed_for(setup, bundle, &options.plan)?;
     let began = Instant::now();
     let Planned {
-        plan,
+        mut plan,
         unlisted,
         notes,
         order,
         decider,
-        conditions,
-        inheritance,
-        ..
     } = plan(&testbed, &options.plan, &mut listings)?;
     let unlisted_suites: Vec<SuiteId> = unlisted.iter().map(|unlisted| unlisted.suite).collect();
     check_host(&testbed, &plan, &unlisted_suites, options.plan.arch)?;
 
     let shard = options.plan.shard.index;
+    let conditions = RunConditions::new(&testbed, &options.plan, &plan)?;
+    let mut marked = None;
+    if let Some(since) = options.plan.changed_since {
+        let judge = Judge::new(&testbed, since, &conditions, decider.gpus.first())?;
+        marked = Some(judge.mark(&mut plan, shard)?);
+    }
     let suites = Vec::from_iter(
         plan.runnable(shard)
             .map(|id| plan.cases[id].suite)
@@ -50,8 +54,8 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     let mut journal = begin_journal(&testbed, options, plan, &suites)?;
     record_planning(&testbed, &mut journal, notes, unlisted)?;
 
-    if let Some(inheritance) = inheritance {
-        journal.write(inheritance.into_events(&journal.footprints))?;
+    if let Some(marked) = marked {
+        journal.write(marked.into_events(&journal.footprints))?;
     }
     let store = setup.fetcher.store;
     let timings = Timings::load(store, testbed.bundle());
@@ -59,10 +63,13 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     let mut workload = Planning::new(
         &testbed,
         &options.plan,
-        (order, conditions),
+        Groundwork {
+            order,
+            conditions,
+            listings,
+        },
         reviser,
         &timings,
-        listings,
         &journal.record.plan,
     );
     let engine = Engine {

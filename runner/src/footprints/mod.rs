@@ -12,11 +12,7 @@ use rockrun_record::{Conditions, FootprintId, FootprintTable, Seen};
 use rockrun_sandbox::{Observed, Place, Touch};
 
 pub use self::unchanged::{ChangedSince, Reason};
-pub(crate) use self::{
-    conditions::RunConditions,
-    state::HostStates,
-    unchanged::{Inheritance, Judge},
-};
+pub(crate) use self::{conditions::RunConditions, state::HostStates, unchanged::Judge};
 use crate::{Result, testbed::Testbed};
 
 /// Adds what a process of `suite` was seen to look at to the run's footprints.

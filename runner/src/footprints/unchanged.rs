@@ -57,10 +57,12 @@ pub(crate) struct Judge<'a> {
     by_suite: HashMap<(FootprintKey, SuiteId), Option<Reason>>,
 }
 
-/// The cases that have been marked as unchanged, by the footprint that vouches for them.
-pub(crate) struct Inheritance {
+/// What has been decided for a shard's cases.
+pub(crate) struct Marked {
     footprints: RunFootprints,
+    /// The unchanged ones, by the footprint that vouches for them.
     cases: BTreeMap<FootprintKey, Vec<CaseId>>,
+    pub reasons: HashMap<CaseId, Reason>,
 }
 
 impl<'a> Judge<'a> {
@@ -112,12 +114,8 @@ impl<'a> Judge<'a> {
     }
 
     /// Marks the unchanged ones among a shard's cases, and gives each of the others its reason.
-    pub fn mark(
-        mut self,
-        plan: &mut Plan,
-        shard: u32,
-        reasons: &mut std::collections::HashMap<CaseId, Reason>,
-    ) -> Result<Inheritance> {
+    pub fn mark(mut self, plan: &mut Plan, shard: u32) -> Result<Marked> {
+        let mut reasons = HashMap::default();
         let order = &self.testbed.open.order;
         let workspace_of = |plan: &Plan, id: CaseId| order.workspace[plan.cases[id].suite];
         let mut unchanged = Vec::new();
@@ -146,9 +144,10 @@ impl<'a> Judge<'a> {
                 cases.entry(key).or_default().push(id);
             }
         }
-        Ok(Inheritance {
+        Ok(Marked {
             footprints: self.footprints,
             cases,
+            reasons,
         })
     }
 
@@ -285,7 +284,7 @@ fn have_same_effect(one: &Decision, other: &Decision) -> bool {
     one.timeout == other.timeout && one.actions().eq(other.actions())
 }
 
-impl Inheritance {
+impl Marked {
     /// Copies the footprints into the new run, so that a later one can be compared with it alone.
     pub fn into_events(self, table: &FootprintTable) -> Vec<Event> {
         let mut events = Vec::new();

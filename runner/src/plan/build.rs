@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Result, Setup,
     discover::{Discovered, Listings},
-    footprints::{Inheritance, Judge, Reason, RunConditions},
+    footprints::{Judge, Reason, RunConditions},
     open::OpenBundle,
     order::Order,
     testbed::Testbed,
@@ -35,10 +35,6 @@ pub(crate) struct Planned {
     /// Among the suites that have something to run.
     pub order: Order,
     pub decider: Decider,
-    pub conditions: RunConditions,
-    /// With `--changed-since`, what vouches for the unchanged cases, and why each other one runs.
-    pub inheritance: Option<Inheritance>,
-    pub reasons: HashMap<CaseId, Reason>,
 }
 
 /// What a run would do.
@@ -54,12 +50,18 @@ pub struct Preview {
 pub fn preview(setup: &Setup, bundle: Digest, options: &PlanOptions) -> Result<Preview> {
     let (testbed, mut listings) = testbed_for(setup, bundle, options)?;
     let Planned {
-        plan,
+        mut plan,
         unlisted,
         notes,
-        reasons,
+        decider,
         ..
     } = plan(&testbed, options, &mut listings)?;
+    let mut reasons = HashMap::new();
+    if let Some(since) = options.changed_since {
+        let conditions = RunConditions::new(&testbed, options, &plan)?;
+        let judge = Judge::new(&testbed, since, &conditions, decider.gpus.first())?;
+        reasons.extend(judge.mark(&mut plan, options.shard.index)?.reasons);
+    }
     Ok(Preview {
         bundle: testbed.bundle().clone(),
         plan,
@@ -153,22 +155,12 @@ pub(crate) fn plan(
         shard::assign(&mut plan, &order, options.shard.total, options.timings);
         super::whole::split_wrappers(testbed, &mut plan, options.shard.total)?;
     }
-    let conditions = RunConditions::new(testbed, options, &plan)?;
-    let mut reasons = HashMap::default();
-    let mut inheritance = None;
-    if let Some(since) = options.changed_since {
-        let judge = Judge::new(testbed, since, &conditions, decider.gpus.first())?;
-        inheritance = Some(judge.mark(&mut plan, options.shard.index, &mut reasons)?);
-    }
     Ok(Planned {
         plan,
         unlisted,
         notes,
         order,
         decider,
-        conditions,
-        inheritance,
-        reasons,
     })
 }
 

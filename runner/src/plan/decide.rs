@@ -19,7 +19,7 @@ use crate::{Result, Variables};
 /// The policy, and the GPUs that it is told of. They are all of one kind.
 pub(crate) struct Decider {
     policy: Policy,
-    pub(super) gpus: Vec<Gpu>,
+    pub gpus: Vec<Gpu>,
 }
 
 impl Decider {
