@@ -8,6 +8,7 @@ from pathlib import Path
 import first_use
 import moving
 import running
+import userland
 from measure import scratch
 
 ALONE: list[Callable[[], None]] = [
@@ -18,6 +19,7 @@ ALONE: list[Callable[[], None]] = [
     running.records,
     running.store,
     moving.files,
+    userland.userland,
 ]
 OF_NIGHTS: list[Callable[[Path, Path], None]] = [
     moving.first_night,

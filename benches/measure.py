@@ -67,10 +67,11 @@ def size(path: str) -> str:
 
 @contextmanager
 def scratch() -> Iterator[None]:
-    """Works in a new folder, with a store of its own."""
+    """Works in a new folder, with a store of its own. Bundles get the minimal base, so that only their own files count."""
     with tempfile.TemporaryDirectory(prefix="rockrun-bench-") as folder:
         os.chdir(folder)
         os.environ["ROCKRUN_HOME"] = f"{folder}/store"
+        os.environ["ROCKRUN_BASE"] = "minimal"
         try:
             yield
         finally:

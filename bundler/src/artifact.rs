@@ -4,7 +4,7 @@ use std::{io::Read, os::unix::ffi::OsStrExt, path::Path};
 
 use bstr::{BString, ByteSlice};
 use rockrun_policy::sdk::glob_matches;
-use rockrun_registry::{IoResultExt, Progress, Scanned, Store, read_text, scan};
+use rockrun_registry::{IoResultExt, Progress, Scanned, Store, read_text, redate_bytecode, scan};
 
 use crate::{
     Error, Result,
@@ -125,7 +125,8 @@ fn store_folder(
     // With a manifest, the globs are for flattened paths, so they cannot prune the scan.
     let is_wanted =
         |path: &[u8]| Some(path) != own_store && (manifest.is_some() || !is_excluded(source, path));
-    let found = scan(&folder, &is_wanted)?;
+    let mut found = scan(&folder, &is_wanted)?;
+    redate_bytecode(&mut found);
     for (path, item) in &found {
         if matches!(item, Scanned::Special) {
             notes.push(format!(

@@ -5,7 +5,10 @@ use std::path::Path;
 use bstr::BString;
 use rockrun_registry::{Digest, Stored, codec::Format};
 
-use crate::{Alias, Base, Bundle, Module, Suite, SuiteId, stored, tree_path::join};
+use crate::{
+    Alias, Base, Bundle, Module, Suite, SuiteId, stored,
+    tree_path::{is_plain, join},
+};
 
 /// An alias may lie within one of these folders, but may not replace it.
 const SYSTEM_FOLDERS: [&str; 8] = ["bin", "dev", "etc", "lib", "lib64", "sbin", "tmp", "usr"];
@@ -41,11 +44,11 @@ impl Alias {
         let Some(relative) = outside.strip_prefix('/') else {
             return false;
         };
-        let is_normal = relative
-            .split('/')
-            .all(|name| !matches!(name, "" | "." | ".."));
+
         let top = relative.split('/').next().unwrap_or_default();
-        is_normal && !SYSTEM_FOLDERS.contains(&relative) && !RESERVED_FOLDERS.contains(&top)
+        is_plain(relative)
+            && !SYSTEM_FOLDERS.contains(&relative)
+            && !RESERVED_FOLDERS.contains(&top)
     }
 }
 
@@ -58,6 +61,7 @@ impl Stored for Bundle {
             .map(|artifact| artifact.tree)
             .chain(self.base.tree())
             .chain([self.policy.module])
+            .chain(self.omissions)
             .collect()
     }
 
@@ -75,6 +79,9 @@ impl Bundle {
                 .needs
                 .iter()
                 .any(|artifact| artifact.index() >= self.artifacts.len());
+            if let Some(cache) = suite.caches.iter().find(|cache| !is_plain(cache)) {
+                return Err(format!("the cache folder {cache:?} is not within HOME"));
+            }
             if suite.command.is_empty() || lacks_artifact {
                 let name = &suite.name;
                 return Err(format!(

@@ -6,13 +6,15 @@ use std::{
 };
 
 use crate::{
-    ArtifactId, Error, PolicySource, Project, ROOT, Result, Suite,
+    ArtifactId, Error, Kind, PolicySource, Project, ROOT, Result, Suite,
     ctest::{project_name, source_folder, test_folders},
     layers::Layers,
-    project::{BaseSource, SuiteSource},
+    project::SuiteSource,
     source::{ArtifactSource, Source},
     test_binaries::TestBinaries,
+    tree_path::file_name,
 };
+use bstr::ByteSlice;
 
 impl Project {
     /// Install trees and archives are laid over one another. A CMake build tree and the folders
@@ -37,8 +39,14 @@ impl Project {
             artifacts.retain(|artifact| !is_inside_another(&artifact.source, &folders));
         }
         number_repeated_names(&mut artifacts);
-        if has_build_tree && artifacts.len() > 1 {
-            for artifact in &mut artifacts {
+        let needs_own_folders = has_build_tree && artifacts.len() > 1;
+        for artifact in &mut artifacts {
+            // Python imports a package by the name of its folder.
+            let is_package = artifact
+                .source
+                .real_folder()
+                .is_some_and(|folder| folder.join("__init__.py").is_file());
+            if needs_own_folders || is_package {
                 artifact.at = artifact.name.clone();
             }
         }
@@ -49,7 +57,8 @@ impl Project {
             .collect();
         Ok(Self {
             name,
-            base: BaseSource::Captured,
+            base: None,
+            paths: Vec::new(),
             tools: Vec::new(),
             libraries: Vec::new(),
             variables: BTreeMap::new(),
@@ -122,12 +131,33 @@ fn suite_toml(source: &SuiteSource) -> String {
     }
     let name = quote(&source.suite.name);
     let kind = source.suite.kind;
-    let program = quote(&source.suite.command[0]);
-    format!("\n[[suite]]\nname = {name}\nkind = \"{kind}\"\ncommand = [{program}]\n")
+    let words: Vec<String> = source
+        .suite
+        .command
+        .iter()
+        .map(|word| quote(word))
+        .collect();
+    let command = words.join(", ");
+    format!("\n[[suite]]\nname = {name}\nkind = \"{kind}\"\ncommand = [{command}]\n")
 }
 
-/// Finds the tree's CTest files or, if it has none, the binaries that are built with a framework.
-pub(crate) fn find_suites(layers: &Layers, binaries: &TestBinaries) -> Result<Vec<SuiteSource>> {
+/// Whether pytest would find a file to collect, outside any environment that lies in the tree.
+fn has_pytest_files(layers: &Layers) -> bool {
+    layers.tree.entries().iter().any(|entry| {
+        let name = file_name(&entry.path);
+        let is_test =
+            name.ends_with(b"_test.py") || (name.starts_with(b"test_") && name.ends_with(b".py"));
+        is_test && !entry.path.contains_str("site-packages/")
+    })
+}
+
+/// Finds the tree's CTest files. If it has none, finds the binaries that are built with a framework,
+/// or else pytest's files, whose suite is called `name`.
+pub(crate) fn find_suites(
+    name: &str,
+    layers: &Layers,
+    binaries: &TestBinaries,
+) -> Result<Vec<SuiteSource>> {
     let template = Suite {
         cwd: ROOT.into(),
         needs: ArtifactId::all(layers.layers.len()).collect(),
@@ -141,7 +171,7 @@ pub(crate) fn find_suites(layers: &Layers, binaries: &TestBinaries) -> Result<Ve
             location: None,
         }]);
     }
-    let found: Vec<SuiteSource> = binaries
+    let mut found: Vec<Suite> = binaries
         .of_project()
         .map(|(path, binary)| Suite {
             name: path.into(),
@@ -149,16 +179,25 @@ pub(crate) fn find_suites(layers: &Layers, binaries: &TestBinaries) -> Result<Ve
             command: vec![format!("./{path}")],
             ..template.clone()
         })
-        .map(|suite| SuiteSource {
-            suite,
-            ctest: None,
-            categories: None,
-            location: None,
-        })
         .collect();
+    if found.is_empty() && has_pytest_files(layers) {
+        found.push(Suite {
+            name: name.to_owned(),
+            kind: Kind::Pytest,
+            command: ["python3", "-m", "pytest"].map(String::from).into(),
+            ..template
+        });
+    }
     if found.is_empty() {
-        let error = Error::input("found no CTest files, and no gtest or Catch2 binaries");
+        let error =
+            Error::input("found no CTest files, no gtest or Catch2 binaries, and no pytest files");
         return Err(error.hint("describe the suites in a rockrun.toml"));
     }
-    Ok(found)
+    let source_of = |suite| SuiteSource {
+        suite,
+        ctest: None,
+        categories: None,
+        location: None,
+    };
+    Ok(found.into_iter().map(source_of).collect())
 }

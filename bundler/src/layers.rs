@@ -5,7 +5,10 @@ use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 use bstr::ByteSlice;
 use rockrun_registry::{Digest, Fetcher, Tree};
 
-use crate::{Alias, Artifact, ArtifactId, Error, Result};
+use crate::{
+    Alias, Artifact, ArtifactId, Error, Result,
+    tree_path::{file_name, join, parent},
+};
 
 /// A stored artifact.
 pub(crate) struct Layer {
@@ -23,6 +26,16 @@ pub(crate) struct Layers {
     pub tree: Tree,
     /// The whole tree on disk, if some artifact has no folder of its own.
     pub checkout: Option<PathBuf>,
+}
+
+/// Such as `20 files, 1.5 MB`.
+pub(crate) fn size_in_words(tree: &Tree) -> String {
+    let (files, bytes) = tree.totals();
+    let noun = if files == 1 { "file" } else { "files" };
+    format!(
+        "{files} {noun}, {}",
+        bytesize::ByteSize(bytes).display().si()
+    )
 }
 
 impl Layer {
@@ -102,6 +115,16 @@ impl Layers {
             }
             None => Some(self.checkout.as_ref()?.join(OsStr::from_bytes(path))),
         }
+    }
+
+    /// Where a path lies on disk, if it is a link that leads to a file outside the tree.
+    pub fn link_to_outside(&self, path: &[u8]) -> Option<PathBuf> {
+        if self.tree.resolve(path).is_some() {
+            return None;
+        }
+        let folder = self.tree.resolve(parent(path))?;
+        self.on_disk(&join(&folder, file_name(path)))
+            .filter(|link| link.is_file())
     }
 
     /// Whether a path leads, through any links, to something other than a folder.

@@ -15,6 +15,7 @@ mod framework;
 mod image;
 mod infer;
 mod layers;
+mod omissions;
 mod pack;
 mod project;
 mod rules;
@@ -34,10 +35,10 @@ pub use duration::parse_duration;
 pub use error::{Error, Result};
 pub use framework::catch2_quote;
 pub use pack::{Packed, Packer};
-pub use project::Project;
+pub use project::{BaseSource, Project};
 pub use rules::PolicySource;
 pub use stored::{
-    Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Filter, Judge, Kind,
-    Module, PolicyRef, Resource, Schedule, Suite, SuiteId,
+    Alias, Artifact, ArtifactId, Base, Bundle, Entry, EnvChange, EnvOp, Environment, Filter, Judge,
+    Kind, Module, Omissions, PolicyRef, Resource, Schedule, Suite, SuiteId,
 };
 pub use suite::{ARCH, ROOT, TIERS, replace_path};

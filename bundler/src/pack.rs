@@ -8,18 +8,18 @@ use rockrun_registry::{
 };
 
 use crate::{
-    Base, Bundle, PolicySource, Project, Result, Suite,
+    ArtifactId, Base, Bundle, Omissions, PolicySource, Project, Result, Suite,
     artifact::store_artifact,
     categories::Categories,
     ctest::{Evaluator, Importer, build_aliases},
     image::store_image,
     infer::find_suites,
-    layers::Layers,
+    layers::{Layers, size_in_words},
     project::{BaseSource, SuiteSource},
     source::ArtifactSource,
     suite_list::SuiteList,
     test_binaries::TestBinaries,
-    userland::{CapturedBase, HostLibraries, Linker, Programs, TreeView},
+    userland::{HostLibraries, Linker, Machine, Programs, TreeView, system},
 };
 
 pub struct Packer<'a> {
@@ -30,6 +30,8 @@ pub struct Packer<'a> {
     /// `PATH` and `LD_LIBRARY_PATH`, for the programs and libraries that are captured.
     pub search_path: Vec<PathBuf>,
     pub library_path: Vec<PathBuf>,
+    /// The user's home folder and the local store, which are never taken whole.
+    pub private: Vec<PathBuf>,
     /// The configuration to pack, of a CMake build that has several.
     pub configuration: Option<String>,
     /// Whether CTest's scripts may run programs to find their tests.
@@ -63,37 +65,53 @@ impl Packer<'_> {
             },
             &host,
         );
-        let mut captured = None;
-        if project.base == BaseSource::Captured {
-            captured = Some(CapturedBase::new(&linker)?);
+        let base_source = project.base.take().unwrap_or(BaseSource::Captured);
+        let machine = self.machine(&layers);
+        let mut programs = Programs::new(&layers, &linker, &machine, &base_source)?;
+        for path in &project.paths {
+            programs.prefixes.add_declared(path.as_ref())?;
         }
-        let mut programs = Programs::new(&layers, &linker, &self.search_path, captured);
         programs.add_tools(&project.tools)?;
         programs.add_libraries(&project.libraries)?;
 
         let binaries = TestBinaries::find(&linker, self.store, &project.name);
         let mut inferred = None;
         if project.suites.is_empty() {
-            project.suites = find_suites(&layers, &binaries)?;
+            project.suites = find_suites(&project.name, &layers, &binaries)?;
             inferred = Some(project.to_toml());
         }
         let mut suites = self.suites(&project, &layers, &binaries, &mut programs, &mut notes)?;
-        programs.add_symlink_aliases();
+        programs.follow_symlinks()?;
 
         let mut artifacts = layers.artifacts();
         programs
             .loose_libraries
             .store(self.store, self.progress, &mut artifacts, &mut suites)?;
-        let base = self.base(&project.base, &programs, &suites, &mut notes)?;
+        let base = self.base(&base_source, &programs, &suites, &mut notes)?;
+        let omissions = Omissions::of_this_machine(programs.prefixes.has_system)?;
+        let (prefixes, environment) = programs.prefixes.store(
+            self.store,
+            self.progress,
+            &mut programs.aliases,
+            &mut notes,
+        )?;
+        for prefix in prefixes {
+            for suite in &mut suites {
+                suite.needs.push(ArtifactId::at(artifacts.len()));
+            }
+            artifacts.push(prefix);
+        }
         let bundle = Bundle {
             name: project.name,
-            machine: programs.machine.to_owned(),
+            machine: programs.processor.to_owned(),
             variables: project.variables,
             artifacts,
             base,
             aliases: programs.aliases.into_iter().collect(),
             suites,
             policy,
+            environment,
+            omissions: Some(self.store.put(&omissions)?),
         };
         let (files, bytes) = layers.tree.totals();
         Ok(Packed {
@@ -104,6 +122,22 @@ impl Packer<'_> {
             notes,
             inferred,
         })
+    }
+
+    fn machine(&self, layers: &Layers) -> Machine {
+        let mut search_path = self.search_path.clone();
+        search_path.retain(|folder| folder.is_absolute());
+        search_path.extend(["/usr/bin", "/bin"].map(PathBuf::from));
+        Machine {
+            search_path,
+            library_path: self.library_path.clone(),
+            private: self.private.clone(),
+            artifacts: layers
+                .layers
+                .iter()
+                .filter_map(|layer| layer.folder.clone())
+                .collect(),
+        }
     }
 
     fn store_layers(&self, sources: &[ArtifactSource], notes: &mut Vec<String>) -> Result<Layers> {
@@ -131,6 +165,7 @@ impl Packer<'_> {
             evaluator,
             layers,
             linker: programs.linker,
+            machine: programs.prefixes.has_system.then_some(programs.machine),
             pack_command: project.command.as_deref(),
         };
         let mut list = SuiteList::new(programs, binaries, notes);
@@ -158,7 +193,20 @@ impl Packer<'_> {
     ) -> Result<Base> {
         match source {
             BaseSource::Host => Ok(Base::Host),
-            BaseSource::Captured => self.captured_base(programs, suites, notes),
+            BaseSource::Minimal => self.minimal_base(programs, suites, notes),
+            BaseSource::Captured => {
+                let (digest, tree) = system::store(
+                    self.store,
+                    self.progress,
+                    programs.linker.host,
+                    &self.private,
+                )?;
+                notes.push(format!(
+                    "captured this machine's userland: {}",
+                    size_in_words(&tree)
+                ));
+                Ok(Base::Captured(digest))
+            }
             BaseSource::Image(reference) => store_image(
                 self.store,
                 self.progress,
@@ -168,7 +216,7 @@ impl Packer<'_> {
                 let root = store_artifact(
                     self.store,
                     self.progress,
-                    &ArtifactSource::whole(source.clone()),
+                    &ArtifactSource::whole(source.0.clone()),
                     notes,
                 )?;
                 Ok(Base::Image {
@@ -181,7 +229,7 @@ impl Packer<'_> {
     }
 
     /// Nothing is stored if every suite must use the host's userland anyway.
-    fn captured_base(
+    fn minimal_base(
         &self,
         programs: &Programs,
         suites: &[Suite],
@@ -195,7 +243,7 @@ impl Packer<'_> {
             let names =
                 Vec::from_iter(programs.host_interpreters.iter().map(String::as_str)).join(", ");
             notes.push(format!(
-                "{names} cannot be captured, so the suites that need it ({count}) will use the GPU host's userland"
+                "{names} cannot be captured in a minimal base, so the suites that need it ({count}) will use the GPU host's userland"
             ));
         }
         let packed = programs.loose_libraries.packed_names();
@@ -209,13 +257,13 @@ impl Packer<'_> {
                 left_to_host.join(", ")
             ));
         }
-        match &programs.captured {
-            Some(captured) if suites.iter().any(|suite| !suite.host_userland) => {
-                let libraries = captured.libraries().join(", ");
+        match &programs.minimal {
+            Some(minimal) if suites.iter().any(|suite| !suite.host_userland) => {
+                let libraries = minimal.libraries().join(", ");
                 notes.push(format!(
                     "captured the loader, glibc, a shell with the core utilities, and {libraries}"
                 ));
-                Ok(Base::Captured(captured.store(self.store, self.progress)?))
+                Ok(Base::Captured(minimal.store(self.store, self.progress)?))
             }
             _ => Ok(Base::Host),
         }

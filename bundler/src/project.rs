@@ -1,9 +1,12 @@
 //! What to pack, before anything of it has been read.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use crate::{
-    PolicySource, Suite,
+    PolicySource, Result, Suite,
     source::{ArtifactSource, Source},
 };
 
@@ -11,7 +14,9 @@ use crate::{
 #[derive(Debug)]
 pub struct Project {
     pub(crate) name: String,
-    pub(crate) base: BaseSource,
+    /// With `None`, it is the packer's default.
+    pub base: Option<BaseSource>,
+    pub(crate) paths: Vec<String>,
     pub(crate) tools: Vec<String>,
     pub(crate) libraries: Vec<String>,
     pub(crate) variables: BTreeMap<String, String>,
@@ -23,11 +28,43 @@ pub struct Project {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum BaseSource {
+pub enum BaseSource {
     Captured,
+    Minimal,
     Host,
     Image(String),
-    Root(Source),
+    Root(RootSource),
+}
+
+/// A root file system's folder or archive.
+#[derive(Debug, PartialEq)]
+pub struct RootSource(pub(crate) Source);
+
+impl BaseSource {
+    pub const HINT: &str = "the base is \"captured\", \"minimal\", \"host\", an image such as \
+        \"python:3.12\", or a root file system's folder or archive";
+
+    /// A path is relative to `folder`.
+    pub fn parse(name: &str, folder: &Path) -> Result<Self> {
+        match name {
+            "captured" => return Ok(Self::Captured),
+            "minimal" => return Ok(Self::Minimal),
+            "host" => return Ok(Self::Host),
+            _ => {}
+        }
+        if let Some(reference) = name
+            .strip_prefix("oci://")
+            .or(name.strip_prefix("docker://"))
+        {
+            return Ok(Self::Image(reference.into()));
+        }
+        let has_tag_or_digest = name.contains([':', '@']) && !name.contains("://");
+        if has_tag_or_digest && !folder.join(name).exists() {
+            return Ok(Self::Image(name.into()));
+        }
+        let source = Source::at(name, folder).map_err(|error| error.hint(Self::HINT))?;
+        Ok(Self::Root(RootSource(source)))
+    }
 }
 
 #[derive(Debug)]

@@ -7,6 +7,7 @@ use rockrun_registry::{Digest, codec::Format, fields, position, variants};
 
 pub(crate) const BUNDLE: Format = Format(*b"bndl");
 pub(crate) const MODULE: Format = Format(*b"wasm");
+pub(crate) const OMISSIONS: Format = Format(*b"omit");
 
 position! {
     /// A position among a bundle's suites.
@@ -30,6 +31,9 @@ pub struct Bundle {
     pub aliases: Vec<Alias>,
     pub suites: Vec<Suite>,
     pub policy: PolicyRef,
+    pub environment: Environment,
+    /// Its [`Omissions`].
+    pub omissions: Option<Digest>,
 }
 
 fields!(Bundle {
@@ -40,8 +44,37 @@ fields!(Bundle {
     4: base,
     5: aliases,
     6: suites,
-    7: policy
+    7: policy,
+    8: environment,
+    9: omissions
 });
+
+/// How tests find the programs and libraries that were packed from outside the tree.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Environment {
+    /// Folders for `PATH`, ahead of the usual ones.
+    pub search_path: Vec<String>,
+    /// Folders for `LD_LIBRARY_PATH`, after a suite's own.
+    pub library_path: Vec<String>,
+    /// More of those, which the loader finds by itself wherever aliases can be mounted.
+    pub linked_folders: Vec<String>,
+    pub variables: BTreeMap<String, String>,
+}
+
+fields!(Environment {
+    0: search_path,
+    1: library_path,
+    2: linked_folders,
+    3: variables
+});
+
+/// Paths that the packing machine had, and that the bundle may lack. Only their hashes are kept.
+pub struct Omissions {
+    /// In order.
+    pub(crate) hashes: Vec<u64>,
+}
+
+fields!(Omissions { 0: hashes });
 
 /// Artifacts are laid over one another into one tree.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,7 +108,7 @@ variants!(Base {
     }
 });
 
-/// A folder of the tree that also appears where it was built, for the sake of absolute paths.
+/// A path of the tree that also appears where it was when packed, for the sake of absolute paths.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Alias {
     pub outside: String,
@@ -145,6 +178,8 @@ pub struct Suite {
     pub real_randomness: bool,
     /// It is a command that seems to start a GoogleTest program, so each shard runs a part of it.
     pub wraps_cases: bool,
+    /// Folders within `HOME` that all processes of a run share.
+    pub caches: Vec<String>,
 }
 
 fields!(Suite {
@@ -169,6 +204,7 @@ fields!(Suite {
     18: judge,
     19: real_randomness,
     20: wraps_cases,
+    21: caches,
 });
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -26,6 +26,15 @@ impl EnvChange {
         }
     }
 
+    pub(crate) fn value(&self) -> Option<&str> {
+        match &self.op {
+            EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => {
+                Some(value)
+            }
+            EnvOp::Unset => None,
+        }
+    }
+
     pub fn apply(&self, env: &mut BTreeMap<String, String>) {
         let old = env.remove(&self.name).unwrap_or_default();
         let new = match &self.op {
@@ -61,6 +70,11 @@ impl Suite {
             }
         }
         env.remove(name)
+    }
+
+    /// The texts that its own changes put into variables.
+    pub(crate) fn variable_values(&self) -> impl Iterator<Item = &str> {
+        self.env.iter().filter_map(EnvChange::value)
     }
 
     /// Its own labels and those of its entries, with repeats.
@@ -107,6 +121,21 @@ pub fn replace_path(text: &str, from: &str, to: &str) -> String {
         }
     }
     replaced + &text[copied..]
+}
+
+/// The absolute paths in an argument or a value, such as `--data=/a` or `/a:/b`.
+pub(crate) fn absolute_paths(text: &str) -> impl Iterator<Item = &str> {
+    // A space or a comma may separate paths, or be part of one.
+    let whole = if text.contains([' ', ',']) {
+        Some(text)
+    } else {
+        None
+    };
+    let parts = text.split(['=', ':', ' ', ',', ';', '"', '\'']);
+    whole
+        .into_iter()
+        .chain(parts)
+        .filter(|path| path.starts_with('/'))
 }
 
 fn is_name_character(c: char) -> bool {

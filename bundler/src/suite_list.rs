@@ -37,7 +37,14 @@ impl<'a, 'p> SuiteList<'a, 'p> {
         notes: &'a mut Vec<String>,
     ) -> Self {
         Self {
-            wrappers: Wrappers::new(programs.linker, binaries),
+            wrappers: Wrappers::new(
+                programs.linker,
+                binaries,
+                programs
+                    .prefixes
+                    .has_system
+                    .then(|| programs.machine.added_programs()),
+            ),
             programs,
             notes,
             suites: Vec::new(),

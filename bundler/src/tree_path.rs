@@ -19,3 +19,8 @@ pub(crate) fn parent(path: &[u8]) -> &[u8] {
 pub(crate) fn file_name(path: &[u8]) -> &[u8] {
     split_path(path).1
 }
+
+/// Whether a path is relative, not empty, and made of nothing but names.
+pub(crate) fn is_plain(path: &str) -> bool {
+    path.split('/').all(|name| !matches!(name, "" | "." | ".."))
+}

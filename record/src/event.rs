@@ -142,6 +142,7 @@ impl std::fmt::Display for Escape {
             Self::NoReadings => {
                 "the clocks, since they are recorded only when a process goes wrong"
             }
+            Self::Caches => "what other processes had left in the suite's cache folders",
             Self::OtherPath => {
                 "some clock readings, since the replay took another path than the run"
             }

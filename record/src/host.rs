@@ -25,6 +25,8 @@ pub struct Difference {
 pub enum Aspect {
     General(&'static str),
     Library(String),
+    /// A file of the host that a process read.
+    File(String),
     Limit(String),
 }
 
@@ -50,6 +52,7 @@ impl fmt::Display for Aspect {
         match self {
             Self::General(name) => f.write_str(name),
             Self::Library(name) => write!(f, "host library {name}"),
+            Self::File(path) => write!(f, "host file {path}"),
             Self::Limit(name) => write!(f, "limit on {name}"),
         }
     }

@@ -22,7 +22,7 @@ use rockrun_base::disk::{fixed_times, remove_folder};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
 use crate::{
-    Digest, IoResultExt, Node, Object, Result, Store, Tree,
+    Digest, IoResultExt, Node, Result, Store, Tree,
     cache::Cache,
     origin::Origin,
     slot::{Slot, file_mode},
@@ -62,13 +62,13 @@ fn stat(dir: &Dir, name: &Path) -> Option<Stamp> {
 impl Checkout {
     /// `tree` is made of the stored trees `layers`. The caller holds the cache lock.
     pub(crate) fn open(store: &Store, tree: Tree, layers: &[Digest]) -> Result<Self> {
+        let list: String = layers.iter().map(|layer| format!("{layer}\n")).collect();
         let name = match layers {
             [only] => *only,
-            _ => Object::encode(&tree)?.digest(),
+            _ => Digest::of(list.as_bytes()),
         };
         let path = store.path().join("trees").join(name.to_string());
         let building = || format!("build {}", path.display());
-        let list: String = layers.iter().map(|layer| format!("{layer}\n")).collect();
         if !fs::read(path.with_extension(LAYERS)).is_ok_and(|found| found == list.as_bytes()) {
             fs::write(path.with_extension(LAYERS), list).doing(building)?;
         }

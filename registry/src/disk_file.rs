@@ -10,7 +10,7 @@ use std::{
 use bstr::BString;
 use cap_std::{ambient_authority, fs::Dir};
 
-use crate::{Error, IoResultExt, Result, stamp::Stamp};
+use crate::{Error, IoResultExt, Result, bytecode::redate, stamp::Stamp};
 
 /// The open folder that files are read from, and its path for messages.
 pub(crate) struct Root {
@@ -35,11 +35,18 @@ pub struct DiskFile {
     root: Arc<Root>,
     path: BString,
     pub(crate) stamp: Stamp,
+    /// If it is Python's bytecode, when its source was last changed.
+    pub(crate) source_time: Option<u32>,
 }
 
 impl DiskFile {
     pub(crate) fn new(root: Arc<Root>, path: BString, stamp: Stamp) -> Self {
-        Self { root, path, stamp }
+        Self {
+            root,
+            path,
+            stamp,
+            source_time: None,
+        }
     }
 
     /// The regular files that `paths` lead to, following symlinks.
@@ -93,6 +100,11 @@ impl DiskFile {
                 "{} changed while it was being packed",
                 self.location().display()
             )));
+        }
+        if offset == 0
+            && let Some(time) = self.source_time
+        {
+            redate(buffer, time);
         }
         read.doing(reading)
     }

@@ -4,6 +4,7 @@
 //! transfer and clean-up walk them without knowing what a bundle or a run is.
 //! `docs/format.md` specifies the stored forms.
 
+mod bytecode;
 mod cache;
 mod checkout;
 mod delta;
@@ -32,6 +33,7 @@ mod tree;
 mod verify;
 mod writer;
 
+pub use bytecode::redate_bytecode;
 pub use checkout::Checkout;
 pub use disk_file::DiskFile;
 pub use fetch::{Fetched, Fetcher};
@@ -47,7 +49,7 @@ pub use rockrun_base::{
 };
 pub use rockrun_remote as remote;
 pub use rockrun_remote::{Area, Key, Tag, TagEntry, now};
-pub use scan::{Scanned, scan};
+pub use scan::{Reader, Scanned, scan, scan_readable};
 pub use sign::{Signers, SigningKey};
 pub use store::{Pin, Scratch, Store};
 pub use stored::{Node, Tree, TreeEntry};

@@ -9,7 +9,7 @@ use std::{
 use bstr::BString;
 use cap_std::fs::Dir;
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, FileType};
+use rustix::fs::{Access, AtFlags, FileType};
 
 use crate::{
     DiskFile, Error, IoResultExt, Result,
@@ -26,24 +26,64 @@ pub enum Scanned {
     Special,
 }
 
-/// Everything under `root` by relative path, in tree order. `keep` sees each path first, and can
-/// leave it out along with all that it holds.
+/// Who must be able to read a file or a folder, for it to be listed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    Anyone,
+    ThisUser,
+}
+
 pub fn scan(root: &Path, keep: &(dyn Fn(&[u8]) -> bool + Sync)) -> Result<Vec<(BString, Scanned)>> {
-    let walk = Walk {
+    Walk {
         root: Root::open(root)?,
         keep,
-    };
-    let mut found = walk.folder(&walk.root.dir, b"", 0)?;
-    found.par_sort_unstable_by(|a, b| path_order(&a.0, &b.0));
-    Ok(found)
+        reader: None,
+    }
+    .all()
+}
+
+/// As [`scan`], but it leaves out what `reader` may not read.
+pub fn scan_readable(
+    root: &Path,
+    reader: Reader,
+    keep: &(dyn Fn(&[u8]) -> bool + Sync),
+) -> Result<Vec<(BString, Scanned)>> {
+    Walk {
+        root: Root::open(root)?,
+        keep,
+        reader: Some(reader),
+    }
+    .all()
 }
 
 struct Walk<'a> {
     root: Arc<Root>,
     keep: &'a (dyn Fn(&[u8]) -> bool + Sync),
+    reader: Option<Reader>,
 }
 
 impl Walk<'_> {
+    fn all(&self) -> Result<Vec<(BString, Scanned)>> {
+        let mut found = self.folder(&self.root.dir, b"", 0)?;
+        found.par_sort_unstable_by(|a, b| path_order(&a.0, &b.0));
+        Ok(found)
+    }
+
+    fn is_hidden_from_reader(&self, dir: &Dir, name: &std::ffi::OsStr, stamp: Stamp) -> bool {
+        let (bits, access) = if stamp.kind().is_dir() {
+            (0o005, Access::READ_OK | Access::EXEC_OK)
+        } else {
+            (0o004, Access::READ_OK)
+        };
+        let is_public = stamp.mode & bits == bits;
+        match self.reader {
+            None => false,
+            Some(Reader::Anyone) => !is_public,
+            Some(Reader::ThisUser) => {
+                !is_public && rustix::fs::accessat(dir, name, access, AtFlags::empty()).is_err()
+            }
+        }
+    }
     fn folder(&self, dir: &Dir, prefix: &[u8], depth: usize) -> Result<Vec<(BString, Scanned)>> {
         let reading = |path: &[u8]| {
             format!(
@@ -72,6 +112,9 @@ impl Walk<'_> {
                 rustix::fs::statat(dir, &name, AtFlags::SYMLINK_NOFOLLOW)
                     .doing(|| reading(&path))?,
             );
+            if self.is_hidden_from_reader(dir, &name, stamp) {
+                continue;
+            }
             let item = match stamp.kind() {
                 FileType::RegularFile => {
                     Scanned::File(DiskFile::new(self.root.clone(), path.clone(), stamp))

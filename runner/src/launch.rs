@@ -40,11 +40,14 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     if let Base::Image { env: of_image, .. } = &testbed.bundle().base {
         env.extend(of_image.iter().cloned());
     }
+    let packed = &testbed.bundle().environment;
+    env.extend(packed.variables.clone());
+    let folders = [&[format!("{ROOT}/bin")], &packed.search_path[..]].concat();
     change(
         &mut env,
         "PATH",
         EnvOp::Prepend {
-            value: format!("{ROOT}/bin"),
+            value: folders.join(":"),
             separator: ":".into(),
         },
     );
@@ -67,6 +70,9 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     );
     for folder in &suite.library_path {
         append_path(&mut env, "LD_LIBRARY_PATH", format!("{ROOT}/{folder}"));
+    }
+    for folder in &packed.library_path {
+        append_path(&mut env, "LD_LIBRARY_PATH", folder.clone());
     }
     append_path(&mut env, "LD_LIBRARY_PATH", DRIVER.into());
     append_path(&mut env, "PATH", DRIVER.into());
@@ -170,6 +176,11 @@ pub(crate) fn invocation_of<'a>(
     let mut env = launch.env.clone();
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);
+    if testbed.sandbox.prefers_host_userland() {
+        for folder in &testbed.bundle().environment.linked_folders {
+            append_path(&mut env, "LD_LIBRARY_PATH", folder.clone());
+        }
+    }
 
     let supply = SuiteSupply::new(testbed, placement.suite)?;
     Ok(Invocation {
@@ -185,6 +196,7 @@ pub(crate) fn invocation_of<'a>(
         view: View {
             files: supply.files.clone(),
             workspace: placement.workspace,
+            caches: &testbed.suite(placement.suite).caches,
             devices: testbed.host.nodes_of(placement.devices),
             folder: placement.folder,
             output: placement.output,

@@ -83,6 +83,7 @@ pub(crate) fn escapes_of(file: Option<&PinFile>, suite: &Suite, secrets: &Secret
             Escape::RealRandomness,
         ),
         (found.not_as_recorded, Escape::OtherPath),
+        (!suite.caches.is_empty(), Escape::Caches),
     ] {
         if happened {
             escapes.push(escape);

@@ -12,7 +12,7 @@ use std::{
 
 use rockrun_bundler::{
     Bundle, Suite, SuiteId,
-    userland::{HostLibraries, Linker, TreeView},
+    userland::{HostLibraries, Linker, TreeView, system::driver_manifests},
 };
 use rockrun_host as host;
 use rockrun_host::{GpuChoice, Host};
@@ -204,13 +204,19 @@ fn make_sandbox(
         return Err(Error::cannot_run(message)
             .hint("set ROCKRUN_HOME to a folder from which programs can run"));
     }
+    let host_files = host::driver_files(&HostLibraries::new(setup.library_path()));
     let settings = Settings {
+        host_manifests: if host_files.is_empty() {
+            Vec::new()
+        } else {
+            driver_manifests()
+        },
         permissions: setup.permissions.clone(),
         store: store.path().to_owned(),
         limits: limits.to_vec(),
         host_userland,
         aliases: bundle.aliases.clone(),
-        host_files: host::driver_files(&HostLibraries::new(setup.library_path())),
+        host_files,
     };
     Ok(Sandbox::new(store.scratch("tmp")?, settings)?)
 }

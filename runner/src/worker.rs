@@ -117,6 +117,19 @@ impl Worker<'_> {
                 .doing(|| "write the log")?;
         }
         let mut notes = self.kept_files.keep(self.process, secrets);
+        if executed.went_wrong
+            && let Some(observed) = &executed.observed
+        {
+            // These only add to a failure's report, so the run goes on without them.
+            let lacking =
+                footprints::lacking_paths(self.testbed, self.batch.suite, &observed.touches);
+            notes.extend(
+                lacking
+                    .into_iter()
+                    .flatten()
+                    .map(|note| secrets.masked(note)),
+            );
+        }
         if let Err(why) = self.keep_footprint(&mut executed) {
             notes.push(secrets.masked(format!(
                 "process {} has no footprint: {}",

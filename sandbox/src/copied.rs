@@ -1,22 +1,21 @@
 //! The supervisor's side of running without namespaces.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     fs, io,
     os::unix::{ffi::OsStrExt, fs::symlink},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
-use bstr::BString;
-use rockrun_bundler::{
-    ROOT,
-    userland::{HostLibraries, is_glibc},
-};
+use cap_std::{ambient_authority, fs::Dir};
+use rockrun_bundler::ROOT;
 use rockrun_registry::Checkout;
 
 use crate::{
-    DRIVER, HOME, IO, Mount, OUTPUT, Place, Settings, TMP, View, Workspace, host_files,
+    DRIVER, HOME, IO, Mount, OUTPUT, Place, Settings, TMP, View, Workspace,
+    extras::missing_from_host,
+    host_files,
     mirror::Mirror,
     observe::{Roots, Shows},
     placeholders::Placeholders,
@@ -52,6 +51,7 @@ pub(crate) struct ProcessPaths {
     home: PathBuf,
     io: PathBuf,
     extras: PathBuf,
+    caches: Vec<PathBuf>,
 }
 
 impl Copies {
@@ -80,27 +80,33 @@ impl Copies {
             None => view.folder.path().to_owned(),
         };
         let extras = self.extras(settings, view.files.base.as_deref())?;
+        let caches = view.cache_folders(&self.scratch)?;
         let paths_with = |private: &PrivateFolders| ProcessPaths {
             tree: folder.join("tree"),
             tmp: private.tmp.clone(),
             home: private.home.clone(),
             io: view.folder.path().join("io"),
             extras: extras.clone(),
+            caches: caches.iter().map(|(_, folder)| folder.clone()).collect(),
         };
         let Some(workspace) = view.workspace else {
             let private = PrivateFolders::create_in(&self.private_root)?;
             let paths = paths_with(&private);
             view.folder.adopt(private);
+            paths.link_caches(&caches)?;
             let mirror = paths.mirror_tree(settings, view, cwd)?;
             return Ok((paths, mirror));
         };
         // The lock is held throughout, so that no other process starts in half a copy.
         let mut workspaces = self.workspaces.lock().unwrap();
         if let Some((private, mirror)) = workspaces.get(&workspace) {
-            return Ok((paths_with(private), mirror.clone()));
+            let paths = paths_with(private);
+            paths.link_caches(&caches)?;
+            return Ok((paths, mirror.clone()));
         }
         let private = PrivateFolders::create_in(&self.private_root)?;
         let paths = paths_with(&private);
+        paths.link_caches(&caches)?;
         let mirror = paths.mirror_tree(settings, view, cwd)?;
         workspaces.insert(workspace, (private, mirror.clone()));
         Ok((paths, mirror))
@@ -164,31 +170,38 @@ impl Copies {
     }
 }
 
-/// The paths of the libraries and programs of `base` that this host lacks, by name.
-pub fn missing_from_host(base: &Checkout) -> BTreeMap<String, BString> {
-    let host = HostLibraries::new(Vec::new());
-    let mut missing = BTreeMap::new();
-    for entry in base.tree.entries() {
-        let path = entry.path.to_string();
-        let (parent, name) = path.rsplit_once('/').unwrap_or_default();
-        let is_library = name.starts_with("lib")
-            && name.contains(".so")
-            && !parent.ends_with("gconv")
-            && !is_glibc(name);
-        let is_missing = (is_library && !host.candidates(name).any(|path| path.exists()))
-            || (parent == "usr/bin" && !Path::new("/").join(&path).exists());
-        if is_missing {
-            missing.insert(name.to_owned(), entry.path.clone());
-        }
-    }
-    missing
-}
-
 impl ProcessPaths {
+    fn link_caches(&self, caches: &[(&str, PathBuf)]) -> io::Result<()> {
+        if caches.is_empty() {
+            return Ok(());
+        }
+        // The processes of a workspace share this folder, and may have left links in it.
+        let home = Dir::open_ambient_dir(&self.home, ambient_authority())?;
+        for (name, folder) in caches {
+            let is_provided = |path: &Path| {
+                home.symlink_metadata(path)
+                    .is_ok_and(|found| found.is_symlink())
+            };
+            if !Path::new(name).ancestors().any(is_provided) {
+                home.create_dir_all(Path::new(".").join(name).parent().unwrap_or(".".as_ref()))?;
+                home.symlink_contents(folder, name)?;
+            }
+        }
+        Ok(())
+    }
+
     fn mirror_tree(&self, settings: &Settings, view: &View, cwd: &str) -> io::Result<Arc<Mirror>> {
-        let cwd = PathBuf::from(self.placeholders(settings, view).expand(cwd));
+        let placeholders = self.placeholders(settings, view);
+        let cwd = PathBuf::from(placeholders.expand(cwd));
         let near = cwd.strip_prefix(&self.tree).unwrap_or("".as_ref());
-        Mirror::create(view.files.tree.clone(), &self.tree, near).map(Arc::new)
+        Mirror::create(
+            view.files.tree.clone(),
+            &self.tree,
+            near,
+            &settings.aliases,
+            placeholders,
+        )
+        .map(Arc::new)
     }
 
     pub fn placeholders(&self, settings: &Settings, view: &View) -> Placeholders {
@@ -260,6 +273,7 @@ impl ProcessPaths {
     fn writable(&self, settings: &Settings, view: &View) -> Vec<HostPath> {
         let own = [&*self.tree, &self.tmp, &self.home, &self.io, view.output];
         let mut list: Vec<HostPath> = own.iter().map(HostPath::from).collect();
+        list.extend(self.caches.iter().map(HostPath::from));
         for path in host_files::DEVICES
             .into_iter()
             .chain(["/dev/ptmx", "/dev/shm"])

@@ -2,28 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-const PROGRAMS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+use rockrun_bundler::userland::system::is_shown_of_etc;
 
-/// `/etc` also holds secrets, so only these are shown: names, or prefixes that end in `*`.
-const ETC: [&str; 17] = [
-    "ld.so.*",
-    "alternatives",
-    "python*",
-    "perl",
-    "java*",
-    "gdb",
-    "services",
-    "protocols",
-    "os-release",
-    "mime.types",
-    "terminfo",
-    "fonts",
-    "OpenCL",
-    "vulkan",
-    "glvnd",
-    "openmpi",
-    "pmix",
-];
+const PROGRAMS: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
 
 /// What reaching the network takes.
 pub(crate) const NETWORK: [&str; 5] = [
@@ -58,14 +39,8 @@ pub(crate) fn children(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 /// Every path here exists.
 pub(crate) fn userland() -> Vec<PathBuf> {
-    let listed = |path: &PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        ETC.iter().any(|shown| {
-            shown
-                .strip_suffix('*')
-                .map_or(name == *shown, |prefix| name.starts_with(prefix))
-        })
-    };
+    let listed =
+        |path: &PathBuf| is_shown_of_etc(path.file_name().unwrap_or_default().as_encoded_bytes());
     let etc = children("/etc").into_iter().filter(listed);
     PROGRAMS
         .into_iter()

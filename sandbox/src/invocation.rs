@@ -9,7 +9,7 @@ use std::{
 };
 
 use bstr::BString;
-use rockrun_registry::Checkout;
+use rockrun_registry::{Checkout, Digest};
 
 use crate::{Supply, folder::ProcessFolder};
 
@@ -41,10 +41,26 @@ pub enum Stdio {
 pub struct View<'a> {
     pub files: Files,
     pub workspace: Option<Workspace>,
+    /// Folders within its home that every process of the sandbox shares.
+    pub caches: &'a [String],
     pub devices: Devices,
     pub folder: &'a ProcessFolder,
     /// The folder that it sees as [`OUTPUT`](crate::OUTPUT).
     pub output: &'a Path,
+}
+
+impl View<'_> {
+    /// Each of its caches, with the folder under `scratch` that holds it.
+    pub(crate) fn cache_folders(&self, scratch: &Path) -> std::io::Result<Vec<(&str, PathBuf)>> {
+        let mut folders = Vec::new();
+        for name in self.caches {
+            // A process could make a link of any folder that lay within another cache.
+            let folder = scratch.join(format!("cache-{}", Digest::of(name.as_bytes()).short()));
+            std::fs::create_dir_all(&folder)?;
+            folders.push((name.as_str(), folder));
+        }
+        Ok(folders)
+    }
 }
 
 #[derive(Clone)]

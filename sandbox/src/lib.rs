@@ -6,6 +6,7 @@ mod calls;
 mod child;
 mod copied;
 mod error;
+mod extras;
 mod folder;
 mod forker;
 mod guard;
@@ -40,14 +41,14 @@ mod supervision;
 mod sys;
 
 pub use child::{Child, Remains, signal_number};
-pub use copied::missing_from_host;
 pub use error::{Error, NAMESPACE_FIX};
+pub use extras::missing_from_host;
 pub use folder::ProcessFolder;
 pub use forker::{HELPER_ARGUMENT, helper_main};
 pub use invocation::{
     Devices, Files, Invocation, ReplacedFolder, Replacement, Stdio, View, Workspace, under,
 };
-pub use namespaces::TREE;
+pub use namespaces::{IDENTITY_FILES, TREE};
 pub use observe::Observed;
 pub use permissions::{Mount, Permissions};
 pub use placeholders::{DRIVER, HOME, IO, OUTPUT, PORT, TMP};

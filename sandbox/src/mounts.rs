@@ -292,8 +292,10 @@ fn perform_observed(
         },
     )?;
     if let Step::Alias(folder) = action {
-        let folder = observer.reach(folder.as_ref(), Action::Look)?;
-        shows = Some(observer.shows(&folder));
+        let reached = observer.reach(folder.as_ref(), Action::ReadLink)?;
+        if !Path::new(folder).is_symlink() {
+            shows = Some(observer.shows(&reached));
+        }
     }
     perform(target, action, source)?;
     match shows {
@@ -307,7 +309,12 @@ fn perform(target: &Path, action: &Step, source: Option<OwnedFd>) -> io::Result<
     match action {
         Step::Bind { .. } => attach(&source.expect("every bind has its source"), target),
         Step::Device(_) => source.map_or(Ok(()), |node| attach(&node, target)),
-        Step::Alias(folder) => attach(&detach(folder.as_ref())?, target),
+        Step::Alias(path) => match fs::read_link(path) {
+            // The host's userland may have the link already.
+            Ok(_) if target.symlink_metadata().is_ok() => Ok(()),
+            Ok(to) => std::os::unix::fs::symlink(to, target),
+            Err(_) => attach(&detach(path.as_ref())?, target),
+        },
         Step::Memory(mode) => {
             fs::create_dir_all(target)?;
             mount_memory(target, *mode)

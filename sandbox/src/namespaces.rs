@@ -2,20 +2,24 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    ffi::OsStr,
     fs, io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
 use cap_std::fs::Dir;
-use rockrun_bundler::{Alias, ROOT};
+use rockrun_bundler::{Alias, ROOT, userland::system::DRIVER_FOLDER};
 use rockrun_registry::Checkout;
 
 use crate::{
     DRIVER, Devices, HOME, HOST_NAME, HOST_ROOT, IO, OUTPUT, Permissions, Place, Replacement,
     Settings, Stdio, Supply, TMP, USER_ID, USER_NAME, Usage, View, Workspace,
-    copied::missing_from_host,
+    extras::missing_from_host,
     forker::Forker,
     host_files,
     observe::{Shows, trial},
@@ -27,12 +31,15 @@ use crate::{
 
 pub const TREE: &str = "/rockrun/tree";
 
+/// Where a base lies that only adds to the host's userland.
+const BASE: &str = "/rockrun/base";
+
 /// The path that each placeholder stands for inside the namespaces.
 const PATHS: [(&str, &str); 6] = [
     (ROOT, TREE),
     (OUTPUT, "/rockrun/output"),
     (IO, "/rockrun/io"),
-    (DRIVER, "/rockrun/driver"),
+    (DRIVER, DRIVER_FOLDER),
     (HOME, "/home/rockrun"),
     (TMP, "/tmp"),
 ];
@@ -59,6 +66,7 @@ pub(crate) struct Namespaces {
     /// A tmpfs, which only the namespaces have at `memory_path`.
     memory: Dir,
     memory_path: PathBuf,
+    scratch: PathBuf,
     /// Where changes to trees go if a tmpfs will not do: an overlay needs extended attributes,
     /// which tmpfs has had since Linux 6.6.
     disk: Option<PathBuf>,
@@ -94,6 +102,7 @@ impl Namespaces {
             listing_order: skeleton::listing_order(&memory)?,
             memory,
             memory_path,
+            scratch: scratch.to_owned(),
             disk: if has_attributes {
                 None
             } else {
@@ -258,6 +267,16 @@ impl Namespaces {
         steps.push(tmp);
         if base.is_none() {
             steps.extend(host_userland(settings, "/".as_ref()));
+        } else if !view.devices.nodes.is_empty() {
+            steps.extend(
+                settings
+                    .host_manifests
+                    .iter()
+                    .map(|path| bind_read_only(path, path)),
+            );
+        }
+        for (name, folder) in view.cache_folders(&self.scratch)? {
+            steps.push(bind_own(folder, path_of(HOME).join(name)));
         }
         if matches!(stdio, Stdio::Terminal) {
             steps.extend(host_userland(settings, HOST_ROOT.as_ref()));
@@ -266,7 +285,10 @@ impl Namespaces {
         steps.push(bind_own(view.output, path_of(OUTPUT)));
         steps.push(bind_own(view.folder.path().join("io"), path_of(IO)));
         if let Some(base) = fallback {
-            steps.extend(extras_from(base, supply)?);
+            supply
+                .supply(base, b"", Usage::Lookup)
+                .map_err(io::Error::other)?;
+            steps.extend(extras_from(base));
         }
         for (name, path) in &settings.host_files {
             steps.push(bind_read_only(path, path_of(DRIVER).join(name)));
@@ -326,51 +348,56 @@ fn bind_own(source: impl AsRef<Path>, target: impl AsRef<Path>) -> (HostPath, St
     bind(source, target, true, Some(Shows::Private))
 }
 
-/// Shows what a base has and the host's userland lacks.
-fn extras_from(base: &Checkout, supply: &dyn Supply) -> io::Result<Vec<(HostPath, Step)>> {
-    let mut steps = Vec::new();
+fn extras_from(base: &Checkout) -> Vec<(HostPath, Step)> {
+    let mut steps = vec![bind(
+        &base.path,
+        BASE,
+        false,
+        Some(Shows::all_of(Place::Base)),
+    )];
     for (name, path) in missing_from_host(base) {
-        if let Some(real) = base.tree.resolve(&path) {
-            supply
-                .supply(base, &real, Usage::Lookup)
-                .map_err(io::Error::other)?;
-            let source = base.locate(&real);
-            steps.push(bind(
-                source,
-                path_of(DRIVER).join(name),
-                false,
-                Some(Shows::Files(Place::Base, real)),
-            ));
-        }
+        steps.push(symlink(
+            path_of(DRIVER).join(name),
+            Path::new(BASE).join(OsStr::from_bytes(&path)),
+        ));
     }
-    Ok(steps)
+    steps
 }
 
 fn symlink(path: impl AsRef<Path>, to: impl AsRef<Path>) -> (HostPath, Step) {
     at(path, Step::Symlink((&to).into()))
 }
 
-/// The files that name users and hosts. They are written afresh, since the host's would tell who
-/// its users are.
+/// The files that name users and hosts.
+pub const IDENTITY_FILES: [&str; 5] = [
+    "/etc/passwd",
+    "/etc/group",
+    "/etc/hosts",
+    "/etc/hostname",
+    "/etc/nsswitch.conf",
+];
+
+/// Writes those afresh, since the host's would tell who its users are.
 fn identity() -> [(HostPath, Step); 5] {
     let home = path_of(HOME);
     let passwd = format!(
         "root:x:0:0::/root:/bin/sh\n{USER_NAME}:x:{USER_ID}:{USER_ID}::{}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
         home.display()
     );
+    let [passwd_path, group, hosts, hostname, nsswitch] = IDENTITY_FILES;
     [
-        ("/etc/passwd", passwd),
+        (passwd_path, passwd),
         (
-            "/etc/group",
+            group,
             format!("root:x:0:\n{USER_NAME}:x:{USER_ID}:\nnogroup:x:65534:\n"),
         ),
         (
-            "/etc/hosts",
+            hosts,
             format!("127.0.0.1 localhost {HOST_NAME}\n::1 localhost\n"),
         ),
-        ("/etc/hostname", format!("{HOST_NAME}\n")),
+        (hostname, format!("{HOST_NAME}\n")),
         (
-            "/etc/nsswitch.conf",
+            nsswitch,
             "passwd: files\ngroup: files\nhosts: files dns\n".into(),
         ),
     ]

@@ -19,4 +19,6 @@ pub struct Settings {
     pub host_userland: bool,
     /// Files of the host that processes may load and run, by name.
     pub host_files: Vec<(String, PathBuf)>,
+    /// Files of the host that tell loaders of those. They are shown at their own paths.
+    pub host_manifests: Vec<PathBuf>,
 }

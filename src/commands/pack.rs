@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::Args;
-use rockrun_bundler::{Packed, Packer, PolicySource, Project};
+use rockrun_bundler::{BaseSource, Packed, Packer, PolicySource, Project};
 use rockrun_registry::{
     Tag,
     remote::{Credentials, Remote},
@@ -47,8 +47,12 @@ pub struct Pack {
     #[arg(long, value_name = "FILE", requires = "module")]
     settings: Option<PathBuf>,
     /// Give an existing bundle another policy, without reading its artifacts
-    #[arg(long, value_name = "REF", conflicts_with_all = ["config", "run_discovery"])]
+    #[arg(long, value_name = "REF", conflicts_with_all = ["base", "config", "run_discovery"])]
     from: Option<String>,
+    /// The userland that tests see: captured, minimal, host, an image or a root file system
+    /// [default: the project's, or $ROCKRUN_BASE, or captured]
+    #[arg(long)]
+    base: Option<String>,
     #[command(flatten)]
     ctest: CtestArgs,
 }
@@ -82,13 +86,19 @@ impl CtestArgs {
             access,
             search_path: environment::paths("PATH"),
             library_path: environment::paths("LD_LIBRARY_PATH"),
+            private: environment::private_folders(&app.store),
             configuration: self.config.clone(),
             run_discovery: self.run_discovery,
         }
     }
 
-    fn pack(&self, app: &App, project: Project) -> Result<Packed> {
+    fn pack(&self, app: &App, mut project: Project) -> Result<Packed> {
         let began = Instant::now();
+        if project.base.is_none()
+            && let Some(name) = environment::variable("ROCKRUN_BASE")
+        {
+            project.base = Some(BaseSource::parse(&name, Path::new(""))?);
+        }
         let packed = self
             .packer(app, &environment::credentials())
             .pack(project)?;
@@ -184,6 +194,9 @@ impl Pack {
         } else {
             let mut project = self.project()?;
             project.policy = policy.unwrap_or(project.policy);
+            if let Some(name) = &self.base {
+                project.base = Some(BaseSource::parse(name, Path::new(""))?);
+            }
             self.ctest.pack(app, project)?.digest
         };
         if let Some(tag) = &self.tag {

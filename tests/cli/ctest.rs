@@ -610,8 +610,11 @@ fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
     assert!(theirs.len() >= 45, "{theirs:?}");
     world.rockrun("pack build src --tag t").expect(0);
     world.shell("rm -r build src");
+    // This case lets a thread go and then counts it. The thread ends while the file with the count
+    // is being opened, since that call waits to be observed.
+    let without_race = "-k 'not GetThreadCountTest'";
     for (entry, verdict) in theirs {
-        let ours = world.rockrun(&format!("t -j8 -R '^{entry}$'"));
+        let ours = world.rockrun(&format!("t -j8 -R '^{entry}$' {without_race}"));
         // Where every case skips itself, ctest sees only an exit code of 0.
         let passed = ours.code == 0 || (ours.code == 4 && ours.out.contains("NOTHING RAN"));
         assert_eq!(
@@ -620,5 +623,12 @@ fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
             "{entry}: {ours:?}"
         );
     }
-    assert!(world.results("t").expect(0).cases().len() > 1_000);
+    assert!(
+        world
+            .results(&format!("t {without_race}"))
+            .expect(0)
+            .cases()
+            .len()
+            > 1_000
+    );
 }

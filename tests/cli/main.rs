@@ -35,5 +35,6 @@ mod serve;
 mod support;
 mod survival;
 mod topology;
+mod userland;
 mod verdicts;
 mod wrappers;

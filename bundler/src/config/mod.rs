@@ -26,6 +26,8 @@ struct File {
     #[serde(default)]
     libraries: Strings,
     #[serde(default)]
+    paths: Strings,
+    #[serde(default)]
     variables: Variables,
     #[serde(default)]
     artifact: Vec<Spanned<ArtifactTable>>,
@@ -56,10 +58,11 @@ impl Project {
     pub fn read(path: &Path) -> Result<Self> {
         let file = TomlFile::read(path)?;
         let top: File = file.parse()?;
-        let base = match &top.base {
-            Some(base) => read_base(&file, base)?,
-            None => BaseSource::Captured,
-        };
+        let base = top
+            .base
+            .as_ref()
+            .map(|base| read_base(&file, base))
+            .transpose()?;
         let artifacts = read_artifacts(&file, top.artifact)?;
         let suites = read_suites(&file, top.suite, &artifacts)?;
         let variables = file.variables(&top.variables)?.into_iter().collect();
@@ -75,6 +78,7 @@ impl Project {
             base,
             tools: top.tools.into(),
             libraries: top.libraries.into(),
+            paths: top.paths.into(),
             variables,
             artifacts,
             suites,
@@ -92,27 +96,8 @@ fn read_source(file: &TomlFile, location: &Spanned<String>) -> Result<Source> {
 }
 
 fn read_base(file: &TomlFile, base: &Spanned<String>) -> Result<BaseSource> {
-    const HINT: &str = "the base is \"captured\", \"host\", an image such as \"python:3.12\", \
-        or a root file system's folder or archive";
-    let name = base.get_ref().as_str();
-    match name {
-        "captured" => return Ok(BaseSource::Captured),
-        "host" => return Ok(BaseSource::Host),
-        _ => {}
-    }
-    if let Some(reference) = name
-        .strip_prefix("oci://")
-        .or(name.strip_prefix("docker://"))
-    {
-        return Ok(BaseSource::Image(reference.into()));
-    }
-    let has_tag_or_digest = name.contains([':', '@']) && !name.contains("://");
-    if has_tag_or_digest && !file.beside(name).exists() {
-        return Ok(BaseSource::Image(name.into()));
-    }
-    read_source(file, base)
-        .map(BaseSource::Root)
-        .map_err(|error| error.hint(HINT))
+    BaseSource::parse(base.get_ref(), &file.beside(""))
+        .map_err(|why| file.error(base.span(), why).hint(BaseSource::HINT))
 }
 
 fn read_artifacts(

@@ -11,6 +11,7 @@ use crate::{
     source::ArtifactSource,
     suite::under_root,
     toml_file::{Strings, TomlFile, Variables},
+    tree_path::is_plain,
 };
 
 /// This `kind` is not a framework. It stands for the tests that CTest files declare.
@@ -41,6 +42,7 @@ pub(super) struct SuiteTable {
     real_randomness: bool,
     #[serde(default)]
     serial: bool,
+    caches: Option<Spanned<Strings>>,
 }
 
 pub(super) fn read_suite(
@@ -77,6 +79,9 @@ pub(super) fn read_suite(
         suite
             .backends
             .push(file.backend(backend.get_ref(), backend.span())?);
+    }
+    if let Some(folders) = table.caches {
+        suite.caches = cache_folders(file, folders)?;
     }
     suite.labels = table.labels.into();
     suite.gpus = table.gpus;
@@ -149,6 +154,23 @@ impl SuiteTable {
             .error(span, "this is not a command")
             .hint("write command = [\"bin/tests\", \"--flag\"]"))
     }
+}
+
+fn cache_folders(file: &TomlFile, given: Spanned<Strings>) -> Result<Vec<String>> {
+    let span = given.span();
+    let mut folders = Vec::new();
+    for text in Vec::from(given.into_inner()) {
+        let folder = text
+            .strip_prefix("~/")
+            .unwrap_or(&text)
+            .trim_end_matches('/');
+        if !is_plain(folder) {
+            let error = file.error(span, format!("{text:?} is not a folder within HOME"));
+            return Err(error.hint("write caches = [\".cache\"]"));
+        }
+        folders.push(folder.to_owned());
+    }
+    Ok(folders)
 }
 
 fn is_runnable(command: &[String]) -> bool {

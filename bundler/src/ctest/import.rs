@@ -21,7 +21,7 @@ use crate::{
     suite_list::SuiteList,
     test::Test,
     tree_path::join,
-    userland::Linker,
+    userland::{Linker, Machine},
 };
 
 /// Any of these marks a ROCm install tree, whose tests expect `ROCM_PATH`.
@@ -31,6 +31,8 @@ pub(crate) struct Importer<'a> {
     pub evaluator: Evaluator<'a>,
     pub layers: &'a Layers,
     pub linker: &'a Linker<'a>,
+    /// This machine, if what tests name of it is packed unasked.
+    pub machine: Option<&'a Machine>,
     /// The command that packs the same inputs, if they came from the command line.
     pub pack_command: Option<&'a str>,
 }
@@ -160,8 +162,9 @@ impl Importer<'_> {
             ));
             return Err(error.hint("name one with --config, such as --config Release"));
         }
+        let is_taken = |path: &Path| self.machine.is_some_and(|machine| machine.provides(path));
         if !test.entry.disabled
-            && let Some(path) = unpacked_path(&test.suite, self.linker)
+            && let Some(path) = unpacked_path(&test.suite, self.linker, &is_taken)
         {
             return Err(missing_folder_error(
                 name,

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use crate::{
-    EnvOp, Error, Suite,
+    EnvChange, Error, Suite,
+    suite::absolute_paths,
     tree_path::file_name,
     userland::{Linker, Place, is_uncapturable},
 };
@@ -26,6 +27,9 @@ const SYSTEM: [&str; 12] = [
 
 /// Tests may name these folders themselves, but what lies in them here will not be there.
 const ALWAYS_PRESENT: [&str; 4] = ["/", "/tmp", "/var/tmp", "/usr"];
+
+/// Where the host's own programs are also found inside a sandbox.
+const HOST_PROGRAMS: [&str; 2] = ["/usr", "/opt"];
 
 /// These variables name folders that may well be absent.
 const SEARCH_PATHS: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "HOME"];
@@ -64,43 +68,27 @@ fn is_file_in_tree(path: &str, linker: &Linker) -> bool {
         .is_some_and(|real| !tree.has_folder(&real))
 }
 
-/// A path that the suite names, which exists here and would not exist on the GPU host.
-pub(super) fn unpacked_path<'a>(suite: &'a Suite, linker: &Linker) -> Option<&'a Path> {
-    let changes = suite
+pub(super) fn unpacked_path<'a>(
+    suite: &'a Suite,
+    linker: &Linker,
+    is_taken: &dyn Fn(&Path) -> bool,
+) -> Option<&'a Path> {
+    let values = suite
         .env
         .iter()
-        .filter(|change| !SEARCH_PATHS.contains(&change.name.as_str()));
-    let values = changes.filter_map(|change| match &change.op {
-        EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } => {
-            Some(value)
-        }
-        EnvOp::Unset => None,
-    });
+        .filter(|change| !SEARCH_PATHS.contains(&change.name.as_str()))
+        .filter_map(EnvChange::value);
     let texts = suite
         .command
         .iter()
         .chain([&suite.cwd])
-        .chain(values)
         .chain(&suite.judge.required_files);
     texts
-        .flat_map(|text| absolute_paths(text))
-        .find(|path| is_unpacked(path, linker))
+        .map(String::as_str)
+        .chain(values)
+        .flat_map(absolute_paths)
+        .find(|path| is_unpacked(path, linker) && !is_taken(path.as_ref()))
         .map(Path::new)
-}
-
-/// The absolute paths in an argument or a value, such as `--data=/a` or `/a:/b`.
-fn absolute_paths(text: &str) -> impl Iterator<Item = &str> {
-    // A space or a comma may separate paths, or be part of one.
-    let whole = if text.contains([' ', ',']) {
-        Some(text)
-    } else {
-        None
-    };
-    let parts = text.split(['=', ':', ' ', ',', ';', '"', '\'']);
-    whole
-        .into_iter()
-        .chain(parts)
-        .filter(|path| path.starts_with('/'))
 }
 
 fn is_unpacked(text: &str, linker: &Linker) -> bool {
@@ -116,7 +104,8 @@ fn is_unpacked(text: &str, linker: &Linker) -> bool {
             .aliases
             .iter()
             .any(|alias| alias.outside.starts_with(text))
-        || is_uncapturable(file_name(text.as_bytes()));
+        || (is_uncapturable(file_name(text.as_bytes()))
+            && HOST_PROGRAMS.iter().any(|folder| path.starts_with(folder)));
     !is_provided && path.exists()
 }
 

@@ -15,6 +15,7 @@ pub fn is_driver_library(name: &str) -> bool {
     let is_container_tool = stem.starts_with("libnvidia-container");
     ["libcuda", "libcudadebugger", "libnvcuvid", "libnvoptix"].contains(&stem)
         || (stem.starts_with("libnvidia-") && !is_container_tool)
+        || (stem.starts_with("lib") && stem.ends_with("_nvidia"))
 }
 
 pub struct HostLibraries {
@@ -35,6 +36,14 @@ impl HostLibraries {
             library_path,
             cached: parse_loader_cache(&cache).unwrap_or_default(),
         }
+    }
+
+    /// The paths at which the loader's cache has the GPU driver's libraries.
+    pub(super) fn driver_paths(&self) -> impl Iterator<Item = &Path> {
+        self.cached
+            .iter()
+            .filter(|library| is_driver_library(&library.name))
+            .map(|library| library.path.as_path())
     }
 
     /// Where a library of this name might be, in the loader's order.

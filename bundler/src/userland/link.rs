@@ -125,6 +125,13 @@ impl<'a> Linker<'a> {
         elf
     }
 
+    /// Where this machine's loader would find a library.
+    pub fn host_library(&self, name: &str) -> Option<PathBuf> {
+        self.host
+            .candidates(name)
+            .find(|path| self.elf(&Place::Host(path.clone())).is_some())
+    }
+
     /// Reads a path as a test would use it. The alias is the one that it relies on.
     pub fn place(&self, path: &[u8]) -> (Place, Option<&Alias>) {
         if let Some(inside) = path.strip_prefix(ROOT.as_bytes()) {

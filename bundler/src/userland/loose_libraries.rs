@@ -1,4 +1,4 @@
-//! The libraries of programs that cannot use the captured base, since their suite needs the GPU
+//! The libraries of programs that cannot use the minimal base, since their suite needs the GPU
 //! host's interpreter or launcher.
 
 use std::{

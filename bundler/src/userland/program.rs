@@ -1,10 +1,6 @@
 //! Works out, for each suite, what its program is and what that needs from the base and the GPU.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use bstr::{BString, ByteSlice};
 use foldhash::HashMap;
@@ -12,37 +8,37 @@ use rayon::prelude::*;
 use rockrun_registry::{Node, TreeEntry};
 
 use super::{
-    capture::CapturedBase,
     gpu_code::kpack_target,
     interpreter::{MAX_SCRIPT_DEPTH, interpreter, is_uncapturable},
     link::{Closure, Linker, Place},
     loose_libraries::LooseLibraries,
+    machine::Machine,
+    minimal::MinimalBase,
+    prefixes::Prefixes,
     requirements::Requirements,
+    system::has_cpu_opencl,
 };
 use crate::{
-    Alias, Error, ROOT, Result, Suite, framework,
+    Alias, BaseSource, Error, ROOT, Result, Suite, framework,
     layers::{Layer, Layers},
     tree_path::file_name,
     wrapper::Wrapped,
 };
 
-/// Where the host's programs are also found inside a sandbox.
-const VISIBLE: [&str; 4] = ["/usr/", "/bin/", "/sbin/", "/opt/"];
-
 pub(crate) struct Programs<'a> {
     layers: &'a Layers,
     pub linker: &'a Linker<'a>,
-    /// The folders of `PATH`.
-    search_path: &'a [PathBuf],
-    /// This is `None` where the base comes from elsewhere.
-    pub captured: Option<CapturedBase<'a>>,
+    pub machine: &'a Machine,
+    /// This is `None` with any other base.
+    pub minimal: Option<MinimalBase<'a>>,
+    pub prefixes: Prefixes<'a>,
     /// The library path for the tree's programs that no suite names, which tests may start.
     shared_library_path: Vec<String>,
     /// For each artifact, the targets of its `.kpack` files.
     kpack_targets: Vec<BTreeSet<String>>,
     examined: HashMap<Invocation, Arc<Requirements>>,
     pub aliases: BTreeSet<Alias>,
-    pub machine: &'static str,
+    pub processor: &'static str,
     /// Interpreters for whose sake some suites use the host's userland.
     pub host_interpreters: BTreeSet<String>,
     pub loose_libraries: LooseLibraries,
@@ -87,19 +83,24 @@ impl<'a> Programs<'a> {
     pub fn new(
         layers: &'a Layers,
         linker: &'a Linker<'a>,
-        search_path: &'a [PathBuf],
-        captured: Option<CapturedBase<'a>>,
-    ) -> Self {
+        machine: &'a Machine,
+        base: &BaseSource,
+    ) -> Result<Self> {
+        let mut minimal = None;
+        if *base == BaseSource::Minimal {
+            minimal = Some(MinimalBase::new(linker)?);
+        }
         let mut programs = Self {
             layers,
             linker,
-            search_path,
-            captured,
+            machine,
+            minimal,
+            prefixes: Prefixes::new(linker, machine, *base == BaseSource::Captured),
             shared_library_path: Vec::new(),
             kpack_targets: layers.layers.iter().map(kpack_targets).collect(),
             examined: HashMap::default(),
             aliases: BTreeSet::new(),
-            machine: "",
+            processor: "",
             host_interpreters: BTreeSet::new(),
             loose_libraries: LooseLibraries::default(),
         };
@@ -115,56 +116,71 @@ impl<'a> Programs<'a> {
             closure,
         } in loadables
         {
-            if let Some(captured) = &mut programs.captured {
-                captured.add_dependencies(&place, &closure);
+            if let Some(minimal) = &mut programs.minimal {
+                minimal.add_dependencies(&place, &closure);
             }
+            programs.prefixes.add_libraries(&closure)?;
             programs.aliases.extend(closure.aliases);
             if is_program {
                 extend_unique(&mut programs.shared_library_path, &closure.library_path);
             }
         }
-        programs
+        Ok(programs)
     }
 
     /// Adds what `tools` in `rockrun.toml` names.
     pub fn add_tools(&mut self, tools: &[String]) -> Result<()> {
         for tool in tools {
-            let Some(path) = find_on_path(self.search_path, tool) else {
+            let Some(path) = self.machine.find_program(tool) else {
                 return Err(Error::input(format!(
                     "the tool `{tool}` is not on this machine's PATH"
                 )));
             };
-            if let Some(captured) = &mut self.captured {
-                captured.add_program(&path, &Path::new("/usr/bin").join(tool));
+            if let Some(minimal) = &mut self.minimal {
+                minimal.add_program(&path, &Path::new("/usr/bin").join(tool));
             }
+            self.prefixes.add_program(tool)?;
         }
         Ok(())
     }
 
-    /// Adds what `libraries` in `rockrun.toml` names.
     pub fn add_libraries(&mut self, libraries: &[String]) -> Result<()> {
-        let Some(captured) = &mut self.captured else {
+        if !self.packs_host_files() {
             return Ok(());
-        };
+        }
         for name in libraries {
-            if !captured.add_library(name) {
+            let Some(path) = self.linker.host_library(name) else {
                 return Err(Error::input(format!(
                     "this machine's loader does not know the library `{name}`"
                 )));
+            };
+            if let Some(minimal) = &mut self.minimal {
+                minimal.add_library(name);
             }
+            self.prefixes.add_library(&path)?;
+            self.prefixes
+                .add_libraries(&self.linker.closure(&Place::Host(path), &[]))?;
         }
         Ok(())
     }
 
-    /// Adds the aliases through which the tree's absolute symbolic links lead back into it.
-    pub fn add_symlink_aliases(&mut self) {
+    /// Whether the base comes from this machine.
+    fn packs_host_files(&self) -> bool {
+        self.minimal.is_some() || self.prefixes.has_system
+    }
+
+    pub fn follow_symlinks(&mut self) -> Result<()> {
         for item in self.layers.tree.entries() {
             if let Node::Symlink(target) = &item.node
-                && let (_, Some(alias)) = self.linker.place(target)
+                && target.starts_with(b"/")
             {
-                self.aliases.insert(alias.clone());
+                match self.linker.place(target) {
+                    (Place::Host(path), _) => self.prefixes.add_link_target(&path)?,
+                    (Place::Tree(_), alias) => self.aliases.extend(alias.cloned()),
+                }
             }
         }
+        Ok(())
     }
 
     /// Fills in what follows from the suite's program, and from the binaries that it wraps. Those
@@ -175,6 +191,10 @@ impl<'a> Programs<'a> {
         program: Place,
         wrapped: &Wrapped,
     ) -> Result<Vec<String>> {
+        self.prefixes.add_named_by(suite)?;
+        for word in &wrapped.named {
+            self.prefixes.add_named(word)?;
+        }
         let wrapped_interpreter = self.capture_wrapped_programs(suite);
         let mut requirements = self.checked_requirements(suite, program)?;
         let mut warnings = Vec::new();
@@ -197,7 +217,7 @@ impl<'a> Programs<'a> {
             .or(framework::of(suite.kind).profile().interpreter);
         suite.library_path = requirements.library_path.clone();
         extend_unique(&mut suite.library_path, &self.shared_library_path);
-        if self.captured.is_some()
+        if self.minimal.is_some()
             && let Some(name) = interpreter
         {
             suite.host_userland = true;
@@ -228,15 +248,14 @@ impl<'a> Programs<'a> {
         }
         let (place, alias) = self.linker.place(suite.command[0].as_bytes());
         self.aliases.extend(alias.cloned());
-        match &place {
-            Place::Tree(path) => self.check_executable(path)?,
-            Place::Host(_) => {
-                let name = file_name(word.as_bytes());
-                // An interpreter in someone's home will not be there on the GPU host.
-                if is_uncapturable(name) && !VISIBLE.iter().any(|folder| word.starts_with(folder)) {
-                    suite.command[0] = name.to_str_lossy().into_owned();
-                }
+        if let Place::Tree(path) = &place {
+            if let Some(link) = self.layers.link_to_outside(path)
+                && let Ok(real) = link.canonicalize()
+            {
+                self.prefixes.add_program(&link.to_string_lossy())?;
+                return Ok(Place::Host(real));
             }
+            self.check_executable(path)?;
         }
         Ok(place)
     }
@@ -244,14 +263,18 @@ impl<'a> Programs<'a> {
     /// A relative path must be in the tree. A bare name may be at its root, in `bin`, or neither.
     fn find_in_tree(&self, word: &str) -> Result<Option<String>> {
         let path = word.trim_start_matches("./");
-        if self.layers.is_file(path.as_bytes()) {
+        let is_there = |path: &str| {
+            self.layers.is_file(path.as_bytes())
+                || self.layers.link_to_outside(path.as_bytes()).is_some()
+        };
+        if is_there(path) {
             return Ok(Some(path.to_owned()));
         }
         if word.contains('/') {
             return Err(self.not_in_tree(path));
         }
         let in_bin = format!("bin/{word}");
-        if self.layers.is_file(in_bin.as_bytes()) {
+        if is_there(&in_bin) {
             return Ok(Some(in_bin));
         }
         Ok(None)
@@ -296,9 +319,9 @@ impl<'a> Programs<'a> {
                 return Some(name.to_str_lossy().into_owned());
             }
         }
-        if let Some(captured) = &mut self.captured {
+        if let Some(minimal) = &mut self.minimal {
             for path in wrapped.map(Path::new).filter(|path| path.is_file()) {
-                captured.add_program(path, path);
+                minimal.add_program(path, path);
             }
         }
         None
@@ -353,20 +376,22 @@ impl<'a> Programs<'a> {
                 Place::Tree(path) => requirements.files.extend(self.layers.tree.resolve(path)),
                 Place::Host(word) => {
                     let name = word.file_name().unwrap_or_default().to_string_lossy();
-                    if is_uncapturable(name.as_bytes()) {
+                    if !self.prefixes.has_system && is_uncapturable(name.as_bytes()) {
                         requirements.uncapturable = Some(name.into_owned());
                         return Ok(None);
                     }
-                    let Some(captured) = &mut self.captured else {
+                    if !self.packs_host_files() {
                         return Ok(None);
-                    };
-                    let Some(source) = find_on_path(self.search_path, &word.to_string_lossy())
-                    else {
+                    }
+                    let Some(source) = self.machine.find_program(&word.to_string_lossy()) else {
                         return Err(Error::input(format!(
                             "the program {word:?} is in no artifact, and not on this machine"
                         )));
                     };
-                    captured.add_program(&source, &Path::new("/usr/bin").join(word));
+                    if let Some(minimal) = &mut self.minimal {
+                        minimal.add_program(&source, &Path::new("/usr/bin").join(word));
+                    }
+                    self.prefixes.add_program(&word.to_string_lossy())?;
                     place = Place::Host(source);
                 }
             }
@@ -390,20 +415,25 @@ impl<'a> Programs<'a> {
             return Ok(());
         };
         let closure = self.linker.closure(binary, library_path);
-        if let Some(captured) = &mut self.captured {
-            if !closure.missing.is_empty() {
-                let missing = closure.missing.join(", ");
-                let error = Error::input(format!(
-                    "its program needs {missing}, found in no artifact and not on this machine"
-                ));
-                return Err(
-                    error.hint("add the artifact that has it, or put its folder in LD_LIBRARY_PATH while packing")
-                );
-            }
-            captured.add_dependencies(binary, &closure);
+        if self.packs_host_files() && !closure.missing.is_empty() {
+            let missing = closure.missing.join(", ");
+            let error = Error::input(format!(
+                "its program needs {missing}, found in no artifact and not on this machine"
+            ));
+            return Err(error.hint(
+                "add the artifact that has it, or put its folder in LD_LIBRARY_PATH while packing",
+            ));
         }
-        self.machine = elf.machine;
+
+        if let Some(minimal) = &mut self.minimal {
+            minimal.add_dependencies(binary, &closure);
+        }
+        self.prefixes.add_libraries(&closure)?;
+        self.processor = elf.machine;
         requirements.find_gpu_use(self.linker, binary, &closure);
+        if self.prefixes.has_system && has_cpu_opencl() {
+            requirements.allow_cpu_opencl();
+        }
         self.aliases.extend(closure.aliases);
         requirements.files.extend(closure.tree);
         if matches!(binary, Place::Tree(_)) {
@@ -421,16 +451,6 @@ fn kpack_targets(layer: &Layer) -> BTreeSet<String> {
         .iter()
         .filter_map(|file| kpack_target(&file.path))
         .collect()
-}
-
-fn find_on_path(search_path: &[PathBuf], name: &str) -> Option<PathBuf> {
-    let usual = [Path::new("/usr/bin"), Path::new("/bin")];
-    let mut paths = search_path
-        .iter()
-        .map(PathBuf::as_path)
-        .chain(usual)
-        .map(|folder| folder.join(name));
-    paths.find(|path| path.is_absolute() && path.is_file())
 }
 
 fn own_library_path(suite: &Suite) -> Vec<BString> {

@@ -16,10 +16,13 @@ use crate::{Resource, Suite};
 /// A file that mentions any of these may reach a GPU by a way that its libraries do not show.
 const SIGNS_OF_LOADING: [&str; 4] = ["\0dlopen\0", "\0system\0", "\0popen\0", "libcuda.so"];
 
+/// These load a driver at run time, which may be a GPU's or the processor's.
+const GRAPHICS_LOADERS: [&str; 4] = ["libvulkan.so", "libEGL.so", "libGL.so", "libOpenGL.so"];
+
 /// What is known of a program, whichever suites run it.
 #[derive(Clone, Default)]
 pub(super) struct Requirements {
-    /// An interpreter that it needs, and that a captured base cannot hold.
+    /// An interpreter that it needs, and that a minimal base cannot hold.
     pub uncapturable: Option<String>,
     pub library_path: Vec<String>,
     /// The files of the tree that it cannot start without.
@@ -40,7 +43,14 @@ impl Requirements {
             .iter()
             .filter_map(|name| backend_of(name))
             .collect();
-        self.loads_nothing_unseen = matches!(binary, Place::Tree(_)) && closure.missing.is_empty();
+        let is_loader = |name: &String| {
+            GRAPHICS_LOADERS
+                .iter()
+                .any(|loader| name.starts_with(loader))
+        };
+        self.loads_nothing_unseen = matches!(binary, Place::Tree(_))
+            && closure.missing.is_empty()
+            && !closure.names.iter().any(is_loader);
         let libraries = closure.tree.iter().cloned().map(Place::Tree);
         for file in [binary.clone()].into_iter().chain(libraries) {
             let Some(elf) = linker.elf(&file) else {
@@ -57,6 +67,13 @@ impl Requirements {
             } else if self.loads_nothing_unseen && self.backends.is_empty() {
                 self.loads_nothing_unseen = !elf.mentions(&path, &SIGNS_OF_LOADING).contains(&true);
             }
+        }
+    }
+
+    /// The bundle has an OpenCL driver for the processor, so using OpenCL calls for no GPU.
+    pub fn allow_cpu_opencl(&mut self) {
+        if self.backends.remove("opencl") {
+            self.loads_nothing_unseen = false;
         }
     }
 

@@ -10,7 +10,7 @@ use rockrun_registry::Node;
 
 use self::words::{Word, words};
 use crate::{
-    EnvOp, Judge, Kind, Suite,
+    Judge, Kind, Suite,
     test_binaries::TestBinaries,
     tree_path::{file_name, join, parent},
     userland::{Linker, Place, interpreter, is_uncapturable},
@@ -58,8 +58,10 @@ const SHARD_VARIABLE: &str = "GTEST_TOTAL_SHARDS";
 pub(crate) struct Wrapped {
     /// Paths of test binaries, with no link in them.
     pub binaries: BTreeSet<BString>,
-    /// A program on the way to them that a captured base cannot hold, such as `mpirun`.
+    /// A program on the way to them that a minimal base cannot hold, such as `mpirun`.
     pub uncapturable: Option<String>,
+    /// Absolute paths, and names on `PATH` that are not the distribution's.
+    pub named: BTreeSet<String>,
 }
 
 pub(crate) struct Wrappers<'a> {
@@ -67,6 +69,8 @@ pub(crate) struct Wrappers<'a> {
     binaries: &'a TestBinaries,
     /// The paths of the tree's files and links, by file name.
     by_name: HashMap<&'a [u8], Vec<&'a [u8]>>,
+    /// The names to collect in [`Wrapped::named`]. With `None`, nothing is collected.
+    added_programs: Option<BTreeSet<String>>,
     /// Many commands run one script, so each is read once.
     scripts: HashMap<Source, Rc<Wrapped>>,
 }
@@ -82,9 +86,13 @@ struct Source {
 }
 
 impl<'a> Wrappers<'a> {
-    pub fn new(linker: &'a Linker<'a>, binaries: &'a TestBinaries) -> Self {
+    pub fn new(
+        linker: &'a Linker<'a>,
+        binaries: &'a TestBinaries,
+        added_programs: Option<BTreeSet<String>>,
+    ) -> Self {
         let mut by_name = HashMap::<_, Vec<&[u8]>>::default();
-        if !binaries.is_empty() {
+        if !binaries.is_empty() || added_programs.is_some() {
             for file in linker.view.tree.entries() {
                 if file.node != Node::Folder {
                     let namesakes = by_name.entry(file_name(&file.path)).or_default();
@@ -96,6 +104,7 @@ impl<'a> Wrappers<'a> {
             linker,
             binaries,
             by_name,
+            added_programs,
             scripts: HashMap::default(),
         }
     }
@@ -103,7 +112,7 @@ impl<'a> Wrappers<'a> {
     /// `program` is where the command's first word leads, which must not be to a test binary.
     pub fn wrapped_by(&mut self, suite: &Suite, program: &Place) -> Wrapped {
         let mut wrapped = Wrapped::default();
-        if self.binaries.is_empty() || is_inspector(suite, program) {
+        if self.by_name.is_empty() || is_inspector(suite, program) {
             return wrapped;
         }
         let working_folder = match self.linker.place(suite.cwd.as_bytes()) {
@@ -139,11 +148,15 @@ impl<'a> Wrappers<'a> {
     fn read_line(&mut self, line: &str, source: &Source, wrapped: &mut Wrapped) {
         let mut launcher = None;
         for word in words(line) {
+            if self.names_something_outside(&word, source) {
+                wrapped.named.insert(word.text.to_owned());
+            }
             for path in self.files_named(&word, source) {
                 if self.binaries.get(&path).is_some() {
                     wrapped.binaries.insert(path);
                 } else {
                     let inner = self.read_script(path, source);
+                    wrapped.named.extend(inner.named.iter().cloned());
                     if inner.binaries.is_empty() {
                         continue;
                     }
@@ -163,6 +176,19 @@ impl<'a> Wrappers<'a> {
         }
     }
 
+    fn names_something_outside(&self, word: &Word, source: &Source) -> bool {
+        let Some(added_programs) = &self.added_programs else {
+            return false;
+        };
+        // In a shell any word may be a program, and in other languages only a string.
+        let is_other_language = source.script.as_ref().is_some_and(|script| {
+            let mut endings = SCRIPT_ENDINGS.iter().chain(&SETTINGS_ENDINGS);
+            endings.any(|end| !end.ends_with("sh") && script.ends_with_str(end))
+        });
+        let may_be_program = !is_other_language || word.is_whole_value();
+        word.text.starts_with('/') || (may_be_program && added_programs.contains(word.text))
+    }
+
     fn read_script(&mut self, path: BString, named_in: &Source) -> Rc<Wrapped> {
         if named_in.level == MAX_SCRIPT_LEVELS || !self.is_worth_reading(&path, named_in) {
             return Rc::default();
@@ -178,6 +204,7 @@ impl<'a> Wrappers<'a> {
         let on_disk = self.linker.on_disk(&Place::Tree(path)).unwrap_or_default();
         let mut wrapped = Wrapped::default();
         if let Some(program) = interpreter(&on_disk) {
+            wrapped.named.insert(program.clone());
             let name = file_name(program.as_bytes());
             if is_uncapturable(name) {
                 wrapped.uncapturable = Some(name.to_str_lossy().into_owned());
@@ -273,12 +300,8 @@ fn command_line(suite: &Suite) -> String {
     for word in &suite.command {
         line += &format!(" '{word}'");
     }
-    for change in &suite.env {
-        if let EnvOp::Set(value) | EnvOp::Append { value, .. } | EnvOp::Prepend { value, .. } =
-            &change.op
-        {
-            line += &format!(" '{value}'");
-        }
+    for value in suite.variable_values() {
+        line += &format!(" '{value}'");
     }
     line
 }

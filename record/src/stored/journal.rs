@@ -278,7 +278,7 @@ pub struct Backtrace {
 }
 fields!(Backtrace { 0: stacks });
 
-/// Something of a process's randomness or clocks that was not pinned.
+/// Something that a process depends on and that was not pinned.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Escape {
     /// It was started with no pins at all.
@@ -293,6 +293,8 @@ pub enum Escape {
     NoReadings,
     /// A replay read a clock where the record has no reading.
     OtherPath,
+    /// It shared cache folders with other processes.
+    Caches,
 }
 
 variants!(Escape {
@@ -303,6 +305,7 @@ variants!(Escape {
     4: RealRandomness,
     5: NoReadings,
     6: OtherPath,
+    7: Caches,
 });
 
 /// One execution of one case.

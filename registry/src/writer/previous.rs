@@ -14,7 +14,7 @@ use crate::{
 
 const FORMAT: NoteFormat = NoteFormat {
     kind: *b"srce",
-    version: 1,
+    version: 2,
 };
 
 #[derive(Serialize, Deserialize)]

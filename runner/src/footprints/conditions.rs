@@ -48,7 +48,7 @@ impl RunConditions {
                 settings: Digest::of(&settings),
                 seed: options.seed,
                 policy: Some(policy),
-                gap: gap_of(testbed),
+                gap: gap_of(testbed, testbed.suite(suite)),
             };
             all.insert(suite, conditions);
         }
@@ -68,6 +68,7 @@ fn settings_of_run(testbed: &Testbed, suites: &BTreeSet<SuiteId>) -> Result<Dige
     codec::append(&mut bytes, &permissions.network);
     codec::append(&mut bytes, &testbed.under);
     codec::append(&mut bytes, &testbed.bundle().aliases);
+    codec::append(&mut bytes, &testbed.bundle().environment);
     codec::append(&mut bytes, &testbed.bundle().base.tree().is_some());
     for mount in &permissions.mounts {
         let source = mount.source.canonicalize().unwrap_or_default();
@@ -117,7 +118,10 @@ fn policy_of(testbed: &Testbed, options: &PlanOptions) -> Digest {
     Digest::of(&bytes)
 }
 
-fn gap_of(testbed: &Testbed) -> Option<String> {
+fn gap_of(testbed: &Testbed, suite: &Suite) -> Option<String> {
+    if !suite.caches.is_empty() {
+        return Some("shared cache folders with other processes".into());
+    }
     if testbed.setup.permissions.network {
         return Some("could reach the network".into());
     }

@@ -1,6 +1,7 @@
 //! What a run does with the files that its processes looked at.
 
 mod conditions;
+mod lacking;
 mod state;
 mod unchanged;
 
@@ -12,7 +13,12 @@ use rockrun_record::{Conditions, FootprintId, FootprintTable, Seen};
 use rockrun_sandbox::{Observed, Place, Touch};
 
 pub use self::unchanged::{ChangedSince, Reason};
-pub(crate) use self::{conditions::RunConditions, state::HostStates, unchanged::Judge};
+pub(crate) use self::{
+    conditions::RunConditions,
+    lacking::lacking_paths,
+    state::{HostStates, states_of},
+    unchanged::Judge,
+};
 use crate::{Result, testbed::Testbed};
 
 /// Adds what a process of `suite` was seen to look at to the run's footprints.
@@ -23,7 +29,7 @@ pub(crate) fn record(
     mut conditions: Conditions,
     table: &FootprintTable,
 ) -> Result<FootprintId> {
-    let states = state::states_of(testbed, suite, &Vec::from_iter(&observed.touches))?;
+    let states = states_of(testbed, suite, &Vec::from_iter(&observed.touches))?;
     let gap = observed
         .gap
         .or_else(|| written_mount(testbed, &observed.touches));

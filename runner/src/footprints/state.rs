@@ -62,7 +62,7 @@ impl State {
 }
 
 /// The state of each touch now, for a process of `suite`.
-pub(super) fn states_of(testbed: &Testbed, suite: SuiteId, touches: &[&Touch]) -> Result<Vec<u64>> {
+pub(crate) fn states_of(testbed: &Testbed, suite: SuiteId, touches: &[&Touch]) -> Result<Vec<u64>> {
     let files = testbed.checkouts.files_of(suite)?;
     let mut on_host = testbed.host_states.0.lock().unwrap();
     let mut unknown = touches.to_vec();

@@ -23,6 +23,8 @@ fn bundle(suites: Vec<Suite>) -> Bundle {
         variables: Default::default(),
         artifacts: Vec::new(),
         base: Base::Host,
+        environment: Default::default(),
+        omissions: None,
         aliases: Vec::new(),
         suites,
         policy: PolicyRef {

@@ -88,7 +88,7 @@ impl<'a> Replay<'a> {
             .collect();
         let suites = Vec::from_iter(suites);
         testbed.checkouts.fetch(&suites)?;
-        recorded.fetch_footprints(&processes)?;
+        let changed_files = recorded.fetch_footprints(&processes)?;
         let header = Header {
             seed: then.seed,
             replay_of: Some(digest),
@@ -98,7 +98,7 @@ impl<'a> Replay<'a> {
         Ok(Some(Self {
             targets,
             lacking: recorded.lacking(&processes)?,
-            differences: differences(&then.host, &header.host),
+            differences: differences(&then.host, &header.host, changed_files),
             listings: recorded.list_cases(&processes)?,
             recorded,
             header,
@@ -204,7 +204,13 @@ fn alterations(setup: &Setup, then: &Header, swaps: &[Swap]) -> Vec<String> {
     altered
 }
 
-fn differences(then: &HostFacts, now: &HostFacts) -> Vec<Difference> {
+fn differences(
+    then: &HostFacts,
+    now: &HostFacts,
+    changed_files: BTreeSet<String>,
+) -> Vec<Difference> {
+    /// The most host files that are named.
+    const MAX_FILES: usize = 10;
     let mut differences = then.differences(now);
     if then.level == now.level {
         // The recorded run may have had more suites, and so more libraries.
@@ -217,6 +223,14 @@ fn differences(then: &HostFacts, now: &HostFacts) -> Vec<Difference> {
                     ..
                 }
             )
+        });
+    }
+    for path in changed_files.into_iter().take(MAX_FILES) {
+        let is_there = std::path::Path::new(&path).exists();
+        differences.push(Difference {
+            what: Aspect::File(path),
+            before: Some("as it was read".into()),
+            after: is_there.then(|| "changed".into()),
         });
     }
     differences

@@ -10,7 +10,9 @@ use rockrun_bundler::SuiteId;
 use rockrun_framework::Listing;
 use rockrun_host::DeviceId;
 use rockrun_record::{CaseFlags, Decision, Launch, ProcessId, Record};
+use rockrun_sandbox::{Place, Usage};
 
+use crate::footprints::states_of;
 use crate::{
     Error, Result, discover::list_suite, launch::launch_of, supply::SuiteSupply, testbed::Testbed,
 };
@@ -95,7 +97,10 @@ impl Recorded<'_> {
     }
 
     /// Fetches the files that these processes read.
-    pub fn fetch_footprints(&self, processes: &BTreeSet<ProcessId>) -> Result<()> {
+    ///
+    /// Returns the files that they read of their host, and that this host does not have as they were.
+    pub fn fetch_footprints(&self, processes: &BTreeSet<ProcessId>) -> Result<BTreeSet<String>> {
+        let mut changed = BTreeSet::new();
         let footprints = self.record.footprints(&self.testbed.setup.fetcher)?;
         let mut by_suite = BTreeMap::<SuiteId, BTreeSet<_>>::new();
         for &process in processes {
@@ -105,11 +110,27 @@ impl Recorded<'_> {
                 .extend(self.record.footprint_of(process));
         }
         for (suite, keys) in by_suite {
-            let seen = keys.into_iter().flat_map(|key| footprints.seen_by(key));
-            let touches: Vec<_> = seen.map(|seen| &seen.touch).collect();
+            let mut all_seen: Vec<_> = keys
+                .into_iter()
+                .flat_map(|key| footprints.seen_by(key))
+                .collect();
+            let touches: Vec<_> = all_seen.iter().map(|seen| &seen.touch).collect();
             SuiteSupply::new(&self.testbed, suite)?.fetch_ahead(&touches);
+
+            all_seen.retain(|seen| {
+                seen.touch.place == Place::Host && seen.touch.usage != Usage::Lookup
+            });
+            let touches: Vec<_> = all_seen.iter().map(|seen| &seen.touch).collect();
+            for (seen, now) in all_seen
+                .iter()
+                .zip(states_of(&self.testbed, suite, &touches)?)
+            {
+                if seen.state != now {
+                    changed.insert(seen.touch.path.to_string());
+                }
+            }
         }
-        Ok(())
+        Ok(changed)
     }
 
     /// What the recorded processes had and would now lack, a line each.

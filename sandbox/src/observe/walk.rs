@@ -133,11 +133,17 @@ impl Walker {
         let mut todo = vec![name.to_vec()];
         let mut symlinks = 0;
         while let Some(name) = todo.pop() {
-            if at.kind != Some(FileType::Directory) {
+            let is_blocked = at.kind != Some(FileType::Directory);
+            if is_blocked {
                 at.kind = None;
-                break;
             }
             if matches!(&name[..], b"" | b".") {
+                continue;
+            }
+            // The whole of a path that is missing says more than its first missing name.
+            if is_blocked {
+                at.path.push(b'/');
+                at.path.extend(name);
                 continue;
             }
             let folder_len = at.path.len();
@@ -151,6 +157,7 @@ impl Walker {
                 .into_bytes();
             if target.is_empty() || symlinks > MAX_SYMLINKS {
                 at.kind = None;
+                self.note(&at.path, Usage::Lookup);
             } else if at.path.starts_with(b"/proc/") && target.ends_with(b" (deleted)") {
                 // Only this link leads to the file.
                 at.kind = Some(FileType::RegularFile);

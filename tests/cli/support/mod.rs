@@ -68,6 +68,8 @@ impl World {
             env: BTreeMap::new(),
         };
         world.set("PATH", "/usr/bin:/bin");
+        // Each test has a store of its own, and the default base takes gigabytes.
+        world.set("ROCKRUN_BASE", "minimal");
         world.set("HOME", world.folder("home").display());
         world.set("ROCKRUN_DEVICE_ROOT", world.folder("devices").display());
         world.switch_store("store");

@@ -1,4 +1,4 @@
-//! The `captured` base: just enough of this machine for the tests to run on any other.
+//! The `minimal` base: a shell, the core utilities, and the libraries that the tests link.
 
 use std::{
     collections::BTreeMap,
@@ -30,7 +30,7 @@ const LOCALES: [&str; 2] = ["/usr/lib/locale/C.utf8", "/usr/lib/locale/C.UTF-8"]
 /// In a base, these are links into `/usr`, whatever this machine does.
 const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 
-pub(crate) struct CapturedBase<'a> {
+pub(crate) struct MinimalBase<'a> {
     linker: &'a Linker<'a>,
     /// A folder that the captured loader searches unasked.
     library_folder: PathBuf,
@@ -51,7 +51,7 @@ fn in_base(path: &Path) -> BString {
     }
 }
 
-impl<'a> CapturedBase<'a> {
+impl<'a> MinimalBase<'a> {
     /// Starts with the shell, the core utilities, and all of glibc's runtime, which a GPU driver
     /// may need.
     pub fn new(linker: &'a Linker<'a>) -> Result<Self> {
@@ -92,14 +92,10 @@ impl<'a> CapturedBase<'a> {
         self.add_dependencies(&place, &self.linker.closure(&place, &[]));
     }
 
-    /// Adds a library by name. Returns whether this machine has it.
-    pub fn add_library(&mut self, name: &str) -> bool {
-        let is_loadable = |path: &PathBuf| self.linker.elf(&Place::Host(path.clone())).is_some();
-        let Some(path) = self.linker.host.candidates(name).find(is_loadable) else {
-            return false;
-        };
-        self.add_program(&path, &self.library_folder.join(name));
-        true
+    pub fn add_library(&mut self, name: &str) {
+        if let Some(path) = self.linker.host_library(name) {
+            self.add_program(&path, &self.library_folder.join(name));
+        }
     }
 
     /// Adds a program's loader, and the libraries that it takes from this machine.
@@ -147,13 +143,12 @@ impl<'a> CapturedBase<'a> {
             items.insert(name.into(), Scanned::Symlink(format!("usr/{name}").into()));
             items.insert(format!("usr/{name}").into(), Scanned::Folder);
         }
-        let (digest, _) =
-            store.write_tree(Some(b"captured"), progress, |writer| -> Result<()> {
-                for (path, item) in items {
-                    writer.scanned(path, item)?;
-                }
-                Ok(())
-            })?;
+        let (digest, _) = store.write_tree(Some(b"minimal"), progress, |writer| -> Result<()> {
+            for (path, item) in items {
+                writer.scanned(path, item)?;
+            }
+            Ok(())
+        })?;
         Ok(digest)
     }
 
