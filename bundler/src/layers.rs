@@ -3,7 +3,7 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf};
 
 use bstr::ByteSlice;
-use rockrun_registry::{Digest, Fetcher, Tree};
+use rockrun_registry::{Digest, Fetcher, Tree, Written};
 
 use crate::{
     Alias, Artifact, ArtifactId, Error, Result,
@@ -29,8 +29,7 @@ pub(crate) struct Layers {
 }
 
 /// Such as `20 files, 1.5 MB`.
-pub(crate) fn size_in_words(tree: &Tree) -> String {
-    let (files, bytes) = tree.totals();
+pub(crate) fn size_in_words(&Written { files, bytes, .. }: &Written) -> String {
     let noun = if files == 1 { "file" } else { "files" };
     format!(
         "{files} {noun}, {}",

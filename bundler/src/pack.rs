@@ -195,7 +195,7 @@ impl Packer<'_> {
             BaseSource::Host => Ok(Base::Host),
             BaseSource::Minimal => self.minimal_base(programs, suites, notes),
             BaseSource::Captured => {
-                let (digest, tree) = system::store(
+                let written = system::store(
                     self.store,
                     self.progress,
                     programs.linker.host,
@@ -203,9 +203,9 @@ impl Packer<'_> {
                 )?;
                 notes.push(format!(
                     "captured this machine's userland: {}",
-                    size_in_words(&tree)
+                    size_in_words(&written)
                 ));
-                Ok(Base::Captured(digest))
+                Ok(Base::Captured(written.tree))
             }
             BaseSource::Image(reference) => store_image(
                 self.store,

@@ -57,4 +57,4 @@ pub use supplier::Supplier;
 pub use text::read_text;
 pub use tree::{Change, Conflict, split_path};
 pub use verify::{Verified, verify_local, verify_remote};
-pub use writer::TreeWriter;
+pub use writer::{TreeWriter, Written};

@@ -11,12 +11,7 @@ use cap_std::fs::Dir;
 use rayon::prelude::*;
 use rustix::fs::{Access, AtFlags, FileType};
 
-use crate::{
-    DiskFile, Error, IoResultExt, Result,
-    disk_file::Root,
-    stamp::Stamp,
-    tree::{MAX_DEPTH, path_order},
-};
+use crate::{DiskFile, Error, IoResultExt, Result, disk_file::Root, stamp::Stamp, tree::MAX_DEPTH};
 
 pub enum Scanned {
     File(DiskFile),
@@ -56,6 +51,25 @@ pub fn scan_readable(
     .all()
 }
 
+/// A folder's entries by name, and a listing for each of them that is a folder.
+struct Listing {
+    entries: Vec<(BString, Scanned)>,
+    subfolders: Vec<Listing>,
+}
+
+impl Listing {
+    fn flatten_into(self, found: &mut Vec<(BString, Scanned)>) {
+        let mut subfolders = self.subfolders.into_iter();
+        for (path, item) in self.entries {
+            let is_folder = matches!(item, Scanned::Folder);
+            found.push((path, item));
+            if is_folder && let Some(inner) = subfolders.next() {
+                inner.flatten_into(found);
+            }
+        }
+    }
+}
+
 struct Walk<'a> {
     root: Arc<Root>,
     keep: &'a (dyn Fn(&[u8]) -> bool + Sync),
@@ -64,8 +78,9 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn all(&self) -> Result<Vec<(BString, Scanned)>> {
-        let mut found = self.folder(&self.root.dir, b"", 0)?;
-        found.par_sort_unstable_by(|a, b| path_order(&a.0, &b.0));
+        let mut found = Vec::new();
+        self.folder(&self.root.dir, b"", 0)?
+            .flatten_into(&mut found);
         Ok(found)
     }
 
@@ -84,7 +99,7 @@ impl Walk<'_> {
             }
         }
     }
-    fn folder(&self, dir: &Dir, prefix: &[u8], depth: usize) -> Result<Vec<(BString, Scanned)>> {
+    fn folder(&self, dir: &Dir, prefix: &[u8], depth: usize) -> Result<Listing> {
         let reading = |path: &[u8]| {
             format!(
                 "read {}",
@@ -102,8 +117,12 @@ impl Walk<'_> {
         }
         let mut found = Vec::new();
         let mut folders = Vec::new();
+        let mut names = Vec::new();
         for entry in dir.entries().doing(|| reading(prefix))? {
-            let name = entry.doing(|| reading(prefix))?.file_name();
+            names.push(entry.doing(|| reading(prefix))?.file_name());
+        }
+        names.sort_unstable();
+        for name in names {
             let path = BString::from([prefix, name.as_bytes()].concat());
             if !(self.keep)(&path) {
                 continue;
@@ -138,8 +157,10 @@ impl Walk<'_> {
                 depth + 1,
             )
         };
-        let subfolders: Vec<_> = folders.into_par_iter().map(inner).collect::<Result<_>>()?;
-        found.extend(subfolders.into_iter().flatten());
-        Ok(found)
+        let subfolders = folders.into_par_iter().map(inner).collect::<Result<_>>()?;
+        Ok(Listing {
+            entries: found,
+            subfolders,
+        })
     }
 }

@@ -47,8 +47,11 @@ pub struct Change<'a> {
 }
 
 pub(crate) fn path_order(a: &[u8], b: &[u8]) -> Ordering {
+    // Paths that are compared mostly begin alike, so that part is passed over a word at a time.
+    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
+    let alike = 8 * words.take_while(|(x, y)| x == y).count();
     let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
-    match a.iter().zip(b).find(|(x, y)| x != y) {
+    match a[alike..].iter().zip(&b[alike..]).find(|(x, y)| x != y) {
         Some((&x, &y)) => rank(x).cmp(&rank(y)),
         None => a.len().cmp(&b.len()),
     }

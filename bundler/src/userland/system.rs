@@ -9,9 +9,7 @@ use std::{
 };
 
 use bstr::{BString, ByteSlice};
-use rockrun_registry::{
-    Digest, Progress, Reader, Scanned, Store, Tree, redate_bytecode, scan_readable,
-};
+use rockrun_registry::{Progress, Reader, Scanned, Store, Written, redate_bytecode, scan_readable};
 
 use super::host::{HostLibraries, is_driver_library};
 use crate::{
@@ -28,7 +26,8 @@ const PROGRAM_FOLDERS: [&str; 6] = ["bin", "sbin", "lib", "lib32", "lib64", "lib
 /// The rest of `/usr`, such as `local` and `src`, is not the distribution's alone.
 const MORE_OF_USR: [&str; 3] = ["include", "libexec", "share"];
 
-const NOT_OF_LIB: [&str; 3] = ["debug", "firmware", "modules"];
+/// These are the kernel's. Debug symbols stay, since valgrind does not start without the loader's.
+const NOT_OF_LIB: [&str; 2] = ["firmware", "modules"];
 
 /// Manuals, and the folder in which some container runtimes put their host's credentials.
 const NOT_OF_SHARE: [&str; 8] = [
@@ -142,15 +141,18 @@ pub(super) fn has_cpu_opencl() -> bool {
     })
 }
 
-/// A file of the GPU driver becomes a link to the GPU host's.
-pub(super) fn leave_driver_to_host(path: &[u8], item: Scanned) -> Scanned {
-    let name = file_name(path).to_str_lossy();
-    let is_of_driver = is_driver_library(&name) || name == "nvidia-smi";
-    let is_stub = file_name(parent(path)) == b"stubs";
-    if is_of_driver && !is_stub && !matches!(item, Scanned::Folder) {
-        return Scanned::Symlink(format!("{DRIVER_FOLDER}/{name}").into());
+/// Makes each file of the GPU driver a link to the GPU host's.
+pub(super) fn leave_driver_to_host(found: &mut [(BString, Scanned)]) {
+    for (path, item) in found {
+        let Ok(name) = file_name(path).to_str() else {
+            continue;
+        };
+        let is_of_driver =
+            (name.starts_with("lib") && is_driver_library(name)) || name == "nvidia-smi";
+        if is_of_driver && file_name(parent(path)) != b"stubs" && !matches!(item, Scanned::Folder) {
+            *item = Scanned::Symlink(format!("{DRIVER_FOLDER}/{name}").into());
+        }
     }
-    item
 }
 
 /// `private` has folders that are left out wherever they lie.
@@ -159,7 +161,7 @@ pub(crate) fn store(
     progress: &dyn Progress,
     libraries: &HostLibraries,
     private: &[PathBuf],
-) -> Result<(Digest, Tree)> {
+) -> Result<Written> {
     let is_private = |path: &[u8]| {
         private
             .iter()
@@ -178,13 +180,8 @@ pub(crate) fn store(
             ));
         }
     }
-    store.write_tree(Some(b"captured"), progress, |writer| {
-        for (path, item) in found {
-            let item = leave_driver_to_host(&path, item);
-            writer.scanned(path, item)?;
-        }
-        Ok(())
-    })
+    leave_driver_to_host(&mut found);
+    Ok(store.write_scanned(b"captured", progress, b"", found)?)
 }
 
 #[cfg(test)]

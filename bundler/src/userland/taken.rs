@@ -16,7 +16,7 @@ use super::system::leave_driver_to_host;
 use crate::{
     Alias, Artifact, Result,
     layers::size_in_words,
-    tree_path::{file_name, join, parent},
+    tree_path::{file_name, parent},
 };
 
 /// The folder of the tree that holds them, under their absolute paths.
@@ -154,21 +154,18 @@ impl Taken {
 fn store_folder(
     store: &Store,
     progress: &dyn Progress,
-    folder: Folder,
+    mut folder: Folder,
     notes: &mut Vec<String>,
 ) -> Result<Artifact> {
     let at = in_tree(&folder.path);
-    let (digest, tree) = store.write_tree(Some(&at), progress, |writer| -> Result<()> {
-        writer.folder(at.clone())?;
-        for (path, item) in folder.items {
-            let item = leave_driver_to_host(&path, item);
-            writer.scanned(join(&at, &path), item)?;
-        }
-        Ok(())
-    })?;
+    leave_driver_to_host(&mut folder.items);
+    let written = store.write_scanned(&at, progress, &at, folder.items)?;
     let name = folder.path.display().to_string();
-    notes.push(format!("took {name}: {}", size_in_words(&tree)));
-    Ok(Artifact { name, tree: digest })
+    notes.push(format!("took {name}: {}", size_in_words(&written)));
+    Ok(Artifact {
+        name,
+        tree: written.tree,
+    })
 }
 
 fn store_loose(

@@ -4,6 +4,7 @@
 mod encode;
 mod listing;
 mod previous;
+mod unchanged;
 
 use std::{
     io::Read,
@@ -23,6 +24,7 @@ use rockrun_base::{
     parallel::{in_parallel, workers},
 };
 
+pub use self::unchanged::Written;
 use self::{
     encode::{Encoded, Encoder, Input, Piece, Workspace},
     listing::{Listed, ListedFile, Listing},
@@ -226,10 +228,7 @@ impl Store {
         progress: &dyn Progress,
         fill: impl FnOnce(&mut TreeWriter) -> Result<(), E>,
     ) -> Result<(Digest, Tree), E> {
-        let settled = (SystemTime::now() - TOO_FRESH)
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_nanos() as i64;
+        let settled = settled_before();
         let encoder = Encoder {
             previous: source
                 .and_then(|source| Previous::load(self, source))
@@ -258,6 +257,14 @@ impl Store {
         }
         Ok((index.tree, tree))
     }
+}
+
+/// A stamp counts if its ctime is before this.
+fn settled_before() -> i64 {
+    (SystemTime::now() - TOO_FRESH)
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_nanos() as i64
 }
 
 /// Runs `fill` on this thread, while workers encode what it adds. The queue between them is short,
