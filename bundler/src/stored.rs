@@ -59,13 +59,16 @@ pub struct Environment {
     /// More of those, which the loader finds by itself wherever aliases can be mounted.
     pub linked_folders: Vec<String>,
     pub variables: BTreeMap<String, String>,
+    /// Folders for `PYTHONPATH`, which Python finds by itself wherever aliases can be mounted.
+    pub module_folders: Vec<String>,
 }
 
 fields!(Environment {
     0: search_path,
     1: library_path,
     2: linked_folders,
-    3: variables
+    3: variables,
+    4: module_folders
 });
 
 /// Paths that the packing machine had, and that the bundle may lack. Only their hashes are kept.

@@ -7,7 +7,7 @@
 use crate::pins::{keys_of_suite, pins_for};
 use std::{collections::BTreeMap, path::Path};
 
-use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, ROOT, Suite, SuiteId};
+use rockrun_bundler::{ARCH, Base, EnvChange, EnvOp, Environment, ROOT, Suite, SuiteId};
 use rockrun_framework as framework;
 use rockrun_host::{DeviceId, is_allocation_variable};
 use rockrun_record::{Action, Channel, Decision, Launch};
@@ -177,9 +177,7 @@ pub(crate) fn invocation_of<'a>(
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);
     if testbed.sandbox.prefers_host_userland() {
-        for folder in &testbed.bundle().environment.linked_folders {
-            append_path(&mut env, "LD_LIBRARY_PATH", folder.clone());
-        }
+        name_packed_folders(&mut env, &testbed.bundle().environment);
     }
 
     let supply = SuiteSupply::new(testbed, placement.suite)?;
@@ -203,6 +201,16 @@ pub(crate) fn invocation_of<'a>(
         },
         supply: Box::new(supply),
     })
+}
+
+/// The host's loader and its Python do not know the folders that those of the packing machine did.
+fn name_packed_folders(env: &mut Env, packed: &Environment) {
+    for folder in &packed.linked_folders {
+        append_path(env, "LD_LIBRARY_PATH", folder.clone());
+    }
+    for folder in &packed.module_folders {
+        append_path(env, "PYTHONPATH", folder.clone());
+    }
 }
 
 fn add_passed_variables(env: &mut Env, names: &[String], variables: &Variables) {

@@ -105,6 +105,28 @@ fn a_folder_of_tests_runs_in_the_active_environment() {
 }
 
 #[test]
+fn packages_of_the_user_and_of_pth_files_are_taken_and_can_hold_the_tests() {
+    let world = captured();
+    world.shell(
+        r#"site=$(python3 -m site --user-site || true); mkdir -p "$site" project/shipped
+           echo "$PWD/project" > "$site/project.pth"; echo 'ANSWER = 42' > "$site/of_user.py"
+           touch project/shipped/__init__.py
+           echo -e 'import of_user\ndef test_it(): assert of_user.ANSWER == 42' > project/shipped/test_it.py"#,
+    );
+    let bundle = world.pack(
+        "[[suite]]\nname = 's'\nkind = 'pytest'\ncommand = ['pytest-3', '--pyargs', 'shipped']\n",
+    );
+    world.shell("rm -r project home/.local");
+    for level in LEVELS {
+        let finished = world
+            .rockrun(&format!("{bundle} --sandbox {level}"))
+            .expect(0)
+            .says("1 passed");
+        assert!(!finished.out.contains("runs whole"), "{finished:?}");
+    }
+}
+
+#[test]
 fn a_script_gets_the_program_that_path_gave_it() {
     let mut world = captured();
     make_venv(&world, "dist/.venv");

@@ -37,6 +37,8 @@ pub(crate) struct Prefixes<'a> {
     program_folders: BTreeMap<PathBuf, PathBuf>,
     /// The folders in which the loader finds libraries, other than through `$ORIGIN`.
     library_folders: Vec<PathBuf>,
+    /// The folders that Python knows by their absolute paths.
+    module_folders: Vec<PathBuf>,
     variables: BTreeMap<String, String>,
 }
 
@@ -53,6 +55,7 @@ impl<'a> Prefixes<'a> {
             aliases: BTreeSet::new(),
             program_folders: BTreeMap::new(),
             library_folders: Vec::new(),
+            module_folders: Vec::new(),
             variables: BTreeMap::new(),
         }
     }
@@ -175,6 +178,11 @@ impl<'a> Prefixes<'a> {
                 && !self.machine.is_shared(&real)
             {
                 self.take_folder(&real)?;
+                let is_found_anywhere =
+                    system::has_absolute(&real) || python.finds_beside_itself(folder);
+                if !is_found_anywhere && !self.module_folders.contains(&real) {
+                    self.module_folders.push(real);
+                }
             }
         }
         self.variables.extend(
@@ -334,6 +342,7 @@ impl<'a> Prefixes<'a> {
             library_path: texts(library_path),
             linked_folders: texts(linked_folders),
             variables: self.variables,
+            module_folders: texts(self.module_folders),
         };
         Ok((artifacts, environment))
     }

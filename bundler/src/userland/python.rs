@@ -31,6 +31,12 @@ pub(super) fn is_python(program: &Path) -> bool {
 }
 
 impl Python {
+    /// Whether a folder of modules moves with the interpreter. The distribution's own is never moved.
+    pub fn finds_beside_itself(&self, folder: &Path) -> bool {
+        self.prefixes
+            .iter()
+            .any(|prefix| prefix != Path::new("/usr") && folder.starts_with(prefix))
+    }
     /// `None` if the program is no working Python 3.
     pub fn ask(program: &Path) -> Option<Self> {
         // Tests inherit no variables, so those that Python reads are ignored here too.

@@ -29,6 +29,7 @@ EXCLUDED: set[str] = set(json.loads(EXCLUSION.read_text())) if EXCLUSION.exists(
 IS_LISTING = WANTED is None and not EXCLUSION.exists()
 
 FILES = {name.partition("::")[0] for name in WANTED or ()}
+FILE_NAMES = {os.path.basename(path) for path in FILES}
 REPORTS: list[pytest.TestReport] = []
 
 # The folders, modules and classes that skipped themselves while they were collected, each with
@@ -119,7 +120,12 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     """Saves importing modules that hold none of this batch's cases."""
     if WANTED is None or collection_path.suffix != ".py" or collection_path.name == "__init__.py":
         return None
-    return None if os.path.relpath(collection_path, config.rootpath) in FILES else True
+    if config.rootpath in collection_path.parents:
+        is_wanted = os.path.relpath(collection_path, config.rootpath) in FILES
+    else:
+        # The id of a module outside the root, as with --pyargs, has only the end of its path.
+        is_wanted = collection_path.name in FILE_NAMES
+    return None if is_wanted else True
 
 
 @pytest.hookimpl(hookwrapper=True)
