@@ -8,6 +8,10 @@ use std::ops::RangeInclusive;
 use rockrun_policy::sdk::arch_matches;
 
 /// Intel's targets, each with its PCI ids.
+#[expect(
+    clippy::single_range_in_vec_init,
+    reason = "each target has a list of ranges"
+)]
 const INTEL_PLATFORMS: [(&str, &[RangeInclusive<u32>]); 5] = [
     ("pvc", &[0x0b69..=0x0b69, 0x0b6e..=0x0b6e, 0x0bd0..=0x0bdb]),
     ("dg2", &[0x4f80..=0x4f88, 0x5690..=0x56c2]),

@@ -79,7 +79,7 @@ pub fn write_junit(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
     let failures: usize = suites.values().map(|suite| suite.failures).sum();
     let errors: usize = suites.values().map(|suite| suite.errors).sum();
 
-    let mut xml = Writer::new_with_indent(out, b' ', 2);
+    let mut xml = Writer::new_with_indent(out, ' ', 2);
     xml.write_event(Event::Decl(BytesDecl::new("1.0", Some("UTF-8"), None)))?;
     open(
         &mut xml,

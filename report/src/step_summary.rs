@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use foldhash::HashSet;
-use maud::{Markup, html};
+use maud::{Html, html};
 use rockrun_record::CaseId;
 
 use crate::{
@@ -52,7 +52,7 @@ pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<
 }
 
 /// A group of failures, shown by its first case.
-fn failure(subject: &Subject, group: &Group, new: &HashSet<CaseId>) -> Markup {
+fn failure(subject: &Subject, group: &Group, new: &HashSet<CaseId>) -> Html {
     let case = subject.record.case(group.cases[0]);
     // A name that is cut short would replay the wrong cases, so a long one is left out.
     let named = if case.name.len() <= LINE {
@@ -73,6 +73,6 @@ fn failure(subject: &Subject, group: &Group, new: &HashSet<CaseId>) -> Markup {
     }
 }
 
-fn line(text: &str) -> Markup {
+fn line(text: &str) -> Html {
     html! { code { (printable(&text[..text.floor_char_boundary(LINE)])) } }
 }

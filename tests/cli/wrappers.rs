@@ -145,7 +145,11 @@ fn junit_xml_gives_a_case_for_each_result() {
         </testsuite></testsuites>"#;
     world.write(
         "dist/report.xml",
-        format!("\u{feff}{}", report.replace('\n', "\r\n")),
+        [
+            format!("\u{feff}{}", report.replace('\n', "\r\n")).as_bytes(),
+            b"<!-- \xff is no UTF-8 -->",
+        ]
+        .concat(),
     );
     for code in [0, 1] {
         world.pack(&script_suite(

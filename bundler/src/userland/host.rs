@@ -77,7 +77,9 @@ fn parse_loader_cache(bytes: &[u8]) -> Option<Vec<CachedLibrary>> {
     let mut libraries = Vec::new();
     for record in cache
         .get(HEADER_SIZE..)?
-        .chunks_exact(RECORD_SIZE)
+        .as_chunks::<RECORD_SIZE>()
+        .0
+        .iter()
         .take(count)
     {
         // Builds for particular processors are left out, since the bundle may run on another.

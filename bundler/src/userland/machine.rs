@@ -110,9 +110,11 @@ impl Machine {
             .private
             .iter()
             .any(|private| folder.parent() == Some(private));
+        if is_hidden && lies_in_home {
+            return false;
+        }
         let mut others = self.private.iter().chain(&self.artifacts);
         folder.is_dir()
-            && !(is_hidden && lies_in_home)
             && !others.any(|other| other.starts_with(folder))
             && !has_any(folder, &SOURCE_MARKS)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use maud::{Markup, html};
+use maud::{Html, html};
 use rockrun_record::{Status, SuiteSummary, Summary};
 use rockrun_registry::Digest;
 
@@ -88,7 +88,7 @@ fn trend(nights: &[Option<Status>]) -> Trend {
     }
 }
 
-fn suite_cell((run, suite): (Digest, &SuiteSummary)) -> Markup {
+fn suite_cell((run, suite): (Digest, &SuiteSummary)) -> Html {
     let bad = suite.counts.failures() + u64::from(suite.problems);
     let worst = suite
         .counts
@@ -107,7 +107,7 @@ fn suite_cell((run, suite): (Digest, &SuiteSummary)) -> Markup {
     }
 }
 
-fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
+fn suite_rows(nights: &[Night], family: &str, name: &str) -> Html {
     let cells: Vec<_> = nights
         .iter()
         .map(|night| night.suite(family, name))
@@ -157,7 +157,7 @@ fn suite_rows(nights: &[Night], family: &str, name: &str) -> Markup {
 }
 
 /// A grid for each family. `nights` has the oldest first.
-pub(super) fn sections(nights: &[Night]) -> Markup {
+pub(super) fn sections(nights: &[Night]) -> Html {
     let mut families = BTreeMap::<&str, BTreeSet<&str>>::new();
     for (_, run) in nights.iter().flat_map(|night| &night.runs) {
         families

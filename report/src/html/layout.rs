@@ -1,15 +1,17 @@
 //! The frame and the small pieces that all pages share.
 
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 use rockrun_record::{Counts, Outcome, Status};
 
 use crate::text::date;
 
-const SCRIPT: &str = include_str!("page.js");
+const SCRIPT: Html = Html::from_already_escaped_const(include_str!("page.js"));
+const STYLE: Html = Html::from_already_escaped_const(include_str!("page.css"));
 
-pub(super) fn page(title: &str, body: Markup) -> String {
+pub(super) fn page(title: &str, body: Html) -> String {
+    let body = body.into_string();
     // A page cannot hold the hash of itself, so nothing in it can name this nonce.
-    let nonce = blake3::hash(body.0.as_bytes()).to_hex();
+    let nonce = blake3::hash(body.as_bytes()).to_hex();
     let policy =
         format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'");
     let page = html! {
@@ -20,9 +22,9 @@ pub(super) fn page(title: &str, body: Markup) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(policy);
                 title { (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (STYLE) }
             }
-            body { main { (body) } script nonce=(nonce) { (PreEscaped(SCRIPT)) } }
+            body { main { (Html::from_already_escaped(body)) } script nonce=(nonce) { (SCRIPT) } }
         }
     };
     page.into_string()
@@ -38,7 +40,7 @@ pub(super) fn tone(status: Status) -> &'static str {
     }
 }
 
-pub(super) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Markup {
+pub(super) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Html {
     let tone = match outcome {
         Outcome::Passed => "good",
         Outcome::NothingRan => "warn",
@@ -56,7 +58,7 @@ pub(super) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Marku
     }
 }
 
-pub(super) fn command(line: &str) -> Markup {
+pub(super) fn command(line: &str) -> Html {
     html! { div .command { code { (line) } button { "Copy" } } }
 }
 
@@ -66,6 +68,6 @@ pub(super) fn minute(time: u64) -> String {
 }
 
 /// Says how many of a list were left out, if any were.
-pub(super) fn more(all: usize, shown: usize) -> Markup {
+pub(super) fn more(all: usize, shown: usize) -> Html {
     html! { @if all > shown { p .dim { "… and " (all - shown) " more" } } }
 }

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
-use maud::{Markup, html};
+use maud::{Html, html};
 use rayon::prelude::*;
 use rockrun_bundler::Bundle;
 use rockrun_record::{Run, Summary, runs_of};
@@ -34,7 +34,7 @@ pub fn registry_page(registry: &dyn Remote, path: &str) -> Result<Option<String>
 }
 
 /// A page with a link back to the list of tags.
-fn subpage(title: &str, body: Markup) -> String {
+fn subpage(title: &str, body: Html) -> String {
     page(title, html! { nav { a href="../" { "All tags" } } (body) })
 }
 
@@ -57,7 +57,7 @@ fn object_page(registry: &dyn Remote, hash: &str) -> Result<Option<String>> {
     }
 }
 
-fn tags(registry: &dyn Remote) -> Result<Markup> {
+fn tags(registry: &dyn Remote) -> Result<Html> {
     let latest = |item: &Item| {
         Ok((
             item.key.name().to_owned(),
@@ -143,7 +143,7 @@ fn tag_page(registry: &dyn Remote, name: &str) -> Result<Option<String>> {
     Ok(Some(subpage(&name.to_string(), body)))
 }
 
-fn bundle(registry: &dyn Remote, object: &Object) -> Result<Markup> {
+fn bundle(registry: &dyn Remote, object: &Object) -> Result<Html> {
     let bundle: Bundle = object.decode()?;
     let runs = whole_runs(registry, object.digest())?;
     let tree = |digest| {
@@ -182,7 +182,7 @@ fn bundle(registry: &dyn Remote, object: &Object) -> Result<Markup> {
     })
 }
 
-fn artifact_files(name: &str, tree: &Tree) -> Markup {
+fn artifact_files(name: &str, tree: &Tree) -> Html {
     let (files, bytes) = tree.totals();
     html! {
         details .card {
@@ -203,7 +203,7 @@ fn run(
     Run {
         bundle, summary, ..
     }: &Run,
-) -> Markup {
+) -> Html {
     html! {
         (verdict(summary.outcome, &printable(&summary.bundle_name), &summary.counts()))
         dl .card {

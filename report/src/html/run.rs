@@ -7,7 +7,7 @@ use std::{
 };
 
 use foldhash::HashSet;
-use maud::{Markup, html};
+use maud::{Html, html};
 use rockrun_record::{Case, CaseId, Record, RunDiff, Status};
 
 use super::{
@@ -28,11 +28,11 @@ const FURTHER_OUTPUT: usize = 2 << 10;
 /// This many groups are unfolded when the page loads.
 const OPEN_GROUPS: usize = 3;
 
-fn name(case: &Case) -> Markup {
+fn name(case: &Case) -> Html {
     html! { span .dim { (printable(case.suite)) } " " code { (printable(case.name)) } }
 }
 
-fn facts(subject: &Subject) -> Markup {
+fn facts(subject: &Subject) -> Html {
     let record = subject.record;
     let header = record.header();
     let host = &header.host;
@@ -63,7 +63,7 @@ fn facts(subject: &Subject) -> Markup {
     }
 }
 
-fn changes(diff: &RunDiff) -> Markup {
+fn changes(diff: &RunDiff) -> Html {
     let lists = [
         ("newly failing", "bad", &diff.new_failures),
         ("fixed", "good", &diff.fixes),
@@ -96,7 +96,7 @@ fn changes(diff: &RunDiff) -> Markup {
     }
 }
 
-fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usize) -> Markup {
+fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usize) -> Html {
     let new_mark = html! { " " span .chip.warn { "new" } };
     html! {
         details .card open[position < OPEN_GROUPS] {
@@ -120,7 +120,7 @@ fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usiz
     }
 }
 
-fn errors(subject: &Subject) -> Markup {
+fn errors(subject: &Subject) -> Html {
     let record = subject.record;
     html! {
         @if !record.problems.is_empty() { h2 { "Errors outside any case" } }
@@ -145,7 +145,7 @@ struct Sample<'a> {
 }
 
 /// Cases that did not count, by reason, the most first.
-fn exclusions(record: &Record) -> Markup {
+fn exclusions(record: &Record) -> Html {
     let mut reasons = BTreeMap::<(Status, String), Sample>::new();
     for case in record
         .cases()

@@ -7,7 +7,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::{Compression, write::GzEncoder};
-use maud::{Markup, html};
+use maud::{Html, html};
 use rockrun_record::Status;
 
 use super::layout::tone;
@@ -42,7 +42,7 @@ fn packed(subject: &Subject) -> io::Result<String> {
     Ok(BASE64_STANDARD.encode(lines.into_inner()?.finish()?))
 }
 
-pub(super) fn section(subject: &Subject) -> io::Result<Markup> {
+pub(super) fn section(subject: &Subject) -> io::Result<Html> {
     let tones = BTreeMap::from(Status::ALL.map(|status| (status.name(), tone(status))));
     Ok(html! {
         h2 { "Search" }

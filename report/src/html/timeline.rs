@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use maud::{Markup, html};
+use maud::{Html, html};
 use rockrun_record::{PartId, Process, Record};
 
 use crate::{printable, seconds};
@@ -41,7 +41,7 @@ fn failed_processes(record: &Record) -> Vec<bool> {
     failed
 }
 
-fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> Markup {
+fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> Html {
     let took = match &process.end {
         Some(end) => end.duration,
         None => record.parts[process.part]
@@ -59,7 +59,7 @@ fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> 
     }
 }
 
-pub(super) fn section(record: &Record) -> Markup {
+pub(super) fn section(record: &Record) -> Html {
     let steps_per_second = STEPS / record.duration().as_secs_f64().max(1e-3);
     let mut lanes = BTreeMap::<(PartId, Lane), BTreeMap<Bar, &Process>>::new();
     for (process, has_failure) in record.processes.iter().zip(failed_processes(record)) {

@@ -1,6 +1,9 @@
 //! Reads the JUnit XML that a command leaves in `$XML_OUTPUT_FILE`.
 
-use std::{io::BufRead, time::Duration};
+use std::{
+    io::{self, BufRead, BufReader, Cursor, Read},
+    time::Duration,
+};
 
 use indexmap::{IndexMap, map::Entry};
 use quick_xml::{
@@ -53,23 +56,23 @@ impl<'a> Case<'a> {
     fn open(&mut self, tag: &BytesStart) {
         let message = attribute(tag, "message");
         match tag.name().as_ref() {
-            b"failure" | b"error" if self.verdict != Verdict::Failed => {
+            "failure" | "error" if self.verdict != Verdict::Failed => {
                 self.verdict = Verdict::Failed;
                 self.cause = message.lines().next().unwrap_or_default().into();
             }
-            b"skipped" if self.verdict == Verdict::Passed => {
+            "skipped" if self.verdict == Verdict::Passed => {
                 self.verdict = Verdict::Skipped;
                 self.output.write(format!("{message}\n").as_bytes());
             }
-            b"failure" | b"error" | b"system-out" | b"system-err" => {}
+            "failure" | "error" | "system-out" | "system-err" => {}
             _ => return,
         }
         self.is_copying = true;
     }
 
-    fn text(&mut self, text: &[u8]) {
+    fn text(&mut self, text: &str) {
         if self.is_copying {
-            self.output.write(text);
+            self.output.write(text.as_bytes());
         }
     }
 
@@ -94,12 +97,32 @@ impl<'a> Case<'a> {
     }
 }
 
+/// Frameworks copy a test's output into the file as it is, and the XML reader takes only UTF-8.
+struct Utf8Lines<R> {
+    file: R,
+    line: Cursor<String>,
+}
+
+impl<R: BufRead> Read for Utf8Lines<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.line.fill_buf()?.is_empty() {
+            let mut bytes = Vec::new();
+            self.file.read_until(b'\n', &mut bytes)?;
+            self.line = Cursor::new(String::from_utf8_lossy(&bytes).into_owned());
+        }
+        self.line.read(buffer)
+    }
+}
+
 /// The cases by name, or why the file is not whole.
 pub(crate) fn read(
     file: impl BufRead,
     tracker: &mut Tracker,
 ) -> Result<IndexMap<String, Report>, String> {
-    let mut reader = Reader::from_reader(file.take(MAX_LEN));
+    let mut reader = Reader::from_reader(BufReader::new(Utf8Lines {
+        file: file.take(MAX_LEN),
+        line: Cursor::default(),
+    }));
     reader.config_mut().expand_empty_elements = true;
     let mut cases = IndexMap::new();
     let mut current: Option<Case> = None;
@@ -118,16 +141,16 @@ pub(crate) fn read(
             _ => {}
         }
         match (event, &mut current) {
-            (Event::Start(tag), None) if tag.name().as_ref() == b"testcase" => {
+            (Event::Start(tag), None) if tag.name().as_ref() == "testcase" => {
                 current = Case::new(&tag, tracker);
             }
             (Event::Start(tag), Some(case)) => case.open(&tag),
             (Event::Text(text), Some(case)) => case.text(&text),
             (Event::CData(text), Some(case)) => case.text(&text),
             (Event::GeneralRef(name), Some(case)) => {
-                case.text(unescaped(&[b"&", &*name, b";"].concat()).as_bytes())
+                case.text(&unescaped(&["&", &*name, ";"].concat()))
             }
-            (Event::End(tag), Some(_)) if tag.name().as_ref() == b"testcase" => {
+            (Event::End(tag), Some(_)) if tag.name().as_ref() == "testcase" => {
                 current
                     .take()
                     .expect("just matched")

@@ -23,9 +23,8 @@ pub(crate) struct Tokens {
     pending: Vec<u8>,
 }
 
-pub(crate) fn unescaped(bytes: &[u8]) -> String {
-    let text = String::from_utf8_lossy(bytes);
-    unescape(&text).map_or_else(|_| text.to_string(), Into::into)
+pub(crate) fn unescaped(text: &str) -> String {
+    unescape(text).map_or_else(|_| text.to_owned(), Into::into)
 }
 
 pub(crate) fn attribute(tag: &BytesStart, name: &str) -> String {
@@ -67,10 +66,12 @@ impl Tokens {
                     );
                     each(Token::Open(&tag));
                     if inside.ends_with(b"/") {
-                        each(Token::Close(tag.name().as_ref()));
+                        each(Token::Close(tag.name().as_ref().as_bytes()));
                     }
                 }
-                [b'&', ..] => each(Token::Text(unescaped(token).as_bytes())),
+                [b'&', ..] => each(Token::Text(
+                    unescaped(&String::from_utf8_lossy(token)).as_bytes(),
+                )),
                 text => each(Token::Text(text)),
             }
         }

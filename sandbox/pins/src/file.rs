@@ -172,7 +172,10 @@ impl PinFile {
         let bytes = self.bytes_at(0, size_of::<Shared>());
         let has = |bit: u32| u32_at(&bytes, offset_of!(Shared, escapes)) & bit != 0;
         let mut programs = Vec::new();
-        for task in bytes[offset_of!(Shared, tasks)..].chunks_exact(size_of::<Task>()) {
+        for task in bytes[offset_of!(Shared, tasks)..]
+            .as_chunks::<{ size_of::<Task>() }>()
+            .0
+        {
             if u32_at(task, offset_of!(Task, is_starting)) == 1 {
                 let name = task[offset_of!(Task, name)..]
                     .split(|&byte| byte == 0)

@@ -75,27 +75,27 @@ impl Running<'_> {
             format!("{}: {what}", place())
         };
         let (heading, copying) = match tag.name().as_ref() {
-            b"Section" => (format!("section: {}\n", value("name")), Copying::Off),
-            b"Expression" if value("success") == "false" => {
+            "Section" => (format!("section: {}\n", value("name")), Copying::Off),
+            "Expression" if value("success") == "false" => {
                 (failed(&format!("{} failed\n", value("type"))), Copying::Off)
             }
-            b"Expression" => (
+            "Expression" => (
                 format!("{}: {} passed\n", place(), value("type")),
                 Copying::Off,
             ),
-            b"Original" => ("  ".into(), Copying::Waiting),
-            b"Expanded" => ("  with expansion: ".into(), Copying::Waiting),
-            b"Info" => ("message: ".into(), Copying::Waiting),
-            b"Warning" => ("warning: ".into(), Copying::Waiting),
-            b"Skip" => (format!("{}: skipped: ", place()), Copying::Waiting),
-            b"Failure" => (failed("failed: "), Copying::Waiting),
-            b"Exception" => (failed("unexpected exception: "), Copying::Waiting),
-            b"FatalErrorCondition" => {
+            "Original" => ("  ".into(), Copying::Waiting),
+            "Expanded" => ("  with expansion: ".into(), Copying::Waiting),
+            "Info" => ("message: ".into(), Copying::Waiting),
+            "Warning" => ("warning: ".into(), Copying::Waiting),
+            "Skip" => (format!("{}: skipped: ", place()), Copying::Waiting),
+            "Failure" => (failed("failed: "), Copying::Waiting),
+            "Exception" => (failed("unexpected exception: "), Copying::Waiting),
+            "FatalErrorCondition" => {
                 self.fatal = true;
                 (failed("last assertion before: "), Copying::Waiting)
             }
-            b"StdOut" | b"StdErr" => (String::new(), Copying::Waiting),
-            b"OverallResult" => {
+            "StdOut" | "StdErr" => (String::new(), Copying::Waiting),
+            "OverallResult" => {
                 self.result = Some(result_of(tag));
                 return;
             }
@@ -125,7 +125,7 @@ impl Running<'_> {
 impl<'a> Follow<'a> {
     fn token(&mut self, token: Token, tracker: &mut Tracker<'a>) {
         match (token, &mut self.running) {
-            (Token::Open(tag), None) if tag.name().as_ref() == b"TestCase" => {
+            (Token::Open(tag), None) if tag.name().as_ref() == "TestCase" => {
                 let ticket = tracker.claim(attribute(tag, "name").trim());
                 let output = tracker.capture();
                 self.running = Some(Running {
