@@ -99,9 +99,9 @@ pub struct HostArgs {
     /// Processes at once [default: the number of cores, or of places on GPUs if that is more]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
     pub jobs: Option<u32>,
-    /// Processes that may share a GPU
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=64))]
-    pub per_gpu: u32,
+    /// Processes that may share a GPU [default: as many as earlier runs show to fit]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=64))]
+    pub per_gpu: Option<u32>,
     /// Use no GPU, even for suites that want one
     #[arg(long)]
     pub no_gpu: bool,

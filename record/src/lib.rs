@@ -9,6 +9,7 @@ mod bundle_diff;
 mod capture;
 mod case;
 mod compare;
+mod consumption;
 mod error;
 mod event;
 mod expression;

@@ -9,7 +9,8 @@ use rockrun_base::{object::closure, parallel::in_parallel};
 
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
-    delta::DeltaPlan,
+    cache::Cache,
+    delta::{DeltaPlan, EarlierFiles},
     frames::read_together,
     pack::{PACK_SIZE, PackedFrame},
     remote::{Remote, retrying},
@@ -213,20 +214,22 @@ impl Upload<'_> {
         })
     }
 
-    fn send_all(&self, objects: &[Object]) -> Result<()> {
-        for object in objects {
-            if !object.is::<Tree>() {
-                self.send_object(object)?;
-                copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
-                continue;
-            }
+fn send_all(&self, objects: &[Object]) -> Result<()> {
+        let earlier: HashSet<Digest> = self.earlier.iter().map(|(digest, _)| *digest).collect();
+        let mut changed = Vec::new();
+        for object in objects.iter().filter(|object| object.is::<Tree>()) {
             let tree = object.decode()?;
             self.send_tree(object, &tree)?;
-            if self.options.deltas
-                && let Err(why) = self.send_deltas(object.digest(), &tree)
-            {
-                self.report.lock().unwrap().delta_failure = Some(why.to_string());
+            if self.options.deltas && !earlier.is_empty() && !earlier.contains(&object.digest()) {
+                changed.push((object.digest(), tree));
             }
+        }
+        if let Err(why) = self.send_deltas(changed) {
+            self.report.lock().unwrap().delta_failure = Some(why.to_string());
+        }
+        for object in objects.iter().filter(|object| !object.is::<Tree>()) {
+            self.send_object(object)?;
+            copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
         }
         Ok(())
     }
@@ -242,29 +245,39 @@ impl Upload<'_> {
         self.put(Area::Objects, object.digest(), object.bytes())
     }
 
-    fn send_deltas(&self, digest: Digest, tree: &Tree) -> Result<()> {
-        let is_new = !self.earlier.is_empty() && self.earlier.iter().all(|(old, _)| *old != digest);
+fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
         let is_repair = self.options.check == Check::Everything;
-        if !is_new || (!is_repair && self.remote.has(&Area::Deltas.key(digest))?) {
+        let mut indexed = Vec::new();
+        for (digest, tree) in changed {
+            if is_repair || !self.remote.has(&Area::Deltas.key(digest))? {
+                indexed.push((self.local_index(digest, &tree)?, tree));
+            }
+        }
+        if indexed.is_empty() {
             return Ok(());
         }
-        let index = self.local_index(digest, tree)?;
-        let Some(plan) = DeltaPlan::new(tree, &index, &self.earlier) else {
-            return Ok(());
-        };
+        let earlier = EarlierFiles::new(&self.earlier);
+        let plans: Vec<DeltaPlan> = indexed.iter().filter_map(|(index, tree)| DeltaPlan::new(tree, index, &earlier)).collect();
+        self.fetch_bases(&plans)?;
         let store = self.local.store;
-        let fetcher = Fetcher {
-            remote: Some(self.remote),
-            ..*self.local
-        };
-        fetcher.fill(&plan.base_trees, plan.absent_bases(store)?)?;
-        let deltas = plan.encode(store, self.remote, self.local.progress)?;
-        self.put(Area::Deltas, digest, deltas.encode().into())?;
-        let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
-        let mut report = self.report.lock().unwrap();
-        report.bytes += bytes;
-        report.delta_bytes += bytes;
+        let cache = Cache::open(store)?;
+        for plan in plans {
+            let deltas = plan.encode(store, &cache, self.remote, self.local.progress)?;
+            self.put(Area::Deltas, deltas.tree, deltas.encode().into())?;
+            let bytes: u64 = deltas.patches.iter().map(|patch| patch.cost()).sum();
+            let mut report = self.report.lock().unwrap();
+            report.bytes += bytes;
+            report.delta_bytes += bytes;
+        }
         Ok(())
+    }
+
+    fn fetch_bases(&self, plans: &[DeltaPlan]) -> Result<()> {
+        let cache = Cache::open(self.local.store)?;
+        let absent = plans.iter().flat_map(|plan| plan.absent_bases(&cache)).collect();
+        let trees: indexmap::IndexSet<Digest> = plans.iter().flat_map(|plan| &plan.base_trees).copied().collect();
+        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+        fetcher.fill(&Vec::from_iter(trees), absent)
     }
 
     fn send_tree(&self, object: &Object, tree: &Tree) -> Result<()> {

@@ -61,6 +61,9 @@ struct JsonProcess<'a> {
     start: f64,
     duration: Option<f64>,
     ending: Option<String>,
+    cpu_time: Option<f64>,
+    host_memory: Option<u64>,
+    gpu_memory: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -222,6 +225,7 @@ impl<'a> JsonProcess<'a> {
     fn new(record: &'a Record, process: &'a Process) -> Self {
         let start = &process.start;
         let end = process.end.as_ref();
+        let measured = process.consumption();
         Self {
             suite: &record.plan.suites[start.suite].name,
             host: process.part.0,
@@ -230,6 +234,9 @@ impl<'a> JsonProcess<'a> {
             start: start.at.as_secs_f64(),
             duration: end.map(|end| end.duration.as_secs_f64()),
             ending: end.map(|end| end.ending.to_string()),
+            cpu_time: measured.map(|taken| taken.cpu_time.as_secs_f64()),
+            host_memory: measured.map(|taken| taken.host_memory),
+            gpu_memory: measured.and_then(|taken| taken.peak_gpu_memory()),
         }
     }
 }

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 use rockrun_dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId};
 use rockrun_framework::Inside;
-use rockrun_record::{CaseId, Event, Journal, Log, Plan, Problem, ProcessId, Start, Stop, Verdict};
+use rockrun_record::{Attempt, CaseId, Event, Journal, Log, Plan, Problem, ProcessId, Start, Stop, Verdict};
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Workspace};
 
@@ -83,6 +83,8 @@ struct Running {
     batch: Batch,
     /// Each with how many cases began before it.
     verdicts: Vec<(u32, CaseId, Verdict)>,
+    /// Its attempts that went wrong, if it may share a GPU.
+    failures: Vec<Attempt>,
     has_error: bool,
     was_held_up: bool,
     /// Tells its worker to stop it.
@@ -102,6 +104,13 @@ struct Driver<'e, 'scope, 'env> {
     /// The plan as of the last change to what is queued. Workers hold this one, so that the
     /// record's can grow without being copied.
     plan: Arc<Plan>,
+}
+
+fn failures_among(events: &[Event]) -> impl Iterator<Item = Attempt> {
+    events.iter().filter_map(|event| match event {
+        Event::Attempt(attempt) if attempt.verdict.is_bad() => Some(attempt.clone()),
+        _ => None,
+    })
 }
 
 impl Engine<'_> {
@@ -303,6 +312,7 @@ impl Driver<'_, '_, '_> {
             Running {
                 batch: batch.clone(),
                 verdicts: Vec::new(),
+                failures: Vec::new(),
                 has_error: false,
                 was_held_up: false,
                 stopping,
@@ -336,8 +346,13 @@ impl Driver<'_, '_, '_> {
                     running
                         .verdicts
                         .push((attempt.order, attempt.case, attempt.verdict));
+                    let may_share_gpu = running.batch.needs.may_share_gpu();
+                    if may_share_gpu && attempt.verdict.is_bad() {
+                        running.failures.push(attempt.clone());
+                    }
                     if !self.engine.fail_fast
                         || running.batch.is_trial
+                        || may_share_gpu
                         || !self.engine.dispatcher.is_final_failure(
                             running.batch.round,
                             attempt.case,
@@ -390,6 +405,7 @@ impl Driver<'_, '_, '_> {
             was_held_up: running.was_held_up,
             has_bad_exit: done.has_bad_exit,
             was_stopped: done.end.ending == Ending::Stopped,
+            ..Results::default()
         };
         let mut events = vec![Event::Ended {
             process,
@@ -414,7 +430,11 @@ impl Driver<'_, '_, '_> {
                 is_opened = true;
                 // The observer is to know a case before it hears of an attempt at it.
                 self.write(opened.revision);
+                running.failures.extend(failures_among(&opened.attempts));
                 self.write(opened.attempts);
+            }
+            if batch.needs.may_share_gpu() {
+                self.look_for_lack_of_memory(batch, &running.failures, &mut results);
             }
             if let Err(message) = self.read_resource_file(batch.suite, done.workspace) {
                 let message = self.testbed.secrets.masked(message);
@@ -454,6 +474,21 @@ impl Driver<'_, '_, '_> {
         Ok(())
     }
 
+    fn look_for_lack_of_memory(&self, batch: &Batch, failures: &[Attempt], results: &mut Results) {
+        let record = &self.engine.journal.record;
+        if let [only] = batch.cases[..] {
+            // Its failures may be those of the cases inside it.
+            if !failures.is_empty() && failures.iter().all(|attempt| record.lacked_memory(attempt)) {
+                results.lacked_memory.insert(only);
+            }
+        } else {
+            let lacking = failures.iter().filter(|attempt| record.lacked_memory(attempt));
+            results.lacked_memory.extend(lacking.map(|attempt| attempt.case));
+        }
+        let has_other_failure = failures.iter().any(|attempt| !record.lacked_memory(attempt));
+        results.error_is_lack_of_memory = results.has_error && !has_other_failure && record.process_lacked_memory(results.process);
+    }
+
     /// Takes the resources that a suite's process has described, if it is one that does.
     fn read_resource_file(
         &mut self,
@@ -467,7 +502,7 @@ impl Driver<'_, '_, '_> {
         let bytes = self.testbed.sandbox.read_shared(workspace, path);
         let file = bytes.and_then(|bytes| Ok(serde_json::from_slice::<ResourceFile>(&bytes)?));
         let file = file.map_err(|why| format!("cannot read the resource file {path}: {why}"))?;
-        self.engine.dispatcher.capacity.pool = Some(file.pool());
+        self.engine.dispatcher.capacity.set_pool(file.pool());
         Ok(())
     }
 

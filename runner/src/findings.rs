@@ -24,6 +24,10 @@ pub(crate) fn event_of(finding: Finding, plan: &Plan, suite: SuiteId) -> Event {
             "{suite} ends badly only when these share a process, as they do not under ctest: {}",
             names(cases)
         )),
+        Finding::LackedMemory(cases) => Event::Note(format!(
+            "{suite} {} ran again alone, since memory ran out on a shared GPU",
+            names(cases)
+        )),
         Finding::BudgetSpent => Event::Note(format!(
             "{suite} has so many failures that the later ones were not tried alone"
         )),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rockrun_bundler::{Resource, Suite, SuiteId};
-use rockrun_dispatch::Needs;
+use rockrun_dispatch::{Needs, Sharing};
 use rockrun_host::Host;
 use rockrun_policy::sdk::arch_matches;
 use rockrun_record::{Action, Decision, Plan};
@@ -28,10 +28,26 @@ pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> N
             gpus_wanted(suite, decision, testbed.host.devices.len())
         },
         serial: schedule.serial || is_ruled(Action::Serial),
-        exclusive: is_ruled(Action::ExclusiveGpu),
+        sharing: given_sharing(testbed, suite, decision).unwrap_or_default(),
+        memory: 0,
         locks: schedule.locks.clone(),
         resources: schedule.resources.iter().map(requests).collect(),
     }
+}
+
+/// How a case shares GPUs, if a rule, the user or CTest says so.
+pub(crate) fn given_sharing(testbed: &Testbed, suite: &Suite, decision: &Decision) -> Option<Sharing> {
+    if decision.actions().any(|action| *action == Action::ExclusiveGpu) {
+        return Some(Sharing::Alone);
+    }
+    match testbed.setup.per_gpu {
+        Some(1) => return Some(Sharing::Alone),
+        Some(count) => return Some(Sharing::Among(count)),
+        None => {}
+    }
+    let requests = suite.schedule.resources.iter().flatten().filter(|resource| resource.is_gpu());
+    let largest = requests.max_by_key(|resource| resource.slots)?;
+    Some(Sharing::Slots(largest.kind.clone(), largest.slots))
 }
 
 /// By the last ruling, or else by the suite. Otherwise one for each resource group of GPUs, as far

@@ -14,16 +14,16 @@ use crate::{
     Result,
     discover::{Discovered, Listings, list_suite},
     engine::{Change, Workload},
-    fit::needs_of,
+    
     footprints::RunConditions,
     found::{Finder, Opened},
     launch::{launch_of, limit_threads},
     order::Order,
     pins::keys_of_attempt,
     plan::{PlanOptions, Reviser, Unlisted, note_on_empty_filters, runs_whole},
-    queues::{capacity_of, queues_for},
+    queues::{Experience, capacity_of, queues_for},
     testbed::Testbed,
-    timings::Timings,
+    
     worker::{Disobeyed, Recipe},
 };
 
@@ -33,7 +33,7 @@ pub(crate) struct Planning<'a> {
     order: Order,
     conditions: RunConditions,
     reviser: Reviser<'a>,
-    timings: &'a Timings,
+    experience: &'a Experience,
     listings: Listings,
     finder: Finder,
     /// The host when nothing runs on it.
@@ -93,7 +93,7 @@ impl<'a> Planning<'a> {
             listings,
         }: Groundwork,
         reviser: Reviser<'a>,
-        timings: &'a Timings,
+        experience: &'a Experience,
         plan: &Plan,
     ) -> Self {
         Self {
@@ -102,7 +102,7 @@ impl<'a> Planning<'a> {
             order,
             conditions,
             reviser,
-            timings,
+            experience,
             listings,
             finder: Finder::new(plan, options.shard.index),
             capacity: capacity_of(testbed),
@@ -124,7 +124,7 @@ impl<'a> Planning<'a> {
                 self.listings
                     .forget_unless_needed(testbed.bundle(), suite, &testbed.secrets);
             }
-            let startup = match self.timings.of(testbed.suite(suite)) {
+            let startup = match self.experience.timings.of(testbed.suite(suite)) {
                 Some(remembered) => remembered.startup.into(),
                 None => self.listings[suite].startup.as_secs_f64(),
             };
@@ -138,7 +138,7 @@ impl<'a> Planning<'a> {
             })
             .collect();
         let cases = plan.runnable(self.options.shard.index);
-        let queues = queues_for(testbed, plan, cases, self.timings, &self.listings);
+        let queues = queues_for(testbed, plan, cases, self.experience, &self.listings);
         let processes = |queue: &Queue| {
             if queue.whole.is_some() {
                 1
@@ -171,7 +171,7 @@ impl<'a> Planning<'a> {
             .map(|keys| keys_of_attempt(keys, suite, name, batch.round, batch.retry));
         let lanes = self
             .capacity
-            .lanes(&needs_of(self.testbed, batch.suite, decision));
+            .lanes(&batch.needs);
         limit_threads(
             &mut launch,
             (self.cores / lanes.min(self.most_processes)).max(1),
@@ -327,7 +327,7 @@ impl Workload for Planning<'_> {
             self.testbed,
             plan,
             cases.into_iter(),
-            self.timings,
+            self.experience,
             &self.listings,
         );
         if let Some(most) = self

@@ -2,14 +2,15 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::{Entry, Suite, SuiteId};
-use rockrun_dispatch::{Blame, Capacity, Needs, Queue, StageId, Work};
+use rockrun_dispatch::{Blame, Capacity, Needs, Queue, Sharing, StageId, Work};
 use rockrun_framework as framework;
 use rockrun_framework::Member;
 use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 
 use crate::{
     discover::{Discovered, Listings},
-    fit::needs_of,
+    fit::{given_sharing, needs_of},
+    sharing::{Appetites, Room},
     testbed::Testbed,
     timings::Timings,
 };
@@ -18,6 +19,16 @@ use crate::{
 /// seconds.
 const FEW: usize = 200;
 const QUICK: f32 = 2.0;
+
+/// Memory is counted in this many steps, so that suites which are alike need the same.
+const MEMORY_STEPS: u64 = 64;
+
+/// What earlier runs have shown.
+#[derive(Default)]
+pub(crate) struct Experience {
+    pub timings: Timings,
+    pub appetites: Appetites,
+}
 
 /// Cases that have only ever run together may depend on that, so they stay together where little is
 /// lost by it.
@@ -50,10 +61,10 @@ pub(crate) fn queues_for(
     testbed: &Testbed,
     plan: &Plan,
     cases: impl Iterator<Item = CaseId>,
-    timings: &Timings,
+    experience: &Experience,
     listings: &Listings,
 ) -> Vec<Queue> {
-    let mut queues = sort_into_queues(testbed, plan, cases, timings);
+    let mut queues = sort_into_queues(testbed, plan, cases, experience);
     let mut later_rounds = Vec::new();
     for queue in &mut queues {
         let members: Vec<Member> = queue
@@ -91,7 +102,17 @@ struct Treatment<'a> {
 }
 
 impl<'a> Treatment<'a> {
-    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision, flags: CaseFlags) -> Self {
+    /// `sharers` is how many such cases are known to fit on a GPU, and `memory` what a process takes.
+    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision, flags: CaseFlags, sharers: u32, memory: u64) -> Self {
+        let mut needs = needs_of(testbed, suite, decision);
+        // A test that shares its files with others cannot simply run again.
+        let can_run_again = testbed.open.order.workspace[suite].is_none();
+        if sharers > 1 && needs.gpus == 1 && can_run_again && given_sharing(testbed, testbed.suite(suite), decision).is_none() {
+            needs.sharing = Sharing::Among(sharers);
+        }
+        if memory.saturating_mul(testbed.jobs().into()) > testbed.memory {
+            needs.memory = memory.next_multiple_of((testbed.memory / MEMORY_STEPS).max(1));
+        }
         let blame = if flags.contains(CaseFlags::CHECKED) {
             Blame::Checked
         } else if flags.contains(CaseFlags::OWN_PROCESS) {
@@ -102,7 +123,7 @@ impl<'a> Treatment<'a> {
         Self {
             blame,
             suite,
-            needs: needs_of(testbed, suite, decision),
+            needs,
             is_isolated: testbed.suite(suite).isolate
                 || flags.contains(CaseFlags::WHOLE)
                 || decision.actions().any(|action| *action == Action::Isolate),
@@ -136,27 +157,32 @@ fn sort_into_queues(
     testbed: &Testbed,
     plan: &Plan,
     cases: impl Iterator<Item = CaseId>,
-    timings: &Timings,
+    experience: &Experience,
 ) -> Vec<Queue> {
     let mut queues: Vec<Queue> = Vec::new();
     let mut by_treatment = HashMap::default();
     // Most cases share their suite and decision with many others, so what follows from those is
     // worked out once.
     let mut by_decision = HashMap::default();
+    let room = room_on_each_gpu(testbed);
     for id in cases {
         let case = plan.cases[id];
+        let appetite = experience.appetites.of(plan, id);
+        let sharers = appetite.map_or(1, |appetite| appetite.sharers(room, Member::of(plan, id).timeout));
         let (queue, framework, remembered) = *by_decision
-            .entry((case.suite, case.decision, case.flags))
+            .entry((case.suite, case.decision, case.flags, sharers))
             .or_insert_with(|| {
-                let treatment = Treatment::of(testbed, case.suite, plan.decision(id), case.flags);
+                let suite = testbed.suite(case.suite);
+                let timings = experience.timings.of(suite);
+                let memory = timings.map_or(0, |timings| timings.memory);
+                let treatment = Treatment::of(testbed, case.suite, plan.decision(id), case.flags, sharers, memory);
                 let queue = *by_treatment
                     .entry(treatment)
                     .or_insert_with_key(|treatment| {
                         queues.push(treatment.empty_queue(testbed));
                         queues.len() - 1
                     });
-                let suite = testbed.suite(case.suite);
-                (queue, framework::of(suite), timings.of(suite))
+                (queue, framework::of(suite), timings)
             });
         let work = &mut queues[queue].work;
         let fixture = |id| framework.fixture(plan.name(id));
@@ -167,15 +193,26 @@ fn sort_into_queues(
             case: id,
             estimate: remembered.map(|timings| timings.of_case(plan.name(id))),
             follows,
+            skips: appetite.is_some_and(|appetite| appetite.skips),
         });
     }
     queues
+}
+
+fn room_on_each_gpu(testbed: &Testbed) -> Room {
+    let devices = &testbed.host.devices;
+    let count = devices.len().max(1);
+    Room {
+        gpu_memory: devices.iter().map(|device| device.gpu.memory).min().unwrap_or(0),
+        host_memory: testbed.memory / count as u64,
+        cores: testbed.jobs() / count as u32,
+    }
 }
 
 pub(crate) fn capacity_of(testbed: &Testbed) -> Capacity {
     Capacity::new(
         testbed.jobs(),
         testbed.host.devices.len(),
-        testbed.setup.per_gpu,
+        testbed.memory,
     )
 }

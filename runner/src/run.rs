@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use rockrun_bundler::SuiteId;
-use rockrun_record::{Concluded, Event, Header, Journal, Plan};
+use rockrun_record::{Concluded, Event, Header, Journal, Plan, Record};
 use rockrun_registry::Digest;
 
 use crate::{
@@ -13,6 +13,8 @@ use crate::{
     footprints::{Judge, RunConditions},
     plan::{PlanOptions, Planned, Reviser, Unlisted, plan, testbed_for},
     planning::{Groundwork, Planning, problem_of},
+    queues::Experience,
+    sharing::Appetites,
     testbed::Testbed,
     timings::Timings,
 };
@@ -58,7 +60,7 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
         journal.write(marked.into_events(&journal.footprints))?;
     }
     let store = setup.fetcher.store;
-    let timings = Timings::load(store, testbed.bundle());
+    let experience = experience_for(&testbed, &options.plan);
     let reviser = Reviser::new(&testbed, &options.plan, decider, &listings)?;
     let mut workload = Planning::new(
         &testbed,
@@ -69,7 +71,7 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
             listings,
         },
         reviser,
-        &timings,
+        &experience,
         &journal.record.plan,
     );
     let engine = Engine {
@@ -84,13 +86,35 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     engine.drive();
 
     let mut concluded = journal.finish(store);
-    if let Err(why) = timings.update(store, testbed.bundle(), &concluded.record) {
+    if let Err(why) = remember(&testbed, experience, &concluded.record) {
         concluded
             .record
             .notes
             .push(format!("this run's timings are not remembered: {why}"));
     }
     Ok(concluded)
+}
+
+fn experience_for(testbed: &Testbed, options: &PlanOptions) -> Experience {
+    let store = testbed.setup.fetcher.store;
+    let mut appetites = Appetites::default();
+    if !testbed.host.devices.is_empty() && testbed.under.is_empty() {
+        appetites = Appetites::load(store, testbed.bundle());
+        if let Some(earlier) = options.timings {
+            appetites.learn(earlier);
+        }
+    }
+    Experience { timings: Timings::load(store, testbed.bundle()), appetites }
+}
+
+fn remember(testbed: &Testbed, mut experience: Experience, record: &Record) -> Result<()> {
+    let store = testbed.setup.fetcher.store;
+    // A checker changes what a case takes.
+    if !testbed.host.devices.is_empty() && testbed.under.is_empty() {
+        experience.appetites.learn(record);
+        experience.appetites.save(store, testbed.bundle())?;
+    }
+    experience.timings.update(store, testbed.bundle(), record)
 }
 
 fn begin_journal(

@@ -32,7 +32,8 @@ pub struct Setup<'a> {
     pub variables: Variables,
     /// Processes at once; by default, as many as there are cores or places on GPUs.
     pub jobs: Option<u32>,
-    pub per_gpu: u32,
+    /// Processes that share a GPU; by default, as many as are known to fit.
+    pub per_gpu: Option<u32>,
     pub no_gpu: bool,
     /// GPUs not to use, by id or by position.
     pub exclude_gpus: Vec<String>,

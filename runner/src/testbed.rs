@@ -40,6 +40,8 @@ pub(crate) struct Testbed<'a> {
     pub libraries: Libraries,
     pub host_states: HostStates,
     pub secrets: Secrets,
+    /// The bytes of the host's memory that tests may take.
+    pub memory: u64,
     /// The checker that each test process is started under, with its arguments.
     pub under: Vec<String>,
 }
@@ -87,6 +89,7 @@ impl<'a> Testbed<'a> {
             open,
             sandbox,
             secrets: Secrets::new(&setup.variables.passed),
+            memory: host::available_memory(),
             under: under.clone(),
         })
     }
@@ -101,7 +104,7 @@ impl<'a> Testbed<'a> {
 
     /// How many processes run at once.
     pub fn jobs(&self) -> u32 {
-        let on_gpus = self.host.devices.len() as u32 * self.setup.per_gpu;
+        let on_gpus = self.host.devices.len() as u32 * self.setup.per_gpu.unwrap_or(1);
         self.setup
             .jobs
             .unwrap_or_else(|| host::cores().max(on_gpus))

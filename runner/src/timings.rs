@@ -1,4 +1,5 @@
-//! How long cases and start-ups took here before. It only sizes batches, and never changes a plan.
+//! How long cases and start-ups took here before, and how much memory. It only sizes and places
+//! batches, and never changes a plan.
 
 use foldhash::HashMap;
 use rockrun_bundler::{Bundle, Suite, SuiteId};
@@ -10,7 +11,7 @@ use crate::Result;
 
 const FORMAT: NoteFormat = NoteFormat {
     kind: *b"time",
-    version: 1,
+    version: 2,
 };
 
 /// Quicker cases are remembered only as their suite's average.
@@ -26,6 +27,8 @@ pub(crate) struct SuiteTimings {
     pub startup: f32,
     /// For a case that is not in `notable`, its share of the time between cases included.
     pub usual: f32,
+    /// The most bytes that one of its processes took.
+    pub memory: u64,
     notable: HashMap<u64, f32>,
 }
 
@@ -72,6 +75,7 @@ impl SuiteTimings {
         };
         self.startup = (measured.startup / f64::from(measured.processes)) as f32;
         self.usual = usual as f32;
+        self.memory = measured.memory;
         self.notable.extend(measured.notable);
     }
 }
@@ -82,6 +86,7 @@ struct Measured {
     startup: f64,
     working: f64,
     processes: u32,
+    memory: u64,
     /// The key and the time of each attempt that was slow enough to remember.
     notable: Vec<(u64, f32)>,
     /// How many other attempts there were.
@@ -96,6 +101,7 @@ fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
         measured.startup += end.startup.as_secs_f64();
         measured.working += end.duration.saturating_sub(end.startup).as_secs_f64();
         measured.processes += 1;
+        measured.memory = measured.memory.max(end.consumption.host_memory);
     }
     for case in record.cases() {
         for attempt in case.attempts {
@@ -132,6 +138,7 @@ impl Timings {
                 let timings = SuiteTimings {
                     startup: (measured.startup / f64::from(measured.processes)) as f32,
                     usual: (measured.working / f64::from(measured.processes)) as f32,
+                    memory: measured.memory,
                     notable: HashMap::default(),
                 };
                 self.0.insert(suite_key(&bundle.suites[suite]), timings);

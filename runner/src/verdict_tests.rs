@@ -126,7 +126,7 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
         queues,
         vec![Stage::default()],
         Default::default(),
-        Capacity::new(1, 3, 1),
+        Capacity::new(1, 3, u64::MAX),
     );
     let mut run = ShardRun {
         header,

@@ -26,7 +26,7 @@ use crate::{
     Result, footprints,
     launch::{Placement, invocation_of},
     plan::filter_of,
-    process::{self, Executed, Job},
+    process::{self, Executed, Gauges, Job},
     resources::describe_resources,
     testbed::Testbed,
 };
@@ -192,6 +192,11 @@ impl Worker<'_> {
             tracker.can_start_over && !self.batch.is_trial && self.recipe.workspace.is_none();
         let job = Job {
             invocation,
+            gauges: Gauges {
+                root: testbed.host.root.clone(),
+                devices: self.batch.allocation.devices.iter().map(|&id| testbed.host.devices[id].clone()).collect(),
+                is_alone: !self.batch.needs.may_share_gpu(),
+            },
             channel: launch.channel,
             suite,
             tracker,

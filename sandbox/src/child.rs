@@ -24,6 +24,8 @@ const UNKILLABLE: Duration = Duration::from_secs(30);
 
 pub struct Child<'a> {
     socket: UnixStream,
+    /// The id of the process from which all of the program's descend.
+    pub ancestor: u32,
     pub listener: Option<TcpListener>,
     pub(crate) pin_file: Option<PinFile>,
     provider: Option<Provider<'a>>,
@@ -38,6 +40,9 @@ pub struct Remains {
     pub pin_file: Option<PinFile>,
     /// `None` if it was not observed.
     pub observed: Option<Observed>,
+    pub cpu_time: Duration,
+    /// The peak resident bytes of its largest process.
+    pub memory: u64,
     /// Some of it outlasted SIGKILL.
     pub is_stuck: bool,
 }
@@ -53,6 +58,7 @@ impl<'a> Child<'a> {
         send(&socket, request, descriptors)?;
         let mut child = Self {
             socket,
+            ancestor: 0,
             listener: None,
             pin_file: None,
             provider,
@@ -61,7 +67,7 @@ impl<'a> Child<'a> {
         };
         loop {
             match receive(&child.socket)? {
-                (Reply::Ready, descriptors) => return Ok((child, descriptors)),
+                (Reply::Ready(ancestor), descriptors) => return Ok((Self { ancestor, ..child }, descriptors)),
                 (Reply::Needs(need), _) => child.provide(need)?,
                 (other, _) => return Err(other.into()),
             }
@@ -121,6 +127,7 @@ impl<'a> Child<'a> {
         let _ = self.socket.set_read_timeout(Some(UNKILLABLE));
         let mut stacks = Vec::new();
         let mut observed = None;
+        let (mut cpu_time, mut memory) = (Duration::ZERO, 0);
         let is_stuck = loop {
             match receive(&self.socket) {
                 Ok((Reply::Ended(_), _)) => self.has_ended = true,
@@ -130,6 +137,7 @@ impl<'a> Child<'a> {
                         break false;
                     }
                 }
+                Ok((Reply::Consumed(time, bytes), _)) => (cpu_time, memory) = (time, bytes),
                 Ok((Reply::Stacks(taken), _)) => stacks = taken,
                 Ok((Reply::Observed(all), _)) => observed = Some(all),
                 Ok(_) => {}
@@ -140,6 +148,8 @@ impl<'a> Child<'a> {
             stacks,
             pin_file: self.pin_file,
             observed,
+            cpu_time,
+            memory,
             is_stuck,
         }
     }

@@ -35,18 +35,19 @@ pub(crate) fn help(socket: &UnixStream) -> ExitCode {
 }
 
 fn serve(socket: &UnixStream) -> io::Result<()> {
+    let own_id = std::process::id();
     let children = sys::watch_children()?;
     let (request, mut descriptors) = receive(socket)?;
     rustix::process::umask(0o022.into());
     let (confinement, mut program) = match request {
         Request::Prepare(path) => {
             let handles = mounts::prepare(&path.get())?;
-            return send(socket, &Reply::Ready, &handles.each_ref().map(AsFd::as_fd));
+            return send(socket, &Reply::Ready(own_id), &handles.each_ref().map(AsFd::as_fd));
         }
         Request::Share(overlay) => {
             mounts::join(&descriptors)?;
             mounts::mount_overlay(&overlay)?;
-            return send(socket, &Reply::Ready, &[]);
+            return send(socket, &Reply::Ready(own_id), &[]);
         }
         Request::Start(confinement, program) => (confinement, program),
         Request::Interrupt(_) | Request::Stop | Request::Supplied(_) => return Ok(()),
@@ -92,7 +93,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let restriction = allowed.map(landlock::Restriction::new).transpose()?;
     send(
         socket,
-        &Reply::Ready,
+        &Reply::Ready(own_id),
         listener.take().as_ref().map(AsFd::as_fd).as_slice(),
     )?;
     let Some(program) = program else {

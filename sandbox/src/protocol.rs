@@ -53,8 +53,9 @@ pub(crate) enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// Carries the listener on the sandbox's own loopback, if one was asked for.
-    Ready,
+    /// Has the helper's process id. Carries the listener on the sandbox's own loopback, if one was
+    /// asked for.
+    Ready(u32),
     /// The sandbox could not be made.
     Failed(String),
     /// Follows `Ready` in a trial, with the reason if programs cannot be observed.
@@ -62,6 +63,8 @@ pub(crate) enum Reply {
     /// A part of the bundle is about to be used. This can come at any time.
     Needs(Touch),
     Ended(crate::Ending),
+    /// Follows `Ended`, with the program's CPU time and its peak bytes of memory.
+    Consumed(std::time::Duration, u64),
     /// Follows `Ended`, if the program crashed or hung.
     Stacks(Vec<crate::Stack>),
     /// Comes last.

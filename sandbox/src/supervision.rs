@@ -66,6 +66,8 @@ impl<'a> Supervision<'a> {
         };
         let snapshot = self.snapshot_for(&ending);
         send(self.socket, &Reply::Ended(ending), &[])?;
+        let (cpu_time, memory) = sys::usage_of_children();
+        send(self.socket, &Reply::Consumed(cpu_time, memory), &[])?;
         if let Some(snapshot) = snapshot {
             let stacks = snapshot.with_names(&mut |path| match &mut self.calls.observer {
                 Some(observer) => observer.reach(path, Action::Read).is_ok(),

@@ -12,6 +12,7 @@ use std::{
     path::Path,
     process::Command,
     ptr,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -412,4 +413,16 @@ pub(crate) fn map_program(path: &Path) -> io::Result<Bytes> {
     // SAFETY: the bytes are only parsed, with every bound checked. A test that cuts its own code
     // short meanwhile ends no more than its helper.
     unsafe { memmap2::Mmap::map(&file) }.map(Bytes::from_owner)
+}
+
+/// The CPU time of this process's reaped descendants, and the peak bytes of the largest.
+pub(crate) fn usage_of_children() -> (Duration, u64) {
+    // SAFETY: all zeros are a valid `rusage`, and the call writes only to it.
+    let usage = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    (duration(usage.ru_utime) + duration(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
 }

@@ -32,6 +32,7 @@ mod sandbox;
 mod secrets;
 mod selection;
 mod serve;
+mod sharing;
 mod support;
 mod survival;
 mod topology;

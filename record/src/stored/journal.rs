@@ -257,6 +257,7 @@ pub struct End {
     /// Its [`Backtrace`], in the log, if it crashed or hung.
     pub stacks: Option<Span>,
     pub footprint: Option<FootprintId>,
+    pub consumption: Consumption,
 }
 
 fields!(End {
@@ -268,8 +269,35 @@ fields!(End {
     5: clocks,
     6: escapes,
     7: stacks,
-    8: footprint
+    8: footprint,
+    9: consumption
 });
+
+/// What a process and its children took of the host. Memory is in bytes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Consumption {
+    pub cpu_time: Duration,
+    /// The peak resident set of the largest of them.
+    pub host_memory: u64,
+    /// In ascending order of cases. It is empty if their share of the GPU could not be told.
+    pub gpu_memory: Vec<MemorySample>,
+    /// The percentage of the time for which its GPU was at work, if it had that to itself.
+    pub gpu_load: Option<u32>,
+    /// At some time its GPU had next to no memory left.
+    pub gpu_was_full: bool,
+}
+
+fields!(Consumption { 0: cpu_time, 1: host_memory, 2: gpu_memory, 3: gpu_load, 4: gpu_was_full });
+
+/// The most that a process was seen to hold on one GPU during one case.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemorySample {
+    /// How many cases the process had begun before that one.
+    pub order: u32,
+    pub bytes: u64,
+}
+
+fields!(MemorySample { 0: order, 1: bytes });
 
 /// Where the threads of a process were when it crashed or hung.
 #[derive(Clone, Debug)]

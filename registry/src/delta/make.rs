@@ -1,6 +1,6 @@
 //! Pairs a tree's new files with older ones, and encodes them.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{collections::{BTreeMap, BTreeSet}, sync::Mutex};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_base::parallel::{in_parallel, workers};
@@ -47,36 +47,49 @@ fn nonempty_file(entry: &TreeEntry) -> Option<FileId> {
     entry.file().filter(|(_, size)| *size > 0)
 }
 
-/// Each file that `earlier` lacks, with the older file that it most likely grew from.
-fn choose_bases(tree: &Tree, earlier: &[(Digest, Tree)]) -> HashMap<FileId, Option<FileId>> {
-    let mut known = HashSet::default();
-    let mut tables: [HashMap<Vec<u8>, Vec<FileId>>; 4] = Default::default();
-    for entry in earlier.iter().flat_map(|(_, tree)| tree.entries()) {
-        let Some(file) = nonempty_file(entry) else {
-            continue;
-        };
-        known.insert(file);
-        for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut tables) {
-            table.entry(key).or_default().push(file);
+/// The files of the trees that deltas are made against.
+#[derive(Default)]
+pub(crate) struct EarlierFiles {
+    /// The first tree that has each.
+    trees: HashMap<FileId, Digest>,
+    /// By each of the [`lookup_keys`].
+    tables: [HashMap<Vec<u8>, Vec<FileId>>; 4],
+}
+
+impl EarlierFiles {
+    pub fn new(trees: &[(Digest, Tree)]) -> Self {
+        let mut earlier = Self::default();
+        for (digest, tree) in trees {
+            for entry in tree.entries() {
+                let Some(file) = nonempty_file(entry) else {
+                    continue;
+                };
+                earlier.trees.entry(file).or_insert(*digest);
+                for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut earlier.tables) {
+                    table.entry(key).or_default().push(file);
+                }
+            }
         }
+        earlier
     }
-    let mut bases = HashMap::default();
-    for entry in tree.entries() {
-        let Some(file @ (_, size)) = nonempty_file(entry) else {
-            continue;
-        };
-        if known.contains(&file) {
-            continue;
+
+    /// Each file of `tree` that is new, with the older file that it most likely grew from.
+    fn bases_for(&self, tree: &Tree) -> HashMap<FileId, Option<FileId>> {
+        let mut bases = HashMap::default();
+        for entry in tree.entries() {
+            let Some(file @ (_, size)) = nonempty_file(entry) else {
+                continue;
+            };
+            if self.trees.contains_key(&file) {
+                continue;
+            }
+            let alike = lookup_keys(&entry.path).iter().zip(&self.tables).find_map(|(key, table)| table.get(key));
+            let candidates = alike.into_iter().flatten().take(MAX_CANDIDATES);
+            let closest = candidates.min_by_key(|(_, old_size)| old_size.abs_diff(size));
+            bases.insert(file, closest.copied());
         }
-        let alike = lookup_keys(&entry.path)
-            .iter()
-            .zip(&tables)
-            .find_map(|(key, table)| table.get(key));
-        let candidates = alike.into_iter().flatten().take(MAX_CANDIDATES);
-        let closest = candidates.min_by_key(|(_, old_size)| old_size.abs_diff(size));
-        bases.insert(file, closest.copied());
+        bases
     }
-    bases
 }
 
 /// Which files of a tree get a delta, and against what.
@@ -97,8 +110,8 @@ struct SmallFiles<'a> {
 
 impl<'a> DeltaPlan<'a> {
     /// Returns `None` if deltas would save nothing.
-    pub fn new(tree: &'a Tree, index: &'a Index, earlier: &[(Digest, Tree)]) -> Option<Self> {
-        let mut bases = choose_bases(tree, earlier);
+    pub fn new(tree: &'a Tree, index: &'a Index, earlier: &EarlierFiles) -> Option<Self> {
+        let mut bases = earlier.bases_for(tree);
         bases.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
         let used: HashSet<FileId> = bases.values().flatten().copied().collect();
         let is_wholly_new = used.is_empty()
@@ -110,17 +123,8 @@ impl<'a> DeltaPlan<'a> {
         if bases.is_empty() || is_wholly_new {
             return None;
         }
-        let mut base_trees = Vec::new();
-        for (digest, tree) in earlier {
-            if tree
-                .entries()
-                .iter()
-                .filter_map(TreeEntry::file)
-                .any(|file| used.contains(&file))
-            {
-                base_trees.push(*digest);
-            }
-        }
+        let holders: BTreeSet<Digest> = used.iter().map(|file| earlier.trees[file]).collect();
+        let base_trees = Vec::from_iter(holders);
         Some(Self {
             tree,
             index,
@@ -129,18 +133,18 @@ impl<'a> DeltaPlan<'a> {
         })
     }
 
-    /// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
-    pub fn absent_bases(&self, store: &Store) -> Result<Vec<Slot>> {
-        let cache = Cache::open(store)?;
+/// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
+    pub fn absent_bases(&self, cache: &Cache) -> Vec<Slot> {
         let mut absent: HashSet<FileId> = self.bases.values().flatten().copied().collect();
         absent.retain(|&(digest, size)| cache.holder(digest, size).is_none());
-        Ok(absent.into_iter().map(Slot::plain).collect())
+        absent.into_iter().map(Slot::plain).collect()
     }
 
     /// Writes packs of deltas to `remote`, and returns their list.
     pub fn encode(
         &self,
         store: &Store,
+        cache: &Cache,
         remote: &dyn Remote,
         progress: &dyn Progress,
     ) -> Result<Deltas> {
@@ -148,7 +152,7 @@ impl<'a> DeltaPlan<'a> {
             plan: self,
             store,
             progress,
-            cache: Cache::open(store)?,
+            cache,
             packs: PackWriter::new(remote),
             patches: Mutex::default(),
         };
@@ -217,7 +221,7 @@ struct DeltaEncoder<'a> {
     plan: &'a DeltaPlan<'a>,
     store: &'a Store,
     progress: &'a dyn Progress,
-    cache: Cache<'a>,
+    cache: &'a Cache<'a>,
     packs: PackWriter<'a>,
     patches: Mutex<Vec<Patch>>,
 }

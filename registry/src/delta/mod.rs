@@ -12,7 +12,7 @@ use std::ops::Range;
 
 pub(crate) use self::{
     apply::{Chains, Wanted},
-    make::DeltaPlan,
+    make::{DeltaPlan, EarlierFiles},
 };
 use crate::{
     Area, Digest, Error, Result,

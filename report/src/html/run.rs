@@ -48,6 +48,9 @@ fn facts(subject: &Subject) -> Html {
                     @else { "; shard " (header.shard) }
                 }
             }
+            @if let Some(taken) = crate::text::consumption(&record.processes) {
+                dt { "Processes" } dd { (taken) }
+            }
             @if !header.selection.is_empty() {
                 dt { "Selection" } dd { code { (printable(&header.selection)) } }
             }

@@ -54,7 +54,9 @@ fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> 
     let cases = process.start.cases.len();
     html! {
         rect .(tone) x=(bar.step) height="1" width=(format!("{width:.1}")) {
-            title { (suite) ": a batch of " (cases) ", in " (seconds(took)) }
+            title { (suite) ": a batch of " (cases) ", in " (seconds(took))
+                @if let Some(taken) = crate::text::consumption([process]) { "; " (taken) }
+            }
         }
     }
 }

@@ -1,8 +1,25 @@
-//! What is free on the host: process slots, GPUs, locks and CTest's resources.
+//! What is free on the host: process slots, memory, GPUs, locks and CTest's resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use rockrun_host::DeviceId;
+
+/// The load of a process that has a GPU to itself.
+const WHOLE_GPU: u32 = 1 << 20;
+
+/// With no resource file, a request for at least this many slots of a GPU is read as a percentage.
+const MIN_PERCENTAGE: u32 = 10;
+
+/// How much of each of its GPUs a process takes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Sharing {
+    /// This many of the slots that CTest's resources of this kind have.
+    Slots(String, u32),
+    /// This many such processes fit on one GPU.
+    Among(u32),
+    #[default]
+    Alone,
+}
 
 /// What one process takes while it runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,8 +29,9 @@ pub struct Needs {
     pub gpus: u32,
     /// It has the host to itself.
     pub serial: bool,
-    /// It has its GPUs to itself.
-    pub exclusive: bool,
+    pub sharing: Sharing,
+    /// The bytes of host memory that it is known to take, where that could matter.
+    pub memory: u64,
     pub locks: Vec<String>,
     /// Groups of a kind of resource and a number of its slots.
     pub resources: Vec<Vec<(String, u32)>>,
@@ -24,6 +42,8 @@ pub struct Needs {
 pub struct Allocation {
     pub slot: u32,
     pub devices: Vec<DeviceId>,
+    /// How much of each of them it takes.
+    load: u32,
     /// For each resource that it asked for, in order: the id of the one that it got.
     pub resources: Vec<String>,
 }
@@ -34,17 +54,24 @@ pub type Pool = BTreeMap<String, BTreeMap<String, u32>>;
 #[derive(Debug)]
 pub struct Capacity {
     jobs: u32,
-    per_gpu: u32,
     used: u32,
+    /// In bytes.
+    memory: u64,
+    used_memory: u64,
     slots: BTreeSet<u32>,
-    /// How many places of each GPU are taken; `None` once it is retired.
+    /// How much of each GPU is taken; `None` once it is retired.
     loads: Vec<Option<u32>>,
     locks: BTreeSet<String>,
     /// `None` until a test has described the resources; groups are not counted till then.
-    pub pool: Option<Pool>,
+    pool: Option<Pool>,
+    /// The slots that the smallest resource of each kind has in all.
+    sizes: BTreeMap<String, u32>,
 }
 
 impl Needs {
+    pub fn may_share_gpu(&self) -> bool {
+        self.gpus > 0 && self.sharing != Sharing::Alone
+    }
     /// Work on GPUs and work without are balanced apart.
     pub(super) fn class(&self) -> usize {
         usize::from(self.gpus > 0)
@@ -70,16 +97,24 @@ fn allot(pool: &mut Pool, needs: &Needs) -> Option<Vec<String>> {
 }
 
 impl Capacity {
-    pub fn new(jobs: u32, gpus: usize, per_gpu: u32) -> Self {
+pub fn new(jobs: u32, gpus: usize, memory: u64) -> Self {
         Self {
             jobs,
-            per_gpu,
             used: 0,
+            memory,
+            used_memory: 0,
             slots: BTreeSet::new(),
             loads: vec![Some(0); gpus],
             locks: BTreeSet::new(),
             pool: None,
+            sizes: BTreeMap::new(),
         }
+    }
+
+    pub fn set_pool(&mut self, pool: Pool) {
+        let smallest = |(kind, resources): (&String, &BTreeMap<String, u32>)| Some((kind.clone(), *resources.values().min()?));
+        self.sizes = pool.iter().filter_map(smallest).collect();
+        self.pool = Some(pool);
     }
 
     fn slots_for(&self, needs: &Needs) -> u32 {
@@ -90,8 +125,17 @@ impl Capacity {
         }
     }
 
-    fn load_for(&self, needs: &Needs) -> u32 {
-        if needs.exclusive { self.per_gpu } else { 1 }
+fn load_for(&self, needs: &Needs) -> u32 {
+        let (part, whole) = match &needs.sharing {
+            Sharing::Alone => (1, 1),
+            Sharing::Among(count) => (1, *count),
+            Sharing::Slots(kind, slots) => match self.sizes.get(kind) {
+                Some(size) => (*slots, *size),
+                None if *slots >= MIN_PERCENTAGE => (*slots, 100),
+                None => (1, 1),
+            },
+        };
+        (WHOLE_GPU / whole.max(1)).saturating_mul(part).clamp(1, WHOLE_GPU)
     }
 
     pub fn usable_gpus(&self) -> u32 {
@@ -104,7 +148,10 @@ impl Capacity {
             return 1;
         }
         let mut lanes = self.jobs / self.slots_for(needs);
-        let gpu_places = self.usable_gpus() * (self.per_gpu / self.load_for(needs));
+        let gpu_places = self.usable_gpus() * (WHOLE_GPU / self.load_for(needs));
+        if let Some(fitting) = self.memory.checked_div(needs.memory) {
+            lanes = fitting.min(lanes.into()) as u32;
+        }
         if let Some(on_gpus) = gpu_places.checked_div(needs.gpus) {
             lanes = lanes.min(on_gpus);
         }
@@ -118,7 +165,7 @@ impl Capacity {
     /// The GPUs with room, the idlest first.
     fn open_devices(&self, needs: &Needs) -> Vec<DeviceId> {
         let has_room = |&id: &DeviceId| {
-            self.loads[id].is_some_and(|load| load + self.load_for(needs) <= self.per_gpu)
+            self.loads[id].is_some_and(|load| load + self.load_for(needs) <= WHOLE_GPU)
         };
         let mut open: Vec<DeviceId> = DeviceId::all(self.loads.len()).filter(has_room).collect();
         open.sort_by_key(|&at| self.loads[at]);
@@ -127,6 +174,7 @@ impl Capacity {
 
     pub fn has_room_for(&self, needs: &Needs) -> bool {
         self.used + self.slots_for(needs) <= self.jobs
+            && (needs.memory == 0 || self.used_memory == 0 || self.used_memory + needs.memory <= self.memory)
             && needs.locks.iter().all(|lock| !self.locks.contains(lock))
             && (needs.gpus == 0 || self.open_devices(needs).len() >= needs.gpus as usize)
             && (needs.resources.is_empty()
@@ -151,10 +199,12 @@ impl Capacity {
             .expect("there are fewer processes than numbers");
         self.slots.insert(slot);
         self.used += self.slots_for(needs);
+        self.used_memory += needs.memory;
         self.locks.extend(needs.locks.iter().cloned());
         Allocation {
             slot,
             devices,
+            load,
             resources: self
                 .pool
                 .as_mut()
@@ -164,16 +214,16 @@ impl Capacity {
     }
 
     pub fn release(&mut self, needs: &Needs, allocation: &Allocation, lost: &[DeviceId]) {
-        let load = self.load_for(needs);
         for &id in &allocation.devices {
             if lost.contains(&id) {
                 self.loads[id] = None;
             } else if let Some(taken) = &mut self.loads[id] {
-                *taken -= load;
+                *taken -= allocation.load;
             }
         }
         self.slots.remove(&allocation.slot);
         self.used -= self.slots_for(needs);
+        self.used_memory -= needs.memory;
         for lock in &needs.locks {
             self.locks.remove(lock);
         }

@@ -49,6 +49,8 @@ pub enum Finding {
     },
     /// These end badly only when they share a process.
     EndsBadlyTogether(Vec<CaseId>),
+    /// Memory ran out while these shared a GPU.
+    LackedMemory(Vec<CaseId>),
     /// No more of the suite's failures will be tried alone.
     BudgetSpent,
 }
@@ -83,6 +85,8 @@ pub(crate) struct Step {
     pub findings: Vec<Finding>,
     /// The cases whose failure now stands.
     pub failures: Vec<(CaseId, Verdict)>,
+    /// The failures that will not get a trial.
+    pub untried: Vec<(CaseId, Verdict)>,
     /// An error outside the cases now stands.
     pub has_error: bool,
     /// Cases to run as any others, since their process ended before its checks at exit.
@@ -178,7 +182,7 @@ impl Inquiry {
 
     pub fn choose_trial(&mut self, budget: &Budget, step: &mut Step) {
         if budget.is_spent() {
-            step.failures.extend(self.suspects.drain(..));
+            step.untried.extend(self.suspects.drain(..));
             if !self.parts.is_empty() {
                 self.parts.clear();
                 self.exit = Exit::Untraceable;

@@ -8,6 +8,7 @@ use rockrun_host::DeviceId;
 use rockrun_record::{CaseId, ProcessId, Verdict};
 use rockrun_registry::position;
 mod capacity;
+mod company;
 mod inquiry;
 mod pace;
 #[cfg(test)]
@@ -19,11 +20,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::{HashMap, HashSet};
 
 pub use self::{
-    capacity::{Allocation, Capacity, Needs},
+    capacity::{Allocation, Capacity, Needs, Sharing},
     inquiry::{Blame, Finding},
     pace::{Pace, Work},
 };
 use self::{
+    company::Doubts,
     inquiry::{Budget, Inquiry},
     pace::Backlog,
 };
@@ -88,6 +90,7 @@ pub struct Batch {
     pub is_whole: bool,
     /// What it shows is judged only once it has ended.
     pub is_trial: bool,
+    pub needs: Needs,
     pub allocation: Allocation,
 }
 
@@ -110,6 +113,10 @@ pub struct Results {
     pub was_stopped: bool,
     /// A case has no verdict, since it failed after a long wait for files.
     pub was_held_up: bool,
+    /// The cases that failed with a sign that memory ran out, if it may have shared a GPU.
+    pub lacked_memory: BTreeSet<CaseId>,
+    /// The same holds for what went wrong outside its cases.
+    pub error_is_lack_of_memory: bool,
 }
 
 impl Results {
@@ -162,6 +169,9 @@ struct Progress {
 struct Running {
     queue: QueueId,
     work: Vec<Work>,
+    devices: Vec<DeviceId>,
+    /// Another process has been on one of those since it started.
+    had_company: bool,
     /// When it should end, and how much of that is not start-up.
     expected_end: f64,
     expected_work: f64,
@@ -215,6 +225,8 @@ pub struct Dispatcher {
     running: HashMap<u32, Running>,
     histories: HashMap<(u32, CaseId), History>,
     retry_queues: HashMap<QueueId, QueueId>,
+    /// For each queue that shares GPUs, the one in which its cases run again alone.
+    lone_queues: HashMap<QueueId, QueueId>,
     /// By the queue of their trials, each with the queue that its batch came from.
     inquiries: HashMap<QueueId, (Inquiry, QueueId)>,
     budgets: HashMap<SuiteId, Budget>,
@@ -224,7 +236,7 @@ pub struct Dispatcher {
 
 /// What needs most goes first, while the host is empty; and then what takes longest.
 fn ranks(queues: &[Queue], seconds: &[f64]) -> Vec<u32> {
-    let demand = |needs: &Needs| (needs.serial, needs.gpus, needs.exclusive, needs.slots);
+    let demand = |needs: &Needs| (needs.serial, needs.gpus, !needs.may_share_gpu(), needs.slots);
     let mut ranked: Vec<usize> = (0..queues.len()).collect();
     ranked.sort_by(|&a, &b| {
         let by_demand = demand(&queues[b].needs).cmp(&demand(&queues[a].needs));
@@ -318,6 +330,7 @@ impl Dispatcher {
             running: HashMap::default(),
             histories: HashMap::default(),
             retry_queues: HashMap::default(),
+            lone_queues: HashMap::default(),
             inquiries: HashMap::default(),
             budgets: HashMap::default(),
             withdrawn: HashSet::default(),
@@ -402,10 +415,13 @@ impl Dispatcher {
             Running {
                 queue: at,
                 work,
+                devices: allocation.devices.clone(),
+                had_company: false,
                 expected_end: now + startup + expected_work,
                 expected_work,
             },
         );
+        self.note_company(allocation.slot);
         Some(Batch {
             origin,
             suite,
@@ -414,6 +430,7 @@ impl Dispatcher {
             is_whole: whole == Some(cases.len()),
             is_trial: self.queues[at].is_trial,
             cases,
+            needs,
             allocation,
         })
     }
@@ -477,7 +494,7 @@ impl Dispatcher {
     }
 
     pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Consequences {
-        let Running { queue, work, .. } = self
+        let Running { queue, work, had_company, .. } = self
             .running
             .remove(&batch.allocation.slot)
             .expect("the batch is running");
@@ -488,13 +505,22 @@ impl Dispatcher {
         }
         let stage = self.queues[queue].stage;
         self.progress[stage].open -= work.len();
+        // A lost GPU explains enough.
+        let may_be_disturbed = had_company && results.lost.is_empty() && !results.was_stopped;
+        let got_nowhere = results.verdicts.is_empty() && !results.was_held_up;
         let mut consequences = if self.inquiries.contains_key(&queue) {
             self.finish_trial(queue, results, retries)
         } else if batch.origin.is_some() {
             self.progress[stage].failed |= results.verdicts.len() < work.len();
             Consequences::default()
+        } else if may_be_disturbed && (got_nowhere || results.error_is_lack_of_memory) {
+            self.start_again_alone(queue, work, results)
         } else {
-            self.finish_batch(queue, work, results, retries)
+            let mut doubts = Doubts::default();
+            if may_be_disturbed {
+                doubts = Doubts::of(&work, results, retries);
+            }
+            self.finish_batch(queue, work, doubts, results, retries)
         };
         consequences.blocked = self.release_followers(stage);
         consequences
@@ -504,11 +530,17 @@ impl Dispatcher {
         &mut self,
         queue: QueueId,
         work: Vec<Work>,
+        mut doubts: Doubts,
         results: &Results,
         retries: Retries,
     ) -> Consequences {
-        let suspects = self.suspects(queue, results, retries);
-        let mut fates = self.fates(self.queues[queue].round, results, &suspects, retries);
+        let mut suspects = self.suspects(queue, results, retries);
+        suspects.retain(|(case, _)| !doubts.excused.contains(case));
+        // An inquiry's trials have their GPUs to themselves too.
+        let mut undecided: HashSet<CaseId> = suspects.iter().map(|&(case, _)| case).collect();
+        doubts.failed.retain(|case| !undecided.contains(case));
+        undecided.extend(doubts.excused.iter().chain(&doubts.failed));
+        let mut fates = self.fates(self.queues[queue].round, results, &undecided, retries);
         if results.verdicts.len() < work.len() {
             // The rest of a batch resumes, unless its process got nowhere and so would again.
             if results.lost.is_empty() && results.verdicts.is_empty() && !results.was_held_up {
@@ -524,6 +556,7 @@ impl Dispatcher {
         }
         self.change(queue, |_, pace| pace.learn(results));
         let mut consequences = self.carry_out(queue, &work, fates);
+        consequences.findings = self.clear_up(queue, &work, &doubts, results);
         let has_inquiry = work.len() > 1 && self.open_inquiry(queue, results, &suspects);
         if !has_inquiry || !results.has_bad_exit {
             consequences.fails |= results.has_error;
@@ -558,21 +591,20 @@ impl Dispatcher {
         }
     }
 
-    /// The fates of `suspects` wait for an inquiry.
+    /// The fates of the `undecided` wait for another process.
     fn fates(
         &mut self,
         round: u32,
         results: &Results,
-        suspects: &[(CaseId, Verdict)],
+        undecided: &HashSet<CaseId>,
         retries: Retries,
     ) -> Fates {
         let lost_gpu = !results.lost.is_empty();
-        let suspects: HashSet<CaseId> = suspects.iter().map(|&(case, _)| case).collect();
         let mut fates = Fates::default();
         for &(case, verdict) in &results.verdicts {
             // An error outside the cases is excused only if all of them run again.
             let is_in_doubt = lost_gpu && (verdict != Verdict::Passed || results.has_error);
-            if (!verdict.is_bad() && !is_in_doubt) || suspects.contains(&case) {
+            if (!verdict.is_bad() && !is_in_doubt) || undecided.contains(&case) {
                 continue;
             }
             let history = self.histories.entry((round, case)).or_default();
@@ -607,7 +639,7 @@ impl Dispatcher {
             Queue {
                 max_batch,
                 work,
-                ..self.queues[like].clone()
+                ..self.queues[like].alone()
             },
             self.ranks[like],
         );

@@ -39,6 +39,8 @@ pub struct Work {
     pub estimate: Option<f32>,
     /// It shares a fixture with the case before it.
     pub follows: bool,
+    /// It skipped itself when it last ran.
+    pub skips: bool,
 }
 
 /// What is known of a suite's speed, in seconds.

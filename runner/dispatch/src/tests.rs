@@ -107,7 +107,7 @@ fn simple(queue: Queue, startup: f64, jobs: u32, seconds: impl Fn(u32) -> f64) -
         vec![queue],
         vec![Stage::default()],
         startup,
-        Capacity::new(jobs, 0, 1),
+        Capacity::new(jobs, 0, u64::MAX),
         0,
     );
     simulation.run(|case, _| (seconds(case), Verdict::Passed, false), |_| {});
@@ -178,7 +178,8 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
             slots: rng.u32(0..2),
             gpus: rng.u32(0..3),
             serial: rng.u8(..6) == 0,
-            exclusive: rng.bool(),
+            sharing: if rng.bool() { Sharing::Alone } else { Sharing::Among(per_gpu) },
+            memory: 0,
             locks: ["a", "b"]
                 .into_iter()
                 .filter(|_| rng.u8(..4) == 0)
@@ -200,7 +201,7 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
             queues,
             stages.clone(),
             0.01,
-            Capacity::new(jobs, gpus, per_gpu),
+            Capacity::new(jobs, gpus, u64::MAX),
             0,
         );
         let check = |running: &[&Batch]| {
@@ -221,7 +222,7 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
                     "seed {seed}"
                 );
                 assert!(
-                    !shares_gpu || (per_gpu > 1 && !own.exclusive),
+                    !shares_gpu || (per_gpu > 1 && own.may_share_gpu()),
                     "seed {seed}"
                 );
                 assert!(
@@ -277,7 +278,7 @@ fn a_case_that_kills_gpus_moves_once_and_the_rest_go_on() {
         on_gpu(),
         vec![Stage::default()],
         0.1,
-        Capacity::new(8, 3, 1),
+        Capacity::new(8, 3, u64::MAX),
         0,
     );
     let voided: Vec<CaseId> = simulation
@@ -299,7 +300,7 @@ fn a_case_that_kills_gpus_moves_once_and_the_rest_go_on() {
         on_gpu(),
         vec![Stage::default()],
         0.1,
-        Capacity::new(8, 1, 1),
+        Capacity::new(8, 1, u64::MAX),
         0,
     );
     simulation.run(behave, |_| {});
@@ -322,7 +323,7 @@ fn a_set_up_that_fails_all_its_retries_blocks_its_users_but_not_its_clean_up() {
             set_up_by: vec![],
         },
     ];
-    let mut simulation = Simulation::new(queues, stages, 0.0, Capacity::new(4, 0, 1), 2);
+    let mut simulation = Simulation::new(queues, stages, 0.0, Capacity::new(4, 0, u64::MAX), 2);
     let all_consequences = simulation.run(
         |case, _| {
             (

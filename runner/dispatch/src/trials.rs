@@ -64,7 +64,7 @@ impl Dispatcher {
             cost_per_pair: 0.0,
             whole: None,
             is_trial: true,
-            ..self.queues[source].clone()
+            ..self.queues[source].alone()
         };
         // Trials go first, so that a failure is known early.
         let trials = self.add_queue(trials, 0);
@@ -99,7 +99,12 @@ impl Dispatcher {
             .get_mut(&trials)
             .expect("it is a queue of trials");
         let source = *source;
-        let step = inquiry.step(results, self.budgets.entry(suite).or_default());
+        let mut step = inquiry.step(results, self.budgets.entry(suite).or_default());
+        if self.queues[source].needs.may_share_gpu() {
+            self.run_alone(source, work_of(step.untried.iter().map(|&(case, _)| case)));
+        } else {
+            step.failures.append(&mut step.untried);
+        }
         self.queue_trial(trials, step.next_trial);
         if !step.unchecked.is_empty() {
             self.progress[stage].open += step.unchecked.len();
@@ -110,7 +115,7 @@ impl Dispatcher {
             verdicts: step.failures,
             ..Results::default()
         };
-        let fates = self.fates(round, &standing, &[], retries);
+        let fates = self.fates(round, &standing, &Default::default(), retries);
         let mut consequences = self.carry_out(source, &work, fates);
         consequences.findings = step.findings;
         consequences.fails |= step.has_error;

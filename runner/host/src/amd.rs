@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::usage::{GpuUsage, drm_memory};
 use rockrun_sandbox::ReplacedFolder;
 
 use super::{
@@ -302,6 +303,16 @@ impl Vendor for Amd {
             }
         }
         Some("it has not come back from a reset".into())
+    }
+
+    fn usage(&self, root: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
+        let through_kfd = processes.iter().filter_map(|&process| kfd::memory_of(root, process)).reduce(u64::saturating_add);
+        let of_card = |name| attribute(card_file(root, &device.gpu, name));
+        GpuUsage {
+            own_memory: through_kfd.max(drm_memory(device, processes)),
+            used_memory: of_card("mem_info_vram_used").parse().ok(),
+            load: of_card("gpu_busy_percent").parse().ok(),
+        }
     }
 
     fn node_shut_by_resets(&self) -> Option<&'static Path> {

@@ -9,8 +9,10 @@ mod health;
 mod intel;
 mod kfd;
 mod limit;
+mod memory;
 mod nvidia;
 mod sysfs;
+mod usage;
 
 use std::{
     collections::BTreeMap,
@@ -27,6 +29,8 @@ pub use self::{
     choice::GpuChoice,
     facts::{cores, facts},
     gpu::{arch_as_seen, assumed_gpu, backend_for},
+    memory::available_memory,
+    usage::GpuUsage,
 };
 
 /// Every vendor that rockrun knows.
@@ -83,6 +87,11 @@ trait Vendor: Sync {
 
     /// Why the device can no longer be trusted with tests.
     fn fault(&self, root: &Path, device: &Device) -> Option<String>;
+
+    /// How much of the device is in use, in all and by these processes.
+    fn usage(&self, _root: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
+        GpuUsage { own_memory: usage::drm_memory(device, processes), ..GpuUsage::default() }
+    }
 
     /// A node that all its GPUs need, and that does not open while any one of them is reset.
     fn node_shut_by_resets(&self) -> Option<&'static Path> {

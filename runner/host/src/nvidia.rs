@@ -7,11 +7,11 @@ use std::{
     sync::OnceLock,
 };
 
-use nvml_wrapper::{Nvml, error::NvmlError, struct_wrappers::device::PciInfo};
+use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory, error::NvmlError, struct_wrappers::device::PciInfo};
 use rockrun_bundler::userland::{HostLibraries, is_driver_library};
 use rockrun_sandbox::under;
 
-use super::{Device, Gpu, Host, Obstacle, Surroundings, Vendor, detect::open_node};
+use super::{Device, Gpu, GpuUsage, Host, Obstacle, Surroundings, Vendor, detect::open_node};
 
 const CONTROL: &str = "/dev/nvidiactl";
 const UNIFIED_MEMORY: &str = "/dev/nvidia-uvm";
@@ -235,6 +235,23 @@ impl Vendor for Nvidia {
         {
             Ok(_) | Err(NvmlError::NotSupported) => None,
             Err(why) => Some(format!("NVML reports: {why}")),
+        }
+    }
+
+    fn usage(&self, _: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
+        let Some(Ok(card)) = NVML.get().map(|nvml| nvml.device_by_uuid(device.selector.as_str())) else {
+            return GpuUsage::default();
+        };
+        let mut own_memory = None;
+        for user in card.running_compute_processes().unwrap_or_default() {
+            if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory && processes.contains(&user.pid) {
+                *own_memory.get_or_insert(0) += bytes;
+            }
+        }
+        GpuUsage {
+            own_memory,
+            used_memory: card.memory_info().ok().map(|memory| memory.used + memory.reserved),
+            load: card.utilization_rates().ok().map(|rates| rates.gpu),
         }
     }
 

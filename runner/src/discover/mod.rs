@@ -150,7 +150,7 @@ fn list_all(
     let on_one_gpu = Mutex::new(on_one_gpu.into_iter());
     let without_gpu = Mutex::new(without_gpu.into_iter());
     let next = |lane: usize| {
-        if lane < gpus * testbed.setup.per_gpu as usize
+        if lane < gpus * testbed.setup.per_gpu.unwrap_or(1) as usize
             && let Some(suite) = on_one_gpu.lock().unwrap().next()
         {
             return Some((suite, vec![DeviceId::at(lane % gpus)]));

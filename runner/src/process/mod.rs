@@ -8,6 +8,7 @@ use rockrun_record::{Channel, End, Event};
 use rockrun_sandbox::{
     Child, Ending, Invocation, Observed, Remains, Sandbox, Stack, Stdio, signal_number,
 };
+mod meter;
 mod sources;
 
 use std::{
@@ -21,7 +22,8 @@ use rockrun_framework as framework;
 use rockrun_framework::Tracker;
 use rustix::pipe::PipeFlags;
 
-use self::sources::{PIPE_SIZE, Sources, ready};
+pub(crate) use self::meter::Gauges;
+use self::{meter::Meter, sources::{PIPE_SIZE, Sources, ready}};
 
 /// How often limits and the stop flag are looked at.
 const TICK: Duration = Duration::from_millis(20);
@@ -37,6 +39,7 @@ const CANCEL_GRACE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Job<'a> {
     pub invocation: Invocation<'a>,
+    pub gauges: Gauges,
     pub channel: Channel,
     pub suite: &'a Suite,
     pub tracker: Tracker<'a>,
@@ -116,6 +119,7 @@ fn was_cancelled(interrupt: &AtomicBool, ending: &Ending) -> bool {
 pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     let Job {
         invocation,
+        gauges,
         channel,
         suite,
         tracker,
@@ -134,6 +138,11 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
 
     let began = Instant::now();
     let mut child = sandbox.start(invocation, Stdio::Captured(writer))?;
+    let meter = Meter::start(gauges, child.ancestor)?;
+    let emit = &mut |events: Vec<Event>| {
+        meter.note_ended_cases(events.iter().filter(|event| matches!(event, Event::Attempt(_))).count());
+        emit(events);
+    };
     let mut watched = Watched {
         sources: Sources::new(&mut child, Some(reader.into()), fifo),
         buffer: vec![0; 256 << 10],
@@ -163,6 +172,8 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         mut stacks,
         pin_file,
         observed,
+        cpu_time,
+        memory,
         is_stuck,
     } = child.finish();
     if matches!(ending, Ending::Signal(_) | Ending::TimedOut(_)) {
@@ -195,6 +206,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         escapes: Vec::new(),
         stacks: None,
         footprint: None,
+        consumption: meter.finish(cpu_time, memory),
     };
     Ok(Executed {
         end,
