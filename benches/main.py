@@ -8,6 +8,7 @@ from pathlib import Path
 import first_use
 import moving
 import running
+import scale
 import userland
 from measure import scratch
 
@@ -18,6 +19,9 @@ ALONE: list[Callable[[], None]] = [
     running.imports,
     running.records,
     running.store,
+    scale.suites,
+    scale.trouble,
+    scale.artifacts,
     moving.files,
     userland.userland,
 ]

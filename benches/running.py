@@ -43,6 +43,7 @@ def runner() -> None:
     bare = pack("2000")
     row("2,000 empty cases", timed("rockrun t -j4", 5, FORGET), {"ctest": timed(ctest(bare)), "bare": timed(bare, 5)})
     row("the same, with --no-gpu", timed("rockrun t -j4 --no-gpu", 5, FORGET))
+    row("a store's first run of them", timed("rockrun t -j4", 5, f"{FORGET} store/compiled"))
     bare = pack("1000000")
     alone = timed(f"{bare} --gtest_list_tests | cat; {bare} | cat", 3)
     row("1,000,000 empty cases", timed("rockrun t -j2", 3, FORGET), {"bare listing and run": alone})

@@ -13,7 +13,7 @@ const TOP_FOLDERS: [&str; 3] = ["etc", "opt", "usr"];
 const MAX_NAMES: usize = 4;
 
 /// The beginnings of paths that nearly every program looks for, and does well without.
-const OPTIONAL: [&str; 8] = [
+const OPTIONAL: [&str; 9] = [
     "etc/gai.conf",
     "etc/host.conf",
     "etc/ld.so.",
@@ -22,6 +22,7 @@ const OPTIONAL: [&str; 8] = [
     "usr/lib/locale",
     "usr/share/doc",
     "usr/share/locale",
+    "usr/share/zoneinfo/UTC",
 ];
 
 fn hash_of(path: &[u8]) -> u64 {

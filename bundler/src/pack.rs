@@ -8,7 +8,7 @@ use rockrun_registry::{
 };
 
 use crate::{
-    ArtifactId, Base, Bundle, Omissions, PolicySource, Project, Result, Suite,
+    ArtifactId, Base, Bundle, Environment, Omissions, PolicySource, Project, Result, Suite,
     artifact::store_artifact,
     categories::Categories,
     ctest::{Evaluator, Importer, build_aliases},
@@ -110,7 +110,7 @@ impl Packer<'_> {
             aliases: programs.aliases.into_iter().collect(),
             suites,
             policy,
-            environment,
+            environment: Some(environment).filter(|own| *own != Environment::default()),
             omissions: Some(self.store.put(&omissions)?),
         };
         let (files, bytes) = layers.tree.totals();

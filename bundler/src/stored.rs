@@ -31,7 +31,7 @@ pub struct Bundle {
     pub aliases: Vec<Alias>,
     pub suites: Vec<Suite>,
     pub policy: PolicyRef,
-    pub environment: Environment,
+    pub environment: Option<Environment>,
     /// Its [`Omissions`].
     pub omissions: Option<Digest>,
 }

@@ -29,7 +29,9 @@ impl Consumption {
         match &mut self.gpu_memory[..] {
             [.., last] if last.order == sample.order => last.bytes = last.bytes.max(sample.bytes),
             // Of a stretch of equal samples, the first and the last say all.
-            [.., earlier, last] if earlier.bytes == sample.bytes && last.bytes == sample.bytes => *last = sample,
+            [.., earlier, last] if earlier.bytes == sample.bytes && last.bytes == sample.bytes => {
+                *last = sample
+            }
             _ => self.gpu_memory.push(sample),
         }
     }
@@ -40,26 +42,37 @@ impl Consumption {
 
     /// A case that fell between two samples is taken to have held the larger.
     pub fn gpu_memory_of(&self, order: u32) -> Option<u64> {
-        let after = self.gpu_memory.partition_point(|sample| sample.order < order);
+        let after = self
+            .gpu_memory
+            .partition_point(|sample| sample.order < order);
         let next = self.gpu_memory.get(after);
         if let Some(own) = next.filter(|sample| sample.order == order) {
             return Some(own.bytes);
         }
         let previous = self.gpu_memory[..after].last();
-        previous.into_iter().chain(next).map(|sample| sample.bytes).max()
+        previous
+            .into_iter()
+            .chain(next)
+            .map(|sample| sample.bytes)
+            .max()
     }
 }
 
 impl Process {
+    fn had_full_gpu(&self) -> bool {
+        self.consumption().is_some_and(|taken| taken.gpu_was_full)
+    }
     /// `None` if it did not end, or was not measured.
     pub fn consumption(&self) -> Option<&Consumption> {
-        Some(&self.end.as_ref()?.consumption).filter(|taken| taken.host_memory > 0)
+        self.end.as_ref()?.consumption.as_ref()
     }
 }
 
 fn speaks_of_exhaustion(text: &[u8]) -> bool {
     let text = text.to_ascii_lowercase();
-    SIGNS_OF_EXHAUSTION.iter().any(|sign| text.contains_str(sign))
+    SIGNS_OF_EXHAUSTION
+        .iter()
+        .any(|sign| text.contains_str(sign))
 }
 
 impl Record {
@@ -68,15 +81,21 @@ impl Record {
         let Some(end) = &self.process(attempt.process).end else {
             return false;
         };
-        let was_killed = attempt.verdict == Verdict::Crashed && end.ending == Ending::Signal(SIGKILL);
-        was_killed || end.consumption.gpu_was_full || speaks_of_exhaustion(self.output(attempt).as_bytes())
+        let was_killed =
+            attempt.verdict == Verdict::Crashed && end.ending == Ending::Signal(SIGKILL);
+        was_killed
+            || self.process(attempt.process).had_full_gpu()
+            || speaks_of_exhaustion(self.output(attempt).as_bytes())
     }
 
     /// The same, for what went wrong in a process outside its cases.
     pub fn process_lacked_memory(&self, process: ProcessId) -> bool {
-        let mut problems = self.problems.iter().filter(|problem| problem.process == Some(process));
-        let was_full = self.process(process).end.as_ref().is_some_and(|end| end.consumption.gpu_was_full);
-        was_full || problems.any(|problem| speaks_of_exhaustion(self.problem_output(problem).as_bytes()))
+        let mut problems = self
+            .problems
+            .iter()
+            .filter(|problem| problem.process == Some(process));
+        self.process(process).had_full_gpu()
+            || problems.any(|problem| speaks_of_exhaustion(self.problem_output(problem).as_bytes()))
     }
 }
 
@@ -93,11 +112,17 @@ mod tests {
             let mut order = 0;
             for _ in 0..40 {
                 order += rng.u32(0..3);
-                samples.push(MemorySample { order, bytes: rng.u64(0..3) });
+                samples.push(MemorySample {
+                    order,
+                    bytes: rng.u64(0..3),
+                });
                 consumption.add_sample(samples[samples.len() - 1]);
             }
             for sample in samples {
-                assert!(consumption.gpu_memory_of(sample.order) >= Some(sample.bytes), "seed {seed}");
+                assert!(
+                    consumption.gpu_memory_of(sample.order) >= Some(sample.bytes),
+                    "seed {seed}"
+                );
             }
         }
     }

@@ -214,7 +214,7 @@ impl Upload<'_> {
         })
     }
 
-fn send_all(&self, objects: &[Object]) -> Result<()> {
+    fn send_all(&self, objects: &[Object]) -> Result<()> {
         let earlier: HashSet<Digest> = self.earlier.iter().map(|(digest, _)| *digest).collect();
         let mut changed = Vec::new();
         for object in objects.iter().filter(|object| object.is::<Tree>()) {
@@ -245,7 +245,7 @@ fn send_all(&self, objects: &[Object]) -> Result<()> {
         self.put(Area::Objects, object.digest(), object.bytes())
     }
 
-fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
+    fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
         let is_repair = self.options.check == Check::Everything;
         let mut indexed = Vec::new();
         for (digest, tree) in changed {
@@ -257,7 +257,10 @@ fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
             return Ok(());
         }
         let earlier = EarlierFiles::new(&self.earlier);
-        let plans: Vec<DeltaPlan> = indexed.iter().filter_map(|(index, tree)| DeltaPlan::new(tree, index, &earlier)).collect();
+        let plans: Vec<DeltaPlan> = indexed
+            .iter()
+            .filter_map(|(index, tree)| DeltaPlan::new(tree, index, &earlier))
+            .collect();
         self.fetch_bases(&plans)?;
         let store = self.local.store;
         let cache = Cache::open(store)?;
@@ -274,9 +277,19 @@ fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
 
     fn fetch_bases(&self, plans: &[DeltaPlan]) -> Result<()> {
         let cache = Cache::open(self.local.store)?;
-        let absent = plans.iter().flat_map(|plan| plan.absent_bases(&cache)).collect();
-        let trees: indexmap::IndexSet<Digest> = plans.iter().flat_map(|plan| &plan.base_trees).copied().collect();
-        let fetcher = Fetcher { remote: Some(self.remote), ..*self.local };
+        let absent = plans
+            .iter()
+            .flat_map(|plan| plan.absent_bases(&cache))
+            .collect();
+        let trees: indexmap::IndexSet<Digest> = plans
+            .iter()
+            .flat_map(|plan| &plan.base_trees)
+            .copied()
+            .collect();
+        let fetcher = Fetcher {
+            remote: Some(self.remote),
+            ..*self.local
+        };
         fetcher.fill(&Vec::from_iter(trees), absent)
     }
 

@@ -61,8 +61,11 @@ struct JsonProcess<'a> {
     start: f64,
     duration: Option<f64>,
     ending: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     cpu_time: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     host_memory: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     gpu_memory: Option<u64>,
 }
 

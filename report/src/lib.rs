@@ -16,5 +16,5 @@ pub use self::{
     junit::write_junit,
     step_summary::write_step_summary,
     subject::Subject,
-    text::{date, printable, printable_lines, seconds},
+    text::{consumption, date, printable, printable_lines, seconds},
 };

@@ -65,13 +65,22 @@ pub fn date(time: u64) -> String {
 }
 
 /// The CPU time of some processes together, and the most memory that any one took.
-pub fn consumption<'a>(processes: impl IntoIterator<Item = &'a rockrun_record::Process>) -> Option<String> {
-    let measured: Vec<_> = processes.into_iter().filter_map(|process| process.consumption()).collect();
+pub fn consumption<'a>(
+    processes: impl IntoIterator<Item = &'a rockrun_record::Process>,
+) -> Option<String> {
+    let measured: Vec<_> = processes
+        .into_iter()
+        .filter_map(|process| process.consumption())
+        .collect();
     let size = |bytes| bytesize::ByteSize(bytes).display().si();
     let host_memory = size(measured.iter().map(|taken| taken.host_memory).max()?);
     let cpu_time = seconds(measured.iter().map(|taken| taken.cpu_time).sum());
     let mut text = format!("{cpu_time} of CPU time; at most {host_memory} of host memory");
-    if let Some(bytes) = measured.iter().filter_map(|taken| taken.peak_gpu_memory()).max() {
+    if let Some(bytes) = measured
+        .iter()
+        .filter_map(|taken| taken.peak_gpu_memory())
+        .max()
+    {
         text += &format!(" and {} of GPU memory", size(bytes));
     }
     Some(text)

@@ -15,7 +15,9 @@ use foldhash::HashMap;
 use rockrun_bundler::SuiteId;
 use rockrun_dispatch::{Batch, Blocked, Consequences, Dispatcher, Queue, Results, StageId};
 use rockrun_framework::Inside;
-use rockrun_record::{Attempt, CaseId, Event, Journal, Log, Plan, Problem, ProcessId, Start, Stop, Verdict};
+use rockrun_record::{
+    Attempt, CaseId, Event, Journal, Log, Plan, Problem, ProcessId, Start, Stop, Verdict,
+};
 use rockrun_registry::IoResultExt;
 use rockrun_sandbox::{Ending, Workspace};
 
@@ -478,15 +480,24 @@ impl Driver<'_, '_, '_> {
         let record = &self.engine.journal.record;
         if let [only] = batch.cases[..] {
             // Its failures may be those of the cases inside it.
-            if !failures.is_empty() && failures.iter().all(|attempt| record.lacked_memory(attempt)) {
+            if !failures.is_empty() && failures.iter().all(|attempt| record.lacked_memory(attempt))
+            {
                 results.lacked_memory.insert(only);
             }
         } else {
-            let lacking = failures.iter().filter(|attempt| record.lacked_memory(attempt));
-            results.lacked_memory.extend(lacking.map(|attempt| attempt.case));
+            let lacking = failures
+                .iter()
+                .filter(|attempt| record.lacked_memory(attempt));
+            results
+                .lacked_memory
+                .extend(lacking.map(|attempt| attempt.case));
         }
-        let has_other_failure = failures.iter().any(|attempt| !record.lacked_memory(attempt));
-        results.error_is_lack_of_memory = results.has_error && !has_other_failure && record.process_lacked_memory(results.process);
+        let has_other_failure = failures
+            .iter()
+            .any(|attempt| !record.lacked_memory(attempt));
+        results.error_is_lack_of_memory = results.has_error
+            && !has_other_failure
+            && record.process_lacked_memory(results.process);
     }
 
     /// Takes the resources that a suite's process has described, if it is one that does.

@@ -36,8 +36,15 @@ pub(crate) fn needs_of(testbed: &Testbed, id: SuiteId, decision: &Decision) -> N
 }
 
 /// How a case shares GPUs, if a rule, the user or CTest says so.
-pub(crate) fn given_sharing(testbed: &Testbed, suite: &Suite, decision: &Decision) -> Option<Sharing> {
-    if decision.actions().any(|action| *action == Action::ExclusiveGpu) {
+pub(crate) fn given_sharing(
+    testbed: &Testbed,
+    suite: &Suite,
+    decision: &Decision,
+) -> Option<Sharing> {
+    if decision
+        .actions()
+        .any(|action| *action == Action::ExclusiveGpu)
+    {
         return Some(Sharing::Alone);
     }
     match testbed.setup.per_gpu {
@@ -45,7 +52,12 @@ pub(crate) fn given_sharing(testbed: &Testbed, suite: &Suite, decision: &Decisio
         Some(count) => return Some(Sharing::Among(count)),
         None => {}
     }
-    let requests = suite.schedule.resources.iter().flatten().filter(|resource| resource.is_gpu());
+    let requests = suite
+        .schedule
+        .resources
+        .iter()
+        .flatten()
+        .filter(|resource| resource.is_gpu());
     let largest = requests.max_by_key(|resource| resource.slots)?;
     Some(Sharing::Slots(largest.kind.clone(), largest.slots))
 }

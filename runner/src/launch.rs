@@ -40,8 +40,8 @@ pub(crate) fn launch_of(testbed: &Testbed, id: SuiteId, decision: &Decision, see
     if let Base::Image { env: of_image, .. } = &testbed.bundle().base {
         env.extend(of_image.iter().cloned());
     }
-    let packed = &testbed.bundle().environment;
-    env.extend(packed.variables.clone());
+    let packed = testbed.bundle().environment.clone().unwrap_or_default();
+    env.extend(packed.variables);
     let folders = [&[format!("{ROOT}/bin")], &packed.search_path[..]].concat();
     change(
         &mut env,
@@ -176,8 +176,10 @@ pub(crate) fn invocation_of<'a>(
     let mut env = launch.env.clone();
     add_passed_variables(&mut env, &launch.passed, &testbed.setup.variables);
     assign_gpus(&mut env, testbed, placement.devices);
-    if testbed.sandbox.prefers_host_userland() {
-        name_packed_folders(&mut env, &testbed.bundle().environment);
+    if testbed.sandbox.prefers_host_userland()
+        && let Some(packed) = &testbed.bundle().environment
+    {
+        name_packed_folders(&mut env, packed);
     }
 
     let supply = SuiteSupply::new(testbed, placement.suite)?;

@@ -1,6 +1,6 @@
 //! A bundle that has been fetched, and may run here.
 
-use rockrun_bundler::Bundle;
+use rockrun_bundler::{Bundle, Omissions};
 use rockrun_record::Run;
 use rockrun_registry::{Digest, Fetcher, Pin};
 
@@ -10,6 +10,7 @@ pub(crate) struct OpenBundle {
     pub digest: Digest,
     pub bundle: Bundle,
     pub order: Order,
+    pub omissions: Option<Omissions>,
     /// A tree of files that stand in for the bundle's.
     pub patch: Option<Digest>,
     /// Keeps gc away from all of it.
@@ -33,6 +34,10 @@ impl OpenBundle {
         Ok(Self {
             digest,
             order: Order::new(&bundle.suites),
+            omissions: bundle
+                .omissions
+                .map(|digest| fetcher.get(digest))
+                .transpose()?,
             bundle,
             patch,
             _pin: pin,

@@ -14,7 +14,6 @@ use crate::{
     Result,
     discover::{Discovered, Listings, list_suite},
     engine::{Change, Workload},
-    
     footprints::RunConditions,
     found::{Finder, Opened},
     launch::{launch_of, limit_threads},
@@ -23,7 +22,6 @@ use crate::{
     plan::{PlanOptions, Reviser, Unlisted, note_on_empty_filters, runs_whole},
     queues::{Experience, capacity_of, queues_for},
     testbed::Testbed,
-    
     worker::{Disobeyed, Recipe},
 };
 
@@ -169,9 +167,7 @@ impl<'a> Planning<'a> {
         launch.keys = launch
             .keys
             .map(|keys| keys_of_attempt(keys, suite, name, batch.round, batch.retry));
-        let lanes = self
-            .capacity
-            .lanes(&batch.needs);
+        let lanes = self.capacity.lanes(&batch.needs);
         limit_threads(
             &mut launch,
             (self.cores / lanes.min(self.most_processes)).max(1),

@@ -103,11 +103,22 @@ struct Treatment<'a> {
 
 impl<'a> Treatment<'a> {
     /// `sharers` is how many such cases are known to fit on a GPU, and `memory` what a process takes.
-    fn of(testbed: &Testbed, suite: SuiteId, decision: &'a Decision, flags: CaseFlags, sharers: u32, memory: u64) -> Self {
+    fn of(
+        testbed: &Testbed,
+        suite: SuiteId,
+        decision: &'a Decision,
+        flags: CaseFlags,
+        sharers: u32,
+        memory: u64,
+    ) -> Self {
         let mut needs = needs_of(testbed, suite, decision);
         // A test that shares its files with others cannot simply run again.
         let can_run_again = testbed.open.order.workspace[suite].is_none();
-        if sharers > 1 && needs.gpus == 1 && can_run_again && given_sharing(testbed, testbed.suite(suite), decision).is_none() {
+        if sharers > 1
+            && needs.gpus == 1
+            && can_run_again
+            && given_sharing(testbed, testbed.suite(suite), decision).is_none()
+        {
             needs.sharing = Sharing::Among(sharers);
         }
         if memory.saturating_mul(testbed.jobs().into()) > testbed.memory {
@@ -168,14 +179,23 @@ fn sort_into_queues(
     for id in cases {
         let case = plan.cases[id];
         let appetite = experience.appetites.of(plan, id);
-        let sharers = appetite.map_or(1, |appetite| appetite.sharers(room, Member::of(plan, id).timeout));
+        let sharers = appetite.map_or(1, |appetite| {
+            appetite.sharers(room, Member::of(plan, id).timeout)
+        });
         let (queue, framework, remembered) = *by_decision
             .entry((case.suite, case.decision, case.flags, sharers))
             .or_insert_with(|| {
                 let suite = testbed.suite(case.suite);
                 let timings = experience.timings.of(suite);
                 let memory = timings.map_or(0, |timings| timings.memory);
-                let treatment = Treatment::of(testbed, case.suite, plan.decision(id), case.flags, sharers, memory);
+                let treatment = Treatment::of(
+                    testbed,
+                    case.suite,
+                    plan.decision(id),
+                    case.flags,
+                    sharers,
+                    memory,
+                );
                 let queue = *by_treatment
                     .entry(treatment)
                     .or_insert_with_key(|treatment| {
@@ -203,16 +223,16 @@ fn room_on_each_gpu(testbed: &Testbed) -> Room {
     let devices = &testbed.host.devices;
     let count = devices.len().max(1);
     Room {
-        gpu_memory: devices.iter().map(|device| device.gpu.memory).min().unwrap_or(0),
+        gpu_memory: devices
+            .iter()
+            .map(|device| device.gpu.memory)
+            .min()
+            .unwrap_or(0),
         host_memory: testbed.memory / count as u64,
         cores: testbed.jobs() / count as u32,
     }
 }
 
 pub(crate) fn capacity_of(testbed: &Testbed) -> Capacity {
-    Capacity::new(
-        testbed.jobs(),
-        testbed.host.devices.len(),
-        testbed.memory,
-    )
+    Capacity::new(testbed.jobs(), testbed.host.devices.len(), testbed.memory)
 }

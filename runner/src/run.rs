@@ -104,7 +104,10 @@ fn experience_for(testbed: &Testbed, options: &PlanOptions) -> Experience {
             appetites.learn(earlier);
         }
     }
-    Experience { timings: Timings::load(store, testbed.bundle()), appetites }
+    Experience {
+        timings: Timings::load(store, testbed.bundle()),
+        appetites,
+    }
 }
 
 fn remember(testbed: &Testbed, mut experience: Experience, record: &Record) -> Result<()> {

@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, timings::case_key};
 
-const FORMAT: NoteFormat = NoteFormat { kind: *b"gpus", version: 1 };
+const FORMAT: NoteFormat = NoteFormat {
+    kind: *b"gpus",
+    version: 1,
+};
 
 /// Cases that share take at most one part in this many of the memory that there is.
 const MARGIN: u64 = 2;
@@ -72,7 +75,9 @@ impl Appetite {
             fitting(room.host_memory, self.host_megabytes),
             u64::from(room.cores / self.cores.max(1)),
             // At worst it takes as many times longer as there are sharers.
-            u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX) / MARGIN / u64::from(self.milliseconds.max(1)),
+            u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX)
+                / MARGIN
+                / u64::from(self.milliseconds.max(1)),
         ];
         if self.gpu_megabytes > 0 {
             // Twice as many as would just keep it at work leave it few gaps.
@@ -83,12 +88,15 @@ impl Appetite {
         if most == u64::from(room.cores) {
             return room.cores.max(1);
         }
-        STEPS.into_iter().rfind(|&step| u64::from(step) <= most).unwrap_or(1)
+        STEPS
+            .into_iter()
+            .rfind(|&step| u64::from(step) <= most)
+            .unwrap_or(1)
     }
 
     /// `None` if nothing is known of the case yet, and this process tells too little.
     fn after(known: Option<&Self>, end: &End, gpu_memory: Option<u64>) -> Option<Self> {
-        let consumption = &end.consumption;
+        let consumption = end.consumption.as_ref()?;
         let mut appetite = match (consumption.gpu_load, gpu_memory) {
             (Some(gpu_load), Some(_)) => Self {
                 gpu_load,
@@ -125,21 +133,35 @@ impl Appetites {
             };
             let process = record.process(attempt.process);
             // What happens inside a command cannot be run again case by case.
-            let is_inside = record.plan.cases[case.id].flags.intersects(CaseFlags::OPENED | CaseFlags::FOUND | CaseFlags::WHOLE);
-            let Some(end) = process.end.as_ref().filter(|_| !process.start.devices.is_empty() && !is_inside) else {
+            let is_inside = record.plan.cases[case.id]
+                .flags
+                .intersects(CaseFlags::OPENED | CaseFlags::FOUND | CaseFlags::WHOLE);
+            let Some(end) = process
+                .end
+                .as_ref()
+                .filter(|_| !process.start.devices.is_empty() && !is_inside)
+            else {
                 continue;
             };
             let key = key_of(&record.plan, case.id);
-            let gpu_memory = if process.start.cases.len() == 1 {
-                end.consumption.peak_gpu_memory()
-            } else {
-                end.consumption.gpu_memory_of(attempt.order)
+            let gpu_memory = match process.consumption() {
+                Some(taken) if process.start.cases.len() == 1 => taken.peak_gpu_memory(),
+                Some(taken) => taken.gpu_memory_of(attempt.order),
+                None => continue,
             };
             match Appetite::after(self.0.get(&key), end, gpu_memory) {
                 // One that fails would run twice each time, and may disturb its company.
                 Some(appetite) if !case.is_notable() => {
                     let milliseconds = attempt.microseconds.div_ceil(1000) as u32;
-                    self.0.insert(key, Appetite { milliseconds, skips: case.status == Status::Skipped, day, ..appetite })
+                    self.0.insert(
+                        key,
+                        Appetite {
+                            milliseconds,
+                            skips: case.status == Status::Skipped,
+                            day,
+                            ..appetite
+                        },
+                    )
                 }
                 _ => self.0.remove(&key),
             };
@@ -156,20 +178,77 @@ impl Appetites {
 fn cases_share_only_where_they_fit_and_gain() {
     use std::time::Duration;
 
-    let room = Room { gpu_memory: 80 << 30, host_memory: 128 << 30, cores: 16 };
-    let light = Appetite { gpu_megabytes: 600, host_megabytes: 300, gpu_load: 10, cores: 1, milliseconds: 100, ..Appetite::default() };
+    let room = Room {
+        gpu_memory: 80 << 30,
+        host_memory: 128 << 30,
+        cores: 16,
+    };
+    let light = Appetite {
+        gpu_megabytes: 600,
+        host_megabytes: 300,
+        gpu_load: 10,
+        cores: 1,
+        milliseconds: 100,
+        ..Appetite::default()
+    };
     let table = [
         (light, 6),
-        (Appetite { gpu_megabytes: 0, ..light }, 16),
-        (Appetite { gpu_megabytes: 9 << 10, ..light }, 4),
-        (Appetite { gpu_megabytes: 21 << 10, ..light }, 1),
-        (Appetite { host_megabytes: 30 << 10, ..light }, 2),
-        (Appetite { gpu_load: 45, ..light }, 4),
-        (Appetite { gpu_load: 90, ..light }, 1),
+        (
+            Appetite {
+                gpu_megabytes: 0,
+                ..light
+            },
+            16,
+        ),
+        (
+            Appetite {
+                gpu_megabytes: 9 << 10,
+                ..light
+            },
+            4,
+        ),
+        (
+            Appetite {
+                gpu_megabytes: 21 << 10,
+                ..light
+            },
+            1,
+        ),
+        (
+            Appetite {
+                host_megabytes: 30 << 10,
+                ..light
+            },
+            2,
+        ),
+        (
+            Appetite {
+                gpu_load: 45,
+                ..light
+            },
+            4,
+        ),
+        (
+            Appetite {
+                gpu_load: 90,
+                ..light
+            },
+            1,
+        ),
         (Appetite { cores: 12, ..light }, 1),
-        (Appetite { milliseconds: 200_000, ..light }, 1),
+        (
+            Appetite {
+                milliseconds: 200_000,
+                ..light
+            },
+            1,
+        ),
     ];
     for (appetite, sharers) in table {
-        assert_eq!(appetite.sharers(room, Duration::from_secs(600)), sharers, "{appetite:?}");
+        assert_eq!(
+            appetite.sharers(room, Duration::from_secs(600)),
+            sharers,
+            "{appetite:?}"
+        );
     }
 }

@@ -6,7 +6,7 @@ use rockrun_registry::Supplier;
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     thread,
 };
 
@@ -39,6 +39,8 @@ pub(crate) struct Testbed<'a> {
     pub hints: Hints,
     pub libraries: Libraries,
     pub host_states: HostStates,
+    /// The paths that a note has already said to be lacking.
+    pub named_paths: Mutex<BTreeSet<String>>,
     pub secrets: Secrets,
     /// The bytes of the host's memory that tests may take.
     pub memory: u64,
@@ -86,6 +88,7 @@ impl<'a> Testbed<'a> {
             },
             libraries: Libraries::default(),
             host_states: HostStates::default(),
+            named_paths: Mutex::default(),
             open,
             sandbox,
             secrets: Secrets::new(&setup.variables.passed),

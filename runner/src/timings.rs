@@ -101,7 +101,9 @@ fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
         measured.startup += end.startup.as_secs_f64();
         measured.working += end.duration.saturating_sub(end.startup).as_secs_f64();
         measured.processes += 1;
-        measured.memory = measured.memory.max(end.consumption.host_memory);
+        measured.memory = measured
+            .memory
+            .max(process.consumption().map_or(0, |taken| taken.host_memory));
     }
     for case in record.cases() {
         for attempt in case.attempts {

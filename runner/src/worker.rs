@@ -194,7 +194,13 @@ impl Worker<'_> {
             invocation,
             gauges: Gauges {
                 root: testbed.host.root.clone(),
-                devices: self.batch.allocation.devices.iter().map(|&id| testbed.host.devices[id].clone()).collect(),
+                devices: self
+                    .batch
+                    .allocation
+                    .devices
+                    .iter()
+                    .map(|&id| testbed.host.devices[id].clone())
+                    .collect(),
                 is_alone: !self.batch.needs.may_share_gpu(),
             },
             channel: launch.channel,

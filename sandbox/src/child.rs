@@ -67,7 +67,9 @@ impl<'a> Child<'a> {
         };
         loop {
             match receive(&child.socket)? {
-                (Reply::Ready(ancestor), descriptors) => return Ok((Self { ancestor, ..child }, descriptors)),
+                (Reply::Ready(ancestor), descriptors) => {
+                    return Ok((Self { ancestor, ..child }, descriptors));
+                }
                 (Reply::Needs(need), _) => child.provide(need)?,
                 (other, _) => return Err(other.into()),
             }

@@ -42,7 +42,11 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let (confinement, mut program) = match request {
         Request::Prepare(path) => {
             let handles = mounts::prepare(&path.get())?;
-            return send(socket, &Reply::Ready(own_id), &handles.each_ref().map(AsFd::as_fd));
+            return send(
+                socket,
+                &Reply::Ready(own_id),
+                &handles.each_ref().map(AsFd::as_fd),
+            );
         }
         Request::Share(overlay) => {
             mounts::join(&descriptors)?;

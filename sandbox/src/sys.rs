@@ -423,6 +423,10 @@ pub(crate) fn usage_of_children() -> (Duration, u64) {
         libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
         usage
     };
-    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
-    (duration(usage.ru_utime) + duration(usage.ru_stime), usage.ru_maxrss as u64 * 1024)
+    let duration =
+        |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    (
+        duration(usage.ru_utime) + duration(usage.ru_stime),
+        usage.ru_maxrss as u64 * 1024,
+    )
 }

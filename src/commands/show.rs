@@ -287,7 +287,7 @@ fn print_run(digest: Digest, record: &Record) {
             }
         }
     }
-    if let Some(taken) = rockrun_report::text::consumption(&record.processes) {
+    if let Some(taken) = rockrun_report::consumption(&record.processes) {
         out(format_args!("processes: {taken}"));
     }
     summary::print(&Subject::new(Some(digest), record));

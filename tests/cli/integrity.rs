@@ -73,7 +73,7 @@ fn any_damage_in_a_registry_stops_the_run_is_named_and_is_mended_by_a_push() {
         .iter()
         .flat_map(|area| world.files(&format!("registry/{area}")))
         .collect();
-    assert_eq!(files.len(), 8);
+    assert_eq!(files.len(), 9);
     for (path, number) in files.iter().flat_map(|path| [path; 3]).zip(0..) {
         let sound = fs::read(path).unwrap();
         let (mut damaged, at) = (sound.clone(), rng.usize(..sound.len()));

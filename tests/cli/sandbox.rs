@@ -376,7 +376,8 @@ fn no_confinement_must_be_asked_for() {
 #[test]
 fn thread_sanitizer_works() {
     let world = World::new();
-    world.write("race.c", "#include <pthread.h>\nint x; void* f(void* p){x++; return 0;}\nint main(){pthread_t t; pthread_create(&t,0,f,0); x++; pthread_join(t,0);}");
+    // The sanitizer can miss two writes that come at the very same time.
+    world.write("race.c", "#include <pthread.h>\n#include <unistd.h>\nint x; void* f(void* p){x++; return 0;}\nint main(){pthread_t t; pthread_create(&t,0,f,0); usleep(50000); x++; pthread_join(t,0);}");
     world.shell("mkdir dist; cc -fsanitize=thread race.c -o dist/race");
     world.pack("[[suite]]\nname = 'race'\nkind = 'command'\ncommand = ['./race']");
     world

@@ -257,7 +257,7 @@ pub struct End {
     /// Its [`Backtrace`], in the log, if it crashed or hung.
     pub stacks: Option<Span>,
     pub footprint: Option<FootprintId>,
-    pub consumption: Consumption,
+    pub consumption: Option<Consumption>,
 }
 
 fields!(End {
@@ -287,7 +287,13 @@ pub struct Consumption {
     pub gpu_was_full: bool,
 }
 
-fields!(Consumption { 0: cpu_time, 1: host_memory, 2: gpu_memory, 3: gpu_load, 4: gpu_was_full });
+fields!(Consumption {
+    0: cpu_time,
+    1: host_memory,
+    2: gpu_memory,
+    3: gpu_load,
+    4: gpu_was_full
+});
 
 /// The most that a process was seen to hold on one GPU during one case.
 #[derive(Clone, Copy, Debug, PartialEq)]

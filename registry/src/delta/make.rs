@@ -1,6 +1,9 @@
 //! Pairs a tree's new files with older ones, and encodes them.
 
-use std::{collections::{BTreeMap, BTreeSet}, sync::Mutex};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Mutex,
+};
 
 use foldhash::{HashMap, HashSet};
 use rockrun_base::parallel::{in_parallel, workers};
@@ -65,7 +68,10 @@ impl EarlierFiles {
                     continue;
                 };
                 earlier.trees.entry(file).or_insert(*digest);
-                for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut earlier.tables) {
+                for (key, table) in lookup_keys(&entry.path)
+                    .into_iter()
+                    .zip(&mut earlier.tables)
+                {
                     table.entry(key).or_default().push(file);
                 }
             }
@@ -83,7 +89,10 @@ impl EarlierFiles {
             if self.trees.contains_key(&file) {
                 continue;
             }
-            let alike = lookup_keys(&entry.path).iter().zip(&self.tables).find_map(|(key, table)| table.get(key));
+            let alike = lookup_keys(&entry.path)
+                .iter()
+                .zip(&self.tables)
+                .find_map(|(key, table)| table.get(key));
             let candidates = alike.into_iter().flatten().take(MAX_CANDIDATES);
             let closest = candidates.min_by_key(|(_, old_size)| old_size.abs_diff(size));
             bases.insert(file, closest.copied());
@@ -133,7 +142,7 @@ impl<'a> DeltaPlan<'a> {
         })
     }
 
-/// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
+    /// The bases that the cache lacks. They must be fetched before [`encode`](Self::encode).
     pub fn absent_bases(&self, cache: &Cache) -> Vec<Slot> {
         let mut absent: HashSet<FileId> = self.bases.values().flatten().copied().collect();
         absent.retain(|&(digest, size)| cache.holder(digest, size).is_none());

@@ -97,7 +97,7 @@ fn allot(pool: &mut Pool, needs: &Needs) -> Option<Vec<String>> {
 }
 
 impl Capacity {
-pub fn new(jobs: u32, gpus: usize, memory: u64) -> Self {
+    pub fn new(jobs: u32, gpus: usize, memory: u64) -> Self {
         Self {
             jobs,
             used: 0,
@@ -112,7 +112,9 @@ pub fn new(jobs: u32, gpus: usize, memory: u64) -> Self {
     }
 
     pub fn set_pool(&mut self, pool: Pool) {
-        let smallest = |(kind, resources): (&String, &BTreeMap<String, u32>)| Some((kind.clone(), *resources.values().min()?));
+        let smallest = |(kind, resources): (&String, &BTreeMap<String, u32>)| {
+            Some((kind.clone(), *resources.values().min()?))
+        };
         self.sizes = pool.iter().filter_map(smallest).collect();
         self.pool = Some(pool);
     }
@@ -125,7 +127,7 @@ pub fn new(jobs: u32, gpus: usize, memory: u64) -> Self {
         }
     }
 
-fn load_for(&self, needs: &Needs) -> u32 {
+    fn load_for(&self, needs: &Needs) -> u32 {
         let (part, whole) = match &needs.sharing {
             Sharing::Alone => (1, 1),
             Sharing::Among(count) => (1, *count),
@@ -135,7 +137,9 @@ fn load_for(&self, needs: &Needs) -> u32 {
                 None => (1, 1),
             },
         };
-        (WHOLE_GPU / whole.max(1)).saturating_mul(part).clamp(1, WHOLE_GPU)
+        (WHOLE_GPU / whole.max(1))
+            .saturating_mul(part)
+            .clamp(1, WHOLE_GPU)
     }
 
     pub fn usable_gpus(&self) -> u32 {
@@ -174,7 +178,9 @@ fn load_for(&self, needs: &Needs) -> u32 {
 
     pub fn has_room_for(&self, needs: &Needs) -> bool {
         self.used + self.slots_for(needs) <= self.jobs
-            && (needs.memory == 0 || self.used_memory == 0 || self.used_memory + needs.memory <= self.memory)
+            && (needs.memory == 0
+                || self.used_memory == 0
+                || self.used_memory + needs.memory <= self.memory)
             && needs.locks.iter().all(|lock| !self.locks.contains(lock))
             && (needs.gpus == 0 || self.open_devices(needs).len() >= needs.gpus as usize)
             && (needs.resources.is_empty()

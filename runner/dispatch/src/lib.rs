@@ -236,7 +236,14 @@ pub struct Dispatcher {
 
 /// What needs most goes first, while the host is empty; and then what takes longest.
 fn ranks(queues: &[Queue], seconds: &[f64]) -> Vec<u32> {
-    let demand = |needs: &Needs| (needs.serial, needs.gpus, !needs.may_share_gpu(), needs.slots);
+    let demand = |needs: &Needs| {
+        (
+            needs.serial,
+            needs.gpus,
+            !needs.may_share_gpu(),
+            needs.slots,
+        )
+    };
     let mut ranked: Vec<usize> = (0..queues.len()).collect();
     ranked.sort_by(|&a, &b| {
         let by_demand = demand(&queues[b].needs).cmp(&demand(&queues[a].needs));
@@ -494,7 +501,12 @@ impl Dispatcher {
     }
 
     pub fn finish(&mut self, batch: &Batch, results: &Results, retries: Retries) -> Consequences {
-        let Running { queue, work, had_company, .. } = self
+        let Running {
+            queue,
+            work,
+            had_company,
+            ..
+        } = self
             .running
             .remove(&batch.allocation.slot)
             .expect("the batch is running");

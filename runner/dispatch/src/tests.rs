@@ -178,7 +178,11 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
             slots: rng.u32(0..2),
             gpus: rng.u32(0..3),
             serial: rng.u8(..6) == 0,
-            sharing: if rng.bool() { Sharing::Alone } else { Sharing::Among(per_gpu) },
+            sharing: if rng.bool() {
+                Sharing::Alone
+            } else {
+                Sharing::Among(per_gpu)
+            },
             memory: 0,
             locks: ["a", "b"]
                 .into_iter()

@@ -306,7 +306,10 @@ impl Vendor for Amd {
     }
 
     fn usage(&self, root: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
-        let through_kfd = processes.iter().filter_map(|&process| kfd::memory_of(root, process)).reduce(u64::saturating_add);
+        let through_kfd = processes
+            .iter()
+            .filter_map(|&process| kfd::memory_of(root, process))
+            .reduce(u64::saturating_add);
         let of_card = |name| attribute(card_file(root, &device.gpu, name));
         GpuUsage {
             own_memory: through_kfd.max(drm_memory(device, processes)),

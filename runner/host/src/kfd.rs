@@ -29,9 +29,14 @@ pub(super) struct Node {
 
 /// The most bytes that a process holds on any one GPU, if it uses one.
 pub(super) fn memory_of(root: &Path, process: u32) -> Option<u64> {
-    let folder = under(root, TOPOLOGY).with_file_name("proc").join(process.to_string());
+    let folder = under(root, TOPOLOGY)
+        .with_file_name("proc")
+        .join(process.to_string());
     let bytes_on = |gpu: u32| attribute(folder.join(format!("vram_{gpu}"))).parse().ok();
-    numbered(&folder, "vram_").into_iter().filter_map(bytes_on).max()
+    numbered(&folder, "vram_")
+        .into_iter()
+        .filter_map(bytes_on)
+        .max()
 }
 
 impl Properties {

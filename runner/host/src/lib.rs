@@ -90,7 +90,10 @@ trait Vendor: Sync {
 
     /// How much of the device is in use, in all and by these processes.
     fn usage(&self, _root: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
-        GpuUsage { own_memory: usage::drm_memory(device, processes), ..GpuUsage::default() }
+        GpuUsage {
+            own_memory: usage::drm_memory(device, processes),
+            ..GpuUsage::default()
+        }
     }
 
     /// A node that all its GPUs need, and that does not open while any one of them is reset.

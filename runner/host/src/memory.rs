@@ -11,7 +11,13 @@ pub fn available_memory() -> u64 {
 
 fn available_under(root: &Path) -> u64 {
     let info = fs::read_to_string(root.join("proc/meminfo")).unwrap_or_default();
-    let kilobytes = info.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse::<u64>().ok());
+    let kilobytes = info.lines().find_map(|line| {
+        line.strip_prefix("MemAvailable:")?
+            .split_whitespace()
+            .next()?
+            .parse::<u64>()
+            .ok()
+    });
     let mut least = kilobytes.map_or(u64::MAX, |number| number << 10);
     for line in attribute(root.join("proc/self/cgroup")).lines() {
         let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
@@ -37,9 +43,21 @@ fn the_tightest_cgroup_counts() {
         fs::write(path, text).unwrap();
         available_under(root.path())
     };
-    assert_eq!(write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n"), 8000 << 10);
+    assert_eq!(
+        write(
+            "proc/meminfo",
+            "MemTotal: 9000 kB\nMemAvailable:   8000 kB\n"
+        ),
+        8000 << 10
+    );
     write("proc/self/cgroup", "4:memory:/old\n0::/job/step\n");
-    assert_eq!(write("sys/fs/cgroup/job/step/memory.max", "max\n"), 8000 << 10);
+    assert_eq!(
+        write("sys/fs/cgroup/job/step/memory.max", "max\n"),
+        8000 << 10
+    );
     assert_eq!(write("sys/fs/cgroup/job/memory.max", "5000\n"), 5000);
-    assert_eq!(write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "300\n"), 300);
+    assert_eq!(
+        write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "300\n"),
+        300
+    );
 }

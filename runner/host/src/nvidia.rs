@@ -7,7 +7,9 @@ use std::{
     sync::OnceLock,
 };
 
-use nvml_wrapper::{Nvml, enums::device::UsedGpuMemory, error::NvmlError, struct_wrappers::device::PciInfo};
+use nvml_wrapper::{
+    Nvml, enums::device::UsedGpuMemory, error::NvmlError, struct_wrappers::device::PciInfo,
+};
 use rockrun_bundler::userland::{HostLibraries, is_driver_library};
 use rockrun_sandbox::under;
 
@@ -239,18 +241,26 @@ impl Vendor for Nvidia {
     }
 
     fn usage(&self, _: &Path, device: &Device, processes: &[u32]) -> GpuUsage {
-        let Some(Ok(card)) = NVML.get().map(|nvml| nvml.device_by_uuid(device.selector.as_str())) else {
+        let Some(Ok(card)) = NVML
+            .get()
+            .map(|nvml| nvml.device_by_uuid(device.selector.as_str()))
+        else {
             return GpuUsage::default();
         };
         let mut own_memory = None;
         for user in card.running_compute_processes().unwrap_or_default() {
-            if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory && processes.contains(&user.pid) {
+            if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory
+                && processes.contains(&user.pid)
+            {
                 *own_memory.get_or_insert(0) += bytes;
             }
         }
         GpuUsage {
             own_memory,
-            used_memory: card.memory_info().ok().map(|memory| memory.used + memory.reserved),
+            used_memory: card
+                .memory_info()
+                .ok()
+                .map(|memory| memory.used + memory.reserved),
             load: card.utilization_rates().ok().map(|rates| rates.gpu),
         }
     }

@@ -28,7 +28,8 @@ fn descendants_of(ancestor: u32) -> Vec<u32> {
     while let Some(&process) = found.get(next) {
         let threads = format!("/proc/{process}/task");
         for thread in numbered(threads.as_ref(), "") {
-            let children = fs::read_to_string(format!("{threads}/{thread}/children")).unwrap_or_default();
+            let children =
+                fs::read_to_string(format!("{threads}/{thread}/children")).unwrap_or_default();
             for child in children.split_whitespace().filter_map(|id| id.parse().ok()) {
                 if !found.contains(&child) {
                     found.push(child);
@@ -46,8 +47,11 @@ pub(super) fn drm_memory(device: &Device, processes: &[u32]) -> Option<u64> {
     for process in processes {
         let descriptors = format!("/proc/{process}/fd");
         for number in numbered(descriptors.as_ref(), "") {
-            if fs::read_link(format!("{descriptors}/{number}")).is_ok_and(|path| path.ends_with(&device.gpu.id)) {
-                let info = fs::read_to_string(format!("/proc/{process}/fdinfo/{number}")).unwrap_or_default();
+            if fs::read_link(format!("{descriptors}/{number}"))
+                .is_ok_and(|path| path.ends_with(&device.gpu.id))
+            {
+                let info = fs::read_to_string(format!("/proc/{process}/fdinfo/{number}"))
+                    .unwrap_or_default();
                 by_client.extend(drm_client(&info));
             }
         }
@@ -64,8 +68,12 @@ fn drm_client(info: &str) -> Option<(u64, u64)> {
             id = value.trim().parse().ok();
         }
         // Older kernels have the second name, and some have both.
-        let region = key.strip_prefix("drm-total-").or(key.strip_prefix("drm-memory-"));
-        if let Some(region) = region.filter(|name| name.starts_with("vram") || name.starts_with("local")) {
+        let region = key
+            .strip_prefix("drm-total-")
+            .or(key.strip_prefix("drm-memory-"));
+        if let Some(region) =
+            region.filter(|name| name.starts_with("vram") || name.starts_with("local"))
+        {
             let known = by_region.entry(region).or_default();
             *known = (*known).max(bytes_in(value)?);
         }

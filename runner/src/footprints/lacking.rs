@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
 
 use bstr::ByteSlice;
-use rockrun_bundler::{Alias, Base, Omissions, SuiteId};
+use rockrun_bundler::{Alias, Base, SuiteId};
 use rockrun_registry::Tree;
 use rockrun_sandbox::{Place, Touch};
 
@@ -19,10 +19,9 @@ pub(crate) fn lacking_paths(
     touches: &[Touch],
 ) -> Result<Vec<String>> {
     let bundle = testbed.bundle();
-    let Some(digest) = bundle.omissions else {
+    let Some(omissions) = &testbed.open.omissions else {
         return Ok(Vec::new());
     };
-    let omissions: Omissions = testbed.setup.fetcher.get(digest)?;
     let files = testbed.checkouts.files_of(suite)?;
     let no_base = Tree::default();
     let base = files.base.as_ref().map_or(&no_base, |base| &base.tree);
@@ -48,6 +47,11 @@ pub(crate) fn lacking_paths(
         }
     }
     omitted.retain(|path| !is_made_by_sandbox(path, &bundle.aliases));
+
+    // Thousands of processes may lack the same.
+    let mut named = testbed.named_paths.lock().unwrap();
+    omitted.retain(|path| named.insert(path.clone()));
+    unused.retain(|path| named.insert(path.clone()));
 
     let name = testbed.suite(suite).case_name();
     let mut notes = Vec::new();

@@ -51,7 +51,12 @@ impl Meter {
                 loop {
                     for (device, least) in gauges.devices.iter().zip(&mut least_used) {
                         let usage = device.usage(&gauges.root, ancestor);
-                        readings.lock().unwrap().add(usage, device.gpu.memory, gauges.is_alone, least);
+                        readings.lock().unwrap().add(
+                            usage,
+                            device.gpu.memory,
+                            gauges.is_alone,
+                            least,
+                        );
                     }
                     if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
                         break;
@@ -59,7 +64,10 @@ impl Meter {
                 }
             })?;
         }
-        Ok(Self { readings, _running: running })
+        Ok(Self {
+            readings,
+            _running: running,
+        })
     }
 
     pub fn note_ended_cases(&self, count: usize) {
@@ -71,7 +79,10 @@ impl Meter {
         Consumption {
             cpu_time,
             host_memory,
-            gpu_load: readings.total_load.checked_div(readings.load_count).map(|mean| mean as u32),
+            gpu_load: readings
+                .total_load
+                .checked_div(readings.load_count)
+                .map(|mean| mean as u32),
             ..readings.consumption.clone()
         }
     }
@@ -89,9 +100,12 @@ impl Readings {
             }
         }
         if let Some(bytes) = bytes {
-            self.consumption.add_sample(MemorySample { order: self.ended_cases, bytes });
+            self.consumption.add_sample(MemorySample {
+                order: self.ended_cases,
+                bytes,
+            });
         }
-        
+
         if is_alone && let Some(load) = usage.load {
             self.total_load += u64::from(load);
             self.load_count += 1;

@@ -23,7 +23,10 @@ use rockrun_framework::Tracker;
 use rustix::pipe::PipeFlags;
 
 pub(crate) use self::meter::Gauges;
-use self::{meter::Meter, sources::{PIPE_SIZE, Sources, ready}};
+use self::{
+    meter::Meter,
+    sources::{PIPE_SIZE, Sources, ready},
+};
 
 /// How often limits and the stop flag are looked at.
 const TICK: Duration = Duration::from_millis(20);
@@ -140,7 +143,12 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
     let mut child = sandbox.start(invocation, Stdio::Captured(writer))?;
     let meter = Meter::start(gauges, child.ancestor)?;
     let emit = &mut |events: Vec<Event>| {
-        meter.note_ended_cases(events.iter().filter(|event| matches!(event, Event::Attempt(_))).count());
+        meter.note_ended_cases(
+            events
+                .iter()
+                .filter(|event| matches!(event, Event::Attempt(_)))
+                .count(),
+        );
         emit(events);
     };
     let mut watched = Watched {
@@ -206,7 +214,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         escapes: Vec::new(),
         stacks: None,
         footprint: None,
-        consumption: meter.finish(cpu_time, memory),
+        consumption: Some(meter.finish(cpu_time, memory)),
     };
     Ok(Executed {
         end,
