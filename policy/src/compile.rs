@@ -8,34 +8,26 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use wasmtime::{Config, Engine, Module};
+use wasmtime::{Engine, Module};
 
-use crate::{Error, instance::MAX_MEMORY};
+use crate::{Error, RULES_MODULE, config::config};
 
 const MAX_MODULE: usize = 16 << 20;
 
-fn engine() -> wasmtime::Result<Engine> {
-    let mut config = Config::new();
-    // With copy-on-write memory, the fuel used would depend on the host.
-    config
-        .consume_fuel(true)
-        .cranelift_nan_canonicalization(true)
-        .wasm_relaxed_simd(false)
-        .memory_init_cow(false);
-    // The default reserves gigabytes, which fails under `ulimit -v`.
-    config
-        .memory_reservation(MAX_MEMORY as u64)
-        .memory_reservation_for_growth(0)
-        .memory_may_move(false);
-    config.wasm_backtrace_max_frames(None);
-    Engine::new(&config)
-}
+/// The built-in module's native code. It is empty in a build for another processor.
+const RULES_CODE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/rules.cwasm"));
 
 pub(crate) fn cached(wasm: &[u8], cache: &Path) -> Result<Module, Error> {
     if wasm.len() > MAX_MODULE {
         return Err(Error(format!("is larger than {} MiB", MAX_MODULE >> 20)));
     }
-    let engine = engine().map_err(|why| Error(format!("cannot run on this host: {why}")))?;
+    let cannot_run = |why| Error(format!("cannot run on this host: {why}"));
+    let engine = Engine::new(&config()).map_err(cannot_run)?;
+    if wasm == RULES_MODULE && !RULES_CODE.is_empty() {
+        // SAFETY: the build script made these bytes from that very module, and they are part of
+        // this program.
+        return unsafe { Module::deserialize(&engine, RULES_CODE) }.map_err(cannot_run);
+    }
     let file = CacheFile::new(cache, &engine, wasm);
     if let Some(module) = file.load(&engine) {
         return Ok(module);

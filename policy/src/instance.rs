@@ -2,9 +2,8 @@
 
 use wasmtime::{Instance, Module, Store, StoreLimits, StoreLimitsBuilder, Trap};
 
-use crate::Error;
+use crate::{Error, config::MAX_MEMORY};
 
-pub(crate) const MAX_MEMORY: usize = 256 << 20;
 const FUEL: u64 = 1_000_000_000;
 const FUEL_PER_BYTE: u64 = 2_000;
 

@@ -2,6 +2,7 @@
 //! on every host.
 
 mod compile;
+mod config;
 mod error;
 mod instance;
 

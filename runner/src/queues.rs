@@ -1,10 +1,11 @@
 //! Sorts a plan's cases into those that can share a process.
 
 use foldhash::HashMap;
+use rayon::prelude::*;
 use rockrun_bundler::{Entry, Suite, SuiteId};
-use rockrun_dispatch::{Blame, Capacity, Needs, Queue, Sharing, StageId, Work};
+use rockrun_dispatch::{Blame, Capacity, HUGE, Needs, Queue, STRETCHES, Sharing, StageId, Work};
 use rockrun_framework as framework;
-use rockrun_framework::Member;
+use rockrun_framework::{Member, prefix::common_prefix_len};
 use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 
 use crate::{
@@ -67,6 +68,9 @@ pub(crate) fn queues_for(
     let mut queues = sort_into_queues(testbed, plan, cases, experience);
     let mut later_rounds = Vec::new();
     for queue in &mut queues {
+        if queue.work.len() > HUGE {
+            group_by_prefix(plan, &mut queue.work);
+        }
         let members: Vec<Member> = queue
             .work
             .iter()
@@ -87,6 +91,26 @@ pub(crate) fn queues_for(
     }
     queues.extend(later_rounds);
     queues
+}
+
+/// Sorts cases by name, and joins them into stretches that end where names have least in common. Few
+/// prefixes then select each, and GoogleTest tries every prefix on every case that it has.
+fn group_by_prefix(plan: &Plan, work: &mut [Work]) {
+    work.par_sort_unstable_by_key(|work| plan.name(work.case));
+    let usual = work.len() / STRETCHES;
+    for each in work.iter_mut() {
+        each.follows = true;
+    }
+    let mut start = 0;
+    while start + 2 * usual < work.len() {
+        work[start].follows = false;
+        let name = |at: usize| plan.name(work[at].case).as_bytes();
+        let ends = start + usual..start + 2 * usual;
+        start = ends
+            .min_by_key(|&at| common_prefix_len(name(at - 1), name(at)))
+            .expect("a stretch is not empty");
+    }
+    work[start].follows = false;
 }
 
 /// Cases can share a process if they agree in all of this.

@@ -51,7 +51,9 @@ impl<'a> Supervision<'a> {
     /// `children` becomes readable when a child changes state.
     pub fn run(mut self, children: &OwnedFd) -> io::Result<()> {
         let ending = loop {
-            self.serve(children)?;
+            if !self.serve(children)? {
+                continue;
+            }
             let _ = rustix::io::read(children, &mut [0; 1024]);
             if let Some(ending) = self.reap()? {
                 break ending;
@@ -86,8 +88,9 @@ impl<'a> Supervision<'a> {
         Ok(())
     }
 
-    /// Waits for something to happen, and answers the program's calls and the supervisor.
-    fn serve(&mut self, children: &OwnedFd) -> io::Result<()> {
+    /// Waits for something to happen, and answers the program's calls and the supervisor. Returns
+    /// whether a child may have changed its state.
+    fn serve(&mut self, children: &OwnedFd) -> io::Result<bool> {
         let mut watched = vec![PollFd::new(children, PollFlags::IN)];
         if self.is_listening {
             watched.push(PollFd::new(self.socket, PollFlags::IN));
@@ -100,7 +103,7 @@ impl<'a> Supervision<'a> {
         if self.is_listening && !events[1].is_empty() {
             self.take_request();
         }
-        Ok(())
+        Ok(!events[0].is_empty())
     }
 
     fn take_request(&mut self) {

@@ -138,7 +138,10 @@ fn what_fails_in_company_is_forgiven_only_if_memory_ran_out() {
         .iter()
         .find(|case| case["name"] == "racy")
         .unwrap();
-    assert_eq!(racy["attempts"][0]["output"], racy["attempts"][1]["output"]);
+    assert_eq!(
+        racy["output"].as_str().unwrap(),
+        racy["attempts"][1]["output"]
+    );
 }
 
 #[test]

@@ -22,12 +22,12 @@ use foldhash::{HashMap, HashSet};
 pub use self::{
     capacity::{Allocation, Capacity, Needs, Sharing},
     inquiry::{Blame, Finding},
-    pace::{Pace, Work},
+    pace::{HUGE, Pace, STRETCHES, Work},
 };
 use self::{
     company::Doubts,
     inquiry::{Budget, Inquiry},
-    pace::Backlog,
+    pace::{Backlog, Share},
 };
 
 position! {
@@ -315,9 +315,10 @@ impl Dispatcher {
         let mut backlogs = Vec::new();
         for queue in &mut queues {
             let lanes = capacity.lanes(&queue.needs);
-            let share = queue
-                .is_spread_over(lanes)
-                .then(|| waiting[queue.needs.class()] / lanes as f64);
+            let share = queue.is_spread_over(lanes).then(|| Share {
+                seconds: waiting[queue.needs.class()] / lanes as f64,
+                lanes,
+            });
             backlogs.push(Backlog::new(
                 std::mem::take(&mut queue.work),
                 &pace_of(queue),
@@ -410,7 +411,7 @@ impl Dispatcher {
             .is_spread_over(lanes)
             .then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
-            let work = backlog.take(pace, share, max_batch.min(pace.most_under(cost_per_pair)));
+            let work = backlog.take(pace, share, max_batch.min(pace.most_cases(cost_per_pair)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();
             (work, seconds, pace.startup)
         });

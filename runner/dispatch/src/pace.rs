@@ -25,8 +25,13 @@ const NEGLIGIBLE: f64 = 100.0;
 
 /// More cases than this are dealt in [`STRETCHES`] stretches, each of which a short filter can
 /// name.
-const HUGE: usize = 20_000;
-const STRETCHES: usize = 32;
+pub const HUGE: usize = 20_000;
+pub const STRETCHES: usize = 32;
+
+/// While a suite keeps crashing, a batch has at most this many times the cases that come between two
+/// crashes, or else [`FEW`]. Naming the rest to each new process would take quadratic time.
+const CRASHES_PER_BATCH: f64 = 8.0;
+const FEW: usize = 256;
 
 /// 2^64 divided by the golden ratio. Its multiples spread every arithmetic progression evenly.
 const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -50,6 +55,14 @@ pub struct Pace {
     /// The time that cases have taken in this run.
     measured_seconds: f64,
     measured_cases: f64,
+    crashes: u32,
+}
+
+/// What each of two or more lanes has to do.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    pub seconds: f64,
+    pub lanes: u32,
 }
 
 /// Where the times that size a batch come from.
@@ -92,13 +105,19 @@ impl Pace {
             self.startup = results.startup;
             self.measured_seconds = self.measured_seconds + results.duration - results.startup;
             self.measured_cases += results.verdicts.len() as f64;
+            self.crashes += u32::from(results.ended_early());
         }
     }
 
-    /// The size past which a further process costs less than the cases' `cost_per_pair` on each
-    /// other.
-    pub(super) fn most_under(&self, cost_per_pair: f64) -> usize {
-        (self.startup.max(GUESS) / cost_per_pair).sqrt().max(1000.0) as usize
+    /// The most cases for one batch. Past some size, a further process costs less than the cases'
+    /// `cost_per_pair` on each other.
+    pub(super) fn most_cases(&self, cost_per_pair: f64) -> usize {
+        let mut most = (self.startup.max(GUESS) / cost_per_pair).sqrt().max(1.0) as usize;
+        if self.crashes > 1 {
+            let between_crashes = self.measured_cases / f64::from(self.crashes);
+            most = most.min(FEW.max((CRASHES_PER_BATCH * between_crashes) as usize));
+        }
+        most
     }
 
     /// How much to take, when `share` is what each lane has left to do.
@@ -165,15 +184,38 @@ fn units(work: &[Work]) -> impl Iterator<Item = &[Work]> {
     })
 }
 
+/// The lane that a unit is dealt to: the sum of its position's digits, in the base of `lanes`. As in
+/// a round robin, neighbours go to different lanes; but so do those that lie whole rounds apart.
+fn lane_of(mut position: usize, lanes: usize) -> usize {
+    let mut sum = 0;
+    while position > 0 {
+        sum += position % lanes;
+        position /= lanes;
+    }
+    sum % lanes
+}
+
 /// Puts the units that are known to be slow first, from the slowest, and spreads the rest evenly.
-fn spread(work: &[Work], pace: &Pace, share: f64, times: Times) -> Vec<Work> {
+fn spread(
+    work: &[Work],
+    pace: &Pace,
+    Share {
+        seconds: share,
+        lanes,
+    }: Share,
+    times: Times,
+) -> Vec<Work> {
     let mut keyed = Vec::new();
     for (at, unit) in units(work).enumerate() {
         let seconds = pace.total_seconds(unit);
         let is_slow = times == Times::Known && seconds > share / 16.0;
         // The bits of positive floats sort as their values do.
         let slowness = is_slow.then_some(seconds.to_bits());
-        let key = (Reverse(slowness), (at as u64).wrapping_mul(GOLDEN_RATIO));
+        let key = (
+            Reverse(slowness),
+            lane_of(at, lanes as usize),
+            (at as u64).wrapping_mul(GOLDEN_RATIO),
+        );
         keyed.push((key, unit));
     }
     keyed.sort_unstable_by_key(|(key, _)| *key);
@@ -187,14 +229,14 @@ fn spread(work: &[Work], pace: &Pace, share: f64, times: Times) -> Vec<Work> {
 impl Backlog {
     /// Orders the cases so that any stretch of them is a fair sample, since slow cases come in
     /// runs or at regular steps. With no `share`, they stay as they are.
-    pub fn new(mut work: Vec<Work>, pace: &Pace, share: Option<f64>) -> Self {
+    pub fn new(mut work: Vec<Work>, pace: &Pace, share: Option<Share>) -> Self {
         if let Some(share) = share {
             let times = if work.iter().all(|work| work.estimate.is_some()) {
                 Times::Known
             } else {
                 Times::Guessed
             };
-            split_slow_fixtures(&mut work, pace, share, times);
+            split_slow_fixtures(&mut work, pace, share.seconds, times);
             work = spread(&work, pace, share, times);
         }
         let mut backlog = Self {

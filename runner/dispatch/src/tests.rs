@@ -131,6 +131,48 @@ fn lanes_end_together_however_the_slow_cases_lie() {
 }
 
 #[test]
+fn slow_cases_in_a_run_or_at_regular_steps_are_dealt_evenly() {
+    for step in [1, 2, 4, 8, 16] {
+        let is_slow = |case: u32| case.is_multiple_of(step) && case < 20 * step;
+        let simulation = simple(queue(0, 0..400, Needs::default()), 0.3, 4, |_| 0.005);
+        for batch in &simulation.starts {
+            let slow = batch.cases.iter().filter(|case| is_slow(case.0)).count();
+            assert!((4..=6).contains(&slow), "step {step}: {slow}");
+        }
+    }
+}
+
+#[test]
+fn a_suite_that_keeps_crashing_is_not_named_whole_to_each_process() {
+    let queues = vec![queue(0, 0..50_000, Needs::default())];
+    let mut simulation = Simulation::new(
+        queues,
+        vec![Stage::default()],
+        0.05,
+        Capacity::new(2, 0, u64::MAX),
+        0,
+    );
+    let verdict = |case: u32| {
+        if case % 100 == 50 {
+            Verdict::Crashed
+        } else {
+            Verdict::Passed
+        }
+    };
+    simulation.run(|case, _| (1e-5, verdict(case), false), |_| {});
+    let named: usize = simulation
+        .starts
+        .iter()
+        .map(|batch| batch.cases.len())
+        .sum();
+    assert!(
+        named < 12 * 50_000 && simulation.starts.len() < 600,
+        "{named} in {}",
+        simulation.starts.len()
+    );
+}
+
+#[test]
 fn a_slow_start_is_paid_once_for_each_lane() {
     assert_eq!(
         simple(queue(0, 0..100_000, Needs::default()), 60.0, 8, |_| 0.01)
@@ -236,11 +278,12 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
                 assert_eq!(a.allocation.devices.len(), own.gpus as usize);
             }
         };
+        let crashes: Vec<bool> = (0..180).map(|_| rng.u8(..10) == 0).collect();
         simulation.run(
-            |_, _| {
+            |case, _| {
                 (
                     rng.f64(),
-                    if rng.u8(..10) == 0 {
+                    if crashes[case as usize] {
                         Verdict::Crashed
                     } else {
                         Verdict::Passed
@@ -250,8 +293,15 @@ fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
             },
             check,
         );
-        simulation.ran.sort_unstable();
-        assert_eq!(simulation.ran, (0..180).collect::<Vec<_>>(), "seed {seed}");
+        for case in 0..180 {
+            let runs = simulation.ran.iter().filter(|&&ran| ran == case).count();
+            // A crash on a shared GPU is tried once more, alone.
+            let may_run_again = crashes[case as usize] && per_gpu > 1;
+            assert!(
+                runs == 1 || (runs == 2 && may_run_again),
+                "seed {seed}: case {case} ran {runs} times"
+            );
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     sync::LazyLock,
 };
 
-use super::{REPOSITORY, ROCKRUN, finish};
+use super::{REPOSITORY, finish};
 
 /// What `scripts/setup --all` installs from conda-forge.
 pub fn tools() -> PathBuf {
@@ -84,37 +84,4 @@ pub fn catch2_version_3() -> PathBuf {
         "tests/fixtures/standin_catch2.cc",
         &format!("-s -I{prefix}/include -L{prefix}/lib -Wl,-rpath,{prefix}/lib -lCatch2"),
     )
-}
-
-/// The `compiled` folder of a store that has run the built-in policy.
-pub fn compiled_policy() -> &'static Path {
-    static MADE: LazyLock<PathBuf> = LazyLock::new(|| {
-        let recipe = [
-            rockrun_policy::RULES_MODULE,
-            include_bytes!("../../../Cargo.lock"),
-            include_bytes!("../../../policy/src/compile.rs"),
-        ]
-        .concat();
-        let store = cached("store", &recipe, |store| {
-            let config = store.with_extension("toml");
-            fs::write(
-                &config,
-                "base = 'host'\n[[suite]]\nname = 'x'\nkind = 'command'\ncommand = ['true']",
-            )
-            .unwrap();
-            let rockrun = |words: &[&str]| {
-                finish(
-                    Command::new(ROCKRUN)
-                        .env_clear()
-                        .env("ROCKRUN_HOME", store)
-                        .args(words),
-                )
-                .expect(0)
-            };
-            rockrun(&["pack", config.to_str().unwrap(), "--tag", "x"]);
-            rockrun(&["list", "x", "--no-sandbox"]);
-        });
-        store.join("compiled")
-    });
-    &MADE
 }

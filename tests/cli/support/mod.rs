@@ -80,14 +80,9 @@ impl World {
         self.env.insert(name.into(), value.to_string());
     }
 
-    /// From now on uses a store that is empty, but for the compiled built-in policy, which a debug
-    /// build is slow to make.
+    /// From now on uses an empty store.
     pub fn switch_store(&mut self, name: &str) {
-        let compiled = self.folder(&format!("{name}/compiled"));
-        for file in fixtures::compiled_policy().read_dir().unwrap().flatten() {
-            fs::copy(file.path(), compiled.join(file.file_name())).unwrap();
-        }
-        self.set("ROCKRUN_HOME", self.path(name).display());
+        self.set("ROCKRUN_HOME", self.folder(name).display());
     }
 
     pub fn path(&self, path: &str) -> PathBuf {

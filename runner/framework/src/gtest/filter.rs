@@ -22,8 +22,11 @@ const COPY: f64 = 2e-10;
 /// The seconds that gtest spends on a wildcard pattern, for each case that exists.
 const MATCH: f64 = 1e-8;
 
-/// Fewer cases than this are simply named.
-const MANY: usize = 3_000;
+/// Cases are simply named while copying their names takes fewer seconds than this.
+const NEGLIGIBLE: f64 = 0.05;
+
+/// A prefix that is longer than this is cut to what sets its cases apart from all others.
+const LONG_PREFIX: usize = 256;
 
 /// Prefixes are no longer than this, which bounds the recursion.
 const DEPTH: usize = 200;
@@ -70,12 +73,15 @@ impl<'a> Cover<'a> {
         };
         let cost_by_name = costs.of_names(wanted());
         let cost_of_holes = costs.of_names(unwanted());
-        if cost_by_name <= costs.prefix || depth > DEPTH {
+        // A name that ends before its branch does is itself a prefix of the other branches.
+        let is_prefix_of_others = cases[0].name.len() < depth;
+        if cost_by_name <= costs.prefix || depth > DEPTH || is_prefix_of_others {
             self.named.extend(wanted());
             return cost_by_name;
         }
         let first = cases[0].name;
         let last = cases[cases.len() - 1].name;
+        let distinct = first.ceil_char_boundary(depth);
         let depth = common_prefix_len(first.as_bytes(), last.as_bytes());
         let prefixes_before = self.prefixes.len();
         let named_before = self.named.len();
@@ -92,7 +98,8 @@ impl<'a> Cover<'a> {
             self.prefixes.truncate(prefixes_before);
             self.named.truncate(named_before);
             self.holes.truncate(holes_before);
-            self.prefixes.push(&first[..depth]);
+            let len = if depth > LONG_PREFIX { distinct } else { depth };
+            self.prefixes.push(&first[..len]);
             self.holes.extend(unwanted());
             cost_by_prefix
         } else if let Some(cost) = cost_by_branch {
@@ -126,7 +133,7 @@ impl<'a> Cover<'a> {
 
     fn of(own: &[&'a str], listed: &'a Listing) -> Self {
         // A prefix is safe only if all that lies under it is known.
-        if own.len() < MANY || listed.is_empty() {
+        if is_cheap_to_name(own.iter().copied()) || listed.is_empty() {
             return Self {
                 named: own.to_vec(),
                 ..Self::default()
@@ -158,14 +165,20 @@ impl<'a> Cover<'a> {
     }
 }
 
+fn is_cheap_to_name<'a>(names: impl Iterator<Item = &'a str>) -> bool {
+    let mut bytes = 0;
+    names.zip(1..).all(|(name, count)| {
+        bytes += name.len() + 1;
+        bytes as f64 * f64::from(count) * COPY < NEGLIGIBLE
+    })
+}
+
 /// Whether selecting some of these cases can take knowledge of the others.
 pub(super) fn needs_listing(listed: &Listing) -> bool {
     let is_loose =
         |name| matches!(names::pattern(name), Cow::Owned(pattern) if pattern.contains(['*', '?']));
-    listed
-        .iter()
-        .enumerate()
-        .any(|(at, case)| at + 1 >= MANY || is_loose(case.name))
+    !is_cheap_to_name(listed.iter().map(|case| case.name))
+        || listed.iter().any(|case| is_loose(case.name))
 }
 
 pub(super) fn selecting<'a>(cases: &[Member<'a>], listed: &'a Listing) -> String {
@@ -229,7 +242,7 @@ pub(super) fn without(filter: &str, cases: &[&str], max_len: usize) -> String {
 
 /// The seconds that each of these cases adds to every other in its process.
 pub(super) fn cost_per_pair(cases: &[Member], listed: &Listing) -> f64 {
-    if cases.len() < MANY {
+    if is_cheap_to_name(cases.iter().map(|case| case.name)) {
         0.0
     } else {
         selecting(cases, listed).len() as f64 / cases.len() as f64 * COPY
@@ -281,4 +294,40 @@ fn a_filter_keeps_exactly_its_cases_and_is_short_where_they_lie_together() {
             filter.len()
         );
     }
+}
+
+#[test]
+fn long_names_are_selected_by_short_prefixes() {
+    let mut listed = Listing::default();
+    for at in 0..1_000 {
+        listed.push(
+            &format!("S.case{at}_{}", "x".repeat(10_000)),
+            Vec::new(),
+            Default::default(),
+        );
+    }
+    listed.push(
+        &format!("S.case1_{}", "x".repeat(9_000)),
+        Vec::new(),
+        Default::default(),
+    );
+    let member = |name| Member {
+        id: Default::default(),
+        name,
+        flags: Default::default(),
+        timeout: Default::default(),
+    };
+    let cases: Vec<Member> = listed
+        .iter()
+        .step_by(2)
+        .map(|case| member(case.name))
+        .collect();
+    let filter = selecting(&cases, &listed);
+    assert!(filter.len() < 30_000, "{} bytes", filter.len());
+    let patterns = GlobSet::new(filter.split(':'));
+    let kept = listed
+        .iter()
+        .map(|case| case.name)
+        .filter(|name| !patterns.matches(name).is_empty());
+    assert!(kept.eq(cases.iter().map(|case| case.name)));
 }
