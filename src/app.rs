@@ -25,7 +25,7 @@ pub struct App {
 
 impl App {
     pub fn new(registry: Option<&str>) -> Result<Self> {
-        let store = Store::open(&environment::store_path()?)?;
+        let store = environment::store()?;
         let remote = match registry {
             Some(address) if !address.is_empty() => {
                 Some(remote::open(address, &environment::credentials())?)

@@ -5,7 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rockrun_registry::{Signers, Store, remote::Credentials};
+use docker_credential::DockerCredential;
+use rockrun_registry::{
+    Signers, Store,
+    remote::{Credentials, Login},
+};
 use rockrun_runner::{Error, Result};
 use signal_hook::consts::SIGHUP;
 
@@ -39,10 +43,11 @@ pub fn credentials() -> Credentials {
     let login = |host: &str| match docker_credential::get_credential(host)
         .or_else(|_| docker_credential::get_podman_credential(host))
     {
-        Ok(docker_credential::DockerCredential::UsernamePassword(user, password)) => {
-            Some((user, password))
+        Ok(DockerCredential::UsernamePassword(user, password)) => {
+            Some(Login::Password(user, password))
         }
-        _ => None,
+        Ok(DockerCredential::IdentityToken(token)) => Some(Login::IdentityToken(token)),
+        Err(_) => None,
     };
     Credentials {
         token,
@@ -54,9 +59,23 @@ pub fn credentials() -> Credentials {
     }
 }
 
+pub fn store() -> Result<Store> {
+    let mut store = Store::open(&store_path()?)?;
+    if let Some(size) = variable("ROCKRUN_STORE_SIZE") {
+        let size: bytesize::ByteSize = size.trim().parse().map_err(|_| {
+            Error::input(format!(
+                "ROCKRUN_STORE_SIZE is `{size}`, which is not a size"
+            ))
+            .hint("give one such as 50GB")
+        })?;
+        store.max_size = size.as_u64();
+    }
+    Ok(store)
+}
+
 /// The local store is in the data folder and not the cache folder, since it may hold the only copy
 /// of a run.
-pub fn store_path() -> Result<PathBuf> {
+fn store_path() -> Result<PathBuf> {
     let set = |name| {
         env::var_os(name)
             .filter(|value| !value.is_empty())

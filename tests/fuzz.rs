@@ -136,7 +136,7 @@ fn indexes_and_deltas() {
                 );
                 fs::remove_dir_all(&home).unwrap();
                 let cost = meter.0.into_inner();
-                verify_remote(&*scene.registry, nights[1], &Silent).is_ok()
+                verify_remote(scene.fetcher().store, &*scene.registry, nights[1], &Silent).is_ok()
                     && cost == *usual_cost.get_or_insert(cost)
             },
         );

@@ -105,6 +105,10 @@ impl<'a> Cache<'a> {
         self.stamps.iter().next().is_none()
     }
 
+    pub fn stamped_bytes(&self) -> u64 {
+        self.stamps.iter().map(|(slot, _)| slot.size).sum()
+    }
+
     pub fn stat(&self, slot: &Slot) -> Option<Stamp> {
         rustix::fs::statat(&self.dir, slot.name(), AtFlags::SYMLINK_NOFOLLOW)
             .ok()

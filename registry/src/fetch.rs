@@ -235,18 +235,23 @@ impl<'a> Fetcher<'a> {
         )))
     }
 
-    /// Makes `root` and all that it needs usable without the registry.
+    /// Makes `root` and all that it needs usable without the registry. The caller has pinned it.
     pub fn pull(&self, root: Digest) -> Result<()> {
+        let mut trees = Vec::new();
+        let mut slots = HashSet::default();
         for object in closure(root, |digest| self.object(digest).map(Some))? {
             if object.is::<Tree>() {
-                let slots = Slot::of(&object.decode()?).into_iter().flatten().collect();
-                self.fill(&[object.digest()], slots)?;
+                trees.push(object.digest());
+                slots.extend(Slot::of(&object.decode()?).into_iter().flatten());
             } else if let Some(remote) = self.remote
                 && !object.links().is_empty()
             {
                 copy_signatures(remote, self.store.registry(), object.digest())?;
             }
         }
-        Ok(())
+        let cache = Cache::open(self.store)?;
+        slots.retain(|slot| !cache.is_vouched_for(slot));
+        self.make_room_beside(&cache, slots.iter().map(|slot| slot.size).sum())?;
+        self.fill(&trees, Vec::from_iter(slots))
     }
 }

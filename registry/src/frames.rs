@@ -181,6 +181,19 @@ pub(crate) fn read_pieces<'a>(
     )
 }
 
+/// Reads extents, and checks no more than their checksums.
+pub(crate) fn check_extents(
+    source: &dyn Remote,
+    packs: &[Digest],
+    extents: impl Iterator<Item = Extent>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let wanted = extents.map(|extent| (extent, ())).collect();
+    read_extents(source, packs, wanted, FRAME_LIMITS, progress, |(), _, _| {
+        Ok(())
+    })
+}
+
 #[test]
 fn a_decompression_bomb_stops_at_one_segment() {
     let node = crate::Node::File {

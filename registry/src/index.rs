@@ -8,6 +8,8 @@ use foldhash::{HashMap, HashSet};
 
 use crate::{
     Area, Digest, Error, Result, Tree,
+    holding::Holding,
+    pack::{PackedFrame, relocate},
     remote::Remote,
     stored::{Content, Extent, INDEX, Index},
 };
@@ -136,25 +138,32 @@ impl Index {
     pub fn decode(bytes: &[u8], digest: Digest) -> Result<Self> {
         let what = Area::Indexes.key(digest);
         let index: Self = INDEX.unseal(bytes, &what)?;
-        if index.tree == digest {
-            Ok(index)
-        } else {
-            Err(Error::corrupt(what, "it describes another tree"))
+        if index.tree != digest {
+            return Err(Error::corrupt(what, "it describes another tree"));
         }
-    }
-
-    pub fn decode_for(bytes: &[u8], digest: Digest, tree: &Tree) -> Result<Self> {
-        let index = Self::decode(bytes, digest)?;
-        index
-            .validate(tree)
-            .map_err(|why| Error::corrupt(Area::Indexes.key(digest), why))?;
+        for frame in &index.frames {
+            let fits = frame.extent.validate(&index.packs, MAX_FRAME);
+            fits.map_err(|why| Error::corrupt(&what, why))?;
+        }
         Ok(index)
     }
 
+    pub fn check(&self, tree: &Tree) -> Result<()> {
+        self.validate(tree)
+            .map_err(|why| Error::corrupt(Area::Indexes.key(self.tree), why))
+    }
+
+    pub fn relocate(&mut self, place: impl FnMut(PackedFrame) -> PackedFrame) {
+        let extents = self.frames.iter_mut().map(|frame| &mut frame.extent);
+        relocate(&mut self.packs, extents, place);
+    }
+
+    /// `None` also for a tree that is archived.
     pub fn load(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Self>> {
-        remote.read(&Area::Indexes.key(digest), |bytes| {
-            Self::decode_for(&bytes, digest, tree)
-        })
+        match Holding::load(remote, digest, tree)? {
+            Some(Holding::Whole(index)) => Ok(Some(index)),
+            _ => Ok(None),
+        }
     }
 
     /// Checks that the frames cover every file, and that the segments add up to their file's hash.
@@ -162,7 +171,6 @@ impl Index {
         let mut covered = HashSet::default();
         let mut chains = HashMap::<(Digest, u64), Vec<Digest>>::default();
         for frame in &self.frames {
-            frame.extent.validate(&self.packs, MAX_FRAME)?;
             match &frame.content {
                 Content::Files(entries) => {
                     let mut room = SEGMENT;

@@ -12,6 +12,7 @@ mod disk_file;
 mod fetch;
 mod frames;
 pub mod gc;
+mod holding;
 mod index;
 mod origin;
 mod pack;
@@ -31,6 +32,7 @@ mod text;
 mod transfer;
 mod tree;
 mod verify;
+mod workshop;
 mod writer;
 
 pub use bytecode::redate_bytecode;

@@ -6,10 +6,11 @@ use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 
 use crate::{
-    Digest, Fetcher, Node, Result, Tree,
+    Digest, Error, Fetcher, Node, Result, Tree,
     cache::Cache,
-    delta::{Chains, Wanted},
+    delta::{Archive, Chains, Wanted},
     frames::read_pieces,
+    holding::{Holding, MAX_MOVES},
     remote::Remote,
     slot::Slot,
     stored::{Content, Frame, Index},
@@ -30,14 +31,28 @@ pub(crate) struct Origin {
     /// The first of them, as far as they have been needed.
     layers: Vec<Layer>,
     layer_of_file: HashMap<Digest, usize>,
+    /// How many archives have led here.
+    nesting: usize,
 }
 
 struct Layer {
     digest: Digest,
     tree: Tree,
-    /// The indexes of the local store and of the registry, once they have been found.
-    local: Option<Located>,
-    remote: Option<Located>,
+    nesting: usize,
+    /// How the local store and the registry hold it, once that has been found.
+    local: Option<Found>,
+    remote: Option<Found>,
+}
+
+struct Found {
+    /// See [`Holding::places`].
+    places: Vec<Digest>,
+    form: Form,
+}
+
+enum Form {
+    Whole(Located),
+    Archived(Archive),
 }
 
 /// One source's index of a layer.
@@ -51,7 +66,12 @@ struct Located {
 
 impl Origin {
     pub fn new(layers: &[Digest]) -> Self {
+        Self::nested(layers, 0)
+    }
+
+    pub fn nested(layers: &[Digest], nesting: usize) -> Self {
         Self {
+            nesting,
             digests: layers.to_vec(),
             layers: Vec::new(),
             layer_of_file: HashMap::default(),
@@ -122,6 +142,7 @@ impl Origin {
         self.layers.push(Layer {
             digest,
             tree,
+            nesting: self.nesting,
             local: None,
             remote: None,
         });
@@ -138,20 +159,12 @@ impl Layer {
         mut slots: Vec<Slot>,
         neighbours: Neighbours,
     ) -> Result<Vec<Digest>> {
-        fetcher.try_sources(format!("the content of tree {}", self.digest), |source| {
-            let is_local = fetcher.is_local(source);
-            let known = if is_local {
+        let (digest, nesting) = (self.digest, self.nesting);
+        fetcher.try_sources(format!("the content of tree {digest}"), |source| {
+            let known = if fetcher.is_local(source) {
                 &mut self.local
             } else {
                 &mut self.remote
-            };
-            if known.is_none() {
-                let may_have_bases = !is_local && !cache.was_empty();
-                let index = Index::load(source, self.digest, &self.tree)?;
-                *known = index.map(|index| Located::new(index, &self.tree, may_have_bases));
-            }
-            let Some(located) = known else {
-                return Ok(None);
             };
             let download = Download {
                 fetcher,
@@ -160,12 +173,28 @@ impl Layer {
                 tree: &self.tree,
                 neighbours,
             };
-            let fetched = download.run(located, slots.clone());
-            if fetched.is_err() {
-                // The next source need not deliver what this one did.
-                slots.retain(|slot| !cache.is_vouched_for(slot));
+            if known.is_none() {
+                *known = download.find(digest, nesting)?;
             }
-            fetched.map(Some)
+            let mut moves = 0;
+            while let Some(found) = known {
+                let failure = match download.run(&mut found.form, &slots) {
+                    Ok(fetched) => return Ok(Some(fetched)),
+                    Err(failure) => failure,
+                };
+                // The next attempt need not deliver what this one did.
+                slots.retain(|slot| !cache.is_vouched_for(slot));
+                if !matches!(failure, Error::Missing { .. }) || moves == MAX_MOVES {
+                    return Err(failure);
+                }
+                // A clean-up may have moved the content since it was found.
+                match download.find(digest, nesting)? {
+                    Some(again) if again.places != found.places => *found = again,
+                    _ => return Err(failure),
+                }
+                moves += 1;
+            }
+            Ok(None)
         })
     }
 }
@@ -214,7 +243,33 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    fn run(&self, located: &mut Located, mut slots: Vec<Slot>) -> Result<Vec<Digest>> {
+    fn find(&self, digest: Digest, nesting: usize) -> Result<Option<Found>> {
+        let Some(holding) = Holding::load(self.source, digest, self.tree)? else {
+            return Ok(None);
+        };
+        let places = holding.places();
+        let may_have_bases = !self.fetcher.is_local(self.source) && !self.cache.was_empty();
+        let form = match holding {
+            Holding::Whole(index) => Form::Whole(Located::new(index, self.tree, may_have_bases)),
+            Holding::Archived(deltas) => Form::Archived(Archive::open(deltas, nesting)?),
+        };
+        Ok(Some(Found { places, form }))
+    }
+
+    fn run(&self, form: &mut Form, slots: &[Slot]) -> Result<Vec<Digest>> {
+        match form {
+            Form::Whole(located) => self.run_whole(located, slots.to_vec()),
+            Form::Archived(archive) => archive.fill(
+                self.fetcher,
+                self.source,
+                self.cache,
+                slots,
+                self.neighbours,
+            ),
+        }
+    }
+
+    fn run_whole(&self, located: &mut Located, mut slots: Vec<Slot>) -> Result<Vec<Digest>> {
         let progress = self.fetcher.progress;
         let mut fetched = Vec::new();
         let mut frames = frames_at(&located.index, located.positions_of(&slots));

@@ -8,6 +8,7 @@ use crate::{
     Area, Digest, Result,
     remote::{Remote, retrying},
     stored::Extent,
+    verify::is_sound_pack,
 };
 
 /// A pack is closed once it reaches this size.
@@ -23,9 +24,57 @@ pub(crate) struct PackedFrame {
     pub extent: Extent,
 }
 
+impl PackedFrame {
+    /// `extent` has been validated against `packs`.
+    pub fn at(packs: &[Digest], extent: Extent) -> Self {
+        Self {
+            pack: packs[extent.pack as usize],
+            extent,
+        }
+    }
+}
+
+/// The name of the empty pack. In an upload, it marks the frames that the server is to make.
+pub(crate) fn unmade_pack() -> Digest {
+    Digest::of(&[])
+}
+
+/// The packs that some extents point into.
+#[derive(Default)]
+pub(crate) struct PackList(indexmap::IndexSet<Digest>);
+
+impl PackList {
+    pub fn refer_to(&mut self, frame: PackedFrame) -> Extent {
+        Extent {
+            pack: self.0.insert_full(frame.pack).0 as u32,
+            ..frame.extent
+        }
+    }
+
+    pub fn to_list(&self) -> Vec<Digest> {
+        self.0.iter().copied().collect()
+    }
+}
+
+/// Points each extent at the place that `place` gives for it, and leaves in `packs` only those that
+/// are then used.
+pub(crate) fn relocate<'a>(
+    packs: &mut Vec<Digest>,
+    extents: impl Iterator<Item = &'a mut Extent>,
+    mut place: impl FnMut(PackedFrame) -> PackedFrame,
+) {
+    let mut used = PackList::default();
+    for extent in extents {
+        *extent = used.refer_to(place(PackedFrame::at(packs, *extent)));
+    }
+    *packs = used.to_list();
+}
+
 /// Takes frames from any thread, and writes each pack as it fills.
 pub(crate) struct PackWriter<'a> {
     target: &'a dyn Remote,
+    /// A sound pack that is already there is not written again.
+    spares_existing: bool,
     state: Mutex<State>,
 }
 
@@ -49,7 +98,16 @@ impl<'a> PackWriter<'a> {
     pub fn new(target: &'a dyn Remote) -> Self {
         Self {
             target,
+            spares_existing: false,
             state: Mutex::default(),
+        }
+    }
+
+    /// For a clean-up, which must not put at risk a pack that is in use.
+    pub fn sparing_existing(target: &'a dyn Remote) -> Self {
+        Self {
+            spares_existing: true,
+            ..Self::new(target)
         }
     }
 
@@ -94,9 +152,11 @@ impl<'a> PackWriter<'a> {
     fn write(&self, pack: OpenPack) -> Result<()> {
         let digest = Digest::of(&pack.bytes);
         let bytes = bytes::Bytes::from(pack.bytes);
-        retrying(self.target, || {
-            self.target.put(&Area::Packs.key(digest), bytes.clone())
-        })?;
+        if !(self.spares_existing && is_sound_pack(self.target, digest)?) {
+            retrying(self.target, || {
+                self.target.put(&Area::Packs.key(digest), bytes.clone())
+            })?;
+        }
         let state = &mut *self.state.lock().unwrap();
         state.packs[pack.number as usize] = Some(digest);
         let mut spare = bytes.try_into_mut().map(Vec::from).unwrap_or_default();

@@ -10,15 +10,15 @@ use rockrun_base::{object::closure, parallel::in_parallel};
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     cache::Cache,
-    delta::{DeltaPlan, EarlierFiles},
+    delta::{DeltaPlan, EarlierFiles, FileId, nonempty_files},
     frames::read_together,
-    pack::{PACK_SIZE, PackedFrame},
+    pack::{PACK_SIZE, PackList, PackedFrame, unmade_pack},
     remote::{Remote, retrying},
     scan,
     sign::copy_signatures,
     store::PackedTag,
-    stored::{Extent, Index},
-    verify::{complete_index, is_sound_pack, verify_remote},
+    stored::{Deltas, Extent, Index},
+    verify::{complete_index, has_content, is_sound_pack, verify_remote},
 };
 
 /// Packs in flight at once; each is held in memory.
@@ -70,6 +70,8 @@ struct UnsentFrame {
 /// Whether an upload may count on packs that the registry already has.
 #[derive(Clone, Copy, PartialEq)]
 enum Reuse {
+    /// The server also makes what it can from the tree's deltas.
+    PacksAndDeltas,
     SoundPacks,
     Nothing,
 }
@@ -121,7 +123,7 @@ pub fn push(
     let pushed = upload.report.into_inner().unwrap();
     if pushed.found_damage && options.check == Check::Everything {
         // A registry that stores blobs by their hash may keep its damaged one.
-        verify_remote(remote, root, local.progress)?;
+        verify_remote(local.store, remote, root, local.progress)?;
     }
     if let Some(tag) = options.tag {
         remote.record(&Area::Tags.named(tag), root)?;
@@ -219,13 +221,25 @@ impl Upload<'_> {
         let mut changed = Vec::new();
         for object in objects.iter().filter(|object| object.is::<Tree>()) {
             let tree = object.decode()?;
-            self.send_tree(object, &tree)?;
+            self.send_object(object)?;
             if self.options.deltas && !earlier.is_empty() && !earlier.contains(&object.digest()) {
                 changed.push((object.digest(), tree));
+            } else {
+                self.send_tree(object.digest(), &tree, Reuse::SoundPacks)?;
             }
         }
-        if let Err(why) = self.send_deltas(changed) {
+        if let Err(why) = self.send_deltas(&changed) {
             self.report.lock().unwrap().delta_failure = Some(why.to_string());
+        }
+        for (digest, tree) in &changed {
+            // Whatever keeps a server from making the frames, it can still be sent them.
+            if !self.remote.checks_uploads()
+                || self
+                    .send_tree(*digest, tree, Reuse::PacksAndDeltas)
+                    .is_err()
+            {
+                self.send_tree(*digest, tree, Reuse::SoundPacks)?;
+            }
         }
         for object in objects.iter().filter(|object| !object.is::<Tree>()) {
             self.send_object(object)?;
@@ -245,12 +259,12 @@ impl Upload<'_> {
         self.put(Area::Objects, object.digest(), object.bytes())
     }
 
-    fn send_deltas(&self, changed: Vec<(Digest, Tree)>) -> Result<()> {
+    fn send_deltas(&self, changed: &[(Digest, Tree)]) -> Result<()> {
         let is_repair = self.options.check == Check::Everything;
         let mut indexed = Vec::new();
         for (digest, tree) in changed {
-            if is_repair || !self.remote.has(&Area::Deltas.key(digest))? {
-                indexed.push((self.local_index(digest, &tree)?, tree));
+            if is_repair || !self.remote.has(&Area::Deltas.key(*digest))? {
+                indexed.push((self.local_index(*digest, tree)?, tree));
             }
         }
         if indexed.is_empty() {
@@ -293,15 +307,13 @@ impl Upload<'_> {
         fetcher.fill(&Vec::from_iter(trees), absent)
     }
 
-    fn send_tree(&self, object: &Object, tree: &Tree) -> Result<()> {
-        self.send_object(object)?;
-        let digest = object.digest();
+    fn send_tree(&self, digest: Digest, tree: &Tree, reuse: Reuse) -> Result<()> {
         let sent = match self.has_sound_content(digest, tree) {
             Ok(true) => Ok(()),
-            Ok(false) => self.send_content(digest, tree, Reuse::SoundPacks),
+            Ok(false) => self.send_content(digest, tree, reuse),
             Err(error) => Err(error),
         };
-        if let Err(Error::Rejected(_)) = sent {
+        if reuse == Reuse::SoundPacks && matches!(sent, Err(Error::Rejected(_))) {
             self.report.lock().unwrap().found_damage = true;
             return self.send_content(digest, tree, Reuse::Nothing);
         }
@@ -309,12 +321,13 @@ impl Upload<'_> {
     }
 
     fn has_sound_content(&self, digest: Digest, tree: &Tree) -> Result<bool> {
+        if self.options.check == Check::NewTrees {
+            return has_content(self.remote, digest, tree);
+        }
+        // A tree that is archived there becomes whole again.
         let Some(index) = complete_index(self.remote, digest, tree)? else {
             return Ok(false);
         };
-        if self.options.check == Check::NewTrees {
-            return Ok(true);
-        }
         if self.remote.checks_uploads() {
             // The server reads its own packs, and rejects the index if they are damaged.
             let bytes = Bytes::from(index.encode());
@@ -380,6 +393,20 @@ impl Upload<'_> {
         Ok(places)
     }
 
+    /// The files that the remote can make from its deltas for a tree, or has in their base trees.
+    fn derivable_files(&self, digest: Digest) -> Result<HashSet<FileId>> {
+        let Some(deltas) = Deltas::load(self.remote, digest)? else {
+            return Ok(HashSet::default());
+        };
+        let mut files: HashSet<FileId> = deltas.patches.iter().map(|patch| patch.file).collect();
+        for (earlier, tree) in &self.earlier {
+            if deltas.base_trees.contains(earlier) {
+                files.extend(nonempty_files(tree));
+            }
+        }
+        Ok(files)
+    }
+
     /// Packs are made afresh, from this tree's frames alone: a local pack may also hold files that
     /// were never meant to be published.
     fn send_content(&self, digest: Digest, tree: &Tree, reuse: Reuse) -> Result<()> {
@@ -389,10 +416,26 @@ impl Upload<'_> {
             .iter()
             .map(|frame| frame.content.id(tree))
             .collect();
-        let places = match reuse {
-            Reuse::SoundPacks => self.reusable(&ids)?,
-            Reuse::Nothing => FrameLocations::default(),
-        };
+        let mut places = FrameLocations::default();
+        if reuse != Reuse::Nothing {
+            places = self.reusable(&ids)?;
+        }
+        if reuse == Reuse::PacksAndDeltas {
+            let derivable = self.derivable_files(digest)?;
+            let pack = unmade_pack();
+            for (frame, &id) in index.frames.iter().zip(&ids) {
+                if frame
+                    .content
+                    .files(tree)
+                    .all(|file| file.1 == 0 || derivable.contains(&file))
+                {
+                    places.entry(id).or_insert(PackedFrame {
+                        pack,
+                        extent: frame.extent,
+                    });
+                }
+            }
+        }
         let mut seen = HashSet::default();
         let mut to_send = Vec::new();
         for (frame, &id) in index.frames.iter().zip(&ids) {
@@ -412,16 +455,18 @@ impl Upload<'_> {
         })?;
 
         let places = places.into_inner().unwrap();
-        let mut packs = indexmap::IndexSet::new();
+        let mut packs = PackList::default();
         for (frame, id) in index.frames.iter_mut().zip(&ids) {
-            let PackedFrame { pack, extent } = places[id];
-            frame.extent = Extent {
-                pack: packs.insert_full(pack).0 as u32,
-                ..extent
-            };
+            frame.extent = packs.refer_to(places[id]);
         }
-        index.packs = Vec::from_iter(packs);
-        self.put(Area::Indexes, digest, index.encode().into())
+        index.packs = packs.to_list();
+        let bytes = Bytes::from(index.encode());
+        if !index.packs.contains(&unmade_pack()) {
+            return self.put(Area::Indexes, digest, bytes);
+        }
+        self.report.lock().unwrap().bytes += bytes.len() as u64;
+        self.remote
+            .complete_index(&Area::Indexes.key(digest), bytes)
     }
 
     /// Sends one pack. Its bytes depend only on its frames, so a repeated push finds it there.
@@ -451,7 +496,7 @@ impl Upload<'_> {
         }
         let pack = Digest::of(&bytes);
         let len = bytes.len() as u64;
-        let is_there = reuse == Reuse::SoundPacks
+        let is_there = reuse != Reuse::Nothing
             && retrying(self.remote, || self.remote.size(&Area::Packs.key(pack)))? == Some(len)
             && self.damaged_among(vec![pack])?.is_empty();
         if !is_there {

@@ -24,8 +24,12 @@ const PRIVATE_FOLDERS: [&str; 7] = [
     "active", "files", "locks", "pins", "sources", "tmp", "trees",
 ];
 
+const DEFAULT_STORE_SIZE: u64 = 20_000_000_000;
+
 pub struct Store {
     folder: FolderRegistry,
+    /// Past this many bytes, what can be had again is dropped.
+    pub max_size: u64,
 }
 
 /// A working folder in the store that is locked while its owner lives, so that whoever comes
@@ -85,6 +89,7 @@ impl Store {
             .doing(opening)?;
         let store = Self {
             folder: FolderRegistry::local(path.canonicalize().doing(opening)?),
+            max_size: DEFAULT_STORE_SIZE,
         };
         // The folder may be one that the user made, with a laxer mode.
         for area in Area::ALL.map(Area::name).into_iter().chain(PRIVATE_FOLDERS) {

@@ -7,6 +7,8 @@ use crate::{Digest, codec::Format, fields, variants};
 pub(crate) const TREE: Format = Format(*b"tree");
 pub(crate) const INDEX: Format = Format(*b"indx");
 pub(crate) const DELTAS: Format = Format(*b"dlta");
+/// It holds [`Deltas`], and takes the place of an index.
+pub(crate) const ARCHIVE: Format = Format(*b"arch");
 
 /// Entries in the one order that is hashed: by path, component by component.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -111,7 +113,7 @@ fields!(Extent {
     3: check
 });
 
-/// How to make a tree's new files from those of the tree before it.
+/// How to make a tree's files from those of other trees.
 #[derive(Debug)]
 pub(crate) struct Deltas {
     pub tree: Digest,
@@ -128,7 +130,7 @@ fields!(Deltas {
     3: patches
 });
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Patch {
     /// Each is a hash and a size. A small file that is wholly new has no base.
     pub file: (Digest, u64),

@@ -46,6 +46,15 @@ impl<'a> Supplier<'a> {
         })
     }
 
+    /// The same, once it has [made room](Fetcher::make_room) for what is to be fetched.
+    pub fn with_room(fetcher: Fetcher<'a>) -> Result<Self> {
+        let supplier = Self::new(fetcher)?;
+        if fetcher.make_room_beside(&supplier.cache, 0)? {
+            return Self::new(fetcher);
+        }
+        Ok(supplier)
+    }
+
     /// A checkout of which only the root is laid out. `tree` is made of the stored trees `layers`.
     pub fn open(&self, tree: Tree, layers: &[Digest]) -> Result<Checkout> {
         let _lock = self.fetcher.store.lock("cache")?;

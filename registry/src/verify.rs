@@ -1,15 +1,20 @@
 //! Checks every byte of a stored copy, trusting no stamp.
 
+use foldhash::HashSet;
 use rayon::prelude::*;
 use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Store, Tree,
     cache::{Cache, Condition},
-    frames::read_pieces,
+    delta::{Archive, nonempty_files},
+    frames::{check_extents, read_pieces},
+    holding::{Holding, MAX_MOVES},
+    origin::Neighbours,
     remote::{Remote, retrying},
     slot::Slot,
-    stored::Index,
+    stored::{Deltas, Extent, Index},
+    workshop::Workshop,
 };
 
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -38,25 +43,65 @@ pub(crate) fn verify_frames(
     read_pieces(source, tree, index, &index.frames, progress, |_| Ok(()))
 }
 
+pub(crate) fn stored_tree(remote: &dyn Remote, digest: Digest) -> Result<Tree> {
+    remote
+        .object(digest)?
+        .ok_or_else(|| Error::missing(format!("object {digest}"), remote))?
+        .decode()
+}
+
+/// How the remote holds a tree, if its packs are long enough for that.
+fn complete_holding(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<Option<Holding>> {
+    let holding = match Holding::load(remote, digest, tree) {
+        Ok(Some(holding)) => holding,
+        Ok(None) | Err(Error::Corrupt { .. }) => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    let size = |pack: &Digest| retrying(remote, || remote.size(&Area::Packs.key(*pack)));
+    let sizes = holding
+        .packs()
+        .iter()
+        .map(size)
+        .collect::<Result<Vec<_>>>()?;
+    let is_there = |extent: Extent| {
+        sizes[extent.pack as usize].unwrap_or(0) >= u64::from(extent.offset + extent.len)
+    };
+    let is_complete = match &holding {
+        Holding::Whole(index) => index.frames.iter().all(|frame| is_there(frame.extent)),
+        Holding::Archived(archive) => archive.extents().all(is_there),
+    };
+    Ok(is_complete.then_some(holding))
+}
+
 /// The remote's index for a tree, if it has one and its packs are long enough for it.
 pub(crate) fn complete_index(
     remote: &dyn Remote,
     digest: Digest,
     tree: &Tree,
 ) -> Result<Option<Index>> {
-    let index = match Index::load(remote, digest, tree) {
-        Ok(Some(index)) => index,
-        Ok(None) | Err(Error::Corrupt { .. }) => return Ok(None),
-        Err(error) => return Err(error),
+    match complete_holding(remote, digest, tree)? {
+        Some(Holding::Whole(index)) => Ok(Some(index)),
+        _ => Ok(None),
+    }
+}
+
+/// Whether all that it takes to get a tree's files is there, whole or archived.
+pub(crate) fn has_content(remote: &dyn Remote, digest: Digest, tree: &Tree) -> Result<bool> {
+    let holders = match complete_holding(remote, digest, tree)? {
+        None => return Ok(false),
+        Some(Holding::Whole(_)) => return Ok(true),
+        Some(Holding::Archived(archive)) => archive.base_trees,
     };
-    let size = |pack: &Digest| retrying(remote, || remote.size(&Area::Packs.key(*pack)));
-    let sizes = index.packs.iter().map(size).collect::<Result<Vec<_>>>()?;
-    for extent in index.frames.iter().map(|frame| frame.extent) {
-        if sizes[extent.pack as usize].unwrap_or(0) < u64::from(extent.offset + extent.len) {
-            return Ok(None);
+    for holder in holders {
+        let tree = match stored_tree(remote, holder) {
+            Err(Error::Missing { .. } | Error::Corrupt { .. }) => return Ok(false),
+            other => other?,
+        };
+        if complete_index(remote, holder, &tree)?.is_none() {
+            return Ok(false);
         }
     }
-    Ok(Some(index))
+    Ok(true)
 }
 
 /// Reads a whole pack, and says whether it is there and matches its name.
@@ -65,8 +110,10 @@ pub(crate) fn is_sound_pack(remote: &dyn Remote, pack: Digest) -> Result<bool> {
     Ok(bytes.is_some_and(|bytes| Digest::of(&bytes) == pack))
 }
 
-/// Reads all of `root` from a registry, keeping nothing.
+/// Reads all of `root` from a registry, keeping nothing. `store` lends its disk for the files of
+/// archived trees.
 pub fn verify_remote(
+    store: &Store,
     remote: &dyn Remote,
     root: Digest,
     progress: &dyn Progress,
@@ -85,12 +132,50 @@ pub fn verify_remote(
     for object in objects.iter().filter(|object| object.is::<Tree>()) {
         let digest = object.digest();
         let tree = object.decode()?;
-        let index = Index::load(remote, digest, &tree)?
-            .ok_or_else(|| Error::missing(Area::Indexes.key(digest), remote))?;
-        verify_frames(remote, &tree, &index, progress)?;
+        despite_moves(|| verify_content(store, remote, digest, &tree, progress))?;
+        despite_moves(|| match Deltas::load(remote, digest)? {
+            Some(deltas) => check_extents(remote, &deltas.packs, deltas.extents(), progress),
+            None => Ok(()),
+        })?;
         verified.count(&tree);
     }
     Ok(verified)
+}
+
+/// Starts a check again if it misses something, since a clean-up may have moved that meanwhile.
+fn despite_moves(check: impl Fn() -> Result<()>) -> Result<()> {
+    for _ in 0..MAX_MOVES {
+        match check() {
+            Err(Error::Missing { .. }) => {}
+            other => return other,
+        }
+    }
+    check()
+}
+
+fn verify_content(
+    store: &Store,
+    remote: &dyn Remote,
+    digest: Digest,
+    tree: &Tree,
+    progress: &dyn Progress,
+) -> Result<()> {
+    match Holding::load(remote, digest, tree)? {
+        None => Err(Error::missing(Area::Indexes.key(digest), remote)),
+        Some(Holding::Whole(index)) => verify_frames(remote, tree, &index, progress),
+        Some(Holding::Archived(deltas)) => {
+            let workshop = Workshop::new(store)?;
+            let slots: HashSet<Slot> = nonempty_files(tree).map(Slot::plain).collect();
+            Archive::open(deltas, 0)?.fill(
+                &workshop.fetcher(remote, progress),
+                remote,
+                &workshop.cache()?,
+                &Vec::from_iter(slots),
+                Neighbours::Discard,
+            )?;
+            Ok(())
+        }
+    }
 }
 
 /// Hashes whatever the local store holds of `root`: objects, packs and cached files. A corrupt

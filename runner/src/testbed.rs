@@ -63,7 +63,7 @@ impl<'a> Testbed<'a> {
         // A checker is the host's, and an image may well bring its own.
         let host_userland = !under.is_empty() && matches!(open.bundle.base, Base::Captured(_));
         let (host, supplier, sandbox) = thread::scope(|scope| {
-            let reading_stamps = scope.spawn(|| Supplier::new(setup.fetcher));
+            let reading_stamps = scope.spawn(|| Supplier::with_room(setup.fetcher));
             let detecting = scope.spawn(|| setup.detect());
             let sandbox = make_sandbox(setup, &open.bundle, limits, host_userland);
             (

@@ -11,7 +11,7 @@ use crate::{
     app::App,
     args,
     exit::Exit,
-    terminal::{self, bytes, out},
+    terminal::{self, bytes, count, out},
 };
 
 #[derive(Args)]
@@ -19,14 +19,10 @@ use crate::{
   rockrun gc --max-size 50GB                               the local store
   rockrun gc --registry /srv/rockrun --keep 30 --older-than 90d   a registry")]
 pub struct Gc {
-    /// Shrink the local store to this size, by dropping what was used least recently
-    #[arg(
-        long,
-        value_name = "SIZE",
-        default_value = "20GB",
-        conflicts_with = "registry_rule"
-    )]
-    max_size: ByteSize,
+    /// Shrink the local store to this size, by dropping what was used least recently [default:
+    /// ROCKRUN_STORE_SIZE, or 20GB]
+    #[arg(long, value_name = "SIZE", conflicts_with = "registry_rule")]
+    max_size: Option<ByteSize>,
     /// Also drop local bundles and runs that the registry does not have; tags still keep theirs
     #[arg(long, conflicts_with = "registry_rule")]
     only_copies: bool,
@@ -50,17 +46,16 @@ struct RegistryRule {
 
 impl Gc {
     pub fn run(self, app: &App) -> Result<Exit> {
+        let max_size = self
+            .max_size
+            .map_or(app.store.max_size, |size| size.as_u64());
         let (freed, place) = match self.rule {
             RegistryRule {
                 keep: None,
                 older_than: None,
             } => {
-                let freed = collect_store(
-                    &app.fetcher(),
-                    self.max_size.as_u64(),
-                    self.only_copies,
-                    self.dry_run,
-                )?;
+                let freed =
+                    collect_store(&app.fetcher(), max_size, self.only_copies, self.dry_run)?;
                 (freed, "the local store".into())
             }
             RegistryRule { keep, older_than } => {
@@ -70,23 +65,30 @@ impl Gc {
                     age: older_than,
                 };
                 (
-                    collect_registry(registry, retention, self.dry_run)?,
+                    collect_registry(&app.fetcher(), registry, retention, self.dry_run)?,
                     registry.to_string(),
                 )
             }
         };
+        app.display.clear();
         let [removed, free] = if self.dry_run {
             ["would remove", "would free"]
         } else {
             ["removed", "freed"]
         };
         terminal::lines(freed.roots.iter().map(|root| format!("{removed} {root}")));
+        if freed.archived > 0 {
+            out(format_args!(
+                "archived {} of older bundles as deltas",
+                count(freed.archived as u64, "tree")
+            ));
+        }
         out(format_args!(
             "{free} {} in {place}, leaving {}",
             bytes(freed.bytes),
             bytes(freed.left)
         ));
-        if freed.only_copies > 0 && freed.left > self.max_size.as_u64() {
+        if freed.only_copies > 0 && freed.left > max_size {
             terminal::note(format_args!(
                 "{} bundles and runs stay because no other copy is known; push them, or pass --only-copies",
                 freed.only_copies

@@ -70,6 +70,7 @@ impl Serve {
         terminal::check_stdout()?;
         let server = Server {
             registry,
+            store: environment::store().ok(),
             rules,
             tls,
             pages: Box::new(rockrun_report::registry_page),

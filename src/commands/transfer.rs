@@ -113,7 +113,7 @@ fn send(app: &App, digest: Digest, options: PushOptions, key: Option<PathBuf>) -
         bytes(pushed.bytes),
         seconds(began.elapsed())
     ));
-    Ok(())
+    Ok(app.fetcher().make_room(0)?)
 }
 
 impl Push {
@@ -198,7 +198,10 @@ impl Verify {
             Some(remote) if here.absent == 0 && !remote.has(&Area::Objects.key(digest))? => {
                 terminal::out(format_args!("{remote}: it is not there"))
             }
-            Some(remote) => report(&remote, &verify_remote(remote, digest, &app.display)?),
+            Some(remote) => report(
+                &remote,
+                &verify_remote(&app.store, remote, digest, &app.display)?,
+            ),
             None if here.absent > 0 => {
                 return Err(Error::cannot_run(format!(
                     "the local store does not hold all of {digest}"

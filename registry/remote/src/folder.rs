@@ -127,6 +127,12 @@ impl FolderRegistry {
         opened.doing(|| format!("open {}", path.display()))
     }
 
+    /// Does what [`Remote::hold_alone`] does, unless it would have to wait.
+    pub fn try_hold_alone(&self) -> Result<Option<File>> {
+        let lock = self.lock_file("gc")?;
+        Ok(lock.try_lock().is_ok().then_some(lock))
+    }
+
     /// Writes a file of this folder. Readers see all of it, or what was there before.
     pub fn replace(&self, path: &Path, bytes: &[u8], durability: Durability) -> Result<()> {
         let parent = path.parent().expect("items lie in a folder");

@@ -34,7 +34,7 @@ pub struct Http {
     access: Credentials,
 }
 
-fn client(redirects: Policy) -> Result<Client> {
+pub(super) fn client(redirects: Policy) -> Result<Client> {
     let client = Client::builder()
         .user_agent("rockrun")
         .redirect(redirects)
@@ -143,6 +143,11 @@ impl Http {
         ))
     }
 
+    /// Asks in two ways, since a server may know neither lengths nor ranges.
+    fn is_longer(&self, key: &Key, len: u64) -> Result<bool> {
+        Ok(self.size(key)?.unwrap_or(0) > len || !self.get_range(key, len..len + 1)?.is_empty())
+    }
+
     /// Follows redirects with the same method and body.
     fn write(&self, method: Method, key: &Key, bytes: Bytes) -> Result<()> {
         let writer = match self.writer.get() {
@@ -232,12 +237,17 @@ impl Remote for Http {
         {
             return Err(oversized(key));
         }
+        let states_length =
+            response.status() == StatusCode::OK && response.content_length().is_some();
         let bytes = self.body(response, MAX_BYTES as u64 + 1, key)?;
         if bytes.len() > MAX_BYTES {
-            Err(oversized(key))
-        } else {
-            Ok(Some(bytes))
+            return Err(oversized(key));
         }
+        // All else has a hash or a checksum. A log that ends early reads like an older one.
+        if key.area().is_log() && !states_length && self.is_longer(key, bytes.len() as u64)? {
+            return Err(self.broken(key, &io::ErrorKind::UnexpectedEof.into()));
+        }
+        Ok(Some(bytes))
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
@@ -276,6 +286,10 @@ impl Remote for Http {
 
     fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
         self.write(Method::PUT, key, bytes)
+    }
+
+    fn complete_index(&self, key: &Key, draft: Bytes) -> Result<()> {
+        self.write(Method::POST, key, draft)
     }
 
     fn append(&self, key: &Key, line: &str) -> Result<()> {

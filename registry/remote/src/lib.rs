@@ -88,9 +88,14 @@ pub trait Remote: Display + Send + Sync {
         None
     }
 
-    /// Whether it checks the frames of each index that it is sent.
+    /// Whether it checks the frames of each index that it is sent, and can make them from deltas.
     fn checks_uploads(&self) -> bool {
         false
+    }
+
+    /// Stores an index, once it has made the frames that the index leaves to it.
+    fn complete_index(&self, key: &Key, _draft: Bytes) -> Result<()> {
+        Err(Error::Refused(format!("{self} cannot complete {key}")))
     }
 
     /// Reports that an item is damaged, and returns whether it now counts as absent.
@@ -111,11 +116,17 @@ pub struct Credentials {
     pub read_token: Option<String>,
     /// The `AWS_*` variables.
     pub aws: Vec<(String, String)>,
-    pub login: Option<Login>,
+    pub login: Option<FindLogin>,
 }
 
-/// Finds the user and password for an OCI registry's host.
-pub type Login = fn(&str) -> Option<(String, String)>;
+/// Finds the login for an OCI registry's host.
+pub type FindLogin = fn(&str) -> Option<Login>;
+
+pub enum Login {
+    Password(String, String),
+    /// An OAuth2 refresh token.
+    IdentityToken(String),
+}
 
 /// A download that delivers nothing for this long has stalled.
 const STALL: Duration = Duration::from_secs(20);
@@ -150,7 +161,7 @@ pub fn open(address: &str, access: &Credentials) -> Result<Box<dyn Remote>> {
     }
 }
 
-/// Drives the clients that are async. Their callers' threads do the waiting.
+/// Drives the S3 client, which is async. Its callers' threads do the waiting.
 fn runtime() -> &'static tokio::runtime::Runtime {
     static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
         let threads = workers().min(8);

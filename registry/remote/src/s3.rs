@@ -1,6 +1,12 @@
 //! A registry in an S3 bucket.
 
-use std::{any::Any, fmt, ops::Range, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    fmt,
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -21,9 +27,25 @@ pub struct S3 {
     store: Arc<AmazonS3>,
     /// A client for the same bucket, with the longer timeout that an upload needs.
     uploads: AmazonS3,
+    /// A client that signs nothing.
+    anonymous: AmazonS3,
+    access: Mutex<Access>,
     prefix: Path,
     address: String,
 }
+
+/// How the bucket is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    /// No credentials are set. The bucket may be public, or the machine may have a role.
+    Untried,
+    Public,
+    Signed,
+}
+
+/// A variable whose name has one of these says where credentials come from.
+const CREDENTIAL_VARIABLES: [&str; 3] =
+    ["ACCESS_KEY", "WEB_IDENTITY_TOKEN", "CONTAINER_CREDENTIALS"];
 
 /// A bucket has no locks, so pushes and clean-ups each leave a mark, and look for the other's.
 struct Lease {
@@ -94,11 +116,16 @@ impl S3 {
             .aws
             .iter()
             .any(|(name, value)| name.contains("ENDPOINT") && value.starts_with("http://"));
-        let build = |limit| {
+        let has_credentials = access.aws.iter().any(|(name, value)| {
+            !value.is_empty() && CREDENTIAL_VARIABLES.iter().any(|part| name.contains(part))
+        });
+        let build = |limit, is_anonymous| {
             let options = ClientOptions::new()
                 .with_timeout(limit)
                 .with_allow_http(is_plain);
-            let mut builder = AmazonS3Builder::new().with_client_options(options);
+            let mut builder = AmazonS3Builder::new()
+                .with_client_options(options)
+                .with_skip_signature(is_anonymous);
             for (name, value) in &access.aws {
                 if let Ok(key) = name.to_ascii_lowercase().parse() {
                     builder = builder.with_config(key, value);
@@ -115,8 +142,14 @@ impl S3 {
             built.map_err(|why| Error::Invalid(format!("cannot use the bucket {bucket}: {why}")))
         };
         Ok(Self {
-            store: Arc::new(build(4 * STALL)?),
-            uploads: build(UPLOAD)?,
+            store: Arc::new(build(4 * STALL, false)?),
+            uploads: build(UPLOAD, false)?,
+            anonymous: build(4 * STALL, true)?,
+            access: Mutex::new(if has_credentials {
+                Access::Signed
+            } else {
+                Access::Untried
+            }),
             prefix: prefix.into(),
             address: format!("s3://{}", location.trim_end_matches('/')),
         })
@@ -129,6 +162,39 @@ impl S3 {
     /// Waits for a request. Returns `None` if there is no such item.
     fn call<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> Result<Option<T>> {
         self.interpret(runtime().block_on(request))
+    }
+
+    /// Does what [`call`](Self::call) does for a request that reads, with credentials only if they
+    /// are set or the bucket asks for them.
+    fn call_to_read<T>(
+        &self,
+        request: impl AsyncFn(&AmazonS3) -> object_store::Result<T>,
+    ) -> Result<Option<T>> {
+        let access = *self.access.lock().unwrap();
+        if access == Access::Signed {
+            return self.call(request(&self.store));
+        }
+        match self.call(request(&self.anonymous)) {
+            // A bucket that may not be listed gives this answer for what it lacks.
+            Err(Error::Refused(_)) if access == Access::Public => Ok(None),
+            Err(Error::Refused(_)) => {
+                let found = self.call(request(&self.store)).map_err(|why| {
+                    Error::Refused(format!(
+                        "{self} refuses to be read without credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY ({why})"
+                    ))
+                })?;
+                *self.access.lock().unwrap() = Access::Signed;
+                Ok(found)
+            }
+            Ok(Some(found)) => {
+                let mut access = self.access.lock().unwrap();
+                if *access == Access::Untried {
+                    *access = Access::Public;
+                }
+                Ok(Some(found))
+            }
+            other => other,
+        }
     }
 
     fn interpret<T>(&self, answer: object_store::Result<T>) -> Result<Option<T>> {
@@ -144,7 +210,7 @@ impl S3 {
     }
 
     fn read(&self, key: &Key) -> Result<Option<(Bytes, UpdateVersion)>> {
-        let Some(found) = self.call(self.store.get(&self.path(key)))? else {
+        let Some(found) = self.call_to_read(async |store| store.get(&self.path(key)).await)? else {
             return Ok(None);
         };
         if found.meta.size > MAX_BYTES as u64 {
@@ -158,12 +224,20 @@ impl S3 {
     }
 
     fn under(&self, folder: &str) -> Result<Vec<ObjectMeta>> {
-        Ok(self
-            .call(self.store.list(Some(&self.path(folder))).try_collect())?
-            .unwrap_or_default())
+        let path = self.path(folder);
+        let list = |store: &AmazonS3| self.call(store.list(Some(&path)).try_collect());
+        // A public bucket need not let everyone list it.
+        if *self.access.lock().unwrap() != Access::Signed
+            && let Ok(found) = list(&self.anonymous)
+        {
+            return Ok(found.unwrap_or_default());
+        }
+        Ok(list(&self.store)?.unwrap_or_default())
     }
 
     fn write(&self, path: &Path, bytes: Bytes) -> Result<()> {
+        // A writer starts with its lease, and must not take a refusal for an absence.
+        *self.access.lock().unwrap() = Access::Signed;
         match self.call(self.uploads.put(path, bytes.into()))? {
             Some(_) => Ok(()),
             None => Err(Error::Refused(format!("{self}: there is no such bucket"))),
@@ -227,7 +301,8 @@ impl Remote for S3 {
     }
 
     fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes> {
-        match self.call(self.store.get_range(&self.path(key), range.clone())) {
+        match self.call_to_read(async |store| store.get_range(&self.path(key), range.clone()).await)
+        {
             Err(_)
                 if self
                     .size(key)
@@ -241,7 +316,7 @@ impl Remote for S3 {
 
     fn size(&self, key: &Key) -> Result<Option<u64>> {
         Ok(self
-            .call(self.store.head(&self.path(key)))?
+            .call_to_read(async |store| store.head(&self.path(key)).await)?
             .map(|meta| meta.size))
     }
 

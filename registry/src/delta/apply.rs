@@ -22,7 +22,7 @@ use crate::{
 
 /// The most patches in a row that lead to one file. Each step writes its files out, so a longer
 /// chain saves bytes but not time.
-const MAX_STEPS: usize = 7;
+pub(crate) const MAX_STEPS: usize = 7;
 
 /// The most lists of deltas that are asked for.
 const MAX_LISTS: usize = 8 * MAX_STEPS;
@@ -85,6 +85,32 @@ impl Chains {
             unread: VecDeque::from([(tree, 1)]),
             seen: HashSet::default(),
         }
+    }
+
+    /// These deltas, and no others.
+    pub(super) fn of(deltas: Deltas) -> Self {
+        let mut chains = Self::new(deltas.tree);
+        chains.add(deltas, MAX_STEPS);
+        chains.unread.clear();
+        chains
+    }
+
+    pub(super) fn has_patch(&self, file: FileId) -> bool {
+        self.makers.contains_key(&file)
+    }
+
+    /// The file from which the patches to `file` start, unless the cache has it or one on the way.
+    pub(super) fn lacking_start(&self, mut file: FileId, cache: &Cache) -> Option<FileId> {
+        for _ in 0..=MAX_STEPS {
+            let Some(&id) = self.makers.get(&file) else {
+                return Some(file);
+            };
+            file = self.patch(id).base?;
+            if cache.holder(file.0, file.1).is_some() {
+                break;
+            }
+        }
+        None
     }
 
     /// Reads lists further and further back, while some file has no route.
@@ -201,6 +227,26 @@ impl Chains {
         self.follow(source, cache, &routes, &slots, progress)
     }
 
+    /// Fills each slot to which patches lead from what the cache holds, whatever that costs.
+    pub(super) fn make(
+        &self,
+        source: &dyn Remote,
+        cache: &Cache,
+        wanted: &[Slot],
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let mut is_held = |(digest, size): FileId| cache.holder(digest, size).is_some();
+        let mut slots = HashMap::default();
+        let mut routes = HashMap::default();
+        for slot in wanted.iter().filter(|slot| !cache.is_vouched_for(slot)) {
+            if let Some(route) = self.route(slot.file(), &mut is_held) {
+                routes.insert(slot.file(), route);
+                slots.insert(slot.file(), *slot);
+            }
+        }
+        self.follow(source, cache, &routes, &slots, progress)
+    }
+
     fn follow(
         &self,
         source: &dyn Remote,
@@ -283,9 +329,34 @@ fn apply_round(
 ) -> Result<()> {
     let transfer = Transfer::new(cache, targets.iter().map(|target| target.slot));
     transfer.reserve()?;
+    let patches = targets.iter().map(|target| target.patch);
+    rebuild(source, cache, packs, patches, progress, |piece| {
+        transfer.write(piece)
+    })
+}
+
+/// Checks that each patch gives its file, and writes nothing. The cache holds their bases.
+pub(crate) fn try_patches<'a>(
+    source: &dyn Remote,
+    cache: &Cache,
+    packs: &[Digest],
+    patches: impl Iterator<Item = &'a Patch>,
+    progress: &dyn Progress,
+) -> Result<()> {
+    rebuild(source, cache, packs, patches, progress, |_| Ok(()))
+}
+
+fn rebuild<'a>(
+    source: &dyn Remote,
+    cache: &Cache,
+    packs: &[Digest],
+    patches: impl Iterator<Item = &'a Patch>,
+    progress: &dyn Progress,
+    each: impl Fn(FilePiece) -> Result<()> + Sync,
+) -> Result<()> {
     let mut wanted = Vec::new();
-    for &Target { patch, slot } in targets {
-        for (&extent, range) in patch.pieces.iter().zip(pieces(slot.size)) {
+    for patch in patches {
+        for (&extent, range) in patch.pieces.iter().zip(pieces(patch.file.1)) {
             wanted.push((extent, (patch, range)));
         }
     }
@@ -295,17 +366,17 @@ fn apply_round(
         wanted,
         LIMITS,
         progress,
-        |(patch, range), encoded, _| apply_piece(cache, &transfer, patch, range, &encoded),
+        |(patch, range), encoded, _| apply_piece(cache, patch, range, &encoded, &each),
     )
 }
 
-/// Rebuilds `range` of the patch's file, and writes each segment of it once that is verified.
+/// Rebuilds `range` of the patch's file, and hands over each segment of it once that is verified.
 fn apply_piece(
     cache: &Cache,
-    transfer: &Transfer,
     patch: &Patch,
     range: Range<u64>,
     encoded: &[u8],
+    each: impl Fn(FilePiece) -> Result<()>,
 ) -> Result<()> {
     thread_local! {
         static PIECE: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -337,7 +408,7 @@ fn apply_piece(
             if !is_sound {
                 return Err(wrong());
             }
-            transfer.write(FilePiece {
+            each(FilePiece {
                 file: digest,
                 offset: u64::from(number) * SEGMENT,
                 bytes,

@@ -134,6 +134,12 @@ fn take(stream: &mut &[u8]) -> Option<u64> {
     )
 }
 
+/// Whether an encoded piece copies anything from its base.
+pub(super) fn uses_base(encoded: &[u8]) -> bool {
+    positional::decode::<[BString; 4]>(encoded, "a delta")
+        .is_ok_and(|[steps, ..]| !steps.is_empty())
+}
+
 /// Rebuilds in `piece` the `len` bytes at `offset` of a file. Returns `None` if the delta is
 /// malformed; one that is merely wrong is caught by the file's hash.
 pub(super) fn decode(

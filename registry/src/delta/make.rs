@@ -1,16 +1,14 @@
 //! Pairs a tree's new files with older ones, and encodes them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Mutex,
-};
+use std::{collections::BTreeSet, ops::Range};
 
+use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
-use rockrun_base::parallel::{in_parallel, workers};
+use rockrun_base::parallel::in_parallel;
 
-use super::{FileId, PIECE, pieces, search::Base};
+use super::{FileId, PatchWriter, nonempty_file, write::threads};
 use crate::{
-    Digest, IoResultExt, Progress, Result, Store, Tree, TreeEntry,
+    Digest, Progress, Result, Store, Tree,
     cache::Cache,
     frames::{open_frame, read_together},
     index::{FilePiece, SEGMENT},
@@ -18,11 +16,8 @@ use crate::{
     remote::Remote,
     slot::Slot,
     split_path,
-    stored::{Content, Deltas, Frame, Index, Patch},
+    stored::{Content, Deltas, Frame, Index},
 };
-
-/// Each worker holds a piece, its streams and a compressor, about 60 MB in all.
-const WORKERS: usize = 8;
 
 /// The most older files of one name whose sizes are compared with a new file's.
 const MAX_CANDIDATES: usize = 1_000;
@@ -44,10 +39,6 @@ fn shape(path: &[u8]) -> Vec<u8> {
 fn lookup_keys(path: &[u8]) -> [Vec<u8>; 4] {
     let (_, name) = split_path(path);
     [path.to_vec(), shape(path), name.to_vec(), shape(name)]
-}
-
-fn nonempty_file(entry: &TreeEntry) -> Option<FileId> {
-    entry.file().filter(|(_, size)| *size > 0)
 }
 
 /// The files of the trees that deltas are made against.
@@ -80,7 +71,7 @@ impl EarlierFiles {
     }
 
     /// Each file of `tree` that is new, with the older file that it most likely grew from.
-    fn bases_for(&self, tree: &Tree) -> HashMap<FileId, Option<FileId>> {
+    pub fn bases_for(&self, tree: &Tree) -> HashMap<FileId, Option<FileId>> {
         let mut bases = HashMap::default();
         for entry in tree.entries() {
             let Some(file @ (_, size)) = nonempty_file(entry) else {
@@ -157,36 +148,56 @@ impl<'a> DeltaPlan<'a> {
         remote: &dyn Remote,
         progress: &dyn Progress,
     ) -> Result<Deltas> {
-        let encoder = DeltaEncoder {
-            plan: self,
-            store,
-            progress,
-            cache,
-            packs: PackWriter::new(remote),
-            patches: Mutex::default(),
-        };
+        let writer = PatchWriter::new(cache, PackWriter::new(remote), progress);
         progress.expect(self.bases.keys().map(|(_, size)| size).sum());
-        let threads = workers().min(WORKERS);
-        in_parallel(self.small_files(), threads, |small| {
-            encoder.small_files(small)
+        in_parallel(self.small_files(), threads(), |mut small| {
+            self.read(store, small.frame, |part| {
+                let file = (part.file, part.bytes.len() as u64);
+                if !small.files.remove(&file) {
+                    return Ok(());
+                }
+                writer.add(file, self.bases[&file], 1, |_| {
+                    Ok(Bytes::copy_from_slice(part.bytes))
+                })
+            })
         })?;
-        // A file of one or two pieces cannot keep the workers busy, so those go side by side.
-        let (medium, large): (Vec<_>, Vec<_>) = self
-            .large_files()
-            .into_iter()
-            .partition(|((_, size), _)| *size <= 2 * PIECE);
-        in_parallel(medium, threads.min(WORKERS / 2), |(file, frames)| {
-            encoder.large_file(file, &frames, 1)
+        let large = self.large_files();
+        let pairs = large.keys().map(|file| (*file, self.bases[file])).collect();
+        writer.add_all(pairs, |file, range| {
+            self.read_piece(store, &large[&file], range)
         })?;
-        for (file, frames) in large {
-            encoder.large_file(file, &frames, threads)?;
-        }
+        let (patches, packs) = writer.finish()?;
         Ok(Deltas {
             tree: self.index.tree,
             base_trees: self.base_trees.clone(),
-            packs: encoder.packs.finish()?,
-            patches: encoder.patches.into_inner().unwrap(),
+            packs,
+            patches,
         })
+    }
+
+    /// The new files are read from their frames, so they are never written out.
+    fn read(
+        &self,
+        store: &Store,
+        frame: &Frame,
+        each: impl FnMut(FilePiece) -> Result<()>,
+    ) -> Result<()> {
+        let pack = self.index.packs[frame.extent.pack as usize];
+        let stored = read_together(store.registry(), pack, &[frame.extent])?;
+        open_frame(self.tree, frame, &stored[0], pack, each)
+    }
+
+    fn read_piece(&self, store: &Store, segments: &[&Frame], range: Range<u64>) -> Result<Bytes> {
+        let mut piece = Vec::with_capacity((range.end - range.start) as usize);
+        for frame in
+            &segments[(range.start / SEGMENT) as usize..range.end.div_ceil(SEGMENT) as usize]
+        {
+            self.read(store, frame, |part| {
+                piece.extend_from_slice(part.bytes);
+                Ok(())
+            })?;
+        }
+        Ok(piece.into())
     }
 
     /// A small file can lie in several frames, and is encoded from the first.
@@ -222,94 +233,6 @@ impl<'a> DeltaPlan<'a> {
             }
         }
         large
-    }
-}
-
-/// What the workers share.
-struct DeltaEncoder<'a> {
-    plan: &'a DeltaPlan<'a>,
-    store: &'a Store,
-    progress: &'a dyn Progress,
-    cache: &'a Cache<'a>,
-    packs: PackWriter<'a>,
-    patches: Mutex<Vec<Patch>>,
-}
-
-impl DeltaEncoder<'_> {
-    /// The new files are read from their frames, so they are never written out.
-    fn read(&self, frame: &Frame, each: impl FnMut(FilePiece) -> Result<()>) -> Result<()> {
-        let pack = self.plan.index.packs[frame.extent.pack as usize];
-        let stored = read_together(self.store.registry(), pack, &[frame.extent])?;
-        open_frame(self.plan.tree, frame, &stored[0], pack, each)
-    }
-
-    fn small_files(&self, mut small: SmallFiles) -> Result<()> {
-        self.read(small.frame, |part| {
-            let size = part.bytes.len() as u64;
-            let file = (part.file, size);
-            if !small.files.remove(&file) {
-                return Ok(());
-            }
-            let base = self.plan.bases[&file];
-            let encoded = Base::new(&self.cache.map(base)?)
-                .encode(part.bytes, 0)
-                .doing(|| "compress")?;
-            let patch = Patch {
-                file,
-                base,
-                chains: Vec::new(),
-                pieces: vec![self.packs.add(&encoded)?],
-            };
-            self.patches.lock().unwrap().push(patch);
-            self.progress.advance(size);
-            Ok(())
-        })
-    }
-
-    fn large_file(&self, file: FileId, frames: &[&Frame], threads: usize) -> Result<()> {
-        let (_, size) = file;
-        let base = self.plan.bases[&file];
-        let mapped = self.cache.map(base)?;
-        let older = Base::new(&mapped);
-        let extents_by_offset = Mutex::new(BTreeMap::new());
-        let jobs = pieces(size)
-            .zip(frames.chunks((PIECE / SEGMENT) as usize))
-            .collect();
-        in_parallel(jobs, threads, |(range, frames)| -> Result<()> {
-            let mut piece = Vec::with_capacity((range.end - range.start) as usize);
-            for frame in frames {
-                self.read(frame, |part| {
-                    piece.extend_from_slice(part.bytes);
-                    Ok(())
-                })?;
-            }
-            let encoded = older
-                .encode(&piece, range.start as usize)
-                .doing(|| "compress")?;
-            let extent = self.packs.add(&encoded)?;
-            extents_by_offset
-                .lock()
-                .unwrap()
-                .insert(range.start, extent);
-            self.progress.advance(piece.len() as u64);
-            Ok(())
-        })?;
-        let pieces = extents_by_offset
-            .into_inner()
-            .unwrap()
-            .into_values()
-            .collect();
-        let chains = frames
-            .iter()
-            .map(|frame| frame.content.id(self.plan.tree))
-            .collect();
-        self.patches.lock().unwrap().push(Patch {
-            file,
-            base,
-            chains,
-            pieces,
-        });
-        Ok(())
     }
 }
 

@@ -4,28 +4,42 @@
 //! file's hash, and if anything is wrong with it the whole form is fetched instead.
 
 mod apply;
+mod archive;
 mod codec;
 mod make;
 mod search;
+mod write;
 
 use std::ops::Range;
 
 pub(crate) use self::{
-    apply::{Chains, Wanted},
+    apply::{Chains, MAX_STEPS, Wanted, try_patches},
+    archive::Archive,
     make::{DeltaPlan, EarlierFiles},
+    write::PatchWriter,
 };
 use crate::{
-    Area, Digest, Error, Result,
+    Area, Digest, Error, Key, Result, Tree, TreeEntry,
+    codec::Format,
     index::{SEGMENT, join_chains},
+    pack::{PackedFrame, relocate},
     remote::Remote,
-    stored::{DELTAS, Deltas, Patch},
+    stored::{DELTAS, Deltas, Extent, Patch},
 };
 
 /// A file is encoded in pieces of this size, each of which can be applied and verified alone.
 const PIECE: u64 = 4 * SEGMENT;
 
 /// A file's hash and size.
-type FileId = (Digest, u64);
+pub(crate) type FileId = (Digest, u64);
+
+fn nonempty_file(entry: &TreeEntry) -> Option<FileId> {
+    entry.file().filter(|(_, size)| *size > 0)
+}
+
+pub(crate) fn nonempty_files(tree: &Tree) -> impl Iterator<Item = FileId> {
+    tree.entries().iter().filter_map(nonempty_file)
+}
 
 fn pieces(size: u64) -> impl Iterator<Item = Range<u64>> {
     (0..size)
@@ -63,9 +77,12 @@ impl Deltas {
     }
 
     pub fn decode(bytes: &[u8], tree: Digest) -> Result<Self> {
-        let what = Area::Deltas.key(tree);
-        let deltas: Self = DELTAS.unseal(bytes, &what)?;
-        if deltas.tree == tree
+        Self::unseal(DELTAS, bytes, &Area::Deltas.key(tree))
+    }
+
+    pub fn unseal(format: Format, bytes: &[u8], what: &Key) -> Result<Self> {
+        let deltas: Self = format.unseal(bytes, what)?;
+        if Some(deltas.tree) == what.digest()
             && deltas
                 .patches
                 .iter()
@@ -75,6 +92,15 @@ impl Deltas {
         } else {
             Err(Error::corrupt(what, "it does not add up"))
         }
+    }
+
+    pub fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.patches.iter().flat_map(|patch| &patch.pieces).copied()
+    }
+
+    pub fn relocate(&mut self, place: impl FnMut(PackedFrame) -> PackedFrame) {
+        let extents = self.patches.iter_mut().flat_map(|patch| &mut patch.pieces);
+        relocate(&mut self.packs, extents, place);
     }
 
     pub fn load(remote: &dyn Remote, tree: Digest) -> Result<Option<Self>> {

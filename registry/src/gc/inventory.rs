@@ -8,8 +8,9 @@ use rockrun_base::parallel::in_parallel;
 use crate::{
     Area, Digest, Error, Key, Result, Stored, TagEntry, Tree,
     codec::Format,
+    holding::Holding,
     remote::{Item, Remote},
-    stored::{Deltas, Index},
+    stored::Deltas,
     verify::is_sound_pack,
 };
 
@@ -26,6 +27,16 @@ pub struct Freed {
     pub left: u64,
     /// Bundles and runs that stay only because no other copy is known.
     pub only_copies: usize,
+    /// Trees that were whole, and are now kept as deltas.
+    pub archived: usize,
+}
+
+/// Where a tree's content and deltas lie.
+#[derive(Clone, Default)]
+pub(super) struct Whereabouts {
+    packs: Vec<Digest>,
+    /// The whole trees that it is made from, if it is archived.
+    pub holders: Option<Vec<Digest>>,
 }
 
 /// What a clean-up is about to remove.
@@ -48,6 +59,7 @@ enum RemovalStep {
     Logs,
     /// Runs, then bundles, then modules: those that reach most objects go first.
     Objects(Reverse<usize>),
+    Archives,
     IndexesAndDeltas,
     Trees,
     Packs,
@@ -57,6 +69,8 @@ pub(super) struct Inventory<'a> {
     registry: &'a dyn Remote,
     pub items: HashMap<Key, Item>,
     pub objects: HashMap<Digest, ObjectInfo>,
+    /// As far as they have been read.
+    whereabouts: Mutex<HashMap<Digest, Whereabouts>>,
 }
 
 /// `None` for a file of the local store that is damaged, or is not rockrun's. In a published
@@ -112,6 +126,7 @@ impl<'a> Inventory<'a> {
             registry,
             items,
             objects: objects.into_inner().unwrap(),
+            whereabouts: Mutex::default(),
         })
     }
 
@@ -130,6 +145,37 @@ impl<'a> Inventory<'a> {
         let mut roots: Vec<Digest> = with_links.map(|(digest, _)| *digest).collect();
         roots.sort_by_key(|root| Reverse((self.items[&Area::Objects.key(*root)].modified, *root)));
         roots
+    }
+
+    /// A run links to its bundle, and a bundle to nothing that has links.
+    pub fn is_bundle(&self, digest: Digest) -> bool {
+        let has_links = |digest: &Digest| {
+            self.objects
+                .get(digest)
+                .is_some_and(|info| !info.links.is_empty())
+        };
+        has_links(&digest) && !self.objects[&digest].links.iter().any(has_links)
+    }
+
+    /// The trees to which `root` itself links.
+    pub fn own_trees(&self, root: Digest) -> Vec<Digest> {
+        let is_tree = |link: &Digest| self.objects.get(link).is_some_and(|info| info.is_tree);
+        self.objects[&root]
+            .links
+            .iter()
+            .copied()
+            .filter(is_tree)
+            .collect()
+    }
+
+    /// The indexes, archives and lists of deltas whose trees are here.
+    pub fn lists(&self) -> impl Iterator<Item = &Key> {
+        self.items.keys().filter(|key| {
+            matches!(key.area(), Area::Indexes | Area::Deltas)
+                && key
+                    .digest()
+                    .is_some_and(|tree| self.objects.contains_key(&tree))
+        })
     }
 
     /// The objects that `root` needs, itself among them.
@@ -156,8 +202,10 @@ impl<'a> Inventory<'a> {
     /// The items that `root` needs and `kept` lacks.
     pub fn needs(&self, root: Digest, kept: &HashSet<Key>) -> Result<HashSet<Key>> {
         let mut needed = HashSet::default();
-        for digest in self.reach(root) {
-            if kept.contains(&Area::Objects.key(digest)) {
+        let mut next = Vec::from_iter(self.reach(root));
+        while let Some(digest) = next.pop() {
+            let object = Area::Objects.key(digest);
+            if kept.contains(&object) || needed.contains(&object) {
                 continue;
             }
             for area in [
@@ -169,32 +217,44 @@ impl<'a> Inventory<'a> {
             ] {
                 needed.insert(area.key(digest));
             }
-            needed.extend(
-                self.packs_of(digest)?
-                    .into_iter()
-                    .map(|pack| Area::Packs.key(pack)),
-            );
+            let Whereabouts { packs, holders } = self.whereabouts(digest)?;
+            needed.extend(packs.into_iter().map(|pack| Area::Packs.key(pack)));
+            next.extend(holders.unwrap_or_default());
         }
         needed.retain(|key| self.items.contains_key(key) && !kept.contains(key));
         Ok(needed)
     }
 
-    fn packs_of(&self, tree: Digest) -> Result<Vec<Digest>> {
-        let mut packs = Vec::new();
+    pub fn whereabouts(&self, tree: Digest) -> Result<Whereabouts> {
+        if let Some(known) = self.whereabouts.lock().unwrap().get(&tree) {
+            return Ok(known.clone());
+        }
+        let mut found = Whereabouts::default();
         let index_key = Area::Indexes.key(tree);
         if self.items.contains_key(&index_key)
-            && let Some(index) = self
+            && let Some(holding) = self
                 .registry
-                .read(&index_key, |bytes| Index::decode(&bytes, tree))?
+                .read(&index_key, |bytes| Holding::decode(&bytes, tree))?
         {
-            packs.extend(index.packs);
+            found.packs.extend(holding.packs());
+            if let Holding::Archived(archive) = holding {
+                found.holders = Some(archive.base_trees);
+            }
         }
         if self.items.contains_key(&Area::Deltas.key(tree))
             && let Some(deltas) = Deltas::load(self.registry, tree)?
         {
-            packs.extend(deltas.packs);
+            found.packs.extend(deltas.packs);
         }
-        Ok(packs)
+        self.whereabouts.lock().unwrap().insert(tree, found.clone());
+        Ok(found)
+    }
+
+    fn is_archived(&self, tree: Digest) -> bool {
+        let known = self.whereabouts.lock().unwrap();
+        known
+            .get(&tree)
+            .is_some_and(|found| found.holders.is_some())
     }
 
     pub fn size<'k>(&self, keys: impl IntoIterator<Item = &'k Key>) -> u64 {
@@ -264,6 +324,7 @@ impl<'a> Inventory<'a> {
             (Area::Objects, Some(digest)) => {
                 RemovalStep::Objects(Reverse(self.reach(digest).len()))
             }
+            (Area::Indexes, Some(tree)) if self.is_archived(tree) => RemovalStep::Archives,
             (Area::Indexes | Area::Deltas, _) => RemovalStep::IndexesAndDeltas,
             (Area::Packs, _) => RemovalStep::Packs,
             _ => RemovalStep::Logs,
@@ -283,7 +344,7 @@ impl<'a> Inventory<'a> {
                 roots,
                 bytes,
                 left,
-                only_copies: 0,
+                ..Freed::default()
             },
         })
     }

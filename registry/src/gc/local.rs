@@ -7,8 +7,13 @@ use foldhash::{HashMap, HashSet};
 
 use super::inventory::{Freed, Inventory};
 use crate::{
-    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree, cache::Cache,
-    checkout::LAYERS, remote::Remote, remove_folder, slot::Slot, verify::complete_index,
+    Area, Digest, Error, Fetcher, IoResultExt, Key, Result, Store, Tree,
+    cache::Cache,
+    checkout::LAYERS,
+    remote::Remote,
+    remove_folder,
+    slot::Slot,
+    verify::{complete_index, has_content},
 };
 
 /// A draft that is this old belongs to a writer that has died.
@@ -31,8 +36,17 @@ pub fn collect_store(
     even_only_copies: bool,
     dry_run: bool,
 ) -> Result<Freed> {
+    let _no_writer = fetcher.store.registry().hold_alone()?;
+    collect_while_alone(fetcher, max_size, even_only_copies, dry_run)
+}
+
+pub(super) fn collect_while_alone(
+    fetcher: &Fetcher,
+    max_size: u64,
+    even_only_copies: bool,
+    dry_run: bool,
+) -> Result<Freed> {
     let store = fetcher.store;
-    let _no_writer = store.registry().hold_alone()?;
     let _no_transfer = store.lock("fetch")?;
     let _no_checkout = store.lock("cache")?;
     let inventory = Inventory::take(store.registry())?;
@@ -187,8 +201,7 @@ impl<'a> OtherCopies<'a> {
         let Some(tree) = local_tree(self.store, digest)? else {
             return Ok(true);
         };
-        Ok(registry.has(&Area::Objects.key(digest))?
-            && complete_index(registry, digest, &tree)?.is_some())
+        Ok(registry.has(&Area::Objects.key(digest))? && has_content(registry, digest, &tree)?)
     }
 
     fn has_all_of(&mut self, root: Digest, inventory: &Inventory) -> Result<bool> {

@@ -2,10 +2,15 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
-use super::inventory::{Freed, Inventory};
-use crate::{Area, Digest, Key, Result, remote::Remote};
+use super::{
+    compact::Compactor,
+    inventory::{Freed, Inventory},
+    nights::Nights,
+    repack::repack,
+};
+use crate::{Area, Digest, Fetcher, Key, Result, remote::Remote};
 
 /// A pack or tree that nothing refers to yet may belong to a push in progress for this long.
 const GRACE: Duration = Duration::from_secs(6 * 3600);
@@ -18,8 +23,10 @@ pub struct Retention {
     pub age: Option<Duration>,
 }
 
-/// The runs of a bundle that stays, stay too; and a run that stays keeps its bundle.
+/// The runs of a bundle that stays, stay too; and a run that stays keeps its bundle. `local` lends
+/// its disk for the files that are rebuilt. A dry run does not tell what archiving would save.
 pub fn collect_registry(
+    local: &Fetcher,
     registry: &dyn Remote,
     retention: Retention,
     dry_run: bool,
@@ -30,29 +37,76 @@ pub fn collect_registry(
         Some(registry.hold_alone()?)
     };
     let inventory = Inventory::take(registry)?;
-    let mut wanted = retained_roots(registry, &inventory, retention)?;
-    let in_flight = in_flight(&inventory)?;
-    wanted.extend(
-        in_flight
-            .iter()
-            .filter(|key| key.area() == Area::Objects)
-            .filter_map(Key::digest),
-    );
-    let mut kept = HashSet::default();
-    for root in wanted {
-        kept.extend(inventory.needs(root, &kept)?);
+    let wanted = Wanted {
+        roots: retained_roots(registry, &inventory, retention)?,
+        in_flight: in_flight(&inventory)?,
+    };
+    let mut freed = wanted.sweep(&inventory, dry_run)?;
+    if dry_run {
+        return Ok(freed);
     }
-    kept.extend(
-        in_flight
-            .into_iter()
-            .filter(|key| key.area() == Area::Packs),
-    );
-    let garbage = inventory.garbage(&kept)?;
-    if !dry_run {
-        inventory.sweep(&garbage)?;
-        registry.clear_drafts(GRACE);
+    registry.clear_drafts(GRACE);
+    freed.archived = archive_old_nights(local, registry)?;
+    repack(registry, &Inventory::take(registry)?)?;
+    let left = wanted.sweep(&Inventory::take(registry)?, false)?.left;
+    freed.bytes = (freed.bytes + freed.left).saturating_sub(left);
+    freed.left = left;
+    Ok(freed)
+}
+
+/// What stays, with all that it needs.
+struct Wanted {
+    roots: HashSet<Digest>,
+    in_flight: Vec<Key>,
+}
+
+impl Wanted {
+    fn sweep(&self, inventory: &Inventory, dry_run: bool) -> Result<Freed> {
+        let in_flight = |area| self.in_flight.iter().filter(move |key| key.area() == area);
+        let objects = in_flight(Area::Objects).filter_map(Key::digest);
+        let mut kept = HashSet::default();
+        for root in self.roots.iter().copied().chain(objects) {
+            kept.extend(inventory.needs(root, &kept)?);
+        }
+        kept.extend(in_flight(Area::Packs).cloned());
+        let garbage = inventory.garbage(&kept)?;
+        if !dry_run {
+            inventory.sweep(&garbage)?;
+        }
+        Ok(garbage.freed)
     }
-    Ok(garbage.freed)
+}
+
+/// Returns how many trees it has archived.
+fn archive_old_nights(local: &Fetcher, registry: &dyn Remote) -> Result<usize> {
+    let inventory = Inventory::take(registry)?;
+    let nights = Nights::of(registry, &inventory)?;
+    let mut compactor = Compactor {
+        registry,
+        store: local.store,
+        progress: local.progress,
+        old_trees: &nights.old_trees,
+        whole_trees: HashSet::default(),
+        archives: HashMap::default(),
+    };
+    let indexes = inventory.lists().filter(|key| key.area() == Area::Indexes);
+    for tree in indexes.filter_map(Key::digest) {
+        if let Some(holders) = inventory.whereabouts(tree)?.holders {
+            compactor.archives.insert(tree, holders);
+        } else {
+            compactor.whole_trees.insert(tree);
+        }
+    }
+    let mut archived = 0;
+    for of_tag in &nights.tags {
+        archived += compactor.compact(of_tag)?;
+    }
+    for key in nights.unused_deltas() {
+        if inventory.items.contains_key(&key) {
+            registry.delete(&key)?;
+        }
+    }
+    Ok(archived)
 }
 
 fn is_younger(time: SystemTime, age: Option<Duration>) -> bool {

@@ -30,9 +30,9 @@ const ONLY_TAGS: Retention = Retention {
 };
 
 /// Stands for a bundle if it links to trees, and for a run if it links to a bundle.
-struct Root {
-    name: String,
-    links: Vec<Digest>,
+pub(super) struct Root {
+    pub name: String,
+    pub links: Vec<Digest>,
 }
 
 crate::fields!(Root { 0: name, 1: links });
@@ -159,7 +159,14 @@ fn has_object(registry: &dyn Remote, digest: Digest) -> bool {
 }
 
 fn is_whole(registry: &dyn Remote, root: Digest) -> bool {
-    verify_remote(registry, root, &Silent).is_ok()
+    let folder = tempfile::tempdir().unwrap();
+    verify_remote(
+        &Store::open(folder.path()).unwrap(),
+        registry,
+        root,
+        &Silent,
+    )
+    .is_ok()
 }
 
 fn set_age(path: &Path, age: Duration) {
@@ -199,8 +206,8 @@ impl Remote for Watched<'_> {
         self.inner.size(key)
     }
 
-    fn put(&self, key: &Key, _: Bytes) -> Result<()> {
-        panic!("a clean-up wrote {key}")
+    fn put(&self, key: &Key, bytes: Bytes) -> Result<()> {
+        self.inner.put(key, bytes)
     }
 
     fn append(&self, key: &Key, _: &str) -> Result<()> {
@@ -316,11 +323,11 @@ fn a_dry_run_removes_nothing_and_reports_the_same() {
     world.check_out(tree);
     let before = world.files();
     let local = collect_store(&world.offline(), 0, true, true).unwrap();
-    let published = collect_registry(&world.registry, ONLY_TAGS, true).unwrap();
+    let published = collect_registry(&world.offline(), &world.registry, ONLY_TAGS, true).unwrap();
     assert_eq!(world.files(), before);
     assert_eq!(world.empty_store().bytes, local.bytes);
     assert_eq!(
-        collect_registry(&world.registry, ONLY_TAGS, false)
+        collect_registry(&world.offline(), &world.registry, ONLY_TAGS, false)
             .unwrap()
             .bytes,
         published.bytes
@@ -354,7 +361,7 @@ fn foreign_files_stay() {
     }
     assert_eq!(world.empty_store().roots.len(), 1);
     assert_eq!(
-        collect_registry(&world.registry, ONLY_TAGS, false)
+        collect_registry(&world.offline(), &world.registry, ONLY_TAGS, false)
             .unwrap()
             .roots
             .len(),
@@ -373,7 +380,7 @@ fn a_damaged_object_stops_the_clean_up_of_a_registry() {
     fs::write(world.registry.locate(&Area::Objects.key(bundle)), "damaged").unwrap();
     let before = world.files();
     assert!(matches!(
-        collect_registry(&world.registry, ONLY_TAGS, false),
+        collect_registry(&world.offline(), &world.registry, ONLY_TAGS, false),
         Err(Error::Corrupt { .. })
     ));
     assert_eq!(world.files(), before);
@@ -386,7 +393,13 @@ fn a_registry_keeps_the_newest_of_each_tag_with_their_runs() {
         ["first", "second", "third"].map(|name| world.publish(world.bundle(name), Some("t")));
     let runs = bundles.map(|bundle| world.publish(world.root("run", &[bundle]), None));
     for (count, expected) in [(Some(2), [false, true, true]), (None, [false, false, true])] {
-        collect_registry(&world.registry, Retention { count, age: None }, false).unwrap();
+        collect_registry(
+            &world.offline(),
+            &world.registry,
+            Retention { count, age: None },
+            false,
+        )
+        .unwrap();
         assert_eq!(
             bundles.map(|bundle| has_object(&world.registry, bundle)),
             expected
@@ -403,6 +416,7 @@ fn a_recent_run_keeps_its_old_bundle() {
     set_object_age(&world.registry, used, 2 * DAY);
     set_object_age(&world.registry, unused, 2 * DAY);
     let freed = collect_registry(
+        &world.offline(),
         &world.registry,
         Retention {
             count: None,
@@ -420,7 +434,7 @@ fn content_that_nothing_refers_to_stays_while_its_push_may_be_under_way() {
     let world = World::new();
     world.publish(world.tree(&["file"]), None);
     assert_eq!(
-        collect_registry(&world.registry, ONLY_TAGS, false)
+        collect_registry(&world.offline(), &world.registry, ONLY_TAGS, false)
             .unwrap()
             .bytes,
         0
@@ -428,7 +442,7 @@ fn content_that_nothing_refers_to_stays_while_its_push_may_be_under_way() {
     for key in items(&world.registry) {
         set_age(&world.registry.locate(&key), DAY);
     }
-    collect_registry(&world.registry, ONLY_TAGS, false).unwrap();
+    collect_registry(&world.offline(), &world.registry, ONLY_TAGS, false).unwrap();
     assert_eq!(items(&world.registry), []);
 }
 
@@ -448,7 +462,7 @@ fn what_refers_to_something_is_removed_before_it() {
         limit: usize::MAX,
         deleted: Mutex::default(),
     };
-    collect_registry(&watched, ONLY_TAGS, false).unwrap();
+    collect_registry(&world.offline(), &watched, ONLY_TAGS, false).unwrap();
     let expected = [
         Area::Runs.key(bundle),
         Area::Objects.key(run),
@@ -527,7 +541,7 @@ fn a_root_that_stays_is_always_whole() {
                 limit,
                 deleted: Mutex::default(),
             };
-            let result = collect_registry(&watched, retention, false);
+            let result = collect_registry(&world.offline(), &watched, retention, false);
             assert!(
                 result.is_ok() || watched.deleted.into_inner().unwrap().len() == limit,
                 "seed {seed}"

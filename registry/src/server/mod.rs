@@ -1,6 +1,7 @@
 //! Serves a registry over HTTP. `docs/registry.md` lists the routes.
 
 mod access;
+mod derive;
 mod read;
 mod write;
 
@@ -23,7 +24,7 @@ use tokio_rustls::rustls::{
 };
 
 pub use self::access::Rules;
-use crate::{Area, Error, IoResultExt, Result, remote::Remote};
+use crate::{Area, Error, IoResultExt, Result, Store, remote::Remote};
 
 /// Connections served at once; others wait in the listener's queue.
 const CONNECTIONS: usize = 4096;
@@ -35,6 +36,8 @@ pub type Pages = Box<dyn Fn(&dyn Remote, &str) -> Result<Option<String>> + Send 
 
 pub struct Server {
     pub registry: Box<dyn Remote>,
+    /// Where files are rebuilt from deltas. Without it, clients upload them whole.
+    pub store: Option<Store>,
     pub rules: Rules,
     pub pages: Pages,
     pub tls: Option<Tls>,
@@ -220,7 +223,9 @@ impl Shared {
             (Method::GET | Method::HEAD, Some(_)) => self.item(key()?, &request).await,
             (Method::GET | Method::HEAD, None) => self.page(path).await,
             (Method::PUT, Some((area, _))) if !area.is_log() => self.upload(key()?, request).await,
-            (Method::POST, Some((area, _))) if area.is_log() => self.upload(key()?, request).await,
+            (Method::POST, Some((area, _))) if area.is_log() || area == Area::Indexes => {
+                self.upload(key()?, request).await
+            }
             _ => Err(Refusal(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "that method does not apply here".into(),

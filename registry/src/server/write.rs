@@ -5,18 +5,18 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{
-    Request, StatusCode,
+    Method, Request, StatusCode,
     body::{Body, Incoming},
 };
 
-use super::{Refusal, Response, Shared, respond};
+use super::{Refusal, Response, Server, Shared, derive::make_frames, respond};
 use crate::{
     Area, Digest, Error, Key, Object, Result, Silent, TagEntry, Tree,
     codec::MAX_BYTES,
     pack::MAX_PACK,
     remote::Remote,
     stored::{Deltas, Index},
-    verify::verify_frames,
+    verify::{stored_tree, verify_frames},
 };
 
 /// Bytes of uploads in memory at once; further uploads wait.
@@ -35,6 +35,7 @@ impl Shared {
             area if area.is_log() => 16 << 10,
             _ => MAX_BYTES as u64,
         };
+        let is_draft = key.area() == Area::Indexes && request.method() == Method::POST;
         let mut body = request.into_body();
         let len = body.size_hint().exact().ok_or(Refusal(
             StatusCode::LENGTH_REQUIRED,
@@ -55,8 +56,16 @@ impl Shared {
         {
             bytes.extend_from_slice(&frame.map_err(|_| broken())?.into_data().unwrap_or_default());
         }
-        self.blocking(move |server| accept(&*server.registry, &key, bytes.into()))
-            .await?;
+        self.blocking(move |server| {
+            let _not_collected = server.registry.hold()?;
+            let bytes = if is_draft {
+                complete(server, &key, &bytes)?
+            } else {
+                bytes
+            };
+            accept(&*server.registry, &key, bytes.into())
+        })
+        .await?;
         Ok(respond("text/plain", ""))
     }
 }
@@ -74,15 +83,27 @@ fn require(registry: &dyn Remote, digest: Digest) -> Result<()> {
     }
 }
 
-fn stored_tree(registry: &dyn Remote, digest: Digest) -> Result<Tree> {
-    registry
-        .object(digest)?
-        .ok_or_else(|| Error::missing(format!("object {digest}"), "this registry"))?
-        .decode()
+fn checked_index(registry: &dyn Remote, digest: Digest, bytes: &[u8]) -> Result<(Tree, Index)> {
+    let tree = stored_tree(registry, digest)?;
+    let index = Index::decode(bytes, digest)?;
+    index.check(&tree)?;
+    Ok((tree, index))
+}
+
+/// Makes the frames that an index leaves to the server, and returns the index that names them.
+fn complete(server: &Server, key: &Key, draft: &[u8]) -> Result<Vec<u8>> {
+    let Some(store) = &server.store else {
+        return Err(Error::Invalid(
+            "this server has no local store in which to make frames".into(),
+        ));
+    };
+    let digest = key.digest().expect("an index is named by a hash");
+    let (tree, mut index) = checked_index(&*server.registry, digest, draft)?;
+    make_frames(&*server.registry, store, &tree, &mut index)?;
+    Ok(index.encode())
 }
 
 fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
-    let _not_collected = registry.hold()?;
     if key.area().is_log() {
         return accept_line(registry, key, &bytes);
     }
@@ -97,21 +118,15 @@ fn accept(registry: &dyn Remote, key: &Key, bytes: Bytes) -> Result<()> {
             }
         }
         Area::Indexes => {
-            let tree = stored_tree(registry, digest)?;
-            verify_frames(
-                registry,
-                &tree,
-                &Index::decode_for(&bytes, digest, &tree)?,
-                &Silent,
-            )?;
+            let (tree, index) = checked_index(registry, digest, &bytes)?;
+            verify_frames(registry, &tree, &index, &Silent)?;
         }
         Area::Deltas => {
             let deltas = Deltas::decode(&bytes, digest)?;
-            require(registry, digest)?;
-            for pack in deltas.packs {
-                let pack = Area::Packs.key(pack);
-                if !registry.has(&pack)? {
-                    return Err(Error::missing(pack, "this registry"));
+            let packs = deltas.packs.iter().map(|&pack| Area::Packs.key(pack));
+            for needed in packs.chain([Area::Objects.key(digest)]) {
+                if !registry.has(&needed)? {
+                    return Err(Error::missing(needed, "this registry"));
                 }
             }
         }

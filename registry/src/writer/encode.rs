@@ -72,14 +72,18 @@ pub(super) struct Workspace {
     stored: Vec<u8>,
 }
 
+pub(crate) fn frame_compressor() -> zstd::bulk::Compressor<'static> {
+    let mut compressor = zstd::bulk::Compressor::new(LEVEL).expect("the level is valid");
+    compressor
+        .set_parameter(zstd::zstd_safe::CParameter::MinMatch(MIN_MATCH))
+        .expect("the length is valid");
+    compressor
+}
+
 impl Workspace {
     pub fn new() -> Self {
-        let mut compressor = zstd::bulk::Compressor::new(LEVEL).expect("the level is valid");
-        compressor
-            .set_parameter(zstd::zstd_safe::CParameter::MinMatch(MIN_MATCH))
-            .expect("the length is valid");
         Self {
-            compressor,
+            compressor: frame_compressor(),
             raw: vec![0; SEGMENT as usize],
             stored: Vec::with_capacity(zstd::zstd_safe::compress_bound(SEGMENT as usize)),
         }

@@ -6,6 +6,7 @@ mod listing;
 mod previous;
 mod unchanged;
 
+pub(crate) use self::encode::frame_compressor;
 use std::{
     io::Read,
     mem, panic,

@@ -4,17 +4,24 @@ use std::{
     io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
     process::{Command, Stdio},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, LazyLock, Mutex,
+        atomic::{AtomicU16, Ordering},
+    },
 };
 
 use super::{Running, World, eventually, fixtures};
 
+/// Each is given out once, and lies below the range from which the kernel takes ports for clients.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0")
-        .unwrap()
-        .local_addr()
-        .unwrap()
-        .port()
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| AtomicU16::new(fastrand::u16(20_000..30_000)));
+    loop {
+        let port = NEXT.fetch_add(1, Ordering::Relaxed);
+        if TcpListener::bind(("127.0.0.1", port)).is_ok() {
+            return port;
+        }
+    }
 }
 
 fn start(mut command: Command, port: u16) -> Running {
@@ -72,10 +79,10 @@ pub fn oci_with(world: &World, more: &str) -> (Running, String) {
     )
 }
 
-/// SeaweedFS with a bucket named `bucket`. The world gets explicit credentials and a loopback
-/// endpoint.
+/// SeaweedFS with a bucket named `bucket`, and one named `public` that anyone may read but not list.
+/// The world gets explicit credentials and loopback endpoints.
 pub fn s3(world: &mut World) -> (Running, tempfile::TempDir) {
-    let identity = r#"{"identities": [{"name": "t", "credentials": [{"accessKey": "test-id", "secretKey": "test-secret"}], "actions": ["Admin", "Read", "Write", "List"]}]}"#;
+    let identity = r#"{"identities": [{"name": "t", "credentials": [{"accessKey": "test-id", "secretKey": "test-secret"}], "actions": ["Admin", "Read", "Write", "List"]}, {"name": "anonymous", "actions": ["Read:public"]}]}"#;
     world.write("s3.json", identity);
     let (data, port) = (tempfile::tempdir().unwrap(), free_port());
     let ports: String = ["master", "volume", "filer"]
@@ -102,15 +109,18 @@ pub fn s3(world: &mut World) -> (Running, tempfile::TempDir) {
         ("AWS_SECRET_ACCESS_KEY", "test-secret"),
         ("AWS_REGION", "us-east-1"),
         ("AWS_ENDPOINT_URL", &endpoint),
+        ("AWS_METADATA_ENDPOINT", &endpoint),
     ] {
         world.set(name, value);
     }
-    let create = format!(
-        "-fsS --aws-sigv4 aws:amz:us-east-1:s3 --user test-id:test-secret -H x-amz-content-sha256:UNSIGNED-PAYLOAD -X PUT {endpoint}/bucket"
-    );
-    eventually("the bucket exists", || {
-        super::finish(&mut world.program("curl", &create)).code == 0
-    });
+    for bucket in ["bucket", "public"] {
+        let create = format!(
+            "-fsS --aws-sigv4 aws:amz:us-east-1:s3 --user test-id:test-secret -H x-amz-content-sha256:UNSIGNED-PAYLOAD -X PUT {endpoint}/{bucket}"
+        );
+        eventually("the bucket exists", || {
+            super::finish(&mut world.program("curl", &create)).code == 0
+        });
+    }
     (server, data)
 }
 
