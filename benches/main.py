@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import first_use
+import history
 import moving
 import running
 import scale
@@ -29,6 +30,8 @@ OF_NIGHTS: list[Callable[[Path, Path], None]] = [
     moving.first_night,
     moving.second_night,
     first_use.first_use,
+    history.two_nights,
+    history.many_nights,
     moving.casync,
     moving.patch_from,
 ]
@@ -40,7 +43,7 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)} (default: all that can run)"
     )
-    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last five")
+    parser.add_argument("--nights", nargs=2, type=Path, metavar="DIR", help="two builds, for the last seven")
     arguments = parser.parse_args()
     nights = [night.resolve() for night in arguments.nights or []]
     possible = known if nights else known[: len(ALONE)]
