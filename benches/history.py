@@ -61,11 +61,14 @@ def two_nights(first: Path, second: Path) -> None:
             describe(night)
             bundles.append(shell("rockrun pack --tag t"))
             pushing = timed(f"rockrun push t --registry http://127.0.0.1:{port} 2> said")
+            if night == first:
+                shell("ROCKRUN_HOME=host rockrun pull t --registry registry")
             sent = Path("said").read_text().split(": ")[-1].split(" sent")[0]
             row(f"push to serve: {sent}, after which it holds {size('registry')}", pushing)
     cleaning = timed("rockrun gc --keep 2 --registry registry")
     row(f"gc, after which it holds {size('registry')}", cleaning)
     shell("rm -rf store")
-    for work, bundle in zip(["pull the archived night", "then the newest"], bundles, strict=True):
-        pulling = timed(f"rockrun pull {bundle} --registry registry 2> said")
+    pulls = [("pull the archived night", "store", bundles[0]), ("pull the second, with the first", "host", bundles[1])]
+    for work, home, bundle in pulls:
+        pulling = timed(f"ROCKRUN_HOME={home} rockrun pull {bundle} --registry registry 2> said")
         row(f"{work}: {Path('said').read_text().split(': ')[-1].split(' read')[0]}", pulling)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rockrun_record::Record;
 use rockrun_registry::{
-    Digest, Fetcher, IoResultExt, Signers, Store,
+    Digest, Fetcher, IoResultExt, Signers, Store, Tag,
     remote::{self, Remote},
 };
 use rockrun_runner::{Error, Result, Setup, host::Surroundings};
@@ -70,6 +70,10 @@ impl App {
         references::resolve(&self.fetcher(), reference)
     }
 
+    pub fn as_tag(&self, reference: &str) -> Option<Tag> {
+        references::as_tag(&self.fetcher(), reference)
+    }
+
     pub fn record(&self, reference: &str) -> Result<(Digest, Record)> {
         let digest = self.resolve(reference)?;
         let record = Record::open(&self.fetcher(), digest);
@@ -86,7 +90,7 @@ impl App {
     /// A run to learn from or compare with. On the first night, its tag does not exist yet.
     pub fn earlier_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {
         if let Some(name) = reference
-            && let Ok(tag) = name.parse()
+            && let Some(tag) = self.as_tag(name)
             && let Err(why @ rockrun_registry::Error::Missing { .. }) = self.fetcher().history(&tag)
         {
             terminal::note(format_args!("going on with no earlier run: {why}"));

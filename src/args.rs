@@ -89,6 +89,7 @@ impl SelectionArgs {
             exclude_names,
             tier,
             run_excluded,
+            failed: None,
         }
     }
 }
@@ -96,7 +97,7 @@ impl SelectionArgs {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Host and sandbox")]
 pub struct HostArgs {
-    /// Processes at once [default: the number of cores, or of places on GPUs if that is more]
+    /// Processes at once [default: the number of cores, or as many as may share the GPUs if that is more]
     #[arg(short, long, value_name = "N", value_parser = value_parser!(u32).range(1..=4096))]
     pub jobs: Option<u32>,
     /// Processes that may share a GPU [default: as many as earlier runs show to fit]

@@ -34,6 +34,8 @@ pub struct Display {
     pub interrupt: Arc<AtomicBool>,
     /// Shows neither a run's heading nor its failures as they happen.
     pub brief: AtomicBool,
+    /// Shows what tests print, as they print it.
+    pub verbose: AtomicBool,
 }
 
 /// What a task counts.
@@ -61,6 +63,7 @@ impl Default for Display {
             idle: Arc::new(true.into()),
             interrupt: Arc::default(),
             brief: false.into(),
+            verbose: false.into(),
         }
     }
 }
@@ -285,6 +288,18 @@ impl Observer for Display {
             }
         }
         task.show();
+    }
+
+    fn wants_output(&self) -> bool {
+        self.verbose.load(Ordering::Relaxed)
+    }
+
+    fn output(&self, suite: &str, lines: &str) {
+        if let Some(task) = &*self.task.lock().unwrap() {
+            for line in terminal::barred(lines) {
+                task.say(format!("  {}{line}", printable(suite)));
+            }
+        }
     }
 
     fn end(&self) {

@@ -1,11 +1,68 @@
 //! Turns what the user typed into a hash, and says so when that may not be the one they meant.
 
-use rockrun_registry::{Area, Digest, Fetcher, Tag, remote::Remote};
+use rockrun_record::Run;
+use rockrun_registry::{Area, Digest, Fetcher, Stored, Tag, remote::Remote};
 use rockrun_runner::{Error, Result};
 
 use crate::{command_names::is_close, terminal};
 
+/// It names the local store's latest run, unless a tag has this name.
+const LAST: &str = "last";
+
+/// The tag that a reference is the name of, whether or not that exists.
+pub fn as_tag(fetcher: &Fetcher, reference: &str) -> Option<Tag> {
+    let tag = reference.parse().ok()?;
+    if reference == LAST
+        && matches!(
+            fetcher.history(&tag),
+            Err(rockrun_registry::Error::Missing { .. })
+        )
+    {
+        return None;
+    }
+    Some(tag)
+}
+
+fn latest_run(fetcher: &Fetcher) -> Result<Digest> {
+    let mut runs = Vec::new();
+    for object in fetcher.store.objects()? {
+        if object.format == Run::FORMAT
+            && let Ok(run) = fetcher.get::<Run>(object.digest)
+        {
+            runs.push((run.summary.started, object.digest));
+        }
+    }
+    // Of those that started in one second, this takes the one that was stored last.
+    let latest = runs.into_iter().max_by_key(|(started, _)| *started);
+    latest.map(|(_, digest)| digest).ok_or_else(|| {
+        Error::cannot_run("`last` names the latest run, and the local store has none")
+    })
+}
+
+/// `TAG~N`.
+fn earlier_target(fetcher: &Fetcher, tag: &str, steps: &str) -> Result<Digest> {
+    let Ok(steps) = steps.parse::<usize>() else {
+        return Err(Error::input(format!(
+            "write a number after the ~, as in {tag}~1"
+        )));
+    };
+    let history = fetcher.history(&tag.parse()?)?;
+    match history.iter().rev().nth(steps) {
+        Some(entry) => Ok(entry.digest),
+        None => Err(Error::cannot_run(format!(
+            "the oldest target of `{tag}` is {tag}~{}",
+            history.len() - 1
+        ))),
+    }
+}
+
 pub fn resolve(fetcher: &Fetcher, reference: &str) -> Result<Digest> {
+    if let Some((tag, steps)) = reference.split_once('~') {
+        return earlier_target(fetcher, tag, steps);
+    }
+    if reference == LAST && as_tag(fetcher, reference).is_none() {
+        return latest_run(fetcher);
+    }
     let digest = fetcher.resolve(reference).map_err(|cause| {
         let is_missing = matches!(cause, rockrun_registry::Error::Missing { .. });
         let mut error = Error::from(cause);

@@ -1,7 +1,7 @@
 //! A run's results on a terminal.
 
 use console::style;
-use rockrun_record::{Case, Outcome, Status, Stop, Verdict};
+use rockrun_record::{Case, CaseId, Outcome, Record, Status, Stop, Verdict};
 use rockrun_report::{Subject, printable};
 
 use crate::terminal::{self, coloured, count, out, seconds, styled};
@@ -12,6 +12,9 @@ const LINES: usize = 40;
 
 /// Further failures get a line and their replay command, up to this many.
 const NAMED: usize = 500;
+
+/// Where more cases than this have one cause, the first stands for all, and this many are named.
+const ALIKE: usize = 5;
 
 /// Prints the start and the end of some output.
 pub fn excerpt(text: &str) {
@@ -64,10 +67,39 @@ pub fn heading(case: &Case) {
     ));
 }
 
-pub fn print(subject: &Subject) {
+fn print_alike(record: &Record, others: &[CaseId]) {
+    let names: Vec<&str> = others
+        .iter()
+        .take(ALIKE)
+        .map(|&id| record.plan.name(id))
+        .collect();
+    let more = if others.len() > names.len() {
+        ", ..."
+    } else {
+        ""
+    };
+    let names = names.join(", ");
+    out(format_args!(
+        "  {} more with this cause: {}{more}",
+        others.len(),
+        printable(&names)
+    ));
+}
+
+fn print_failures(subject: &Subject) {
     let record = subject.record;
-    let mut failures = record.cases().filter(Case::is_notable);
-    for (at, case) in failures.by_ref().take(NAMED).enumerate() {
+    let groups = subject.failure_groups();
+    // Each entry is a case, and the others for which it stands.
+    let mut entries: Vec<(CaseId, &[CaseId])> = Vec::new();
+    for group in &groups {
+        if group.cases.len() > ALIKE {
+            entries.push((group.cases[0], &group.cases[1..]));
+        } else {
+            entries.extend(group.cases.iter().map(|&id| (id, &[][..])));
+        }
+    }
+    for (at, &(id, others)) in entries.iter().take(NAMED).enumerate() {
+        let case = record.case(id);
         if at < DETAILED {
             out("");
         }
@@ -84,13 +116,26 @@ pub fn print(subject: &Subject) {
         } else {
             out(format_args!("  {}", subject.replay_command(Some(&case))));
         }
+        if !others.is_empty() {
+            print_alike(record, others);
+        }
     }
-    match failures.count() {
+    match entries
+        .iter()
+        .skip(NAMED)
+        .map(|(_, others)| 1 + others.len())
+        .sum::<usize>()
+    {
         0 => {}
         more => out(format_args!(
             "... and {more} more; --json, --junit and --html have them all"
         )),
     }
+}
+
+pub fn print(subject: &Subject) {
+    let record = subject.record;
+    print_failures(subject);
     for problem in record.problems.iter().take(DETAILED) {
         let text = record.problem_title(problem);
         styled(format_args!(

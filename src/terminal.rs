@@ -57,13 +57,14 @@ fn write_lines(lines: impl Iterator<Item = impl Display>) -> io::Result<()> {
     out.flush()
 }
 
-/// Prints text that a test wrote, behind a bar that keeps a CI service from reading commands in it.
+/// Text that a test wrote, behind a bar that keeps a CI service from reading commands in it.
+pub fn barred(text: &str) -> Vec<String> {
+    let barred = |line: &str| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["));
+    printable_lines(text).lines().map(barred).collect()
+}
+
 pub fn quoted(text: &str) {
-    lines(
-        printable_lines(text)
-            .lines()
-            .map(|line| format!("  {} {}", style("|").dim(), line.replace("##[", "## ["))),
-    );
+    lines(barred(text).into_iter());
 }
 
 pub fn status(line: impl Display) {

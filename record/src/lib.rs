@@ -32,6 +32,7 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod text;
+mod variable_diff;
 
 pub use bundle_diff::{BundleDiff, Sign, rules_of, whole_tree};
 pub use capture::{Capture, Importance, Log};

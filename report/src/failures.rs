@@ -8,7 +8,7 @@ use rockrun_record::{Attempt, CaseId, Record, Status};
 
 use crate::printable_lines;
 
-pub(super) struct Group {
+pub struct Group {
     pub status: Status,
     /// What its first case says of the cause.
     pub signature: String,

@@ -11,6 +11,7 @@ mod text;
 
 pub use self::{
     export::export,
+    failures::Group,
     html::{registry_page, write_html},
     json::write_json,
     junit::write_junit,

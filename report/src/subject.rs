@@ -5,6 +5,8 @@ use rockrun_record::{
 };
 use rockrun_registry::Digest;
 
+use crate::failures::{Group, groups};
+
 /// A run, with what a report may add to it.
 pub struct Subject<'a> {
     /// `None` if it could not be stored.
@@ -33,6 +35,11 @@ impl<'a> Subject<'a> {
             .flat_map(|(_, diff)| &diff.new_failures)
             .map(|case| case.id)
             .collect()
+    }
+
+    /// What went wrong, by cause, with what is new first.
+    pub fn failure_groups(&self) -> Vec<Group> {
+        groups(self.record, &self.new_failures())
     }
 
     /// The command that replays a case, or with none, all that went wrong. The hash is whole, since

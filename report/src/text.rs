@@ -1,10 +1,12 @@
 //! Names, reasons and times as every report writes them.
 
+use std::sync::LazyLock;
 use std::{
     borrow::Cow,
     time::{Duration, UNIX_EPOCH},
 };
 
+use regex::Regex;
 use rockrun_record::{Case, Status};
 
 /// At most this many bytes of a test's own output stand as its reason.
@@ -15,8 +17,14 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     escape_controls(text, &[])
 }
 
-/// Like [`printable`], but newlines and tabs stay.
+/// Like [`printable`], but newlines and tabs stay, and colour codes go.
 pub fn printable_lines(text: &str) -> Cow<'_, str> {
+    static COLOUR: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new("\x1b\\[[0-9;:]*[mK]").expect("it is valid"));
+    if text.contains('\x1b') {
+        let plain = COLOUR.replace_all(text, "");
+        return escape_controls(&plain, &['\n', '\t']).into_owned().into();
+    }
     escape_controls(text, &['\n', '\t'])
 }
 

@@ -120,6 +120,13 @@ pub trait Observer: Sync {
     /// These are about to be added to the record.
     fn events(&self, _record: &Record, _events: &[Event]) {}
 
+    fn wants_output(&self) -> bool {
+        false
+    }
+
+    /// Lines that a process of this suite has just printed.
+    fn output(&self, _suite: &str, _lines: &str) {}
+
     fn end(&self) {}
 }
 

@@ -206,6 +206,7 @@ impl Worker<'_> {
             channel: launch.channel,
             suite,
             tracker,
+            echo: process::Echo::new(&suite.name, &testbed.secrets, testbed.setup.observer),
             startup_timeout: testbed.setup.startup_timeout,
             interrupt: testbed.setup.interrupt,
             should_stop: &|| {

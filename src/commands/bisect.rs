@@ -99,6 +99,13 @@ impl Bisect {
                 ));
                 Ok(Exit::Success)
             }
+            Bisection::Flaky(at) => {
+                out(format_args!(
+                    "flaky: the cases both pass and fail in {}, so no bundle is to blame",
+                    shown(at)
+                ));
+                Ok(Exit::Failed)
+            }
             Bisection::NotFailing(at) => {
                 out(format_args!(
                     "nothing fails in the newest bundle that runs, {}; give the --seed of the run that failed",

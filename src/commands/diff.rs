@@ -94,6 +94,7 @@ fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
         }
     }
     section("fixes", diff.fixes.iter().map(line));
+    section("flaky, and passed this time", diff.lucky.iter().map(line));
     section("no longer run", diff.dropped.iter().map(line));
     section(
         "slowdowns",
@@ -106,6 +107,12 @@ fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
                 seconds(case.deciding_time())
             )
         }),
+    );
+    section(
+        "variables",
+        diff.variables
+            .iter()
+            .map(|changed| format!("{}: {} -> {}", changed.name, changed.before, changed.after)),
     );
     section("host", diff.host.iter().map(ToString::to_string));
     if old != new {

@@ -9,7 +9,7 @@ use std::{
 use clap::Args;
 use rockrun_bundler::{BaseSource, Packed, Packer, PolicySource, Project};
 use rockrun_registry::{
-    Tag,
+    Digest, Tag,
     remote::{Credentials, Remote},
 };
 use rockrun_runner::{Error, Result};
@@ -68,7 +68,7 @@ pub struct Init {
     ctest: CtestArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 struct CtestArgs {
     /// The configuration of a multi-configuration CMake build
     #[arg(short = 'C', long, value_name = "NAME")]
@@ -125,22 +125,32 @@ impl CtestArgs {
     }
 }
 
-impl Pack {
-    fn project(&self) -> Result<Project> {
-        Ok(match &self.inputs[..] {
-            [] if !Path::new(CONFIG).exists() => {
-                return Err(Error::input("there is no rockrun.toml here")
-                    .hint("name what to pack, as in `rockrun pack build`"));
-            }
-            [] => Project::read(CONFIG.as_ref()),
-            [file] if file.to_ascii_lowercase().ends_with(".toml") => Project::read(file.as_ref()),
-            [folder] if Path::new(folder).join(CONFIG).is_file() => {
-                Project::read(&Path::new(folder).join(CONFIG))
-            }
-            inputs => Project::infer(inputs),
-        }?)
+/// Packs a folder to be run here and now, with the host's userland unless its project names a base.
+pub fn pack_folder(app: &App, folder: &str) -> Result<Digest> {
+    let _not_collected = app.store.registry().hold()?;
+    let mut project = project_of(&[folder.to_owned()])?;
+    if project.base.is_none() {
+        project.base = Some(BaseSource::parse("host", Path::new(""))?);
     }
+    Ok(CtestArgs::default().pack(app, project)?.digest)
+}
 
+fn project_of(inputs: &[String]) -> Result<Project> {
+    Ok(match inputs {
+        [] if !Path::new(CONFIG).exists() => {
+            return Err(Error::input("there is no rockrun.toml here")
+                .hint("name what to pack, as in `rockrun pack build`"));
+        }
+        [] => Project::read(CONFIG.as_ref()),
+        [file] if file.to_ascii_lowercase().ends_with(".toml") => Project::read(file.as_ref()),
+        [folder] if Path::new(folder).join(CONFIG).is_file() => {
+            Project::read(&Path::new(folder).join(CONFIG))
+        }
+        inputs => Project::infer(inputs),
+    }?)
+}
+
+impl Pack {
     /// The policy that `--from` applies. An input can only say what that is, since no artifact is
     /// read.
     fn policy_for_repacking(&self, from_options: Option<PolicySource>) -> Result<PolicySource> {
@@ -153,8 +163,8 @@ impl Pack {
                 PolicySource::Rules(Some(rules.into()))
             }
             (None, []) if !Path::new(CONFIG).exists() => PolicySource::Rules(None),
-            (None, []) => self.project()?.policy,
-            (None, [project]) if is_project(project) => self.project()?.policy,
+            (None, []) => project_of(&self.inputs)?.policy,
+            (None, [project]) if is_project(project) => project_of(&self.inputs)?.policy,
             _ => {
                 let message = format!(
                     "--from changes only the policy, so it cannot pack {}",
@@ -192,7 +202,7 @@ impl Pack {
                 .packer(app, &environment::credentials())
                 .with_policy(bundle, &policy)?
         } else {
-            let mut project = self.project()?;
+            let mut project = project_of(&self.inputs)?;
             project.policy = policy.unwrap_or(project.policy);
             if let Some(name) = &self.base {
                 project.base = Some(BaseSource::parse(name, Path::new(""))?);

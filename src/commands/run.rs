@@ -1,14 +1,13 @@
 //! `rockrun run`, which is also `rockrun REF`.
 
-use rockrun_runner::Checker;
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use clap::{Args, value_parser};
 use rockrun_record::{Concluded, Shard};
 use rockrun_registry::Digest;
 use rockrun_runner::{
-    ChangedSince, Error, Result, RunOptions,
-    plan::{PlanOptions, Selection},
+    ChangedSince, Checker, Error, Result, RunOptions,
+    plan::{Failures, PlanOptions, Selection},
 };
 
 use crate::{
@@ -21,14 +20,21 @@ use crate::{
 
 #[derive(Args)]
 #[command(after_help = format!("Examples:
+  rockrun ./build --failed last -v
   rockrun nightly --tier quick --junit results.xml
   rockrun nightly -k 'hipcub or rocprim' --shard 2/8 --group \"$CI_RUN\" --publish
 
 {}", crate::exit::HELP))]
 pub struct Run {
-    /// A bundle's hash, a unique prefix, or a tag
+    /// A bundle's hash, a unique prefix, or a tag; or ./DIR, which is packed first
     #[arg(value_name = "REF")]
     reference: String,
+    /// Show what tests print, as they print it
+    #[arg(short, long)]
+    verbose: bool,
+    /// Only the cases that failed in this run, such as `last`
+    #[arg(long, value_name = "RUN")]
+    failed: Option<String>,
     /// Stop at the first failure
     #[arg(long)]
     fail_fast: bool,
@@ -122,6 +128,10 @@ impl AttemptArgs {
 
 impl Run {
     fn resolve(&self, app: &App) -> Result<Digest> {
+        // No hash or tag starts with either.
+        if self.reference.starts_with(['.', '/']) {
+            return super::pack::pack_folder(app, &self.reference);
+        }
         app.resolve(&self.reference)
             .map_err(|error| match command_like(&self.reference) {
                 Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
@@ -138,7 +148,10 @@ impl Run {
         if let Some(checker) = &self.under {
             checker.apply(&mut setup);
         }
-        let selection = self.selection.selection();
+        app.display.verbose.store(self.verbose, Ordering::Relaxed);
+        let mut selection = self.selection.selection();
+        let failed = app.optional_record(self.failed.as_ref())?;
+        selection.failed = failed.map(|(digest, record)| Failures::of(digest, &record));
         let timings = app.earlier_record(self.shards.timings.as_ref())?;
         let earlier = app.earlier_record(self.changed_since.as_ref())?;
         setup.earlier_runs = earlier
@@ -171,9 +184,7 @@ impl Run {
         let Concluded { digest, record } =
             rockrun_runner::run(&setup, self.resolve(app)?, &options)?;
         let delivered = reports.deliver(digest.as_ref().ok().copied(), &record);
-        app.display
-            .idle
-            .store(true, std::sync::atomic::Ordering::Relaxed);
+        app.display.idle.store(true, Ordering::Relaxed);
         let digest = digest.map_err(|error| {
             Error::from(error).hint("the run is not stored yet; the next command tries again")
         })?;

@@ -126,7 +126,7 @@ impl Push {
         }
         .resolve(&self.reference)
         .or_else(|_| app.resolve(&self.reference))?;
-        let tag = self.tag.or(self.reference.parse().ok());
+        let tag = self.tag.or_else(|| app.as_tag(&self.reference));
         let check = if self.repair {
             Check::Everything
         } else {
@@ -154,7 +154,7 @@ impl Pull {
         let digest = app.resolve(&self.reference)?;
         let _pin = app.store.pin([digest])?;
         app.fetcher().pull(digest)?;
-        if let Ok(tag) = self.reference.parse() {
+        if let Some(tag) = app.as_tag(&self.reference) {
             (app.store.registry() as &dyn Remote).record(&Area::Tags.named(&tag), digest)?;
         }
         terminal::status(format_args!(

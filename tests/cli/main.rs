@@ -38,6 +38,7 @@ mod sharing;
 mod support;
 mod survival;
 mod topology;
+mod triage;
 mod userland;
 mod verdicts;
 mod wrappers;

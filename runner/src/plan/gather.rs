@@ -309,7 +309,7 @@ impl<'a> Gatherer<'a> {
         which: Which,
     ) -> Result<()> {
         let name = self.secrets.conceal(case.name);
-        if which == Which::Selected && !self.admits(treatment, &name) {
+        if which == Which::Selected && !self.admits(suite, treatment, &name) {
             return Ok(());
         }
         let flags = case
@@ -384,8 +384,11 @@ impl<'a> Gatherer<'a> {
         Ok(true)
     }
 
-    fn admits(&self, treatment: &Treatment, name: &str) -> bool {
+    fn admits(&self, suite: SuiteId, treatment: &Treatment, name: &str) -> bool {
         (!treatment.is_unnamed || self.selector.admits_name(name))
+            && self
+                .selector
+                .admits_case_of(&self.bundle.suites[suite], name)
             && self.selector.admits_keyword(&treatment.keyword_text, name)
     }
 

@@ -4,6 +4,7 @@
 mod build;
 mod check;
 mod decide;
+mod failed;
 mod gather;
 mod options;
 mod revise;
@@ -24,6 +25,7 @@ pub(crate) use self::{
 pub use self::{
     build::{Preview, preview},
     check::{Anywhere, Finding, check_policy},
+    failed::Failures,
     gather::Unlisted,
     options::PlanOptions,
     select::Selection,

@@ -10,7 +10,10 @@ use rockrun_framework::Listing;
 use rockrun_policy::sdk::glob_matches;
 use rockrun_record::{Expression, shell_word, some_of};
 
-use super::tier::{Labels, Tier};
+use super::{
+    Failures,
+    tier::{Labels, Tier},
+};
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -28,6 +31,7 @@ pub struct Selection {
     pub tier: Option<String>,
     /// Run what the policy skips, and disabled cases.
     pub run_excluded: bool,
+    pub failed: Option<Failures>,
 }
 
 /// A selection, applied to one bundle on one architecture.
@@ -135,7 +139,9 @@ impl<'a> Selector<'a> {
 
     fn admits_suite(&self, suite: &Suite) -> bool {
         let globs = &self.selection.suites;
+        let failed = self.selection.failed.as_ref();
         if suite.is_standby
+            || failed.is_some_and(|failed| !failed.has_suite(&suite.name))
             || !(globs.is_empty() || globs.iter().any(|glob| glob_matches(glob, &suite.name)))
         {
             return false;
@@ -217,7 +223,11 @@ impl<'a> Selector<'a> {
         let labels: BTreeSet<&String> = suites().flat_map(Suite::all_labels).collect();
         let is_unmet = |regex: &Regex| labels.iter().all(|label| !regex.is_match(label.as_bytes()));
         let globs = &self.selection.suites;
-        if !globs.is_empty()
+        if let Some(failed) = &self.selection.failed
+            && failed.is_empty()
+        {
+            format!("nothing failed in the run {}", failed.run.short())
+        } else if !globs.is_empty()
             && names
                 .iter()
                 .all(|name| globs.iter().all(|glob| !glob_matches(glob, name)))
@@ -242,6 +252,11 @@ impl<'a> Selector<'a> {
         } else {
             "no case is selected; `rockrun list REF` shows them all".into()
         }
+    }
+
+    pub fn admits_case_of(&self, suite: &Suite, name: &str) -> bool {
+        let failed = self.selection.failed.as_ref();
+        failed.is_none_or(|failed| failed.has_case(&suite.name, name))
     }
 
     pub fn admits_name(&self, name: &str) -> bool {
@@ -284,6 +299,9 @@ impl fmt::Display for Selection {
             for value in values {
                 words.push(format!("{flag} {}", shell_word(value)));
             }
+        }
+        if let Some(failed) = &self.failed {
+            words.push(format!("--failed {}", failed.run));
         }
         if self.run_excluded {
             words.push("--run-excluded".into());

@@ -1,5 +1,6 @@
 //! Runs one process and follows it to its end. It shares no state with the dispatcher.
 
+pub(crate) use self::echo::Echo;
 use rockrun_pins::PinFile;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -8,6 +9,7 @@ use rockrun_record::{Channel, End, Event};
 use rockrun_sandbox::{
     Child, Ending, Invocation, Observed, Remains, Sandbox, Stack, Stdio, signal_number,
 };
+mod echo;
 mod meter;
 mod sources;
 
@@ -46,6 +48,7 @@ pub(crate) struct Job<'a> {
     pub channel: Channel,
     pub suite: &'a Suite,
     pub tracker: Tracker<'a>,
+    pub echo: Option<Echo<'a>>,
     pub startup_timeout: Duration,
     /// Set when rockrun itself is told to end.
     pub interrupt: &'a AtomicBool,
@@ -126,6 +129,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         channel,
         suite,
         tracker,
+        echo,
         startup_timeout,
         interrupt,
         should_stop,
@@ -156,6 +160,7 @@ pub(crate) fn execute(sandbox: &Sandbox, job: Job) -> io::Result<Executed> {
         buffer: vec![0; 256 << 10],
         follower: framework::of(suite).follower(suite, tracker.members),
         tracker,
+        echo,
         suite,
         began: began + child.waited(),
         startup_timeout,
@@ -243,6 +248,7 @@ struct Watched<'a> {
     buffer: Vec<u8>,
     follower: Box<dyn Follower<'a> + 'a>,
     tracker: Tracker<'a>,
+    echo: Option<Echo<'a>>,
     suite: &'a Suite,
     /// It moves on by the time that the process waits for files.
     began: Instant,
@@ -252,8 +258,12 @@ struct Watched<'a> {
 
 impl Watched<'_> {
     fn deliver(&mut self) -> io::Result<usize> {
-        self.sources
-            .deliver(&mut self.buffer, &mut *self.follower, &mut self.tracker)
+        self.sources.deliver(
+            &mut self.buffer,
+            &mut *self.follower,
+            &mut self.tracker,
+            &mut self.echo,
+        )
     }
 
     /// Returns when the process has ended, or is to be killed.

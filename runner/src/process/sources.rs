@@ -13,6 +13,8 @@ use rockrun_framework::{Follower, Tracker};
 use rockrun_sandbox::Child;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::Echo;
+
 pub(super) const PIPE_SIZE: usize = 1 << 20;
 
 /// Waits for any of `sources` to have input, and says whether the first does.
@@ -161,6 +163,7 @@ impl Sources {
         buffer: &mut [u8],
         follower: &mut dyn Follower<'a>,
         tracker: &mut Tracker<'a>,
+        echo: &mut Option<Echo>,
     ) -> io::Result<usize> {
         let mut total = 0;
         loop {
@@ -174,6 +177,9 @@ impl Sources {
             let mut print = |bytes: &[u8]| {
                 total += bytes.len();
                 follower.output(bytes, tracker);
+                if let Some(echo) = echo {
+                    echo.write(bytes);
+                }
             };
             if let Some(pipe) = &self.pipe
                 && drain(pipe, buffer, &mut print)? == SourceState::Closed

@@ -7,6 +7,10 @@ use rockrun_registry::Digest;
 
 use crate::{Error, ErrorKind, Result, RunOptions, Setup, run};
 
+/// Each side of a boundary is run this many more times. A case that fails every other time gets
+/// through that once in a thousand searches.
+const CONFIRMATIONS: usize = 5;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Probe {
     Good,
@@ -25,6 +29,8 @@ pub enum Bisection {
         bad: usize,
         run: Digest,
     },
+    /// This bundle has both passed and failed, so no boundary means anything.
+    Flaky(usize),
     /// The newest bundle that can run is good.
     NotFailing(usize),
     /// The oldest bundle that can run is bad.
@@ -68,7 +74,7 @@ pub fn bisect(
     options: &RunOptions,
     mut seen: impl FnMut(usize, &Probe),
 ) -> Result<Bisection> {
-    search(history.len(), |at| {
+    let mut probe = |at: usize| {
         let result = run(setup, history[at], options);
         if setup.is_interrupted() {
             return Err(Error::cannot_run("interrupted"));
@@ -80,7 +86,19 @@ pub fn bisect(
         };
         seen(at, &probe);
         Ok(probe)
-    })
+    };
+    let found = search(history.len(), &mut probe)?;
+    if let Bisection::Found { good, bad, .. } = found {
+        for _ in 0..CONFIRMATIONS {
+            if matches!(probe(good)?, Probe::Bad(_)) {
+                return Ok(Bisection::Flaky(good));
+            }
+            if probe(bad)? == Probe::Good {
+                return Ok(Bisection::Flaky(bad));
+            }
+        }
+    }
+    Ok(found)
 }
 
 /// Gallops back from the newest, since a failure is usually young and old bundles cost a download,
