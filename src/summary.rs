@@ -98,6 +98,8 @@ fn print_failures(subject: &Subject) {
             entries.extend(group.cases.iter().map(|&id| (id, &[][..])));
         }
     }
+    let new = subject.new_failures();
+    entries.sort_by_key(|(id, _)| (!new.contains(id), *id));
     for (at, &(id, others)) in entries.iter().take(NAMED).enumerate() {
         let case = record.case(id);
         if at < DETAILED {

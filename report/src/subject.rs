@@ -29,7 +29,7 @@ impl<'a> Subject<'a> {
     }
 
     /// The cases that did not fail in the earlier run.
-    pub(crate) fn new_failures(&self) -> foldhash::HashSet<CaseId> {
+    pub fn new_failures(&self) -> foldhash::HashSet<CaseId> {
         self.since
             .iter()
             .flat_map(|(_, diff)| &diff.new_failures)

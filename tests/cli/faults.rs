@@ -371,14 +371,15 @@ fn cleaning_a_registry_keeps_what_tags_and_kept_runs_need() {
         .rockrun(&format!("push {} --tag famous-failure", nights[0].2))
         .expect(0);
     world.switch_store("host");
-    world
+    let archived = world
         .rockrun("gc --older-than 1d")
         .expect(0)
-        .says("freed 0 B");
+        .says("archived 3 trees");
+    assert!(!archived.out.contains("removed"));
     world
         .rockrun("gc --keep 2 --dry-run")
         .expect(0)
-        .says("would free 18.");
+        .says(&format!("would remove {}", nights[1].0));
     let removed = world
         .rockrun("gc --keep 2")
         .expect(0)

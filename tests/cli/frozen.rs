@@ -45,6 +45,19 @@ fn a_registry_of_format_1_opens_runs_and_replays() {
 }
 
 #[test]
+fn a_registry_of_format_1_is_archived_in_place() {
+    let mut world = World::new();
+    world.shell(&format!("cp -r '{REPOSITORY}'/tests/format-1/* ."));
+    world.set("ROCKRUN_REGISTRY", "registry");
+    world
+        .rockrun("gc --keep 2")
+        .expect(0)
+        .says("archived 1 tree");
+    world.results(NIGHTS[0]).expect(0);
+    world.rockrun("replay results --expect identical").expect(0);
+}
+
+#[test]
 fn the_same_files_still_give_the_same_tree() {
     let world = World::new();
     world.shell(&format!("cp -r '{REPOSITORY}/tests/format-1/registry' ."));

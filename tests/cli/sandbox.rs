@@ -72,7 +72,7 @@ fn the_home_the_store_and_the_environment_are_out_of_reach() {
             if sh -c "$attempt" 2>/dev/null; then echo "allowed: $attempt"; fi
         done"#
     );
-    for base in ["captured", "host"] {
+    for base in ["minimal", "host"] {
         world.pack(&format!("base = '{base}'\n{}", script_suite("x", &script)));
         for (command, level) in on_each_host(&world, "t --env ROCKRUN_TOKEN") {
             let results = world.results_of(command).expect(0);

@@ -29,6 +29,7 @@ use rockrun_sandbox::{Ending, PORT, ProcessFolder, Stack};
 pub use self::{
     disobedience::Disobedience,
     listing::{Listed, Listing},
+    pytest::MARK,
     tracker::{Closed, Found, Inside, Member, Report, Ticket, Tracker},
 };
 

@@ -18,7 +18,8 @@ use super::{
 const PLUGIN: &str = include_str!("rockrun_pytest.py");
 
 /// Starts each of the plugin's lines.
-const MARK: &[u8] = b"\x1e\x1frockrun\x1f";
+/// From here to the end of its line, output is for rockrun alone.
+pub const MARK: &[u8] = b"\x1e\x1frockrun\x1f";
 
 /// pytest's exit code when it collected nothing.
 const NO_TESTS: i32 = 5;

@@ -1,6 +1,7 @@
 //! Hands a process's output on as it comes, in whole lines and with secrets masked.
 
 use bstr::ByteSlice;
+use rockrun_framework::MARK;
 use rockrun_record::Secrets;
 
 use crate::Observer;
@@ -39,8 +40,11 @@ impl<'a> Echo<'a> {
 
     fn hand_on(&mut self, len: usize) {
         self.secrets.mask(&mut self.pending);
-        self.observer
-            .output(self.suite, &self.pending[..len].to_str_lossy());
+        let mut printed = Vec::with_capacity(len);
+        for line in self.pending[..len].lines_with_terminator() {
+            printed.extend_from_slice(&line[..line.find(MARK).unwrap_or(line.len())]);
+        }
+        self.observer.output(self.suite, &printed.to_str_lossy());
         self.pending.drain(..len);
     }
 }

@@ -9,7 +9,7 @@ use bstr::ByteSlice;
 use foldhash::{HashMap, HashSet};
 use rockrun_bundler::userland::Elf;
 use rockrun_registry::split_path;
-use rustix::fs::FileType;
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 
 use super::{
     accesses::{Action, absolute},
@@ -23,6 +23,9 @@ const MAX_INTERPRETERS: usize = 5;
 
 /// The most paths that are noted for one process.
 pub(super) const MAX_TOUCHES: usize = 2_000_000;
+
+/// A private path that is longer than this is first tried in one step.
+const LONG_PATH: usize = 256;
 
 /// Why a path cannot be followed to its end.
 pub(super) enum Obstacle {
@@ -108,6 +111,13 @@ impl Walker {
                 path,
                 kind: Some(FileType::Directory),
                 is_lasting: true,
+            });
+        }
+        if path.len() > LONG_PATH && !self.is_lasting(path) && is_real_folder(path) {
+            return Ok(Reached {
+                path: path.to_vec(),
+                kind: Some(FileType::Directory),
+                is_lasting: false,
             });
         }
         let (parent, name) = split_path(path);
@@ -240,6 +250,15 @@ impl Walker {
             self.touches.insert(touch);
         }
     }
+}
+
+/// Whether a path leads to a folder with no symlink or detour on the way.
+fn is_real_folder(path: &[u8]) -> bool {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).is_ok()
+        && path[1..]
+            .split_str("/")
+            .all(|name| !matches!(name, b"" | b"." | b".."))
 }
 
 /// The file that a program's `#!` line or ELF header names.

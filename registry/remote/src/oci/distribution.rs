@@ -21,6 +21,8 @@ use crate::UPLOAD;
 
 pub(super) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
+const TAGS_PER_PAGE: usize = 1_000;
+
 const MANIFEST_TYPES: [&str; 4] = [
     MANIFEST,
     "application/vnd.oci.image.index.v1+json",
@@ -192,8 +194,8 @@ impl Session {
     pub fn tags(&self) -> Result<BTreeSet<String>> {
         let mut all = BTreeSet::new();
         let mut seen = BTreeSet::new();
-        // With no page size, a registry gives all, or links to the rest.
-        let mut url = self.url("tags/list")?;
+        let first_page = self.url(&format!("tags/list?n={TAGS_PER_PAGE}"))?;
+        let mut url = first_page.clone();
         while seen.insert(url.clone()) {
             let Some(response) = self.send(Method::GET, &url, |request| request)? else {
                 if seen.len() == 1 {
@@ -203,10 +205,18 @@ impl Session {
             };
             let next = next_page(&response);
             let page: TagPage = self.parse(&self.body(response)?, "a list of tags")?;
-            all.extend(page.tags.unwrap_or_default());
-            match next {
-                Some(next) => url = next,
-                None => return Ok(all),
+            let tags = page.tags.unwrap_or_default();
+            let last = tags.last().cloned();
+            let known = all.len();
+            all.extend(tags);
+            match (next, last) {
+                (Some(next), _) => url = next,
+                // Before version 1.1 of the specification, only a short page marked the end.
+                (None, Some(last)) if all.len() - known == TAGS_PER_PAGE => {
+                    url = first_page.clone();
+                    url.query_pairs_mut().append_pair("last", &last);
+                }
+                _ => return Ok(all),
             }
         }
         // With a part of the list, a tag could seem to name an older bundle.

@@ -42,12 +42,26 @@ pub(super) struct Session {
 }
 
 /// What goes with each request.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 enum Proof {
     #[default]
     None,
     Password,
-    Token(String),
+    Token(Token),
+}
+
+#[derive(Clone)]
+struct Token {
+    value: String,
+    may_write: bool,
+    issuer: Issuer,
+}
+
+/// Where tokens come from.
+#[derive(Clone)]
+struct Issuer {
+    realm: String,
+    service: String,
 }
 
 #[derive(Deserialize)]
@@ -117,7 +131,7 @@ impl Session {
             self.patiently(|| {
                 let request = complete(self.client.request(method.clone(), url.clone()));
                 match (proof, &self.login) {
-                    (Proof::Token(token), _) if is_own => request.bearer_auth(token),
+                    (Proof::Token(token), _) if is_own => request.bearer_auth(&token.value),
                     (Proof::Password, Some(Login::Password(user, password))) if is_own => {
                         request.basic_auth(user, Some(password))
                     }
@@ -125,12 +139,20 @@ impl Session {
                 }
             })
         };
-        let proof = self.proof.lock().unwrap().clone();
+        let is_write = !method.is_safe();
+        let mut proof = self.proof.lock().unwrap().clone();
+        // A registry may refuse a token for reading outright, and not ask for a better one.
+        if let Proof::Token(token) = &proof
+            && is_write
+            && !token.may_write
+        {
+            proof = self.keep(Proof::Token(self.token(token.issuer.clone(), true)?));
+        }
         let mut response = attempt(&proof)?;
         if response.status() == StatusCode::UNAUTHORIZED
             && response.url().origin() == self.base.origin()
         {
-            response = attempt(&self.answer(&response, !method.is_safe())?)?;
+            response = attempt(&self.answer(&response, is_write)?)?;
         }
         match response.status() {
             StatusCode::NOT_FOUND => Ok(None),
@@ -186,24 +208,32 @@ impl Session {
                         .map(|(_, value)| value.to_unescaped())
                         .unwrap_or_default()
                 };
-                Proof::Token(self.token(&parameter("realm"), &parameter("service"), is_write)?)
+                let issuer = Issuer {
+                    realm: parameter("realm"),
+                    service: parameter("service"),
+                };
+                Proof::Token(self.token(issuer, is_write)?)
             }
             None => Proof::Password,
         };
-        *self.proof.lock().unwrap() = proof.clone();
-        Ok(proof)
+        Ok(self.keep(proof))
     }
 
-    fn token(&self, realm: &str, service: &str, is_write: bool) -> Result<String> {
-        let realm = self.url(realm)?;
+    fn keep(&self, proof: Proof) -> Proof {
+        *self.proof.lock().unwrap() = proof.clone();
+        proof
+    }
+
+    fn token(&self, issuer: Issuer, may_write: bool) -> Result<Token> {
+        let realm = self.url(&issuer.realm)?;
         if realm.scheme() != "https" && !is_loopback(&self.base) {
             return Err(Error::Refused(format!(
                 "{self} asks for a login without HTTPS"
             )));
         }
-        let actions = if is_write { "pull,push" } else { "pull" };
+        let actions = if may_write { "pull,push" } else { "pull" };
         let scope = format!("repository:{}:{actions}", self.repository.repository());
-        let wish = [("service", service), ("scope", &scope)];
+        let wish = [("service", issuer.service.as_str()), ("scope", &scope)];
         let response = self.patiently(|| match &self.login {
             Some(Login::IdentityToken(token)) => {
                 let grant = [
@@ -226,10 +256,14 @@ impl Session {
             return Err(self.failure(response));
         }
         let grant: Grant = self.parse(&self.body(response)?, "a token")?;
-        grant
-            .token
-            .or(grant.access_token)
-            .ok_or_else(|| Error::Refused(format!("{self} gave no token")))
+        match grant.token.or(grant.access_token) {
+            Some(value) => Ok(Token {
+                value,
+                may_write,
+                issuer,
+            }),
+            None => Err(Error::Refused(format!("{self} gave no token"))),
+        }
     }
 
     fn failure(&self, response: Response) -> Error {
