@@ -77,6 +77,14 @@ impl Secrets {
             .is_some_and(|finder| finder.is_match(text))
     }
 
+    /// Whether `bytes` stop part of the way through a secret of several lines.
+    pub fn may_be_cut_off(&self, bytes: &[u8]) -> bool {
+        let values = self.secrets.iter().map(|secret| secret.value.as_bytes());
+        values
+            .filter(|value| value.contains(&b'\n'))
+            .any(|value| (1..value.len()).any(|len| bytes.ends_with(&value[..len])))
+    }
+
     /// Overwrites each secret with stars, and says whether there were any.
     pub fn mask(&self, bytes: &mut [u8]) -> bool {
         let Some(finder) = &self.finder else {

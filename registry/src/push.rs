@@ -10,7 +10,7 @@ use rockrun_base::{object::closure, parallel::in_parallel};
 use crate::{
     Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
     cache::Cache,
-    delta::{DeltaPlan, EarlierFiles, FileId, nonempty_files},
+    delta::{BaseFiles, DeltaPlan, FileId, nonempty_files},
     frames::read_together,
     pack::{PACK_SIZE, PackList, PackedFrame, unmade_pack},
     remote::{Remote, retrying},
@@ -270,7 +270,7 @@ impl Upload<'_> {
         if indexed.is_empty() {
             return Ok(());
         }
-        let earlier = EarlierFiles::new(&self.earlier);
+        let earlier = BaseFiles::new(&self.earlier);
         let plans: Vec<DeltaPlan> = indexed
             .iter()
             .filter_map(|(index, tree)| DeltaPlan::new(tree, index, &earlier))

@@ -1,16 +1,14 @@
 //! Checks every byte of a stored copy, trusting no stamp.
 
-use foldhash::HashSet;
 use rayon::prelude::*;
 use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, Progress, Result, Store, Tree,
     cache::{Cache, Condition},
-    delta::{Archive, nonempty_files},
+    delta::nonempty_files,
     frames::{check_extents, read_pieces},
     holding::{Holding, MAX_MOVES},
-    origin::Neighbours,
     remote::{Remote, retrying},
     slot::Slot,
     stored::{Deltas, Extent, Index},
@@ -164,15 +162,7 @@ fn verify_content(
         None => Err(Error::missing(Area::Indexes.key(digest), remote)),
         Some(Holding::Whole(index)) => verify_frames(remote, tree, &index, progress),
         Some(Holding::Archived(deltas)) => {
-            let workshop = Workshop::new(store)?;
-            let slots: HashSet<Slot> = nonempty_files(tree).map(Slot::plain).collect();
-            Archive::open(deltas, 0)?.fill(
-                &workshop.fetcher(remote, progress),
-                remote,
-                &workshop.cache()?,
-                &Vec::from_iter(slots),
-                Neighbours::Discard,
-            )?;
+            Workshop::new(store)?.rebuild(deltas, nonempty_files(tree), remote, progress)?;
             Ok(())
         }
     }

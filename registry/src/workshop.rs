@@ -3,8 +3,14 @@
 use foldhash::HashSet;
 
 use crate::{
-    Digest, Fetcher, IoResultExt, Progress, Result, Scratch, Store, cache::Cache, remote::Remote,
-    remove_folder, slot::Slot,
+    Digest, Fetcher, IoResultExt, Progress, Result, Scratch, Store,
+    cache::Cache,
+    delta::{Archive, FileId},
+    origin::Neighbours,
+    remote::Remote,
+    remove_folder,
+    slot::Slot,
+    stored::Deltas,
 };
 
 pub(crate) struct Workshop {
@@ -39,6 +45,27 @@ impl Workshop {
     /// Its stamps are never saved, so nothing is synced to the disk.
     pub fn cache(&self) -> Result<Cache<'_>> {
         Cache::open(&self.store)
+    }
+
+    /// Makes `files` from `deltas` and the whole trees that those lead to.
+    pub fn rebuild(
+        &self,
+        deltas: Deltas,
+        files: impl Iterator<Item = FileId>,
+        remote: &dyn Remote,
+        progress: &dyn Progress,
+    ) -> Result<Cache<'_>> {
+        let nonempty = files.filter(|(_, size)| *size > 0);
+        let slots: HashSet<Slot> = nonempty.map(Slot::plain).collect();
+        let cache = self.cache()?;
+        Archive::open(deltas, 0)?.fill(
+            &self.fetcher(remote, progress),
+            remote,
+            &cache,
+            &Vec::from_iter(slots),
+            Neighbours::Discard,
+        )?;
+        Ok(cache)
     }
 
     pub fn discard_all_but(&self, cache: &Cache, kept: &HashSet<Digest>) -> Result<()> {

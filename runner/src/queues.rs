@@ -11,7 +11,7 @@ use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 use crate::{
     discover::{Discovered, Listings},
     fit::{given_sharing, needs_of},
-    sharing::{Appetites, Room},
+    sharing::{Demands, Room},
     testbed::Testbed,
     timings::Timings,
 };
@@ -28,7 +28,7 @@ const MEMORY_STEPS: u64 = 64;
 #[derive(Default)]
 pub(crate) struct Experience {
     pub timings: Timings,
-    pub appetites: Appetites,
+    pub demands: Demands,
 }
 
 /// Cases that have only ever run together may depend on that, so they stay together where little is
@@ -202,9 +202,9 @@ fn sort_into_queues(
     let room = room_on_each_gpu(testbed);
     for id in cases {
         let case = plan.cases[id];
-        let appetite = experience.appetites.of(plan, id);
-        let sharers = appetite.map_or(1, |appetite| {
-            appetite.sharers(room, Member::of(plan, id).timeout)
+        let demand = experience.demands.of(plan, id);
+        let sharers = demand.map_or(1, |demand| {
+            demand.sharers(room, Member::of(plan, id).timeout)
         });
         let (queue, framework, remembered) = *by_decision
             .entry((case.suite, case.decision, case.flags, sharers))
@@ -237,7 +237,7 @@ fn sort_into_queues(
             case: id,
             estimate: remembered.map(|timings| timings.of_case(plan.name(id))),
             follows,
-            skips: appetite.is_some_and(|appetite| appetite.skips),
+            skips: demand.is_some_and(|demand| demand.skips),
         });
     }
     queues

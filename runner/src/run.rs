@@ -14,7 +14,7 @@ use crate::{
     plan::{PlanOptions, Planned, Reviser, Unlisted, plan, testbed_for},
     planning::{Groundwork, Planning, problem_of},
     queues::Experience,
-    sharing::Appetites,
+    sharing::Demands,
     testbed::Testbed,
     timings::Timings,
 };
@@ -95,27 +95,32 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     Ok(concluded)
 }
 
+/// A run under a checker does not, since the checker changes what a case takes.
+fn measures_gpu_use(testbed: &Testbed) -> bool {
+    !testbed.host.devices.is_empty() && testbed.under.is_empty()
+}
+
 fn experience_for(testbed: &Testbed, options: &PlanOptions) -> Experience {
     let store = testbed.setup.fetcher.store;
-    let mut appetites = Appetites::default();
-    if !testbed.host.devices.is_empty() && testbed.under.is_empty() {
-        appetites = Appetites::load(store, testbed.bundle());
+    let mut demands = Demands::default();
+    if measures_gpu_use(testbed) {
+        demands = Demands::load(store, testbed.bundle());
         if let Some(earlier) = options.timings {
-            appetites.learn(earlier);
+            demands.learn(earlier);
         }
     }
     Experience {
         timings: Timings::load(store, testbed.bundle()),
-        appetites,
+        demands,
     }
 }
 
 fn remember(testbed: &Testbed, mut experience: Experience, record: &Record) -> Result<()> {
     let store = testbed.setup.fetcher.store;
-    // A checker changes what a case takes.
-    if !testbed.host.devices.is_empty() && testbed.under.is_empty() {
-        experience.appetites.learn(record);
-        experience.appetites.save(store, testbed.bundle())?;
+
+    if measures_gpu_use(testbed) {
+        experience.demands.learn(record);
+        experience.demands.save(store, testbed.bundle())?;
     }
     experience.timings.update(store, testbed.bundle(), record)
 }

@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use rockrun_bundler::Bundle;
-use rockrun_record::{CaseFlags, CaseId, End, Plan, Record, Status};
+use rockrun_record::{CaseId, End, Plan, Record, Status};
 use rockrun_registry::{Digest, Store, positional::NoteFormat};
 use serde::{Deserialize, Serialize};
 
@@ -16,9 +16,15 @@ const FORMAT: NoteFormat = NoteFormat {
 /// Cases that share take at most one part in this many of the memory that there is.
 const MARGIN: u64 = 2;
 
-/// The numbers of sharers that are used. Each one costs a suite some processes, and past six, a driver
-/// spends more on starting and switching them than it gains.
-const STEPS: [u32; 4] = [1, 2, 4, 6];
+/// With more than this, a driver spends more on starting and switching processes than it gains.
+const MAX_SHARERS: u32 = 6;
+
+/// The numbers of sharers that are used. They are few, since each one costs a suite some processes.
+const STEPS: [u32; 4] = [1, 2, 4, MAX_SHARERS];
+
+/// What the loads of a GPU's sharers may add up to, in percent. Twice the load that would just keep
+/// it at work leaves it few gaps.
+const TARGET_LOAD: u32 = 200;
 
 /// Cases that keep a GPU at work for more than this percentage of their time gain nothing by sharing it.
 const SATURATED: u32 = 70;
@@ -28,10 +34,10 @@ const MAX_AGE: u32 = 60;
 
 /// For all bundles of one name, by the key of each case.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Appetites(HashMap<u64, Appetite>);
+pub(crate) struct Demands(HashMap<u64, Demand>);
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Appetite {
+pub(crate) struct Demand {
     gpu_megabytes: u32,
     host_megabytes: u32,
     /// These two are its process's, from when that last had the GPU to itself.
@@ -63,7 +69,7 @@ fn key_of(plan: &Plan, case: CaseId) -> u64 {
     case_key(&plan.suite(case).name, plan.name(case))
 }
 
-impl Appetite {
+impl Demand {
     /// How many such cases are to run on a GPU at once, when each may take `timeout`.
     pub fn sharers(&self, room: Room, timeout: std::time::Duration) -> u32 {
         if self.gpu_load > SATURATED || room.gpu_memory == 0 {
@@ -80,8 +86,8 @@ impl Appetite {
                 / u64::from(self.milliseconds.max(1)),
         ];
         if self.gpu_megabytes > 0 {
-            // Twice as many as would just keep it at work leave it few gaps.
-            limits.push((200 / self.gpu_load.max(1)).min(6).into());
+            let filling = TARGET_LOAD / self.gpu_load.max(1);
+            limits.push(filling.min(MAX_SHARERS).into());
         }
         let most = limits.into_iter().min().unwrap_or(1);
         // Where only the cores are short, all of them are used.
@@ -97,7 +103,7 @@ impl Appetite {
     /// `None` if nothing is known of the case yet, and this process tells too little.
     fn after(known: Option<&Self>, end: &End, gpu_memory: Option<u64>) -> Option<Self> {
         let consumption = end.consumption.as_ref()?;
-        let mut appetite = match (consumption.gpu_load, gpu_memory) {
+        let mut demand = match (consumption.gpu_load, gpu_memory) {
             (Some(gpu_load), Some(_)) => Self {
                 gpu_load,
                 cores: consumption.cpu_time.div_duration_f64(end.duration).round() as u32,
@@ -106,19 +112,19 @@ impl Appetite {
             _ => *known?,
         };
         if let Some(bytes) = gpu_memory {
-            appetite.gpu_megabytes = megabytes(bytes);
+            demand.gpu_megabytes = megabytes(bytes);
         }
-        appetite.host_megabytes = megabytes(consumption.host_memory);
-        Some(appetite)
+        demand.host_megabytes = megabytes(consumption.host_memory);
+        Some(demand)
     }
 }
 
-impl Appetites {
+impl Demands {
     pub fn load(store: &Store, bundle: &Bundle) -> Self {
         store.read_note(&note(bundle), FORMAT).unwrap_or_default()
     }
 
-    pub fn of(&self, plan: &Plan, case: CaseId) -> Option<&Appetite> {
+    pub fn of(&self, plan: &Plan, case: CaseId) -> Option<&Demand> {
         if self.0.is_empty() {
             return None;
         }
@@ -132,10 +138,7 @@ impl Appetites {
                 continue;
             };
             let process = record.process(attempt.process);
-            // What happens inside a command cannot be run again case by case.
-            let is_inside = record.plan.cases[case.id]
-                .flags
-                .intersects(CaseFlags::OPENED | CaseFlags::FOUND | CaseFlags::WHOLE);
+            let is_inside = record.plan.cases[case.id].flags.is_left_to_a_command();
             let Some(end) = process
                 .end
                 .as_ref()
@@ -149,24 +152,24 @@ impl Appetites {
                 Some(taken) => taken.gpu_memory_of(attempt.order),
                 None => continue,
             };
-            match Appetite::after(self.0.get(&key), end, gpu_memory) {
+            match Demand::after(self.0.get(&key), end, gpu_memory) {
                 // One that fails would run twice each time, and may disturb its company.
-                Some(appetite) if !case.is_notable() => {
+                Some(demand) if !case.is_notable() => {
                     let milliseconds = attempt.microseconds.div_ceil(1000) as u32;
                     self.0.insert(
                         key,
-                        Appetite {
+                        Demand {
                             milliseconds,
                             skips: case.status == Status::Skipped,
                             day,
-                            ..appetite
+                            ..demand
                         },
                     )
                 }
                 _ => self.0.remove(&key),
             };
         }
-        self.0.retain(|_, appetite| appetite.day + MAX_AGE >= day);
+        self.0.retain(|_, demand| demand.day + MAX_AGE >= day);
     }
 
     pub fn save(&self, store: &Store, bundle: &Bundle) -> Result<()> {
@@ -183,72 +186,72 @@ fn cases_share_only_where_they_fit_and_gain() {
         host_memory: 128 << 30,
         cores: 16,
     };
-    let light = Appetite {
+    let light = Demand {
         gpu_megabytes: 600,
         host_megabytes: 300,
         gpu_load: 10,
         cores: 1,
         milliseconds: 100,
-        ..Appetite::default()
+        ..Demand::default()
     };
     let table = [
         (light, 6),
         (
-            Appetite {
+            Demand {
                 gpu_megabytes: 0,
                 ..light
             },
             16,
         ),
         (
-            Appetite {
+            Demand {
                 gpu_megabytes: 9 << 10,
                 ..light
             },
             4,
         ),
         (
-            Appetite {
+            Demand {
                 gpu_megabytes: 21 << 10,
                 ..light
             },
             1,
         ),
         (
-            Appetite {
+            Demand {
                 host_megabytes: 30 << 10,
                 ..light
             },
             2,
         ),
         (
-            Appetite {
+            Demand {
                 gpu_load: 45,
                 ..light
             },
             4,
         ),
         (
-            Appetite {
+            Demand {
                 gpu_load: 90,
                 ..light
             },
             1,
         ),
-        (Appetite { cores: 12, ..light }, 1),
+        (Demand { cores: 12, ..light }, 1),
         (
-            Appetite {
+            Demand {
                 milliseconds: 200_000,
                 ..light
             },
             1,
         ),
     ];
-    for (appetite, sharers) in table {
+    for (demand, sharers) in table {
         assert_eq!(
-            appetite.sharers(room, Duration::from_secs(600)),
+            demand.sharers(room, Duration::from_secs(600)),
             sharers,
-            "{appetite:?}"
+            "{demand:?}"
         );
     }
 }

@@ -129,6 +129,14 @@ bitflags! {
     }
 }
 
+impl CaseFlags {
+    /// Whether it is a command that runs cases by itself, or one of those cases. They cannot be
+    /// started one by one.
+    pub fn is_left_to_a_command(self) -> bool {
+        self.intersects(Self::OPENED | Self::FOUND | Self::WHOLE)
+    }
+}
+
 impl Value for CaseFlags {
     fn write(&self, out: &mut Vec<u8>) {
         self.bits().write(out);

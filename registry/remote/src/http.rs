@@ -257,15 +257,10 @@ impl Remote for Http {
         let mut response = self
             .send(request, key)?
             .ok_or_else(|| Error::missing(key, self))?;
-        match response.status() {
-            StatusCode::PARTIAL_CONTENT => {}
-            StatusCode::RANGE_NOT_SATISFIABLE => return Ok(Bytes::new()),
-            _ => {
-                // The server ignored the range, so the bytes before it are skipped.
-                let mut before = response.by_ref().take(range.start);
-                io::copy(&mut before, &mut io::sink()).map_err(|why| self.broken(key, &why))?;
-            }
+        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+            return Ok(Bytes::new());
         }
+        skip_to(range.start, &mut response).map_err(|why| self.broken(key, &why))?;
         self.body(response, range.end - range.start, key)
     }
 
@@ -339,4 +334,18 @@ fn parse_listed(area: Area, line: &str) -> Option<Item> {
         size,
         modified,
     })
+}
+
+/// Reads up to the start of the range that was asked for, if the server has sent the whole item.
+pub(crate) fn skip_to(start: u64, response: &mut Response) -> io::Result<()> {
+    if response.status() != StatusCode::PARTIAL_CONTENT {
+        io::copy(&mut response.take(start), &mut io::sink())?;
+    }
+    Ok(())
+}
+
+/// Whether the host of a URL is this machine.
+pub fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<std::net::IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }

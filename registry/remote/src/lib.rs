@@ -26,7 +26,7 @@ pub use tag::Tag;
 
 pub use self::{
     folder::{Durability, FolderRegistry},
-    http::{LISTING, download},
+    http::{LISTING, download, is_loopback},
     oci::Image,
 };
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 use rockrun_base::parallel::in_parallel;
 
-use super::{FileId, PatchWriter, nonempty_file, write::threads};
+use super::{FileId, PatchWriter, nonempty_file, nonempty_files, write::threads};
 use crate::{
     Digest, Progress, Result, Store, Tree,
     cache::Cache,
@@ -43,34 +43,31 @@ fn lookup_keys(path: &[u8]) -> [Vec<u8>; 4] {
 
 /// The files of the trees that deltas are made against.
 #[derive(Default)]
-pub(crate) struct EarlierFiles {
+pub(crate) struct BaseFiles {
     /// The first tree that has each.
     trees: HashMap<FileId, Digest>,
     /// By each of the [`lookup_keys`].
     tables: [HashMap<Vec<u8>, Vec<FileId>>; 4],
 }
 
-impl EarlierFiles {
+impl BaseFiles {
     pub fn new(trees: &[(Digest, Tree)]) -> Self {
-        let mut earlier = Self::default();
+        let mut bases = Self::default();
         for (digest, tree) in trees {
             for entry in tree.entries() {
                 let Some(file) = nonempty_file(entry) else {
                     continue;
                 };
-                earlier.trees.entry(file).or_insert(*digest);
-                for (key, table) in lookup_keys(&entry.path)
-                    .into_iter()
-                    .zip(&mut earlier.tables)
-                {
+                bases.trees.entry(file).or_insert(*digest);
+                for (key, table) in lookup_keys(&entry.path).into_iter().zip(&mut bases.tables) {
                     table.entry(key).or_default().push(file);
                 }
             }
         }
-        earlier
+        bases
     }
 
-    /// Each file of `tree` that is new, with the older file that it most likely grew from.
+    /// Each file of `tree` that is new, with the file here that is most likely another version of it.
     pub fn bases_for(&self, tree: &Tree) -> HashMap<FileId, Option<FileId>> {
         let mut bases = HashMap::default();
         for entry in tree.entries() {
@@ -110,16 +107,12 @@ struct SmallFiles<'a> {
 
 impl<'a> DeltaPlan<'a> {
     /// Returns `None` if deltas would save nothing.
-    pub fn new(tree: &'a Tree, index: &'a Index, earlier: &EarlierFiles) -> Option<Self> {
+    pub fn new(tree: &'a Tree, index: &'a Index, earlier: &BaseFiles) -> Option<Self> {
         let mut bases = earlier.bases_for(tree);
         bases.retain(|(_, size), base| base.is_some() || *size <= SEGMENT);
         let used: HashSet<FileId> = bases.values().flatten().copied().collect();
-        let is_wholly_new = used.is_empty()
-            && tree
-                .entries()
-                .iter()
-                .filter_map(nonempty_file)
-                .all(|file| bases.contains_key(&file));
+        let is_wholly_new =
+            used.is_empty() && nonempty_files(tree).all(|file| bases.contains_key(&file));
         if bases.is_empty() || is_wholly_new {
             return None;
         }

@@ -15,7 +15,7 @@ use std::ops::Range;
 pub(crate) use self::{
     apply::{Chains, MAX_STEPS, Wanted, try_patches},
     archive::Archive,
-    make::{DeltaPlan, EarlierFiles},
+    make::{BaseFiles, DeltaPlan},
     write::PatchWriter,
 };
 use crate::{

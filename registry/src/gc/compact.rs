@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Area, Digest, Error, Progress, Result, Store, Tree,
     codec::MAX_BYTES,
-    delta::{EarlierFiles, FileId, nonempty_files},
+    delta::{BaseFiles, FileId, nonempty_files},
     holding::Holding,
     remote::{Remote, retrying},
     stored::Index,
@@ -67,10 +67,12 @@ impl Compactor<'_> {
 
     /// Adds those whole trees of `night` whose bytes mostly live on in the night after it.
     fn convert(&self, plan: &mut Plan, night: &Night, next: &Night) -> Result<()> {
+        let night_trees: HashSet<&Digest> = night.trees.iter().collect();
+        let next_trees: HashSet<&Digest> = next.trees.iter().collect();
         let is_due = |tree: &&Digest| {
             self.old_trees.contains(*tree)
                 && self.whole_trees.contains(*tree)
-                && !next.trees.contains(tree)
+                && !next_trees.contains(tree)
                 && !plan.converted.contains(*tree)
         };
         let due: Vec<Digest> = night.trees.iter().filter(is_due).copied().collect();
@@ -78,10 +80,10 @@ impl Compactor<'_> {
             return Ok(());
         }
         let mut later_trees = Vec::new();
-        for &digest in next.trees.iter().filter(|tree| !night.trees.contains(tree)) {
+        for &digest in next.trees.iter().filter(|tree| !night_trees.contains(tree)) {
             later_trees.push((digest, stored_tree(self.registry, digest)?));
         }
-        let later_files = EarlierFiles::new(&later_trees);
+        let later_files = BaseFiles::new(&later_trees);
         for digest in due {
             let tree = stored_tree(self.registry, digest)?;
             let successors = later_files.bases_for(&tree);
@@ -200,9 +202,8 @@ impl Plan {
         for (digest, tree) in &self.trees {
             for file in nonempty_files(tree) {
                 lineage.place(file);
-                let mut next = self.converted.contains(digest).then_some(file);
-                while let Some(file) = next.filter(|file| relied_on.insert(*file)) {
-                    next = lineage.steps.get(&file).and_then(|step| step.base);
+                if self.converted.contains(digest) {
+                    add_with_bases(&mut relied_on, file, &lineage);
                 }
             }
         }
@@ -230,5 +231,15 @@ impl Plan {
             }
         }
         jobs.into_values().collect()
+    }
+}
+
+/// Adds `file` to `files`, and the chain of files from which it is made.
+fn add_with_bases(files: &mut HashSet<FileId>, mut file: FileId, lineage: &Lineage) {
+    while files.insert(file) {
+        match lineage.steps.get(&file).and_then(|step| step.base) {
+            Some(base) => file = base,
+            None => break,
+        }
     }
 }

@@ -33,7 +33,7 @@ pub struct Freed {
 
 /// Where a tree's content and deltas lie.
 #[derive(Clone, Default)]
-pub(super) struct Whereabouts {
+pub(super) struct TreeStorage {
     packs: Vec<Digest>,
     /// The whole trees that it is made from, if it is archived.
     pub holders: Option<Vec<Digest>>,
@@ -70,7 +70,7 @@ pub(super) struct Inventory<'a> {
     pub items: HashMap<Key, Item>,
     pub objects: HashMap<Digest, ObjectInfo>,
     /// As far as they have been read.
-    whereabouts: Mutex<HashMap<Digest, Whereabouts>>,
+    storage: Mutex<HashMap<Digest, TreeStorage>>,
 }
 
 /// `None` for a file of the local store that is damaged, or is not rockrun's. In a published
@@ -126,7 +126,7 @@ impl<'a> Inventory<'a> {
             registry,
             items,
             objects: objects.into_inner().unwrap(),
-            whereabouts: Mutex::default(),
+            storage: Mutex::default(),
         })
     }
 
@@ -217,7 +217,7 @@ impl<'a> Inventory<'a> {
             ] {
                 needed.insert(area.key(digest));
             }
-            let Whereabouts { packs, holders } = self.whereabouts(digest)?;
+            let TreeStorage { packs, holders } = self.storage(digest)?;
             needed.extend(packs.into_iter().map(|pack| Area::Packs.key(pack)));
             next.extend(holders.unwrap_or_default());
         }
@@ -225,11 +225,11 @@ impl<'a> Inventory<'a> {
         Ok(needed)
     }
 
-    pub fn whereabouts(&self, tree: Digest) -> Result<Whereabouts> {
-        if let Some(known) = self.whereabouts.lock().unwrap().get(&tree) {
+    pub fn storage(&self, tree: Digest) -> Result<TreeStorage> {
+        if let Some(known) = self.storage.lock().unwrap().get(&tree) {
             return Ok(known.clone());
         }
-        let mut found = Whereabouts::default();
+        let mut found = TreeStorage::default();
         let index_key = Area::Indexes.key(tree);
         if self.items.contains_key(&index_key)
             && let Some(holding) = self
@@ -246,12 +246,12 @@ impl<'a> Inventory<'a> {
         {
             found.packs.extend(deltas.packs);
         }
-        self.whereabouts.lock().unwrap().insert(tree, found.clone());
+        self.storage.lock().unwrap().insert(tree, found.clone());
         Ok(found)
     }
 
     fn is_archived(&self, tree: Digest) -> bool {
-        let known = self.whereabouts.lock().unwrap();
+        let known = self.storage.lock().unwrap();
         known
             .get(&tree)
             .is_some_and(|found| found.holders.is_some())

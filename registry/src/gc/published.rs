@@ -91,7 +91,7 @@ fn archive_old_nights(local: &Fetcher, registry: &dyn Remote) -> Result<usize> {
     };
     let indexes = inventory.lists().filter(|key| key.area() == Area::Indexes);
     for tree in indexes.filter_map(Key::digest) {
-        if let Some(holders) = inventory.whereabouts(tree)?.holders {
+        if let Some(holders) = inventory.storage(tree)?.holders {
             compactor.archives.insert(tree, holders);
         } else {
             compactor.whole_trees.insert(tree);

@@ -1,7 +1,5 @@
 //! Who may read and write.
 
-use std::net::IpAddr;
-
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bstr::ByteSlice;
 use hyper::{Request, StatusCode, header, http::uri::Authority};
@@ -47,13 +45,7 @@ fn addressed_locally<B>(request: &Request<B>) -> bool {
         .headers()
         .get(header::HOST)
         .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    authority.is_none_or(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host == "localhost"
-            || host
-                .parse()
-                .is_ok_and(|address: IpAddr| address.is_loopback())
-    })
+    authority.is_none_or(|authority| crate::remote::is_loopback(authority.host()))
 }
 
 impl Rules {

@@ -1,19 +1,16 @@
 //! Makes a tree's frames from its deltas, so that a client need not upload them.
 
-use std::sync::Mutex;
+use std::{collections::hash_map::Entry, sync::Mutex};
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use rockrun_base::parallel::{in_parallel, workers};
 
 use crate::{
-    Area, Error, IoResultExt, Result, Silent, Store, Tree,
+    Area, Digest, Error, IoResultExt, Result, Silent, Store, Tree,
     cache::Cache,
-    delta::Archive,
     index::SEGMENT,
-    origin::Neighbours,
     pack::{PackList, PackWriter, PackedFrame, unmade_pack},
     remote::Remote,
-    slot::Slot,
     stored::{Content, Deltas, Index},
     workshop::Workshop,
     writer::frame_compressor,
@@ -40,27 +37,20 @@ pub(super) fn make_frames(
     let files = unmade
         .iter()
         .flat_map(|&position| index.frames[position].content.files(tree));
-    let slots: HashSet<Slot> = files
-        .filter(|(_, size)| *size > 0)
-        .map(Slot::plain)
-        .collect();
-
     let workshop = Workshop::new(store)?;
-    let cache = workshop.cache()?;
-    Archive::open(deltas, 0)?.fill(
-        &workshop.fetcher(registry, &Silent),
-        registry,
-        &cache,
-        &Vec::from_iter(slots),
-        Neighbours::Discard,
-    )?;
+    let cache = workshop.rebuild(deltas, files, registry, &Silent)?;
 
     let writer = PackWriter::new(registry);
     let made = Mutex::new(Vec::new());
+    // Frames with the same bytes are stored once.
+    let extents = Mutex::new(HashMap::default());
     in_parallel(unmade, workers(), |position| -> Result<()> {
         let raw = raw_frame(&cache, tree, &index.frames[position].content)?;
         let stored = frame_compressor().compress(&raw).doing(|| "compress")?;
-        let extent = writer.add(&stored)?;
+        let extent = match extents.lock().unwrap().entry(Digest::of(&stored)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => *new.insert(writer.add(&stored)?),
+        };
         made.lock().unwrap().push((position, extent));
         Ok(())
     })?;

@@ -16,7 +16,7 @@ use crate::{
     pack::MAX_PACK,
     remote::Remote,
     stored::{Deltas, Index},
-    verify::{stored_tree, verify_frames},
+    verify::verify_frames,
 };
 
 /// Bytes of uploads in memory at once; further uploads wait.
@@ -84,7 +84,10 @@ fn require(registry: &dyn Remote, digest: Digest) -> Result<()> {
 }
 
 fn checked_index(registry: &dyn Remote, digest: Digest, bytes: &[u8]) -> Result<(Tree, Index)> {
-    let tree = stored_tree(registry, digest)?;
+    let tree: Tree = registry
+        .object(digest)?
+        .ok_or_else(|| Error::missing(format!("object {digest}"), "this registry"))?
+        .decode()?;
     let index = Index::decode(bytes, digest)?;
     index.check(&tree)?;
     Ok((tree, index))

@@ -17,8 +17,8 @@ use super::{
 
 const PLUGIN: &str = include_str!("rockrun_pytest.py");
 
-/// Starts each of the plugin's lines.
-/// From here to the end of its line, output is for rockrun alone.
+/// Starts each of the plugin's messages. From here to the end of its line, output is for rockrun
+/// alone.
 pub const MARK: &[u8] = b"\x1e\x1frockrun\x1f";
 
 /// pytest's exit code when it collected nothing.

@@ -1,7 +1,7 @@
 //! The cases that failed in an earlier run, as a selection.
 
 use foldhash::{HashMap, HashSet};
-use rockrun_record::{CaseFlags, Record};
+use rockrun_record::Record;
 use rockrun_registry::Digest;
 
 #[derive(Clone, Debug)]
@@ -21,8 +21,7 @@ impl Failures {
             whole_suites: HashSet::default(),
         };
         for case in record.cases().filter(|case| case.is_notable()) {
-            let flags = record.plan.cases[case.id].flags;
-            if flags.intersects(CaseFlags::OPENED | CaseFlags::FOUND | CaseFlags::WHOLE) {
+            if record.plan.cases[case.id].flags.is_left_to_a_command() {
                 failures.whole_suites.insert(case.suite.into());
             } else {
                 let names = failures.cases.entry(case.suite.into()).or_default();

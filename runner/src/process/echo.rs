@@ -30,7 +30,9 @@ impl<'a> Echo<'a> {
 
     pub fn write(&mut self, bytes: &[u8]) {
         self.pending.extend_from_slice(bytes);
-        if let Some(newline) = self.pending.rfind_byte(b'\n') {
+        if let Some(newline) = self.pending.rfind_byte(b'\n')
+            && !self.secrets.may_be_cut_off(&self.pending)
+        {
             self.hand_on(newline + 1);
         }
         if self.pending.len() > 2 * HELD_BACK {
@@ -52,5 +54,39 @@ impl<'a> Echo<'a> {
 impl Drop for Echo<'_> {
     fn drop(&mut self) {
         self.hand_on(self.pending.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    struct Screen(Mutex<String>);
+
+    impl Observer for Screen {
+        fn wants_output(&self) -> bool {
+            true
+        }
+
+        fn output(&self, _suite: &str, text: &str) {
+            self.0.lock().unwrap().push_str(text);
+        }
+    }
+
+    #[test]
+    fn a_secret_of_several_lines_is_masked_wherever_a_read_ends() {
+        let key = "-----BEGIN THE KEY-----\nshort\nlines";
+        let secrets = Secrets::new(&[("KEY".into(), key.into())].into());
+        let output = format!("before\n{key}\nafter\n");
+        for cut in 0..output.len() {
+            let screen = Screen(Mutex::default());
+            let mut echo = Echo::new("suite", &secrets, &screen).unwrap();
+            echo.write(&output.as_bytes()[..cut]);
+            echo.write(&output.as_bytes()[cut..]);
+            let expected = format!("before\n{}\nafter\n", "*".repeat(key.len()));
+            assert_eq!(*screen.0.lock().unwrap(), expected, "cut at {cut}");
+        }
     }
 }

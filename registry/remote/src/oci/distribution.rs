@@ -1,14 +1,10 @@
 //! Manifests, blobs and tags, as the OCI distribution specification has them.
 
-use std::{
-    collections::BTreeSet,
-    io::{self, Read},
-    ops::Range,
-};
+use std::{collections::BTreeSet, io::Read, ops::Range};
 
 use bytes::Bytes;
 use reqwest::{
-    Method, StatusCode, Url,
+    Method, Url,
     blocking::Response,
     header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, LINK, LOCATION, RANGE},
 };
@@ -17,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use super::session::Session;
-use crate::UPLOAD;
+use crate::{UPLOAD, http::skip_to};
 
 pub(super) const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 
@@ -149,11 +145,7 @@ impl Session {
         let Some(mut response) = found else {
             return Ok(None);
         };
-        // Answering a range is optional.
-        if response.status() != StatusCode::PARTIAL_CONTENT {
-            let mut before = response.by_ref().take(range.start);
-            io::copy(&mut before, &mut io::sink()).map_err(|why| self.broken(why))?;
-        }
+        skip_to(range.start, &mut response).map_err(|why| self.broken(why))?;
         let mut bytes = Vec::with_capacity(len as usize);
         response
             .take(len)

@@ -3,7 +3,6 @@
 use std::{
     fmt,
     io::Read,
-    net::IpAddr,
     sync::Mutex,
     thread,
     time::{Duration, Instant, SystemTime},
@@ -71,12 +70,8 @@ struct Grant {
 }
 
 /// As with Docker, only loopback is spoken to in the clear.
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost"
-        || host
-            .parse()
-            .is_ok_and(|address: IpAddr| address.is_loopback())
+fn may_be_plain(url: &Url) -> bool {
+    url.host_str().is_some_and(crate::is_loopback)
 }
 
 /// `Retry-After` has a number of seconds, or a date.
@@ -98,7 +93,7 @@ impl Session {
         let host = repository.resolve_registry();
         let address = format!("https://{host}/v2/{}/", repository.repository());
         let mut base = Url::parse(&address).map_err(|why| invalid(&why))?;
-        if is_loopback(&base) {
+        if may_be_plain(&base) {
             base.set_scheme("http").expect("both are web schemes");
         }
         Ok(Self {
@@ -226,7 +221,7 @@ impl Session {
 
     fn token(&self, issuer: Issuer, may_write: bool) -> Result<Token> {
         let realm = self.url(&issuer.realm)?;
-        if realm.scheme() != "https" && !is_loopback(&self.base) {
+        if realm.scheme() != "https" && !may_be_plain(&self.base) {
             return Err(Error::Refused(format!(
                 "{self} asks for a login without HTTPS"
             )));
