@@ -10,6 +10,7 @@ mod exit;
 mod progress;
 mod references;
 mod reports;
+mod source;
 mod summary;
 mod terminal;
 mod variables;

@@ -6,9 +6,9 @@ use std::{
     path::Path,
 };
 
-use rockrun_record::{Record, RunDiff};
-use rockrun_registry::Digest;
-use rockrun_report::Subject;
+use rockrun_record::Record;
+use rockrun_registry::{Digest, Fetcher};
+use rockrun_report::{Since, Subject};
 use rockrun_runner::{Error, Result};
 
 use crate::{app::App, args::ReportArgs, summary, terminal};
@@ -21,6 +21,9 @@ pub struct Reports<'a> {
     /// Other steps write there too, so it is added to.
     step_summary: Option<&'a Path>,
     baseline: Option<(Digest, Record)>,
+    /// Only that report lists the files that have changed since the baseline.
+    has_html: bool,
+    fetcher: Fetcher<'a>,
 }
 
 fn create_empty(path: &Path) -> io::Result<()> {
@@ -33,7 +36,7 @@ fn create_empty(path: &Path) -> io::Result<()> {
 
 impl<'a> Reports<'a> {
     /// Empties each file, so that a run that cannot start leaves no earlier run's results there.
-    pub fn prepare(app: &App, args: &'a ReportArgs) -> Result<Self> {
+    pub fn prepare(app: &'a App, args: &'a ReportArgs) -> Result<Self> {
         let wanted: [(_, Writer); 3] = [
             (&args.json, rockrun_report::write_json),
             (&args.junit, rockrun_report::write_junit),
@@ -66,6 +69,8 @@ impl<'a> Reports<'a> {
         Ok(Self {
             files,
             step_summary,
+            has_html: args.html.is_some(),
+            fetcher: app.fetcher(),
             baseline: app.earlier_record(args.baseline.as_ref())?,
         })
     }
@@ -76,13 +81,15 @@ impl<'a> Reports<'a> {
     }
 
     pub fn subject<'s>(&'s self, digest: Option<Digest>, record: &'s Record) -> Subject<'s> {
-        Subject {
-            since: self
-                .baseline
-                .as_ref()
-                .map(|(digest, baseline)| (*digest, RunDiff::new(baseline, record))),
-            ..Subject::new(digest, record)
+        let mut subject = Subject::new(digest, record);
+        if let Some((digest, baseline)) = &self.baseline {
+            let mut since = Since::new(*digest, baseline, record);
+            if self.has_html {
+                since.compare_bundles(&self.fetcher, record);
+            }
+            subject.since = Some(since);
         }
+        subject
     }
 
     /// Tries every report, so that one that cannot be written does not cost the others.

@@ -2,7 +2,7 @@
 
 use console::style;
 use rockrun_record::{Case, CaseId, Outcome, Record, Status, Stop, Verdict};
-use rockrun_report::{Subject, printable};
+use rockrun_report::{Since, Subject, printable};
 
 use crate::terminal::{self, coloured, count, out, seconds, styled};
 
@@ -151,13 +151,16 @@ pub fn print(subject: &Subject) {
         }
     }
     out("");
-    if let Some((digest, diff)) = &subject.since {
+    if let Some(Since { digest, diff, .. }) = &subject.since {
         out(format_args!(
             "since {}: {}, {} fixed",
             digest.short(),
             count(diff.new_failures.len(), "new failure"),
             diff.fixes.len()
         ));
+    }
+    if let Some(range) = subject.commits() {
+        out(format_args!("commits: {}", printable(&range.to_string())));
     }
     conclude(subject);
 }

@@ -198,7 +198,7 @@ fn plans_and_journals_through_every_report() {
                     return false;
                 };
                 let subject = Subject {
-                    since: Some((merged, rockrun_record::RunDiff::new(&baseline, &record))),
+                    since: Some(rockrun_report::Since::new(merged, &baseline, &record)),
                     ..Subject::new(Some(digest), &record)
                 };
                 let writers = [

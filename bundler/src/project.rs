@@ -7,6 +7,7 @@ use std::{
 
 use crate::{
     PolicySource, Result, Suite,
+    ctest::source_folder,
     source::{ArtifactSource, Source},
 };
 
@@ -25,6 +26,20 @@ pub struct Project {
     pub policy: PolicySource,
     /// The command that packs the same, if it was inferred.
     pub(crate) command: Option<String>,
+}
+
+impl Project {
+    /// The folders whose repository the artifacts may have been built from, the likeliest first.
+    pub fn source_folders(&self) -> Vec<PathBuf> {
+        let mut folders = Vec::new();
+        for artifact in &self.artifacts {
+            if let Source::Folder(folder) = &artifact.source {
+                folders.push(folder.clone());
+            }
+        }
+        let configured_from = folders.iter().filter_map(|folder| source_folder(folder));
+        configured_from.chain(folders.iter().cloned()).collect()
+    }
 }
 
 #[derive(Debug, PartialEq)]

@@ -6,10 +6,10 @@ use foldhash::HashMap;
 use rockrun_bundler::{Bundle, Suite};
 use rockrun_policy_rules::Rule;
 use rockrun_policy_sdk::wire;
-use rockrun_registry::{Fetcher, Tree};
+use rockrun_registry::{Digest, Fetcher, Tree};
 use rockrun_sandbox::{Place, Usage};
 
-use crate::{ProcessId, Record, Result, Seen};
+use crate::{Case, ProcessId, Record, Result, Seen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sign {
@@ -22,7 +22,7 @@ pub enum Sign {
 pub struct BundleDiff {
     /// Paths in the tree, and absolute paths in the base.
     pub files: Vec<(Sign, String)>,
-    /// The files that [`set_apart_seen`](Self::set_apart_seen) has taken from those.
+    /// The files that [`for_failures`](Self::for_failures) has taken from those.
     pub seen_files: Vec<(Sign, String)>,
     pub suites: Vec<(Sign, String)>,
     pub policy: Vec<(Sign, String)>,
@@ -119,6 +119,36 @@ fn policy_parts(bundle: &Bundle) -> BTreeMap<String, Vec<u8>> {
 }
 
 impl BundleDiff {
+    /// What differs between an earlier bundle and that of `record`, with what `failures` read set
+    /// apart.
+    pub fn for_failures<'a>(
+        fetcher: &Fetcher,
+        earlier: Digest,
+        record: &Record,
+        failures: impl Iterator<Item = Case<'a>>,
+    ) -> Result<Self> {
+        let later = record.header().bundle;
+        let mut diff = Self::new(fetcher, &fetcher.get(earlier)?, &fetcher.get(later)?)?;
+        let of_cases = failures.filter_map(|case| Some(case.deciding_attempt()?.process));
+        let of_errors = record.problems.iter().filter_map(|problem| problem.process);
+        diff.set_apart_seen(fetcher, record, of_cases.chain(of_errors))?;
+        Ok(diff)
+    }
+
+    /// Each list of changes, under its title. The first is of the files that failures read.
+    pub fn sections(&self) -> [(&'static str, &[(Sign, String)]); 4] {
+        let files = if self.seen_files.is_empty() {
+            "files"
+        } else {
+            "other files"
+        };
+        [
+            ("changed files that the failures read", &self.seen_files),
+            (files, &self.files),
+            ("suites", &self.suites),
+            ("policy", &self.policy),
+        ]
+    }
     pub fn new(fetcher: &Fetcher, before: &Bundle, after: &Bundle) -> Result<Self> {
         let mut files = changed_files(
             &whole_tree(fetcher, before)?,
@@ -141,7 +171,7 @@ impl BundleDiff {
     }
 
     /// Sets apart the changes that these processes of `record` can have noticed.
-    pub fn set_apart_seen(
+    fn set_apart_seen(
         &mut self,
         fetcher: &Fetcher,
         record: &Record,

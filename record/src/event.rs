@@ -28,6 +28,7 @@ impl Header {
             altered: Vec::new(),
             under: Vec::new(),
             changed_since: None,
+            source: None,
         }
     }
 }

@@ -27,6 +27,7 @@ mod ruling;
 mod run;
 mod run_diff;
 mod secrets;
+mod source;
 mod status;
 mod stored;
 #[cfg(test)]
@@ -52,5 +53,6 @@ pub use record::{Part, PartId, Process, Record};
 pub use run::{publish, runs_of};
 pub use run_diff::RunDiff;
 pub use secrets::{Secrets, is_maskable};
+pub use source::CommitRange;
 pub use stored::*;
 pub use text::{shell_word, some_of};

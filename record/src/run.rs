@@ -7,7 +7,7 @@ use rockrun_registry::{
     codec::Format, push, remote::Remote,
 };
 
-use crate::{Counts, Error, Record, Result, Run, SuiteSummary, Summary, part, stored};
+use crate::{Counts, Error, Gpu, Record, Result, Run, SuiteSummary, Summary, part, stored};
 
 /// A summary names at most this many cases.
 const NAMED: usize = 2_000;
@@ -36,6 +36,7 @@ impl Summary {
     pub fn of(record: &Record) -> Self {
         let header = record.header();
         let mut suites = BTreeMap::<&str, SuiteSummary>::new();
+        let gpu = header.host.gpus.first();
         let mut named = 0;
         for case in record.cases() {
             let suite = suites.entry(case.suite).or_default();
@@ -60,12 +61,9 @@ impl Summary {
                 .min()
                 .unwrap_or_default(),
             duration: record.duration(),
-            family: header
-                .host
-                .gpus
-                .first()
-                .map(|gpu| gpu.family())
-                .unwrap_or_default(),
+            family: gpu.map(Gpu::family).unwrap_or_default(),
+            target: gpu.map(Gpu::target).unwrap_or_default().to_owned(),
+            source: header.source.clone(),
             shard: if record.is_whole() {
                 None
             } else {

@@ -10,11 +10,7 @@ use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag,
-    TagEntry, Tree,
-    cache::Cache,
-    remote::Remote,
-    sign::{add_signatures, copy_signatures},
-    slot::Slot,
+    TagEntry, Tree, attachment, cache::Cache, remote::Remote, sign::add_signature, slot::Slot,
     store::PackedTag,
 };
 
@@ -226,7 +222,7 @@ impl<'a> Fetcher<'a> {
         };
         for source in self.sources() {
             if let Some(signature) = signers.find_signature(source, digest)? {
-                return add_signatures(self.store.registry(), digest, &[signature]);
+                return add_signature(self.store.registry(), digest, signature);
             }
         }
         Err(Error::Refused(format!(
@@ -246,7 +242,7 @@ impl<'a> Fetcher<'a> {
             } else if let Some(remote) = self.remote
                 && !object.links().is_empty()
             {
-                copy_signatures(remote, self.store.registry(), object.digest())?;
+                attachment::copy_all(remote, self.store.registry(), object.digest())?;
             }
         }
         let cache = Cache::open(self.store)?;

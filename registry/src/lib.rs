@@ -4,6 +4,7 @@
 //! transfer and clean-up walk them without knowing what a bundle or a run is.
 //! `docs/format.md` specifies the stored forms.
 
+pub mod attachment;
 mod bytecode;
 mod cache;
 mod checkout;

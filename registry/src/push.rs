@@ -8,14 +8,13 @@ use foldhash::{HashMap, HashSet};
 use rockrun_base::{object::closure, parallel::in_parallel};
 
 use crate::{
-    Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree,
+    Area, Digest, Error, Fetcher, Object, Result, Silent, Tag, Tree, attachment,
     cache::Cache,
     delta::{BaseFiles, DeltaPlan, FileId, nonempty_files},
     frames::read_together,
     pack::{PACK_SIZE, PackList, PackedFrame, unmade_pack},
     remote::{Remote, retrying},
     scan,
-    sign::copy_signatures,
     store::PackedTag,
     stored::{Deltas, Extent, Index},
     verify::{complete_index, has_content, is_sound_pack, verify_remote},
@@ -243,7 +242,7 @@ impl Upload<'_> {
         }
         for object in objects.iter().filter(|object| !object.is::<Tree>()) {
             self.send_object(object)?;
-            copy_signatures(self.local.store.registry(), self.remote, object.digest())?;
+            attachment::copy_all(self.local.store.registry(), self.remote, object.digest())?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
 
-use crate::{Area, Digest, Error, Result, read_text, remote::Remote};
+use crate::{Area, Digest, Error, Result, attachment, read_text, remote::Remote};
 
 const NAMESPACE: &str = "rockrun";
 
@@ -18,37 +18,9 @@ pub struct Signers {
     pub(crate) source: String,
 }
 
-/// An object's signatures: each is a line, which is its PEM form with `|` for newline.
-fn signatures(registry: &dyn Remote, digest: Digest) -> Result<Vec<String>> {
-    let lines = registry.read(&Area::Signatures.key(digest), |bytes| {
-        Ok(String::from_utf8_lossy(&bytes)
-            .lines()
-            .map(str::to_owned)
-            .collect())
-    });
-    Ok(lines?.unwrap_or_default())
-}
-
-/// Adds those of `lines` that the registry lacks.
-pub(crate) fn add_signatures(
-    registry: &dyn Remote,
-    digest: Digest,
-    lines: &[String],
-) -> Result<()> {
-    if lines.is_empty() {
-        return Ok(());
-    }
-    let known = signatures(registry, digest)?;
-    for line in lines {
-        if !known.contains(line) {
-            registry.append(&Area::Signatures.key(digest), line)?;
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn copy_signatures(from: &dyn Remote, to: &dyn Remote, digest: Digest) -> Result<()> {
-    add_signatures(to, digest, &signatures(from, digest)?)
+/// Each signature is a line, which is its PEM form with `|` for newline.
+pub(crate) fn add_signature(registry: &dyn Remote, digest: Digest, line: String) -> Result<()> {
+    attachment::add(registry, &Area::Signatures.key(digest), &[line])
 }
 
 impl SigningKey {
@@ -75,7 +47,7 @@ impl SigningKey {
             .and_then(|signature| signature.to_pem(LineEnding::LF));
         let signature =
             signature.map_err(|why| Error::Invalid(format!("cannot sign with that key: {why}")))?;
-        add_signatures(place, digest, &[signature.trim_end().replace('\n', "|")])
+        add_signature(place, digest, signature.trim_end().replace('\n', "|"))
     }
 }
 
@@ -115,7 +87,7 @@ impl Signers {
         digest: Digest,
     ) -> Result<Option<String>> {
         let message = digest.to_string();
-        for line in signatures(registry, digest)? {
+        for line in attachment::lines(registry, &Area::Signatures.key(digest))? {
             let Ok(signature) = SshSig::from_pem(line.replace('|', "\n")) else {
                 continue;
             };

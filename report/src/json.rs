@@ -8,7 +8,7 @@ use std::{
 use foldhash::HashMap;
 use rockrun_record::{
     Attempt, Case, CaseId, Comparison, Difference, Gpu, Likeness, Outcome, Part, Problem, Process,
-    Record, Status, Stop, Verdict,
+    Record, Source, Status, Stop, Verdict,
 };
 use rockrun_sandbox::Level;
 use serde::{Serialize, Serializer};
@@ -30,6 +30,8 @@ struct JsonRun<'a> {
     replay_of: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     changed_since: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<&'a Source>,
     altered: &'a [String],
     host_differences: &'a [Difference],
     hosts: Vec<JsonHost<'a>>,
@@ -180,6 +182,7 @@ impl<'a> JsonRun<'a> {
                 .map(|(status, count)| (status.name(), count))
                 .collect(),
             replay_of: header.replay_of.map(|digest| digest.to_string()),
+            source: header.source.as_ref(),
             changed_since: header.changed_since.map(|digest| digest.to_string()),
             altered: &header.altered,
             host_differences,

@@ -13,7 +13,7 @@ use quick_xml::{
     Writer,
     events::{BytesDecl, BytesEnd, BytesStart, BytesText, Event},
 };
-use rockrun_record::{Case, CaseId, Problem, Record, Status};
+use rockrun_record::{Case, CaseId, Problem, Record, Source, Status};
 
 use crate::{
     Subject,
@@ -139,6 +139,9 @@ fn write_suite(xml: &mut Xml, subject: &Subject, name: &str, suite: &TestSuite) 
     open(xml, "properties", &[])?;
     write_property(xml, "rockrun.run", &subject.run_name())?;
     write_property(xml, "rockrun.bundle", &record.header().bundle.to_string())?;
+    for (name, value) in record.header().source.iter().flat_map(Source::fields) {
+        write_property(xml, &format!("rockrun.{name}"), &printable(value))?;
+    }
     close(xml, "properties")?;
     for &id in &suite.cases {
         write_case(xml, subject, &record.case(id))?;

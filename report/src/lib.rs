@@ -16,6 +16,6 @@ pub use self::{
     json::write_json,
     junit::write_junit,
     step_summary::write_step_summary,
-    subject::Subject,
+    subject::{Since, Subject},
     text::{consumption, date, printable, printable_lines, seconds},
 };

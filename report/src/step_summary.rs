@@ -7,7 +7,7 @@ use maud::{Html, html};
 use rockrun_record::CaseId;
 
 use crate::{
-    Subject,
+    Since, Subject,
     failures::{self, Group},
     printable, seconds,
 };
@@ -31,10 +31,14 @@ pub fn write_step_summary(subject: &Subject, out: &mut dyn Write) -> io::Result<
             ". Run " code { (subject.run_name()) }
         }
         @if let Some(stop) = record.stop() { p { "Stopped: " (line(stop.reason())) } }
-        @if let Some((digest, diff)) = &subject.since {
+        @if let Some(source) = &record.header().source {
+            p { @for (name, value) in source.fields() { (name) " " (line(value)) " " } }
+        }
+        @if let Some(Since { digest, diff, .. }) = &subject.since {
             p {
                 "Since " code { (digest.short()) } ": "
                 (diff.new_failures.len()) " newly failing, " (diff.fixes.len()) " fixed"
+                @if let Some(range) = subject.commits() { "; commits " (line(&range.to_string())) }
             }
         }
         @for group in groups.iter().take(GROUPS) { (failure(subject, group, &new)) }

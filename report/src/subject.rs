@@ -1,9 +1,10 @@
 //! What a report is about.
 
 use rockrun_record::{
-    Case, CaseId, Comparison, Difference, Expression, Record, RunDiff, shell_word,
+    BundleDiff, Case, CaseId, CommitRange, Comparison, Difference, Expression, Header, Record,
+    RunDiff, shell_word,
 };
-use rockrun_registry::Digest;
+use rockrun_registry::{Digest, Fetcher};
 
 use crate::failures::{Group, groups};
 
@@ -14,8 +15,35 @@ pub struct Subject<'a> {
     pub record: &'a Record,
     /// How the results and the host compare with the original's, if this is a fresh replay.
     pub replay: Option<(&'a [Comparison], &'a [Difference])>,
-    /// An earlier run, and what has changed since.
-    pub since: Option<(Digest, RunDiff<'a>)>,
+    pub since: Option<Since<'a>>,
+}
+
+/// An earlier run, and what has changed since.
+pub struct Since<'a> {
+    pub digest: Digest,
+    pub header: &'a Header,
+    pub diff: RunDiff<'a>,
+    /// `None` if the bundles are the same, or were not compared.
+    pub bundles: Option<rockrun_record::Result<BundleDiff>>,
+}
+
+impl<'a> Since<'a> {
+    pub fn new(digest: Digest, earlier: &'a Record, record: &'a Record) -> Self {
+        Self {
+            digest,
+            header: earlier.header(),
+            diff: RunDiff::new(earlier, record),
+            bundles: None,
+        }
+    }
+
+    pub fn compare_bundles(&mut self, fetcher: &Fetcher, record: &Record) {
+        let earlier = self.header.bundle;
+        if earlier != record.header().bundle {
+            let failures = self.diff.new_failures.iter().copied();
+            self.bundles = Some(BundleDiff::for_failures(fetcher, earlier, record, failures));
+        }
+    }
 }
 
 impl<'a> Subject<'a> {
@@ -32,9 +60,15 @@ impl<'a> Subject<'a> {
     pub fn new_failures(&self) -> foldhash::HashSet<CaseId> {
         self.since
             .iter()
-            .flat_map(|(_, diff)| &diff.new_failures)
+            .flat_map(|since| &since.diff.new_failures)
             .map(|case| case.id)
             .collect()
+    }
+
+    /// The commits since the earlier run.
+    pub fn commits(&self) -> Option<CommitRange<'a>> {
+        let before = self.since.as_ref()?.header.source.as_ref();
+        CommitRange::new(before, self.record.header().source.as_ref())
     }
 
     /// What went wrong, by cause, with what is new first.

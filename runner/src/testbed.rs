@@ -16,7 +16,7 @@ use rockrun_bundler::{
 };
 use rockrun_host as host;
 use rockrun_host::{GpuChoice, Host};
-use rockrun_record::{Header, HostFacts, Secrets};
+use rockrun_record::{Header, HostFacts, Secrets, Source};
 use rockrun_sandbox::{Limit, Sandbox, Settings, Supply, Usage};
 
 use crate::{
@@ -130,6 +130,7 @@ impl<'a> Testbed<'a> {
             network: permissions.network,
             patch: self.open.patch,
             under: self.under.clone(),
+            source: Source::of(self.setup.fetcher.store.registry(), self.open.digest, None)?,
             ..Header::new(
                 self.open.digest,
                 self.bundle().name.clone(),

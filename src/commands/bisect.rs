@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use clap::Args;
-use rockrun_record::{Record, Status};
+use rockrun_record::{BundleDiff, Record, Source, Status};
 use rockrun_registry::{Digest, Tag};
 use rockrun_runner::{
     Error, Result, RunOptions,
@@ -11,7 +11,7 @@ use rockrun_runner::{
 };
 
 use super::{
-    diff::{diff_for_failures, print_bundles},
+    diff::{print_bundles, print_commits},
     run::AttemptArgs,
 };
 use crate::{
@@ -86,13 +86,16 @@ impl Bisect {
                 let fetcher = app.fetcher();
                 let record = Record::open(&fetcher, run)?;
                 let failures = record.cases().filter(|case| case.status < Status::Passed);
-                print_bundles(&diff_for_failures(
+                print_bundles(&BundleDiff::for_failures(
                     &fetcher,
                     bundles[good],
                     &record,
                     failures,
                 )?);
                 out(format_args!("rockrun replay {run}"));
+                let source =
+                    |at: usize| Source::fetch(&fetcher, bundles[at], Some(history[at].time));
+                print_commits(source(good)?.as_ref(), source(bad)?.as_ref());
                 terminal::note(format_args!(
                     "that run is in the local store; `rockrun push {}` shares it",
                     run.short()

@@ -2,8 +2,8 @@
 
 use clap::Args;
 use rockrun_bundler::Bundle;
-use rockrun_record::{BundleDiff, Case, Record, Run, RunDiff, Sign};
-use rockrun_registry::{Digest, Fetcher};
+use rockrun_record::{BundleDiff, Case, CommitRange, Record, Run, RunDiff, Sign, Source};
+use rockrun_registry::Fetcher;
 use rockrun_report::printable;
 use rockrun_runner::{Error, Result};
 
@@ -31,8 +31,6 @@ fn section(title: &str, lines: impl ExactSizeIterator<Item = String>) {
     }
 }
 
-const SEEN_FILES: &str = "changed files that the failures read";
-
 fn print_changes(title: &str, changes: &[(Sign, String)]) {
     section(
         title,
@@ -43,37 +41,16 @@ fn print_changes(title: &str, changes: &[(Sign, String)]) {
 }
 
 /// What differs between an earlier bundle and that of `record`, with what `failures` read set apart.
-pub fn diff_for_failures<'a>(
-    fetcher: &Fetcher,
-    earlier: Digest,
-    record: &Record,
-    failures: impl Iterator<Item = Case<'a>>,
-) -> Result<BundleDiff> {
-    let mut diff = BundleDiff::new(
-        fetcher,
-        &fetcher.get(earlier)?,
-        &fetcher.get(record.header().bundle)?,
-    )?;
-    let of_cases = failures.filter_map(|case| Some(case.deciding_attempt()?.process));
-    let of_errors = record.problems.iter().filter_map(|problem| problem.process);
-    diff.set_apart_seen(fetcher, record, of_cases.chain(of_errors))?;
-    Ok(diff)
+pub fn print_commits(before: Option<&Source>, after: Option<&Source>) {
+    if let Some(range) = CommitRange::new(before, after) {
+        let page = range.page().map(|page| format!(" {page}"));
+        let line = format!("commits: {range}{}", page.unwrap_or_default());
+        out(printable(&line));
+    }
 }
 
 pub fn print_bundles(diff: &BundleDiff) {
-    let parts = [
-        (SEEN_FILES, &diff.seen_files),
-        (
-            if diff.seen_files.is_empty() {
-                "files"
-            } else {
-                "other files"
-            },
-            &diff.files,
-        ),
-        ("suites", &diff.suites),
-        ("policy", &diff.policy),
-    ];
+    let parts = diff.sections();
     for (title, changes) in parts {
         print_changes(title, changes);
     }
@@ -88,8 +65,11 @@ fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
     section("new failures", diff.new_failures.iter().map(line));
     let [old, new] = [before, after].map(|record| record.header().bundle);
     if old != new && !diff.new_failures.is_empty() {
-        match diff_for_failures(fetcher, old, after, diff.new_failures.iter().copied()) {
-            Ok(bundles) => print_changes(SEEN_FILES, &bundles.seen_files),
+        match BundleDiff::for_failures(fetcher, old, after, diff.new_failures.iter().copied()) {
+            Ok(bundles) => {
+                let [(title, seen_files), ..] = bundles.sections();
+                print_changes(title, seen_files);
+            }
             Err(why) => terminal::note(format_args!("cannot compare the runs' files: {why}")),
         }
     }
@@ -137,6 +117,10 @@ fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
         diff.slowdowns.len(),
         diff.removed
     ));
+    print_commits(
+        before.header().source.as_ref(),
+        after.header().source.as_ref(),
+    );
 }
 
 impl Diff {
@@ -146,6 +130,9 @@ impl Diff {
         let b = fetcher.object(app.resolve(&self.b)?)?;
         if a.is::<Bundle>() && b.is::<Bundle>() {
             print_bundles(&BundleDiff::new(&fetcher, &a.decode()?, &b.decode()?)?);
+            let before = Source::fetch(&fetcher, a.digest(), None)?;
+            let after = Source::fetch(&fetcher, b.digest(), None)?;
+            print_commits(before.as_ref(), after.as_ref());
         } else if a.is::<Run>() && b.is::<Run>() {
             let (_, before) = app.record(&self.a)?;
             let (_, after) = app.record(&self.b)?;

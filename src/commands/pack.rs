@@ -8,6 +8,7 @@ use std::{
 
 use clap::Args;
 use rockrun_bundler::{BaseSource, Packed, Packer, PolicySource, Project};
+use rockrun_record::Source;
 use rockrun_registry::{
     Digest, Tag,
     remote::{Credentials, Remote},
@@ -18,6 +19,7 @@ use crate::{
     app::App,
     args, environment,
     exit::Exit,
+    source::{self, SourceArgs},
     terminal::{self, bytes, count, seconds},
 };
 
@@ -55,6 +57,8 @@ pub struct Pack {
     base: Option<String>,
     #[command(flatten)]
     ctest: CtestArgs,
+    #[command(flatten)]
+    source: SourceArgs,
 }
 
 #[derive(Args)]
@@ -132,7 +136,10 @@ pub fn pack_folder(app: &App, folder: &str) -> Result<Digest> {
     if project.base.is_none() {
         project.base = Some(BaseSource::parse("host", Path::new(""))?);
     }
-    Ok(CtestArgs::default().pack(app, project)?.digest)
+    let source = source::detect(&project.source_folders());
+    let digest = CtestArgs::default().pack(app, project)?.digest;
+    source.note(&app.store, digest)?;
+    Ok(digest)
 }
 
 fn project_of(inputs: &[String]) -> Result<Project> {
@@ -191,12 +198,14 @@ impl Pack {
             (None, Some(rules)) => Some(PolicySource::Rules(Some(rules.clone()))),
             (None, None) => None,
         };
+        let source;
         let digest = if let Some(reference) = &self.from {
             let policy = self.policy_for_repacking(policy)?;
             let object = app.fetcher().object(app.resolve(reference)?)?;
             if !object.is::<rockrun_bundler::Bundle>() {
                 return Err(Error::input(format!("{reference} is not a bundle")));
             }
+            source = Source::fetch(&app.fetcher(), object.digest(), None)?.unwrap_or_default();
             let bundle = object.decode()?;
             self.ctest
                 .packer(app, &environment::credentials())
@@ -207,8 +216,10 @@ impl Pack {
             if let Some(name) = &self.base {
                 project.base = Some(BaseSource::parse(name, Path::new(""))?);
             }
+            source = source::detect(&project.source_folders());
             self.ctest.pack(app, project)?.digest
         };
+        self.source.applied_to(source).note(&app.store, digest)?;
         if let Some(tag) = &self.tag {
             app.store.tag_packed(tag, digest)?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use clap::Args;
 use rockrun_bundler::{Base, Bundle, ROOT, Suite};
-use rockrun_record::{Expression, Record, Run, rules_of, shell_word, whole_tree};
+use rockrun_record::{Expression, Record, Run, Source, rules_of, shell_word, whole_tree};
 use rockrun_registry::{Area, Digest, Node, Stored, Tag, Tree, remote::Remote};
 use rockrun_report::{Subject, printable};
 use rockrun_runner::{Error, Result};
@@ -145,6 +145,12 @@ fn print_files(tree: &Tree) {
     }));
 }
 
+fn print_source(source: &Source) {
+    for (name, value) in source.fields() {
+        out(format_args!("{name}: {}", printable(value)));
+    }
+}
+
 fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
     let size = |tree: Digest| {
         let (files, total) = app.fetcher().get::<Tree>(tree)?.totals();
@@ -155,6 +161,9 @@ fn print_bundle(app: &App, digest: Digest, bundle: &Bundle) -> Result<()> {
         ))
     };
     out(format_args!("bundle {digest}\nname: {}", bundle.name));
+    if let Some(source) = Source::fetch(&app.fetcher(), digest, None)? {
+        print_source(&source);
+    }
     out(match &bundle.base {
         Base::Host => "base: host".into(),
         Base::Captured(tree) => format!("base: captured, {}", size(*tree)?),
@@ -268,6 +277,9 @@ fn print_run(digest: Digest, record: &Record) {
         date(header.started),
         header.seed
     ));
+    if let Some(source) = &header.source {
+        print_source(source);
+    }
     if !header.selection.is_empty() {
         out(format_args!("selection: {}", header.selection));
     }

@@ -1,6 +1,6 @@
 //! A journal: a header, and then events. Launches and output lie in the log beside it.
 
-use super::{FootprintId, Revision};
+use super::{FootprintId, Revision, Source};
 use std::{collections::BTreeMap, time::Duration};
 
 use bstr::BString;
@@ -42,6 +42,7 @@ pub struct Header {
     pub under: Vec<String>,
     /// The run that its unchanged cases were compared with.
     pub changed_since: Option<Digest>,
+    pub source: Option<Source>,
 }
 
 fields!(Header {
@@ -61,6 +62,7 @@ fields!(Header {
     13: altered,
     14: under,
     15: changed_since,
+    16: source,
 });
 
 /// `index` counts from 0.

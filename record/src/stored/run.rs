@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use rockrun_registry::{Digest, fields, variants};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Shard;
 
@@ -40,6 +40,9 @@ pub struct Summary {
     pub is_replay: bool,
     pub outcome: Outcome,
     pub suites: BTreeMap<String, SuiteSummary>,
+    /// The GPU's target; empty for none, and in a run of format 1.
+    pub target: String,
+    pub source: Option<Source>,
 }
 
 fields!(Summary {
@@ -53,6 +56,26 @@ fields!(Summary {
     7: is_replay,
     8: outcome,
     9: suites,
+    10: target,
+    11: source,
+});
+
+/// Where a bundle came from. What is not known is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Source {
+    pub commit: String,
+    pub branch: String,
+    pub repository: String,
+    /// The CI job that packed it; mostly a URL.
+    pub job: String,
+}
+
+fields!(Source {
+    0: commit,
+    1: branch,
+    2: repository,
+    3: job
 });
 
 #[derive(Clone, Debug, Default)]

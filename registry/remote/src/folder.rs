@@ -257,7 +257,7 @@ impl Remote for FolderRegistry {
         let mut log = self.get(key)?.unwrap_or_default();
         if !self.shared
             && !log.is_empty()
-            && key.area() != Area::Signatures
+            && !key.area().is_attachment()
             && let Err(damage) = TagEntry::parse_log(key, &log)
         {
             self.set_aside(&self.locate(key), &damage)?;

@@ -16,10 +16,11 @@ pub enum Area {
     Groups,
     Runs,
     Signatures,
+    Commits,
 }
 
 impl Area {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Objects,
         Self::Packs,
         Self::Indexes,
@@ -28,7 +29,11 @@ impl Area {
         Self::Groups,
         Self::Runs,
         Self::Signatures,
+        Self::Commits,
     ];
+
+    /// The logs that say something about an object, and travel with it.
+    pub const ATTACHMENTS: [Self; 2] = [Self::Signatures, Self::Commits];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -40,6 +45,7 @@ impl Area {
             Self::Groups => "groups",
             Self::Runs => "runs",
             Self::Signatures => "signatures",
+            Self::Commits => "commits",
         }
     }
 
@@ -49,10 +55,11 @@ impl Area {
 
     /// Logs grow by appended lines; everything else is written whole.
     pub fn is_log(self) -> bool {
-        matches!(
-            self,
-            Self::Tags | Self::Groups | Self::Runs | Self::Signatures
-        )
+        matches!(self, Self::Tags | Self::Groups | Self::Runs) || self.is_attachment()
+    }
+
+    pub fn is_attachment(self) -> bool {
+        Self::ATTACHMENTS.contains(&self)
     }
 
     pub fn key(self, digest: Digest) -> Key {

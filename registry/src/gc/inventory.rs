@@ -214,6 +214,7 @@ impl<'a> Inventory<'a> {
                 Area::Deltas,
                 Area::Runs,
                 Area::Signatures,
+                Area::Commits,
             ] {
                 needed.insert(area.key(digest));
             }

@@ -146,7 +146,7 @@ fn accept_line(registry: &dyn Remote, key: &Key, bytes: &[u8]) -> Result<()> {
         return Err(invalid());
     }
     let subject = match key.area() {
-        Area::Signatures => key.digest(),
+        area if area.is_attachment() => key.digest(),
         _ => TagEntry::parse(line).map(|entry| entry.digest),
     };
     require(registry, subject.ok_or_else(invalid)?)?;

@@ -189,7 +189,7 @@ pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
     let body = html! {
         (verdict(outcome, &name, &record.counts()))
         (facts(subject))
-        @if let Some((digest, diff)) = &subject.since {
+        @if let Some(crate::Since { digest, diff, .. }) = &subject.since {
             h2 { "Since run " (digest.short()) }
             (changes(diff))
         }

@@ -92,6 +92,7 @@ impl<'a> Replay<'a> {
         let header = Header {
             seed: then.seed,
             replay_of: Some(digest),
+            source: then.source.clone(),
             altered: alterations(setup, then, swaps),
             ..testbed.header(&suites)?
         };
