@@ -45,7 +45,7 @@ pub use push::{Check, PushOptions, Pushed, push};
 pub use rockrun_base::{
     Digest, Error, IoResultExt, Result, codec,
     disk::{FIXED_MTIME, fixed_times, reclaim, remove_folder},
-    fields,
+    fields, mapped,
     object::{Object, Stored},
     parallel::in_parallel,
     position, positional, variants,
@@ -60,4 +60,5 @@ pub use supplier::Supplier;
 pub use text::read_text;
 pub use tree::{Change, Conflict, split_path};
 pub use verify::{Verified, verify_local, verify_remote};
+pub use workshop::Workshop;
 pub use writer::{TreeWriter, Written};

@@ -13,7 +13,7 @@ use crate::{
     stored::Deltas,
 };
 
-pub(crate) struct Workshop {
+pub struct Workshop {
     store: Store,
     scratch: Scratch,
 }
@@ -43,12 +43,12 @@ impl Workshop {
     }
 
     /// Its stamps are never saved, so nothing is synced to the disk.
-    pub fn cache(&self) -> Result<Cache<'_>> {
+    pub(crate) fn cache(&self) -> Result<Cache<'_>> {
         Cache::open(&self.store)
     }
 
     /// Makes `files` from `deltas` and the whole trees that those lead to.
-    pub fn rebuild(
+    pub(crate) fn rebuild(
         &self,
         deltas: Deltas,
         files: impl Iterator<Item = FileId>,
@@ -68,7 +68,7 @@ impl Workshop {
         Ok(cache)
     }
 
-    pub fn discard_all_but(&self, cache: &Cache, kept: &HashSet<Digest>) -> Result<()> {
+    pub(crate) fn discard_all_but(&self, cache: &Cache, kept: &HashSet<Digest>) -> Result<()> {
         for entry in cache.dir.entries().doing(|| cache.writing())? {
             let entry = entry.doing(|| cache.writing())?;
             let content = entry.file_name().to_str().and_then(Slot::content_of);

@@ -4,7 +4,7 @@ use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap, sync::LazyLock};
 
 use foldhash::HashSet;
 use regex::Regex;
-use rockrun_record::{Attempt, CaseId, Record, Status};
+use rockrun_record::{Attempt, Case, CaseId, Record, Status};
 
 use crate::printable_lines;
 
@@ -74,4 +74,56 @@ pub(super) fn excerpt(output: &str, limit: usize) -> String {
         tail - head
     );
     printable_lines(&[&output[..head], &gap, &output[tail..]].concat()).into()
+}
+
+/// For each process, whether it went wrong: by an attempt that failed, even if a retry then passed,
+/// by an error outside any case, or by losing its GPU.
+pub(super) fn failed_processes(record: &Record) -> Vec<bool> {
+    let mut failed = Vec::from_iter(record.processes.iter().map(|process| process.lost_gpu));
+    for case in record.cases().filter(|case| case.is_notable()) {
+        for attempt in case.attempts.iter().filter(|attempt| !attempt.void) {
+            if Status::of_verdict(attempt.verdict, case.decision).is_failure() {
+                failed[attempt.process] = true;
+            }
+        }
+    }
+    for problem in &record.problems {
+        if let Some(process) = problem.process {
+            failed[process] = true;
+        }
+    }
+    failed
+}
+
+/// Shares some bytes among the outputs of a run's cases. Half is for those that went wrong, so that
+/// a million skips do not crowd them out.
+pub(super) struct OutputBudget {
+    for_notable: usize,
+    for_other: usize,
+}
+
+impl OutputBudget {
+    pub fn new(record: &Record, total: usize, per_case: usize) -> Self {
+        let mut notable = 1;
+        let mut other = 1;
+        for case in record.cases() {
+            if case.is_notable() {
+                notable += 1;
+            } else if case.status != Status::Passed && !case.attempts.is_empty() {
+                other += 1;
+            }
+        }
+        Self {
+            for_notable: per_case.min(total / 2 / notable),
+            for_other: per_case.min(total / 2 / other),
+        }
+    }
+
+    pub fn of(&self, case: &Case) -> usize {
+        if case.is_notable() {
+            self.for_notable
+        } else {
+            self.for_other
+        }
+    }
 }

@@ -5,6 +5,7 @@ mod failures;
 mod html;
 mod json;
 mod junit;
+mod site;
 mod step_summary;
 mod subject;
 mod text;
@@ -12,9 +13,10 @@ mod text;
 pub use self::{
     export::export,
     failures::Group,
-    html::{registry_page, write_html},
+    html::write_html,
     json::write_json,
     junit::write_junit,
+    site::Site,
     step_summary::write_step_summary,
     subject::{Since, Subject},
     text::{consumption, date, printable, printable_lines, seconds},

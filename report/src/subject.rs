@@ -81,12 +81,7 @@ impl<'a> Subject<'a> {
     pub fn replay_command(&self, case: Option<&Case>) -> String {
         let mut command = format!("rockrun replay {}", self.run_name());
         if let Some(case) = case {
-            // Control characters cannot be typed. The longest piece between them still finds the
-            // case.
-            let pieces = case.name.split(char::is_control);
-            let keyword = pieces.max_by_key(|piece| piece.len()).unwrap_or_default();
-            command.push_str(" -k ");
-            command.push_str(&shell_word(&Expression::quote(keyword)));
+            command += &keyword_option(case.name);
         }
         command
     }
@@ -96,4 +91,12 @@ impl<'a> Subject<'a> {
         self.digest
             .map_or_else(|| "RUN".into(), |digest| digest.to_string())
     }
+}
+
+/// The option that picks a case, after a space.
+pub(crate) fn keyword_option(name: &str) -> String {
+    // Control characters cannot be typed. The longest piece between them still finds the case.
+    let pieces = name.split(char::is_control);
+    let keyword = pieces.max_by_key(|piece| piece.len()).unwrap_or_default();
+    format!(" -k {}", shell_word(&Expression::quote(keyword)))
 }

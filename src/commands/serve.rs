@@ -1,12 +1,14 @@
 //! `rockrun serve`.
 
-use std::{net::TcpListener, path::PathBuf};
+use std::{net::TcpListener, path::PathBuf, sync::Arc, thread};
 
 use clap::Args;
 use rockrun_registry::{
-    remote,
+    IoResultExt, Store,
+    remote::{self, Remote},
     server::{Rules, Server, Tls},
 };
+use rockrun_report::Site;
 use rockrun_runner::{Error, Result};
 
 use crate::{environment, exit::Exit, terminal};
@@ -40,7 +42,7 @@ pub struct Serve {
 impl Serve {
     pub fn run(self) -> Result<Exit> {
         let access = environment::credentials();
-        let registry = remote::open(&self.folder, &access)?;
+        let registry: Arc<dyn Remote> = remote::open(&self.folder, &access)?.into();
         let tls = match (&self.tls_cert, &self.tls_key) {
             (Some(chain), Some(key)) => Some(Tls::read(chain, key)?),
             _ => None,
@@ -68,13 +70,26 @@ impl Serve {
             if tls.is_some() { "https" } else { "http" }
         ));
         terminal::check_stdout()?;
+        let store = Arc::new(working_store()?);
+        let site = Arc::new(Site::new(registry.clone(), store.clone()));
+        let prepared = site.clone();
+        thread::spawn(move || prepared.keep_prepared());
         let server = Server {
             registry,
-            store: environment::store().ok(),
+            store,
             rules,
             tls,
-            pages: Box::new(rockrun_report::registry_page),
+            pages: Box::new(move |request| site.answer(request)),
         };
         match server.run(listener)? {}
     }
+}
+
+/// A service may have no home, and the server keeps nothing in its store that it cannot make again.
+fn working_store() -> Result<Store> {
+    if let Ok(store) = environment::store() {
+        return Ok(store);
+    }
+    let folder = tempfile::tempdir().doing(|| "create a folder to work in")?;
+    Ok(Store::open(&folder.keep())?)
 }

@@ -31,13 +31,28 @@ const CONNECTIONS: usize = 4096;
 
 const HANDSHAKE: Duration = Duration::from_secs(20);
 
-/// Read-only HTML pages, by path. `None` is "not found".
-pub type Pages = Box<dyn Fn(&dyn Remote, &str) -> Result<Option<String>> + Send + Sync>;
+/// Answers every read that is not of the registry's own items.
+pub type Pages = Box<dyn Fn(&PageRequest) -> Page + Send + Sync>;
+
+pub struct PageRequest {
+    /// Without the first slash.
+    pub path: String,
+    pub query: String,
+    /// The server's URL, as the client named it.
+    pub origin: String,
+}
+
+pub struct Page {
+    /// The HTTP status.
+    pub status: u16,
+    pub content_type: &'static str,
+    pub body: Bytes,
+}
 
 pub struct Server {
-    pub registry: Box<dyn Remote>,
-    /// Where files are rebuilt from deltas. Without it, clients upload them whole.
-    pub store: Option<Store>,
+    pub registry: Arc<dyn Remote>,
+    /// Where files are rebuilt from deltas.
+    pub store: Arc<Store>,
     pub rules: Rules,
     pub pages: Pages,
     pub tls: Option<Tls>,
@@ -221,7 +236,7 @@ impl Shared {
                     .await
             }
             (Method::GET | Method::HEAD, Some(_)) => self.item(key()?, &request).await,
-            (Method::GET | Method::HEAD, None) => self.page(path).await,
+            (Method::GET | Method::HEAD, None) => self.page(path, &request).await,
             (Method::PUT, Some((area, _))) if !area.is_log() => self.upload(key()?, request).await,
             (Method::POST, Some((area, _))) if area.is_log() || area == Area::Indexes => {
                 self.upload(key()?, request).await

@@ -11,7 +11,7 @@ use hyper::{
     header::{self, HeaderValue},
 };
 
-use super::{Refusal, Response, Shared, not_found, respond};
+use super::{PageRequest, Refusal, Response, Shared, not_found, respond};
 use crate::{Area, Error, Key, remote::LISTING};
 
 const PIECE: u64 = 1 << 20;
@@ -139,13 +139,29 @@ impl Shared {
         Ok(respond(LISTING, lines))
     }
 
-    pub(super) async fn page(self: Arc<Self>, path: String) -> Result<Response, Refusal> {
+    pub(super) async fn page(
+        self: Arc<Self>,
+        path: String,
+        request: &Request<Incoming>,
+    ) -> Result<Response, Refusal> {
+        let scheme = if self.server.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
+        let host = request.headers().get(header::HOST);
+        let host = host.and_then(|host| host.to_str().ok());
+        let request = PageRequest {
+            path,
+            query: request.uri().query().unwrap_or_default().into(),
+            origin: format!("{scheme}://{}", host.unwrap_or("localhost")),
+        };
         let page = self
-            .blocking(move |server| (server.pages)(&*server.registry, &path))
+            .blocking(move |server| Ok((server.pages)(&request)))
             .await?;
-        Ok(respond(
-            "text/html; charset=utf-8",
-            page.ok_or_else(not_found)?,
-        ))
+        let mut response = respond(page.content_type, page.body);
+        *response.status_mut() =
+            StatusCode::from_u16(page.status).expect("pages know HTTP's codes");
+        Ok(response)
     }
 }

@@ -95,14 +95,9 @@ fn checked_index(registry: &dyn Remote, digest: Digest, bytes: &[u8]) -> Result<
 
 /// Makes the frames that an index leaves to the server, and returns the index that names them.
 fn complete(server: &Server, key: &Key, draft: &[u8]) -> Result<Vec<u8>> {
-    let Some(store) = &server.store else {
-        return Err(Error::Invalid(
-            "this server has no local store in which to make frames".into(),
-        ));
-    };
     let digest = key.digest().expect("an index is named by a hash");
     let (tree, mut index) = checked_index(&*server.registry, digest, draft)?;
-    make_frames(&*server.registry, store, &tree, &mut index)?;
+    make_frames(&*server.registry, &server.store, &tree, &mut index)?;
     Ok(index.encode())
 }
 

@@ -5,15 +5,19 @@ use rockrun_record::{Counts, Outcome, Status};
 
 use crate::text::date;
 
+/// It ends every command. The server puts its own address there, so that the command works elsewhere.
+pub(crate) const REGISTRY_SLOT: &str = r#"<span class="registry"></span>"#;
+
 const SCRIPT: Html = Html::from_already_escaped_const(include_str!("page.js"));
 const STYLE: Html = Html::from_already_escaped_const(include_str!("page.css"));
 
-pub(super) fn page(title: &str, body: Html) -> String {
+pub(crate) fn page(title: &str, body: Html) -> String {
     let body = body.into_string();
     // A page cannot hold the hash of itself, so nothing in it can name this nonce.
     let nonce = blake3::hash(body.as_bytes()).to_hex();
-    let policy =
-        format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'");
+    let policy = format!(
+        "default-src 'none'; connect-src 'self'; style-src 'unsafe-inline'; script-src 'nonce-{nonce}'"
+    );
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -31,7 +35,7 @@ pub(super) fn page(title: &str, body: Html) -> String {
 }
 
 /// The style class that gives a status its colour.
-pub(super) fn tone(status: Status) -> &'static str {
+pub(crate) fn tone(status: Status) -> &'static str {
     match status {
         _ if status.is_failure() => "bad",
         Status::NotRun | Status::Flaky | Status::KnownFailure => "warn",
@@ -40,34 +44,49 @@ pub(super) fn tone(status: Status) -> &'static str {
     }
 }
 
-pub(super) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Html {
-    let tone = match outcome {
+pub(crate) fn outcome_tone(outcome: Outcome) -> &'static str {
+    match outcome {
         Outcome::Passed => "good",
         Outcome::NothingRan => "warn",
         Outcome::Failed | Outcome::CouldNotRun => "bad",
-    };
+    }
+}
+
+pub(crate) fn chip(status: Status) -> Html {
+    html! { span .chip.(tone(status)) { (status) } }
+}
+
+pub(crate) fn chips(counts: &Counts) -> Html {
+    html! { @for (status, count) in counts.present() {
+        span .chip.(tone(status)) { (count) " " (status) } " "
+    } }
+}
+
+pub(crate) fn verdict(outcome: Outcome, subject: &str, counts: &Counts) -> Html {
     html! {
-        header .verdict.(tone) {
+        header .verdict.(outcome_tone(outcome)) {
             h1 { b { (outcome.title()) } " " (subject) }
-            p {
-                @for (status, count) in counts.present() {
-                    span .chip.(self::tone(status)) { (count) " " (status) } " "
-                }
-            }
+            p { (chips(counts)) }
         }
     }
 }
 
-pub(super) fn command(line: &str) -> Html {
-    html! { div .command { code { (line) } button { "Copy" } } }
+/// It takes the focus, so that it can be scrolled by keyboard.
+pub(crate) fn output(text: &str) -> Html {
+    html! { @if !text.is_empty() { pre tabindex="0" { (text) } } }
+}
+
+pub(crate) fn command(line: &str) -> Html {
+    let registry = Html::from_already_escaped_const(REGISTRY_SLOT);
+    html! { div .command { code { span { (line) } (registry) } button { "Copy" } } }
 }
 
 /// `2027-01-02 03:04`, in UTC.
-pub(super) fn minute(time: u64) -> String {
+pub(crate) fn minute(time: u64) -> String {
     date(time)[..16].replace('T', " ")
 }
 
 /// Says how many of a list were left out, if any were.
-pub(super) fn more(all: usize, shown: usize) -> Html {
+pub(crate) fn more(all: usize, shown: usize) -> Html {
     html! { @if all > shown { p .dim { "… and " (all - shown) " more" } } }
 }

@@ -1,4 +1,4 @@
-//! `--html`: one run, in one file that needs nothing else.
+//! One run: in a file that needs nothing else, or on the server.
 
 use std::{
     cmp::Reverse,
@@ -8,13 +8,15 @@ use std::{
 
 use foldhash::HashSet;
 use maud::{Html, html};
-use rockrun_record::{Case, CaseId, Record, RunDiff, Status};
+use rockrun_record::{Case, CaseId, Counts, Outcome, Record, Status};
 
 use super::{
-    layout::{command, minute, more, page, tone, verdict},
+    changes,
+    layout::{chips, command, minute, more, output, page, tone, verdict},
+    links::{self, Venue},
     search, timeline,
 };
-use crate::{Subject, failures, failures::Group, printable, seconds};
+use crate::{Subject, failures, failures::Group, printable, seconds, text::reason};
 
 /// Groups shown, cases shown of each, and lines of any other list. The search finds the rest.
 const GROUPS: usize = 200;
@@ -28,16 +30,13 @@ const FURTHER_OUTPUT: usize = 2 << 10;
 /// This many groups are unfolded when the page loads.
 const OPEN_GROUPS: usize = 3;
 
-fn name(case: &Case) -> Html {
-    html! { span .dim { (printable(case.suite)) } " " code { (printable(case.name)) } }
-}
-
-fn facts(subject: &Subject) -> Html {
+fn facts(subject: &Subject, venue: Venue) -> Html {
     let record = subject.record;
     let header = record.header();
     let host = &header.host;
     html! {
         dl .card {
+            (links::source_facts(header.source.as_ref()))
             dt { "Started" }
             dd { (minute(header.started)) " UTC, and took " (seconds(record.duration())) }
             dt { "Host" } dd {
@@ -54,7 +53,8 @@ fn facts(subject: &Subject) -> Html {
             @if !header.selection.is_empty() {
                 dt { "Selection" } dd { code { (printable(&header.selection)) } }
             }
-            dt { "Bundle" } dd { code { (header.bundle) } }
+            dt { "Bundle" }
+            dd { (venue.link(links::bundle_page(header.bundle), html! { code { (header.bundle) } })) }
             dt { "Run" } dd { code { (subject.run_name()) } }
             @if let Some(stop) = record.stop() {
                 dt { "Stopped" } dd { (printable(stop.reason())) }
@@ -62,44 +62,19 @@ fn facts(subject: &Subject) -> Html {
             @for note in header.altered.iter().chain(&record.notes).take(LISTED) {
                 dt { "Note" } dd { (printable(note)) }
             }
+            @let notes = header.altered.len() + record.notes.len();
+            @if notes > LISTED { dt { "Note" } dd { (more(notes, LISTED)) } }
         }
     }
 }
 
-fn changes(diff: &RunDiff) -> Html {
-    let lists = [
-        ("newly failing", "bad", &diff.new_failures),
-        ("fixed", "good", &diff.fixes),
-        ("no longer run", "warn", &diff.dropped),
-    ];
-    html! {
-        @for (title, tone, cases) in lists.into_iter().filter(|(.., cases)| !cases.is_empty()) {
-            details .card open[tone == "bad" && cases.len() <= CASES] {
-                summary { span .chip.(tone) { (cases.len()) " " (title) } }
-                @for case in cases.iter().take(LISTED) { div { (name(case)) } }
-                (more(cases.len(), LISTED))
-            }
-        }
-        @if !diff.slowdowns.is_empty() {
-            details .card {
-                summary { span .chip.warn { (diff.slowdowns.len()) " much slower" } }
-                @for (case, took) in diff.slowdowns.iter().take(LISTED) {
-                    div {
-                        (name(case))
-                        span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) }
-                    }
-                }
-                (more(diff.slowdowns.len(), LISTED))
-            }
-        }
-        p .dim {
-            "Cases: " (diff.new_failures.len()) " newly failing, "
-            (diff.added) " added, " (diff.removed) " removed"
-        }
-    }
-}
-
-fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usize) -> Html {
+fn group(
+    subject: &Subject,
+    venue: Venue,
+    group: &Group,
+    new: &HashSet<CaseId>,
+    position: usize,
+) -> Html {
     let new_mark = html! { " " span .chip.warn { "new" } };
     html! {
         details .card open[position < OPEN_GROUPS] {
@@ -111,10 +86,9 @@ fn group(subject: &Subject, group: &Group, new: &HashSet<CaseId>, position: usiz
             @for (at, &id) in group.cases.iter().take(CASES).enumerate() {
                 @let case = subject.record.case(id);
                 details open[at == 0] {
-                    summary { (name(&case)) @if new.contains(&id) { (new_mark) } }
+                    summary { (venue.case(&case)) @if new.contains(&id) { (new_mark) } }
                     @let limit = if at == 0 { FIRST_OUTPUT } else { FURTHER_OUTPUT };
-                    @let output = failures::excerpt(&subject.record.account_of(&case), limit);
-                    @if !output.is_empty() { pre { (output) } }
+                    (output(&failures::excerpt(&subject.record.account_of(&case), limit)))
                     (command(&subject.replay_command(Some(&case))))
                 }
             }
@@ -132,7 +106,7 @@ fn errors(subject: &Subject) -> Html {
                 summary {
                     span .chip.bad { "error" } " " (printable(&record.problem_title(problem)))
                 }
-                pre { (failures::excerpt(&record.problem_account(problem), FIRST_OUTPUT)) }
+                (output(&failures::excerpt(&record.problem_account(problem), FIRST_OUTPUT)))
                 @if problem.process.is_some() { (command(&subject.replay_command(None))) }
             }
         }
@@ -148,7 +122,7 @@ struct Sample<'a> {
 }
 
 /// Cases that did not count, by reason, the most first.
-fn exclusions(record: &Record) -> Html {
+fn exclusions(record: &Record, venue: Venue) -> Html {
     let mut reasons = BTreeMap::<(Status, String), Sample>::new();
     for case in record
         .cases()
@@ -157,7 +131,7 @@ fn exclusions(record: &Record) -> Html {
         let why = if case.status == Status::KnownFailure {
             case.decision.reason()
         } else {
-            case.explanation()
+            reason(&case, &record.output_of(&case))
         };
         let sample = reasons.entry((case.status, why)).or_default();
         sample.count += 1;
@@ -168,11 +142,12 @@ fn exclusions(record: &Record) -> Html {
     let mut reasons: Vec<_> = reasons.into_iter().collect();
     reasons.sort_by_key(|(_, sample)| Reverse(sample.count));
     html! {
-        @if !reasons.is_empty() { h2 { "Excluded, skipped and known to fail" } }
+        @if !reasons.is_empty() { h2 { "Not run, skipped and known to fail" } }
         @for ((status, why), Sample { count, first }) in reasons.iter().take(LISTED) {
             details .card {
                 summary { span .chip.(tone(*status)) { (count) " " (status) } " " (printable(why)) }
-                @for case in first { div { (name(case)) } }
+                @if let Some(ruling) = first[0].decision.deciding_ruling() { (links::rule(&ruling.link)) }
+                @for case in first { div { (venue.case(case)) } }
                 (more(*count, CASES))
             }
         }
@@ -180,28 +155,55 @@ fn exclusions(record: &Record) -> Html {
     }
 }
 
-pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+/// The cases of each suite, by status.
+fn suites(record: &Record) -> Html {
+    let mut suites = BTreeMap::<&str, Counts>::new();
+    for case in record.cases() {
+        suites.entry(case.suite).or_default().add(case.status);
+    }
+    let mut suites = Vec::from_iter(suites);
+    suites.sort_by_key(|(_, counts)| counts.present().next().map(|(worst, _)| worst));
+    html! { @if !suites.is_empty() {
+        h2 { "Suites" }
+        div .card {
+            table { @for (name, counts) in suites.iter().take(LISTED) {
+                tr { td { a href=(search::fragment(name)) { (printable(name)) } } td { (chips(counts)) } }
+            } }
+            (more(suites.len(), LISTED))
+        }
+    } }
+}
+
+pub(crate) fn title(outcome: Outcome, bundle_name: &str) -> String {
+    format!("{}: {}", outcome.title(), printable(bundle_name))
+}
+
+pub(crate) fn body(subject: &Subject, venue: Venue) -> io::Result<Html> {
     let record = subject.record;
     let name = printable(&record.header().bundle_name);
     let new = subject.new_failures();
     let groups = failures::groups(record, &new);
-    let outcome = record.outcome();
-    let body = html! {
-        (verdict(outcome, &name, &record.counts()))
-        (facts(subject))
-        @if let Some(crate::Since { digest, diff, .. }) = &subject.since {
-            h2 { "Since run " (digest.short()) }
-            (changes(diff))
-        }
+    Ok(html! {
+        (verdict(record.outcome(), &name, &record.counts()))
+        (facts(subject, venue))
+        @if let Some(since) = &subject.since { (changes::section(subject, since, venue)) }
         @if !groups.is_empty() { h2 { "Failures" } }
         @for (at, each) in groups.iter().take(GROUPS).enumerate() {
-            (group(subject, each, &new, at))
+            (group(subject, venue, each, &new, at))
         }
         (more(groups.len(), GROUPS))
         (errors(subject))
-        (search::section(subject)?)
+        (search::section(subject, venue)?)
+        (suites(record))
         (timeline::section(record))
-        (exclusions(record))
-    };
-    out.write_all(page(&format!("{}: {name}", outcome.title()), body).as_bytes())
+        (exclusions(record, venue))
+    })
+}
+
+pub fn write_html(subject: &Subject, out: &mut dyn Write) -> io::Result<()> {
+    let title = title(
+        subject.record.outcome(),
+        &subject.record.header().bundle_name,
+    );
+    out.write_all(page(&title, body(subject, Venue::File)?).as_bytes())
 }

@@ -5,10 +5,13 @@ use std::collections::BTreeMap;
 use maud::{Html, html};
 use rockrun_record::{PartId, Process, Record};
 
-use crate::{printable, seconds};
+use crate::{failures::failed_processes, printable, seconds};
 
 /// A lane has this many steps, and draws at most one good and one bad bar from each.
 const STEPS: f64 = 1000.0;
+
+/// The axis is divided into this many parts.
+const TICKS: u32 = 4;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Lane<'a> {
@@ -21,24 +24,6 @@ enum Lane<'a> {
 struct Bar {
     has_failure: bool,
     step: u32,
-}
-
-/// For each process, whether a failure or an error came from it.
-fn failed_processes(record: &Record) -> Vec<bool> {
-    let mut failed = vec![false; record.processes.len()];
-    for case in record.cases() {
-        if case.is_notable()
-            && let Some(attempt) = case.deciding_attempt()
-        {
-            failed[attempt.process] = true;
-        }
-    }
-    for problem in &record.problems {
-        if let Some(process) = problem.process {
-            failed[process] = true;
-        }
-    }
-    failed
 }
 
 fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> Html {
@@ -59,6 +44,11 @@ fn draw(record: &Record, bar: Bar, process: &Process, steps_per_second: f64) -> 
             }
         }
     }
+}
+
+fn description(bars: &BTreeMap<Bar, &Process>) -> String {
+    let failed = bars.keys().filter(|bar| bar.has_failure).count();
+    format!("{} bars, {failed} with a failure", bars.len())
 }
 
 pub(super) fn section(record: &Record) -> Html {
@@ -97,13 +87,21 @@ pub(super) fn section(record: &Record) -> Html {
                                 Lane::Slot(slot) => { "slot " (slot) },
                             }
                         }
-                        td { svg viewBox={ "0 0 " (STEPS) " 1" } preserveAspectRatio="none" {
+                        td { svg viewBox={ "0 0 " (STEPS) " 1" } preserveAspectRatio="none"
+                            role="img" aria-label=(description(bars)) {
                             @for (bar, process) in bars {
                                 (draw(record, *bar, process, steps_per_second))
-                            }
-                        } }
+                            } }
                     }
                 }
+                tr { td {} td { div .axis.dim {
+                    @for tick in 0..=TICKS { span { (seconds(record.duration() / TICKS * tick)) } }
+                } } }
+            } }
+            p .legend.dim {
+                "Each bar is a process. "
+                span .chip.good { "nothing failed" } " "
+                span .chip.bad { "an attempt failed, or its GPU did" }
             } }
         }
     }
