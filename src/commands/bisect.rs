@@ -93,9 +93,10 @@ impl Bisect {
                     failures,
                 )?);
                 out(format_args!("rockrun replay {run}"));
-                let source =
-                    |at: usize| Source::fetch(&fetcher, bundles[at], Some(history[at].time));
-                print_commits(source(good)?.as_ref(), source(bad)?.as_ref());
+                // Later commits may have given the good bundle again, until the tag moved on.
+                let before = Source::fetch(&fetcher, bundles[good], Some(history[good + 1].time))?;
+                let after = Source::fetch(&fetcher, bundles[bad], Some(history[bad].time))?;
+                print_commits(before.as_ref(), after.as_ref());
                 terminal::note(format_args!(
                     "that run is in the local store; `rockrun push {}` shares it",
                     run.short()

@@ -1,6 +1,6 @@
 //! `rockrun replay`.
 
-use std::sync::atomic::Ordering;
+use std::{convert::Infallible, path::Path, sync::atomic::Ordering};
 
 use clap::{Args, value_parser};
 use console::style;
@@ -29,6 +29,7 @@ const DETAILED: usize = 10;
   rockrun replay RUN                                 every failure, in its recorded process
   rockrun replay RUN -k Scan.Large --repeat 20       how often does it happen?
   rockrun replay RUN -k Scan.Large --exec 'gdb --args'
+  rockrun replay RUN --with build                    does the rebuilt folder fix it?
   rockrun replay RUN --with lib/libscan.so=build/libscan.so")]
 #[command(group(clap::ArgGroup::new("mode").conflicts_with_all(["expect", "repeat", "json", "junit", "html", "baseline"])))]
 pub struct Replay {
@@ -44,8 +45,8 @@ pub struct Replay {
     /// Exit 0 only if every case comes out so: identical, same-failure, different-failure or passed
     #[arg(long, value_name = "VERDICT", value_parser = likeness)]
     expect: Option<Likeness>,
-    /// Use a file of this machine in place of the bundle's; the run is marked as altered
-    #[arg(long, value_name = "PATH=LOCAL_FILE", value_parser = swap)]
+    /// Use a local file or folder in place of the bundle's; the run is marked as altered
+    #[arg(long, value_name = "[PATH=]LOCAL", value_parser = swap)]
     with: Vec<Swap>,
     /// Shrink the cases that ran before the failure to those that it needs
     #[arg(long, group = "mode")]
@@ -72,13 +73,15 @@ fn likeness(name: &str) -> Result<Likeness, &'static str> {
         .ok_or("use identical, same-failure, different-failure or passed")
 }
 
-fn swap(text: &str) -> Result<Swap, &'static str> {
-    text.split_once('=')
-        .map(|(path, local)| Swap {
-            path: path.into(),
-            local: local.into(),
-        })
-        .ok_or("write PATH=LOCAL_FILE")
+fn swap(text: &str) -> Result<Swap, Infallible> {
+    let (path, local) = match text.split_once('=') {
+        Some((path, local)) if !Path::new(text).is_dir() => (Some(path.into()), local),
+        _ => (None, text),
+    };
+    Ok(Swap {
+        path,
+        local: local.into(),
+    })
 }
 
 fn name(record: &Record, target: Target) -> String {

@@ -352,6 +352,36 @@ fn a_rebuilt_library_can_be_swapped_in() {
 }
 
 #[test]
+fn a_rebuilt_folder_can_be_swapped_in() {
+    let world = library_project();
+    world.pack(CHECK);
+    let recorded = world.results("t").expect(1);
+    let replay = |with: &str| world.rockrun(&format!("replay {} --with {with}", recorded.run()));
+    replay("dist").expect(2).says("no file in dist differs");
+    build_library(&world, 0, "dist/lib/libvalue.so.1");
+    world.shell("cp -a dist 'a=b'");
+    for with in [
+        "dist",
+        "dist/",
+        "dist/lib",
+        ".=dist",
+        "lib=dist/lib",
+        "/rockrun=dist",
+        "a=b",
+    ] {
+        let with = with.replace("/rockrun", rockrun_sandbox::TREE);
+        replay(&with)
+            .expect(0)
+            .says("altered: lib/libvalue.so.1 was replaced\n");
+    }
+    replay("home")
+        .expect(2)
+        .says("has none of the bundle's files");
+    replay("bin=dist").expect(2).says("has no folder bin");
+    replay("dist/check").expect(2).says("is not a folder");
+}
+
+#[test]
 fn bisect_steps_over_bundles_that_cannot_run_and_names_the_files() {
     let mut world = library_project();
     let mut nights = Vec::new();

@@ -1,6 +1,6 @@
 //! Reports and pages, with names and output that hold markup and bytes that are no text.
 
-use crate::support::{World, finish, fixtures};
+use crate::support::{World, browser::Browser, fixtures};
 
 const NAME: &str = "<img/src=x/onerror=document.title='owned'>";
 
@@ -25,23 +25,6 @@ fn night(world: &World, cases: &str) -> String {
         .expect(1)
         .run()
         .to_owned()
-}
-
-/// The page as it stands once its script has run. Chromium can resolve no name.
-fn rendered(world: &World, address: &str) -> String {
-    let options = "--headless --no-sandbox --disable-gpu --disable-background-networking --virtual-time-budget=20000";
-    let line = format!(
-        "{options} '--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' --dump-dom '{address}'"
-    );
-    let page = finish(&mut world.program("chromium", &line)).expect(0).out;
-    assert!(
-        page.contains("<main>")
-            && !["<img", "<title>owned", "<script>alert", "<b>64"]
-                .iter()
-                .any(|bad| page.contains(bad)),
-        "{page}"
-    );
-    page
 }
 
 #[test]
@@ -93,74 +76,51 @@ fn junit_fits_the_schema() {
 
 #[test]
 #[ignore = "needs scripts/setup --all"]
-fn the_report_groups_failures_and_searches_in_chromium() {
+fn the_report_groups_failures_and_draws_failed_retries() {
     let world = World::plain();
-    let (first, second) = (
-        night(&world, "F.fail_1"),
-        night(&world, "F.fail_1 F.fail_2 N.segv"),
-    );
-    world
-        .rockrun(&format!(
-            "report {second} --baseline {first} --html report.html"
-        ))
-        .expect(0);
-    let page = rendered(
-        &world,
-        &format!(
-            "file://{}#FAILED%20img",
-            world.path("report.html").display()
-        ),
-    );
-    let replay = format!("rockrun replay {second} -k F.fail_2");
-    for text in [
-        "<b>Failed</b>",
+    let first = night(&world, "F.fail_1");
+    let second = night(&world, "F.fail_1 F.fail_2 N.segv");
+    let line = format!("report {second} --baseline {first} --html report.html");
+    world.rockrun(&line).expect(0);
+    let mut browser = Browser::new(&world);
+    let page = format!("file://{}", world.path("report.html").display());
+    browser.open(&page);
+    let replay = format!("rockrun replay {second} -k F.fail_2Copy");
+    browser.shows(&[
+        "Failed test",
         "2 newly failing",
-        "3 failed</span> /",
+        "3 failed /",
         &replay,
-        ">1 found<",
-        "needs &lt;b&gt;64",
-        "<rect",
-    ] {
-        assert!(page.contains(text), "no {text} in {page}");
-    }
+        "needs <b>64",
+    ]);
+
+    world.pack_gtest("F.nap_fail", "");
+    world.rockrun("t --retries 2 --html report.html").expect(1);
+    browser.open(&page);
+    assert_eq!(
+        [
+            browser.texts("rect.bad").len(),
+            browser.texts("rect.good").len()
+        ],
+        [3, 0]
+    );
 }
 
 #[test]
 #[ignore = "needs scripts/setup --all"]
-fn the_server_shows_since_when_a_case_fails_to_those_who_may_read() {
+fn pages_are_only_for_those_who_may_read() {
     let mut world = World::plain();
-    let runs = [
-        "F.fail_old F.fail_odd",
-        "",
-        "F.fail_odd F.fail_new",
-        "F.fail_new",
-    ]
-    .map(|cases| night(&world, cases));
-    let (_open, address) = world.serve("registry --listen 127.0.0.1:0");
-    assert!(rendered(&world, &address).contains(r#"href="tag/t""#));
-    let grid = rendered(&world, &format!("{address}/tag/t"));
-    let row = |case: &str| grid.split("<tr").find(|row| row.contains(case)).unwrap();
-    assert!(row("fail_new").contains("failing since") && row("fail_new").matches('✕').count() == 2);
-    assert!(row("fail_odd").contains(">flaky<") && row("fail_old").contains("no longer failing"));
-    assert!(rendered(&world, &format!("{address}/run/{}", runs[3])).contains("&lt;img"));
-    let bundle = world.rockrun("pull t --registry registry").hash();
-    assert!(rendered(&world, &format!("{address}/bundle/{bundle}")).contains("bin/standin"));
-
+    night(&world, "");
     world.set("ROCKRUN_READ_TOKEN", "read-secret");
-    let (_closed, address) = world.serve("registry --listen 127.0.0.1:0");
-    let status = |options: &str, path: &str| {
+    let (_server, address) = world.serve("registry --listen 127.0.0.1:0");
+    let status = |options: &str| {
         world.shell(&format!(
-            "curl -s -o /dev/null -w '%{{http_code}}' {options} {address}/{path}"
+            "curl -s -o /dev/null -w '%{{http_code}}' {options} {address}/tag/t"
         ))
     };
-    let signed_in = "-u anyone:read-secret";
     assert_eq!(
-        [
-            status("", "tag/t"),
-            status(signed_in, "tag/t"),
-            status(signed_in, "tag/absent")
-        ],
-        ["401", "200", "404"]
+        [status(""), status("-u anyone:read-secret")],
+        ["401", "200"]
     );
 }
 

@@ -68,9 +68,11 @@ impl<'a> Replay<'a> {
         };
         require_trust(&setup.fetcher, digest, record)?;
         let then = &record.part_of(first.process).header;
+        let open = OpenBundle::open(&setup.fetcher, then.bundle, then.patch)?;
+        let patch = patch::with_swaps(&setup.fetcher, &open, swaps)?;
         let recorded = Recorded {
             record,
-            testbed: testbed_like(setup, record, then, &targets, swaps)?,
+            testbed: testbed_like(setup, record, then, &targets, open.with_patch(patch.tree))?,
         };
         let testbed = &recorded.testbed;
 
@@ -93,7 +95,7 @@ impl<'a> Replay<'a> {
             seed: then.seed,
             replay_of: Some(digest),
             source: then.source.clone(),
-            altered: alterations(setup, then, swaps),
+            altered: alterations(setup, then, patch.alterations),
             ..testbed.header(&suites)?
         };
         Ok(Some(Self {
@@ -164,19 +166,17 @@ fn require_trust(fetcher: &Fetcher, digest: Digest, record: &Record) -> Result<(
     Ok(())
 }
 
-/// With the recorded bundle, patch, limits and kind of GPU, as far as this host has those.
+/// With the recorded limits and kind of GPU, as far as this host has those.
 fn testbed_like<'a>(
     setup: &'a Setup<'a>,
     record: &Record,
     then: &Header,
     targets: &[Target],
-    swaps: &[Swap],
+    open: OpenBundle,
 ) -> Result<Testbed<'a>> {
-    let open = OpenBundle::open(&setup.fetcher, then.bundle, then.patch)?;
     if record.plan.suites.len() != open.bundle.suites.len() {
         return Err(Error::cannot_run("the run's plan does not fit its bundle"));
     }
-    let patch = patch::with_swaps(&setup.fetcher, &open, swaps)?;
     let suites: Vec<SuiteId> = targets
         .iter()
         .map(|target| record.process(target.process).start.suite)
@@ -185,16 +185,12 @@ fn testbed_like<'a>(
         suites: &suites,
         arch: then.host.gpus.first().map(|gpu| gpu.target()),
     };
-    Testbed::new(setup, open.with_patch(patch), gpus, Some(then))
+    Testbed::new(setup, open, gpus, Some(then))
 }
 
-fn alterations(setup: &Setup, then: &Header, swaps: &[Swap]) -> Vec<String> {
+fn alterations(setup: &Setup, then: &Header, of_swaps: Vec<String>) -> Vec<String> {
     let mut altered = then.altered.clone();
-    altered.extend(
-        swaps
-            .iter()
-            .map(|swap| format!("{} was replaced", swap.path)),
-    );
+    altered.extend(of_swaps);
     altered.extend(
         setup
             .variables

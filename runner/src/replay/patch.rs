@@ -1,42 +1,51 @@
 //! Swaps files of this machine in for a bundle's.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ffi::OsStr,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
 
 use bstr::BString;
 use rockrun_bundler::Alias;
-use rockrun_record::whole_tree;
-use rockrun_registry::{Digest, DiskFile, Fetcher, Node, Scanned, Silent, Tree, scan, split_path};
+use rockrun_record::{some_of, whole_tree};
+use rockrun_registry::{
+    Digest, DiskFile, Fetcher, Node, Scanned, Silent, Tree, TreeEntry, scan, split_path,
+};
 use rockrun_sandbox::TREE;
 
 use crate::{Error, Result, checkouts::Side, replay::OpenBundle};
 
-/// A file of this machine that takes the place of one in the bundle.
+/// A file or a folder of this machine that takes the place of one in the bundle.
 #[derive(Clone)]
 pub struct Swap {
-    /// A relative path is in the tree; an absolute one is where a test would see the file.
-    pub path: String,
+    /// A relative path is in the tree; an absolute one is where a test would see the file. With
+    /// `None`, it is the folder of the tree that `local` is most like.
+    pub path: Option<String>,
     pub local: PathBuf,
 }
 
+pub(super) struct Patch {
+    pub tree: Option<Digest>,
+    /// What each swap has done, in words.
+    pub alterations: Vec<String>,
+}
+
 /// Stores the bundle's patch with `swaps` added.
-pub(super) fn with_swaps(
-    fetcher: &Fetcher,
-    open: &OpenBundle,
-    swaps: &[Swap],
-) -> Result<Option<Digest>> {
+pub(super) fn with_swaps(fetcher: &Fetcher, open: &OpenBundle, swaps: &[Swap]) -> Result<Patch> {
+    let mut patch = Patch {
+        tree: open.patch,
+        alterations: Vec::new(),
+    };
     if swaps.is_empty() {
-        return Ok(open.patch);
+        return Ok(patch);
     }
+    let base = open.bundle.base.tree().map(|base| fetcher.get(base));
     let trees = Trees {
         aliases: &open.bundle.aliases,
         artifacts: whole_tree(fetcher, &open.bundle)?,
-        base: open
-            .bundle
-            .base
-            .tree()
-            .map(|base| fetcher.get(base))
-            .transpose()?
-            .unwrap_or_default(),
+        base: base.transpose()?.unwrap_or_default(),
     };
     let mut items = BTreeMap::<BString, Scanned>::new();
     if let Some(earlier) = open.patch {
@@ -46,18 +55,84 @@ pub(super) fn with_swaps(
         )?);
     }
     for swap in swaps {
-        let in_patch = trees.locate(&swap.path)?;
-        let file = DiskFile::all_at([swap.local.as_path()])
-            .map_err(Error::input)?
-            .remove(0);
-        items.insert(in_patch, Scanned::File(file));
+        let mut replacements = Vec::new();
+        if swap.local.is_dir() {
+            let (side, mut twins) = trees.twins_for(swap)?;
+            let digests = fetcher
+                .store
+                .digests_of(twins.iter().map(|twin| &twin.local))?;
+            let mut digests = digests.into_iter();
+            twins.retain(|twin| {
+                let differs = digests.next() != twin.entry.file().map(|(digest, _)| digest);
+                differs || items.contains_key(&in_patch(side, &twin.entry.path))
+            });
+            patch.alterations.push(describe(swap, &twins)?);
+            for twin in twins {
+                replacements.push((in_patch(side, &twin.entry.path), twin.local));
+            }
+        } else if let Some(path) = &swap.path {
+            patch.alterations.push(format!("{path} was replaced"));
+            replacements.push((trees.file(path)?, swap.local.clone()));
+        } else {
+            return Err(
+                Error::input(format!("{} is not a folder", swap.local.display()))
+                    .hint("for one file, write PATH=LOCAL_FILE"),
+            );
+        }
+        let local = replacements.iter().map(|(_, local)| local.as_path());
+        let files = DiskFile::all_at(local).map_err(Error::input)?;
+        for ((path, _), file) in replacements.into_iter().zip(files) {
+            items.insert(path, Scanned::File(file));
+        }
     }
     let (digest, _) = fetcher.store.write_tree(None, &Silent, |writer| {
         items
             .into_iter()
             .try_for_each(|(path, item)| writer.scanned(path, item))
     })?;
-    Ok(Some(digest))
+    patch.tree = Some(digest);
+    Ok(patch)
+}
+
+fn in_patch(side: Side, path: &[u8]) -> BString {
+    [side.patch_folder().as_bytes(), b"/", path].concat().into()
+}
+
+fn describe(swap: &Swap, changed: &[Twin]) -> Result<String> {
+    let names = Vec::from_iter(changed.iter().map(|twin| twin.entry.path.to_string()));
+    match &names[..] {
+        [] => {
+            let folder = swap.local.display();
+            Err(
+                Error::input(format!("no file in {folder} differs from the bundle's"))
+                    .hint("build it again, or leave --with out"),
+            )
+        }
+        [only] => Ok(format!("{only} was replaced")),
+        _ => Ok(format!("{} were replaced", some_of(&names))),
+    }
+}
+
+/// A file of the bundle, and the local one that has its path.
+struct Twin<'a> {
+    entry: &'a TreeEntry,
+    local: PathBuf,
+}
+
+fn twins<'a>(tree: &'a Tree, folder: &[u8], local: &Path) -> Vec<Twin<'a>> {
+    let start = if folder.is_empty() {
+        0
+    } else {
+        folder.len() + 1
+    };
+    let mut twins = Vec::new();
+    for entry in tree.under(folder) {
+        let local = local.join(OsStr::from_bytes(&entry.path[start..]));
+        if entry.file().is_some() && local.is_file() {
+            twins.push(Twin { entry, local });
+        }
+    }
+    twins
 }
 
 struct Trees<'a> {
@@ -67,30 +142,78 @@ struct Trees<'a> {
 }
 
 impl Trees<'_> {
+    /// The tree that a swap's path is in, and what it leads to there. A library's symlinks are
+    /// followed, to the file that the loader maps.
+    fn locate(&self, path: &str) -> (Side, &Tree, Option<BString>) {
+        let (side, tree, inside) =
+            if let Some((_, inside)) = Alias::locate(self.aliases, path.as_ref()) {
+                (Side::Artifacts, &self.artifacts, inside)
+            } else if let Ok(inside) = Path::new(path).strip_prefix(TREE) {
+                (
+                    Side::Artifacts,
+                    &self.artifacts,
+                    inside.as_os_str().as_bytes().into(),
+                )
+            } else if path.starts_with('/') {
+                (Side::Base, &self.base, path.into())
+            } else {
+                (Side::Artifacts, &self.artifacts, path.into())
+            };
+        (side, tree, tree.resolve(&inside))
+    }
+
     /// The path in a patch of the file that a swap names.
-    fn locate(&self, path: &str) -> Result<BString> {
-        let (side, tree, inside) = if let Some((_, inside)) =
-            Alias::locate(self.aliases, path.as_ref())
-        {
-            (Side::Artifacts, &self.artifacts, inside)
-        } else if let Some(inside) = path.strip_prefix(TREE).filter(|rest| rest.starts_with('/')) {
-            (Side::Artifacts, &self.artifacts, inside.into())
-        } else if path.starts_with('/') {
-            (Side::Base, &self.base, path.into())
-        } else {
-            (Side::Artifacts, &self.artifacts, path.into())
-        };
-        // A library's symlinks are followed, to the file that the loader maps.
-        match tree.resolve(&inside) {
-            Some(real) if matches!(tree.get(&real), Some(Node::File { .. })) => {
-                Ok([side.patch_folder().as_bytes(), b"/", &real]
-                    .concat()
-                    .into())
+    fn file(&self, path: &str) -> Result<BString> {
+        match self.locate(path) {
+            (side, tree, Some(real)) if matches!(tree.get(&real), Some(Node::File { .. })) => {
+                Ok(in_patch(side, &real))
             }
             _ => {
                 Err(Error::input(format!("the bundle has no file {path}")).hint(self.advice(path)))
             }
         }
+    }
+
+    /// The files that a swap's folder has in common with the bundle. There is at least one.
+    fn twins_for(&self, swap: &Swap) -> Result<(Side, Vec<Twin<'_>>)> {
+        let (side, found) = match &swap.path {
+            Some(path) => match self.locate(path) {
+                (side, tree, Some(real)) if tree.has_folder(&real) => {
+                    (side, twins(tree, &real, &swap.local))
+                }
+                _ => {
+                    let error = Error::input(format!("the bundle has no folder {path}"));
+                    return Err(error.hint(self.advice(path)));
+                }
+            },
+            None => (Side::Artifacts, self.best_twins(&swap.local)),
+        };
+        if found.is_empty() {
+            let error = Error::input(format!(
+                "{} has none of the bundle's files",
+                swap.local.display()
+            ));
+            return Err(
+                error.hint("say which of the bundle's folders it stands for, as in lib=build/lib")
+            );
+        }
+        Ok((side, found))
+    }
+
+    /// Tries the root, the folders in it, and those that were packed from a build folder.
+    fn best_twins(&self, local: &Path) -> Vec<Twin<'_>> {
+        let mut folders = BTreeSet::from([&b""[..]]);
+        folders.extend(self.aliases.iter().map(|alias| alias.inside.as_bytes()));
+        for (name, node) in self.artifacts.children(b"") {
+            if *node == Node::Folder {
+                folders.insert(name);
+            }
+        }
+        let matches = folders
+            .into_iter()
+            .rev()
+            .map(|folder| twins(&self.artifacts, folder, local));
+        matches.max_by_key(Vec::len).unwrap_or_default()
     }
 
     fn advice(&self, missing: &str) -> String {

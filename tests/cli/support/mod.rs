@@ -1,5 +1,6 @@
 //! A scratch folder with its own store, and `rockrun` run in it under a cleared environment.
 
+pub mod browser;
 pub mod devices;
 pub mod fixtures;
 pub mod servers;
