@@ -8,6 +8,7 @@ from pathlib import Path
 import first_use
 import history
 import moving
+import pages
 import running
 import scale
 import userland
@@ -20,6 +21,7 @@ ALONE: list[Callable[[], None]] = [
     running.imports,
     running.records,
     running.store,
+    pages.pages,
     scale.suites,
     scale.trouble,
     scale.artifacts,

@@ -41,6 +41,7 @@ mod support;
 mod survival;
 mod topology;
 mod triage;
+mod tutorial;
 mod userland;
 mod verdicts;
 mod wrappers;

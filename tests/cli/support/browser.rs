@@ -20,8 +20,11 @@ pub struct Browser {
 impl Browser {
     pub fn new(world: &World) -> Self {
         // The protocol runs over descriptors 3 and 4.
-        let script = "exec chromium --headless --no-sandbox --disable-gpu --remote-debugging-pipe \
-            --disable-background-networking '--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' \
+        // As root, Chromium starts only without its sandbox.
+        let script = "[ $(id -u) != 0 ] || set -- --no-sandbox
+            exec chromium \"$@\" --headless --disable-gpu --remote-debugging-pipe --no-first-run \
+            --disable-background-networking --disable-component-update --disable-sync --disable-quic \
+            '--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' \
             3<&0 4>&1 </dev/null >/dev/null 2>&1";
         let mut command = world.program("sh", "-c");
         command

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.20)
+project(sum CXX)
+find_package(GTest REQUIRED)
+include(GoogleTest)
+enable_testing()
+
+add_library(sum SHARED sum.cc)
+add_executable(sum_test sum_test.cc)
+target_link_libraries(sum_test sum GTest::gtest_main)
+gtest_discover_tests(sum_test)
