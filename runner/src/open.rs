@@ -1,8 +1,8 @@
 //! A bundle that has been fetched, and may run here.
 
 use rockrun_bundler::{Bundle, Omissions};
-use rockrun_record::{Run, Source};
-use rockrun_registry::{Area, Digest, Fetcher, Pin, remote::Remote};
+use rockrun_record::Run;
+use rockrun_registry::{Digest, Fetcher, Pin};
 
 use crate::{Error, Result, order::Order};
 
@@ -20,8 +20,6 @@ pub(crate) struct OpenBundle {
 impl OpenBundle {
     pub fn open(fetcher: &Fetcher, digest: Digest, patch: Option<Digest>) -> Result<Self> {
         let pin = fetcher.store.pin([digest].into_iter().chain(patch))?;
-        let is_new_here =
-            !(fetcher.store.registry() as &dyn Remote).has(&Area::Objects.key(digest))?;
         let object = fetcher.object(digest)?;
         if !object.is::<Bundle>() {
             let hint = if object.is::<Run>() {
@@ -32,9 +30,6 @@ impl OpenBundle {
             return Err(Error::input(format!("{} is not a bundle", digest.short())).hint(hint));
         }
         fetcher.require_signature(digest)?;
-        if is_new_here {
-            Source::refresh(fetcher, digest);
-        }
         let bundle: Bundle = object.decode()?;
         Ok(Self {
             digest,

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use rockrun_bundler::SuiteId;
-use rockrun_record::{Concluded, Event, Header, Journal, Plan, Record, Source};
+use rockrun_record::{Concluded, Event, Header, Journal, Plan, Record};
 use rockrun_registry::Digest;
 
 use crate::{
@@ -28,10 +28,6 @@ pub struct RunOptions<'a> {
 
 /// Runs the selected cases of a bundle, and stores the run.
 pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Concluded> {
-    if setup.tag.is_some() {
-        // A later commit may have given the same bundle.
-        Source::refresh(&setup.fetcher, bundle);
-    }
     let (testbed, mut listings) = testbed_for(setup, bundle, &options.plan)?;
     let began = Instant::now();
     let Planned {

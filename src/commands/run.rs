@@ -3,8 +3,8 @@
 use std::{sync::atomic::Ordering, time::Duration};
 
 use clap::{Args, value_parser};
-use rockrun_record::{Concluded, Shard};
-use rockrun_registry::Digest;
+use rockrun_record::{Concluded, Shard, Source};
+use rockrun_registry::{Digest, Tag};
 use rockrun_runner::{
     ChangedSince, Checker, Error, Result, RunOptions,
     plan::{Failures, PlanOptions, Selection},
@@ -132,11 +132,18 @@ impl Run {
         if self.reference.starts_with(['.', '/']) {
             return super::pack::pack_folder(app, &self.reference);
         }
-        app.resolve(&self.reference)
-            .map_err(|error| match command_like(&self.reference) {
-                Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
-                None => error,
-            })
+        let bundle =
+            app.resolve(&self.reference)
+                .map_err(|error| match command_like(&self.reference) {
+                    Some(command) => error.hint(format!("did you mean `rockrun {command}`?")),
+                    None => error,
+                })?;
+        // A later commit may have given a tag the same bundle.
+        let is_tag = self.reference.parse::<Tag>().is_ok();
+        if is_tag || Source::of(app.store.registry(), bundle, None)?.is_none() {
+            Source::refresh(&app.fetcher(), bundle);
+        }
+        Ok(bundle)
     }
 
     pub fn run(self, app: &App) -> Result<Exit> {

@@ -14,6 +14,7 @@ mod first_use;
 mod fleet;
 mod frameworks;
 mod frozen;
+mod frozen_2;
 mod frozen_wide;
 mod gpus;
 mod gtest;

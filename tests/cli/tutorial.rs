@@ -9,7 +9,10 @@ fn the_tutorial_works_as_written() {
     let mut world = World::plain();
     let programs = Path::new(ROCKRUN).parent().unwrap();
     world.set("PATH", format!("{}:/usr/bin:/bin", programs.display()));
-    world.write("home/.gitconfig", "[user]\nname = test\nemail = test@example.com");
+    world.write(
+        "home/.gitconfig",
+        "[user]\nname = test\nemail = test@example.com",
+    );
 
     let tutorial = std::fs::read_to_string(format!("{REPOSITORY}/docs/tutorial.md")).unwrap();
     let mut script = format!("cd '{REPOSITORY}'\n");
