@@ -78,7 +78,16 @@ impl App {
         let digest = self.resolve(reference)?;
         let record = Record::open(&self.fetcher(), digest);
         self.display.clear();
-        Ok((digest, record?))
+        match record {
+            Err(why @ rockrun_record::Error::NotARun(_)) => {
+                let mut error = Error::from(why);
+                if let Some(hint) = references::runs_hint(&self.fetcher(), digest) {
+                    error = error.hint(hint);
+                }
+                Err(error)
+            }
+            other => Ok((digest, other?)),
+        }
     }
 
     pub fn optional_record(&self, reference: Option<&String>) -> Result<Option<(Digest, Record)>> {

@@ -1,6 +1,6 @@
 //! Turns what the user typed into a hash, and says so when that may not be the one they meant.
 
-use rockrun_record::Run;
+use rockrun_record::{Run, runs_of};
 use rockrun_registry::{Area, Digest, Fetcher, Stored, Tag, remote::Remote};
 use rockrun_runner::{Error, Result};
 
@@ -123,4 +123,39 @@ fn meant_by(fetcher: &Fetcher, name: &str) -> Option<String> {
     }
     let tag = names(Area::Tags).find(|tag| is_close(tag.key.name(), name))?;
     Some(format!("did you mean `{}`?", tag.key.name()))
+}
+
+/// Names the newest runs of a bundle that was given in place of one.
+pub fn runs_hint(fetcher: &Fetcher, bundle: Digest) -> Option<String> {
+    const NAMED: usize = 10;
+    let source = fetcher.sources().next_back()?;
+    let mut lines = Vec::new();
+    for entry in source
+        .history(&runs_of(bundle))
+        .ok()?
+        .iter()
+        .rev()
+        .take(NAMED)
+    {
+        let Ok(Some(object)) = source.object(entry.digest) else {
+            continue;
+        };
+        let summary = object.decode::<Run>().ok()?.summary;
+        let mut words = vec![entry.digest.short(), terminal::date(summary.started)];
+        if !summary.target.is_empty() {
+            words.push(summary.target.clone());
+        }
+        words.extend(summary.shard.map(|shard| format!("shard {shard}")));
+        if summary.is_replay {
+            words.push("replay".into());
+        }
+        lines.push(format!("\n  {}: {}", words.join(" "), summary.counts()));
+    }
+    if lines.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "it is a bundle, and its newest runs are:{}",
+        lines.concat()
+    ))
 }

@@ -51,7 +51,7 @@ pub use output::KeptFile;
 pub use plan::{KnownFailure, NO_SHARD};
 pub use record::{Part, PartId, Process, Record};
 pub use run::{publish, runs_of};
-pub use run_diff::RunDiff;
+pub use run_diff::{RunDiff, is_much_slower};
 pub use secrets::{Secrets, is_maskable};
 pub use source::CommitRange;
 pub use stored::*;

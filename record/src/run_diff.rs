@@ -57,6 +57,8 @@ impl<'a> RunDiff<'a> {
             host: before.header().host.differences(&after.header().host),
         };
         let start_costs = start_costs(before);
+        let left_before = left_to_other_shards(before);
+        let left_after = left_to_other_shards(after);
         let mut pairs = BTreeSet::new();
         let mut compared_suites = HashSet::default();
         for case in after.cases() {
@@ -75,7 +77,9 @@ impl<'a> RunDiff<'a> {
                 }
                 diff.note_change(baseline, case, excuse);
             } else {
-                diff.added += 1;
+                if !left_before.contains(&(case.suite, case.name)) {
+                    diff.added += 1;
+                }
                 if case.status.is_failure() {
                     diff.new_failures.push(case);
                 }
@@ -88,8 +92,8 @@ impl<'a> RunDiff<'a> {
             diff.lucky.append(&mut diff.fixes);
         }
         diff.removed = baselines
-            .values()
-            .filter(|baseline| !baseline.is_matched)
+            .iter()
+            .filter(|(case, baseline)| !baseline.is_matched && !left_after.contains(case))
             .count();
         diff.slowdowns
             .sort_by_key(|(case, before)| Reverse(case.deciding_time() - *before));
@@ -129,6 +133,17 @@ fn baselines(record: &Record) -> HashMap<(&str, &str), Baseline> {
         baseline.status = baseline.status.min(case.status);
     }
     baselines
+}
+
+/// If a run lacks some shards, the cases of its plan. Those that it has no result for still exist.
+fn left_to_other_shards(record: &Record) -> HashSet<(&str, &str)> {
+    if record.is_whole() {
+        return HashSet::default();
+    }
+    let plan = &record.plan;
+    plan.ids()
+        .map(|id| (&*plan.suite(id).name, plan.name(id)))
+        .collect()
 }
 
 fn deciding_process(case: &Case) -> Option<ProcessId> {
@@ -178,8 +193,11 @@ fn is_slowdown(baseline: &Baseline, case: &Case, excuse: Duration) -> bool {
     if baseline.status != Status::Passed || case.status != Status::Passed {
         return false;
     }
-    let time = case.deciding_time().saturating_sub(excuse);
-    time > baseline.time.mul_f64(SLOWDOWN_FACTOR) && time > baseline.time + SLOWDOWN_MARGIN
+    is_much_slower(baseline.time, case.deciding_time().saturating_sub(excuse))
+}
+
+pub fn is_much_slower(before: Duration, now: Duration) -> bool {
+    now > before.mul_f64(SLOWDOWN_FACTOR) && now > before + SLOWDOWN_MARGIN
 }
 
 fn came_first(case: &Case) -> bool {

@@ -53,9 +53,15 @@ impl Bisect {
             plan.seed
         ));
         app.display.brief.store(true, Ordering::Relaxed);
+        let mut tried = std::collections::BTreeSet::new();
         let seen = |at: usize, probe: &_| {
+            let again = if tried.insert(at) {
+                ""
+            } else {
+                ", run again to rule out a flake"
+            };
             terminal::status(format_args!(
-                "{} {} {probe}",
+                "{} {} {probe}{again}",
                 bundles[at].short(),
                 date(history[at].time)
             ))
@@ -119,7 +125,7 @@ impl Bisect {
             }
             Bisection::NeverPassed(at) => {
                 out(format_args!(
-                    "it fails even in the oldest bundle that runs, {}",
+                    "it fails even in the oldest bundle that runs, {}; -k narrows the search to some cases",
                     shown(at)
                 ));
                 Ok(Exit::Failed)

@@ -102,6 +102,14 @@ fn print_runs(fetcher: &Fetcher, before: &Record, after: &Record) {
             new.short()
         ));
     }
+    for (record, which) in [(before, "earlier"), (after, "later")] {
+        if !record.is_whole() {
+            out(format_args!(
+                "the {which} run is only shard {}",
+                record.header().shard
+            ));
+        }
+    }
     let errors = [before, after].map(|record| record.problems.len());
     if errors[0] != errors[1] {
         out(format_args!(

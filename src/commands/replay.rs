@@ -124,7 +124,11 @@ impl Replay {
             digest,
             record,
             comparisons,
-        } = replay.run(self.repeat)?;
+        } = replay.run(self.repeat).inspect_err(|_| {
+            for alteration in replay.alterations() {
+                terminal::note(format_args!("in this replay, {alteration}"));
+            }
+        })?;
         let subject = Subject {
             replay: Some((&comparisons, &replay.differences)),
             ..reports.subject(Some(digest), &record)

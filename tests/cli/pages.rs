@@ -130,7 +130,7 @@ fn a_red_night_leads_to_its_cause_and_to_a_replay() {
     browser.follow("Compare its last pass");
     browser.shows(&[
         "2 newly failing",
-        "read by the new failureschanged fft",
+        "the failures read: 1changed fft",
         "1 crashed",
     ]);
     browser.shows(&[
@@ -237,9 +237,11 @@ fn the_grid_never_looks_better_than_the_truth() {
         row(&mut browser, "tr.case", "relapsed"),
         ("flaky".into(), "✓✕✓✕".into())
     );
-    browser.shows(&["flaked on 2 of 4 nights", "cost most time"]);
+    browser.shows(&["flakes: 2 in 4 nights", "cost most time"]);
     browser.open(&address);
     browser.shows(&["Passed", "the same bundle failed earlier"]);
+    browser.follow("Passed");
+    browser.shows(&["neither newly broken nor fixed:relapsed"]);
 
     // One shard of two comes, and then the other.
     push(&world, "d", "", &[], &[]);
@@ -250,6 +252,8 @@ fn the_grid_never_looks_better_than_the_truth() {
     browser.shows(&["missing shard 2/2"]);
     assert_eq!(row(&mut browser, "tr.suite", "All suites").1, "!✓✕✕✕");
     assert!(row(&mut browser, "tr.suite", "g").1.starts_with('!'));
+    browser.follow("!");
+    browser.shows(&["That night is incomplete", "shard 1/2 only"]);
     publish(&world, "--group d --shard 2/2");
     world.rockrun("merge --group d --publish").expect(0);
     browser.open(&grid);
@@ -410,4 +414,19 @@ fn errors_are_pages_and_a_damaged_run_spoils_no_other() {
         browser.follow("All tags");
         browser.shows(&["Tags"]);
     }
+}
+
+#[test]
+fn a_lasting_slowdown_stands_out_on_the_grid() {
+    let world = new_world();
+    for (commit, script) in [("a", "true"), ("b", "sleep 2"), ("c", "sleep 2")] {
+        push(&world, commit, "", &[("fft", script)], &[]);
+        publish(&world, "");
+    }
+    let (_server, address) = world.serve("registry --listen 127.0.0.1:0");
+    let grid = world.shell(&format!("curl -s {address}/tag/t"));
+    assert!(
+        grid.contains("fft</code></a> <span class=\"chip warn\">slower"),
+        "{grid}"
+    );
 }

@@ -359,7 +359,7 @@ fn a_rebuilt_folder_can_be_swapped_in() {
     let replay = |with: &str| world.rockrun(&format!("replay {} --with {with}", recorded.run()));
     replay("dist").expect(2).says("no file in dist differs");
     build_library(&world, 0, "dist/lib/libvalue.so.1");
-    world.shell("cp -a dist 'a=b'");
+    world.shell("cp -a dist 'a=b'; mkdir build; cp -a dist build/; echo other > build/check");
     for with in [
         "dist",
         "dist/",
@@ -368,6 +368,7 @@ fn a_rebuilt_folder_can_be_swapped_in() {
         "lib=dist/lib",
         "/rockrun=dist",
         "a=b",
+        "build",
     ] {
         let with = with.replace("/rockrun", rockrun_sandbox::TREE);
         replay(&with)

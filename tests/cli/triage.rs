@@ -107,3 +107,50 @@ fn bisect_blames_no_bundle_for_a_flaky_case() {
         .expect(1)
         .says("flaky: ");
 }
+
+#[test]
+fn bisect_passes_over_known_failures_unless_nothing_else_fails() {
+    let world = World::new();
+    let night = |[old, new]: [&str; 2], rules: &[(&str, &str)]| {
+        world.pack_with_rules(
+            &(script_suite("old", old) + &script_suite("new", new)),
+            rules,
+        );
+        world.rockrun("pull t").hash()
+    };
+    let known = [("old", "known-failure")];
+    night(["true", "true"], &[]);
+    let old_broke = night(["false", "true"], &known);
+    let new_broke = night(["false", "false"], &known);
+    world
+        .rockrun("bisect t")
+        .expect(0)
+        .says(&format!("first bad bundle: {new_broke}"));
+    world
+        .rockrun("bisect t -k old")
+        .expect(0)
+        .says(&format!("first bad bundle: {old_broke}"));
+}
+
+#[test]
+fn a_shard_has_removed_no_case_and_a_bundle_names_its_runs() {
+    let world = World::new();
+    world.pack_gtest("A.pass*20 A.fail", "");
+    let whole = world.results("t").expect(1);
+    let shard = world.results("t --shard 1/2");
+    for [a, b] in [[&whole, &shard], [&shard, &whole]] {
+        world
+            .rockrun(&format!("diff {} {}", a.run(), b.run()))
+            .says("run is only shard 1/2")
+            .says("0 cases added, 0 removed");
+    }
+    world
+        .rockrun("replay t")
+        .expect(2)
+        .says(&format!("\n  {}", &whole.run()[..12]));
+    world.pack(&script_suite("renamed", "true"));
+    world
+        .rockrun(&format!("t --failed {}", whole.run()))
+        .expect(4)
+        .says("none of the suites that failed (g), but renamed");
+}

@@ -15,10 +15,11 @@ const LISTED: usize = 100;
 /// A list that matters most is unfolded, unless it is longer than this.
 const UNFOLDED: usize = 20;
 
+/// The `N` in `title` stands for the number of items.
 fn list<T>(title: &str, tone: &str, items: &[T], line: impl Fn(&T) -> Html) -> Html {
     html! { @if !items.is_empty() {
         details .card open[tone == "bad" && items.len() <= UNFOLDED] {
-            summary { span .chip.(tone) { (items.len()) " " (title) } }
+            summary { span .chip.(tone) { (title.replace('N', &items.len().to_string())) } }
             @for item in items.iter().take(LISTED) { div { (line(item)) } }
             (more(items.len(), LISTED))
         }
@@ -27,13 +28,13 @@ fn list<T>(title: &str, tone: &str, items: &[T], line: impl Fn(&T) -> Html) -> H
 
 fn cases(diff: &RunDiff, venue: Venue) -> Html {
     html! {
-        (list("newly failing", "bad", &diff.new_failures, |case| venue.case(case)))
-        (list("fixed", "good", &diff.fixes, |case| venue.case(case)))
-        (list("flaky, and passed this time", "warn", &diff.lucky, |case| venue.case(case)))
-        (list("no longer run", "warn", &diff.dropped, |case| html! {
+        (list("Nnewly failing", "bad", &diff.new_failures, |case| venue.case(case)))
+        (list("Nfixed", "good", &diff.fixes, |case| venue.case(case)))
+        (list("Nflaky, and passed this time", "warn", &diff.lucky, |case| venue.case(case)))
+        (list("Nno longer run", "warn", &diff.dropped, |case| html! {
             (venue.case(case)) span .dim { " " (case.status) }
         }))
-        (list("much slower", "warn", &diff.slowdowns, |(case, took)| html! {
+        (list("Nmuch slower", "warn", &diff.slowdowns, |(case, took)| html! {
             (venue.case(case))
             span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) }
         }))
@@ -42,28 +43,19 @@ fn cases(diff: &RunDiff, venue: Venue) -> Html {
 
 fn surroundings(diff: &RunDiff) -> Html {
     html! {
-        (list("changed in the variables", "idle", &diff.variables, |changed| html! {
+        (list("variables: N", "idle", &diff.variables, |changed| html! {
             code { (printable(&format!("{}: {} → {}", changed.name, changed.before, changed.after))) }
         }))
-        (list("changed on the host", "idle", &diff.host, |difference| html! {
+        (list("host: N", "idle", &diff.host, |difference| html! {
             (printable(&difference.to_string()))
         }))
     }
 }
 
 fn bundles(diff: &BundleDiff) -> Html {
-    let lists = [
-        (
-            "changed, and read by the new failures",
-            "bad",
-            &diff.seen_files,
-        ),
-        ("changed in the files", "idle", &diff.files),
-        ("changed in the suites", "idle", &diff.suites),
-        ("changed in the policy", "idle", &diff.policy),
-    ];
-    html! { @for (title, tone, changes) in lists {
-        (list(title, tone, changes, |(sign, name)| html! {
+    let tones = ["bad", "idle", "idle", "idle"];
+    html! { @for ((title, changes), tone) in diff.sections().into_iter().zip(tones) {
+        (list(&format!("{title}: N"), tone, changes, |(sign, name)| html! {
             span .dim { (sign) } " " code { (printable(name)) }
         }))
     } }

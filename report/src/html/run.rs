@@ -180,11 +180,19 @@ pub(crate) fn title(outcome: Outcome, bundle_name: &str) -> String {
 
 pub(crate) fn body(subject: &Subject, venue: Venue) -> io::Result<Html> {
     let record = subject.record;
-    let name = printable(&record.header().bundle_name);
+    let mut name = printable(&record.header().bundle_name).into_owned();
+    if !record.is_whole() {
+        name += &format!(", shard {} only", record.header().shard);
+    }
+    let counts = record.counts();
+    let outcome = record.outcome();
     let new = subject.new_failures();
     let groups = failures::groups(record, &new);
     Ok(html! {
-        (verdict(record.outcome(), &name, &record.counts()))
+        (verdict(outcome, &name, &counts))
+        @if outcome == Outcome::Failed && counts.failures() == 0 && record.problems.is_empty() {
+            p { "A flaky case fails a run, unless a rule or --allow-flaky allows it." }
+        }
         (facts(subject, venue))
         @if let Some(since) = &subject.since { (changes::section(subject, since, venue)) }
         @if !groups.is_empty() { h2 { "Failures" } }

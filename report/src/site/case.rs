@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use maud::{Html, html};
-use rockrun_record::CommitRange;
+use rockrun_record::{CommitRange, Status};
 
 use super::{
     Content, PageError, Query, Result,
@@ -25,20 +25,18 @@ use crate::{
 
 fn attempts(detail: &Detail) -> Html {
     html! {
-        @for attempt in &detail.attempts {
-            h2 {
-                @if detail.all_attempts > 1 { "Attempt " (attempt.number) } @else { "Output" }
+        @for (position, attempt) in detail.attempts.iter().enumerate() { details .card open[position == 0] {
+            summary { b {
+                @if detail.all_attempts > 1 { "Attempt " (attempt.number) } @else { "Output" } }
                 span .dim {
                     ": " (attempt.verdict) " in " (seconds(attempt.duration)) " on " (printable(&attempt.place))
                     @if !attempt.counts { ", which does not count" }
                 }
             }
-            div .card {
-                @if attempt.output.is_empty() { span .dim { "No output was kept." } }
-                (output(&attempt.output))
-                @if !attempt.backtrace.is_empty() { h3 { "Backtrace" } (output(&attempt.backtrace)) }
-            }
-        }
+            @if attempt.output.is_empty() { p .dim { "It printed nothing that was kept." } }
+            (output(&attempt.output))
+            @if !attempt.backtrace.is_empty() { h3 { "Backtrace" } (output(&attempt.backtrace)) }
+        } }
         (more(detail.all_attempts, detail.attempts.len()))
     }
 }
@@ -67,7 +65,7 @@ fn history(window: &Window, row: &Row, run: &Published) -> Html {
     let longest = longest.unwrap_or_default().max(Duration::from_micros(1));
     html! {
         h2 { "History on " (target_name(run.target())) }
-        p { (window.trend_in_words(row)) }
+        p { (window.trend_in_words(row)) " " (window.slowdown(row).unwrap_or_default()) }
         @if let Some(suspects) = suspects(window, row) { (suspects) }
         div .card { table {
             tr { th { "Night (UTC)" } th { "Result" } th { "Commit" } th colspan="2" { "Duration" } }
@@ -80,6 +78,7 @@ fn history(window: &Window, row: &Row, run: &Published) -> Html {
                     }
                     td { @match cell.mark {
                         Mark::Result(status) => (chip(status)),
+                        Mark::Absent if !column.night.missing_shards().is_empty() => "a shard is missing",
                         Mark::Absent => "not in that night",
                         Mark::Unknown => "cannot be read",
                         Mark::NoRun => "no run",
@@ -125,9 +124,7 @@ pub(super) fn page(catalog: &Catalog, hash: &str, query: &Query) -> Result<Conte
     let case = &row.case;
     let has_run = !matches!(
         result.status,
-        rockrun_record::Status::Excluded
-            | rockrun_record::Status::NotRun
-            | rockrun_record::Status::Unchanged
+        Status::Excluded | Status::NotRun | Status::Unchanged
     );
 
     let body = html! {

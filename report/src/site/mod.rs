@@ -161,7 +161,8 @@ fn prepare(catalog: &Catalog, prepared: &mut HashSet<Digest>) {
     for run in &runs {
         let _ = catalog.site.cache.index(run.digest);
     }
-    for run in &runs {
+    // A shard is mostly merged soon, and then few look at it.
+    for run in runs.iter().filter(|run| run.summary.shard.is_none()) {
         let _ = run::page(catalog, run);
     }
 }

@@ -9,16 +9,21 @@ use super::{
     catalog::{Catalog, Published},
     nights::{HISTORY, Night},
     tag::shortfall,
+    trend::Trend,
+    window::{Row, Window},
 };
 use crate::{
     Since, Subject,
     html::{
-        layout::outcome_tone,
+        layout::{more, outcome_tone},
         links::{self, Venue},
         run::{body, title},
     },
     printable,
 };
+
+/// This many flaky cases are named.
+const LISTED: usize = 10;
 
 /// The nights of a run's tag and target.
 #[derive(Default)]
@@ -66,8 +71,11 @@ impl Surroundings {
             return html! {};
         };
         let others = Vec::from_iter(night.runs.iter().filter(|other| other.digest != run.digest));
-        html! { @if !others.is_empty() || !night.missing_shards().is_empty() {
-            div .night {
+        html! {
+            @if !night.missing_shards().is_empty() {
+                div .night { "That night is incomplete:" (shortfall(night)) }
+            }
+            @if !others.is_empty() { div .night {
                 "That night also has:"
                 @for other in others {
                     @let summary = &other.summary;
@@ -79,7 +87,31 @@ impl Surroundings {
                         }
                     }
                 }
-                (shortfall(night))
+                } }
+        }
+    }
+
+    /// A comparison of two nights cannot tell that a case which changed between them is flaky.
+    fn flaky_cases(&self, catalog: &Catalog, run: &Published) -> Html {
+        let Some(position) = self.position else {
+            return html! {};
+        };
+        let window = Window::new(catalog.site, &self.nights[..=position], self.is_cut);
+        let mut rows = window.notable_rows();
+        rows.retain(|row| {
+            let has_changed = matches!(row.cells[..], [.., before, now]
+                if before.mark.is_failure() != now.mark.is_failure() && now.run == Some(run.digest));
+            has_changed && row.course.trend == Trend::Flaky
+        });
+        html! { @if !rows.is_empty() {
+            div .card {
+                span .chip.warn { "flaky" } " By their history, these are neither newly broken nor fixed:"
+                @for Row { case, .. } in rows.iter().take(LISTED) {
+                    div { a href=(links::case_page(run.digest, &case.suite, &case.name)) {
+                        (links::case_name(&case.suite, &case.name))
+                    } }
+                }
+                (more(rows.len(), LISTED))
             }
         } }
     }
@@ -122,7 +154,7 @@ pub(super) fn page(catalog: &Catalog, run: &Published) -> Result<Content> {
     };
     Ok(Content {
         title: title(run.summary.outcome, &run.summary.bundle_name),
-        body: html! { (surroundings.rest_of_night(run)) (report) },
+        body: html! { (surroundings.rest_of_night(run)) (surroundings.flaky_cases(catalog, run)) (report) },
         tag: surroundings.tag,
     })
 }

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use maud::{Html, html};
 
 use super::{
-    index::GpuTally,
+    index::{CaseName, GpuTally},
     trend::Trend,
     window::{Row, Window},
 };
@@ -65,6 +65,7 @@ fn gpus(window: &Window) -> Html {
         @let has_suspect = tallies[0].stands_out_among(&all);
         details .card open[has_suspect] {
             summary { "GPUs, by how often a process fails on them" }
+            @if !has_suspect { p .dim { "None fails more than its peers by more than chance." } }
             table { @for gpu in tallies.iter().take(LISTED) {
                 tr {
                     td {
@@ -93,7 +94,7 @@ fn flakiest(rows: &[Row]) -> Html {
                 @let nights = row.cells.iter().filter(|cell| cell.run.is_some()).count();
                 tr {
                     td { a href=[page] { (links::case_name(&case.suite, &case.name)) } }
-                    td .time { "flaked on " (row.course.flakes) " of " (nights) " nights" }
+                    td .time { "flakes: " (row.course.flakes) " in " (nights) " nights" }
                 }
             } }
             (more(flaky.len(), LISTED))
@@ -123,14 +124,17 @@ fn costliest(window: &Window) -> Html {
     cases.retain(|(.., cost)| !cost.is_zero());
     cases.sort_by_key(|(.., cost)| Reverse(*cost));
     let has_gpu = !column.night.runs[0].target().is_empty();
+    cases.truncate(LISTED);
+    let slowdown_of = |case: &CaseName| window.slowdown(&window.row(case.clone()));
+    let slowdowns = Vec::from_iter(cases.iter().map(|(_, case, _)| slowdown_of(case)));
     html! { @if !cases.is_empty() {
-        details .card {
+        details .card open[slowdowns.iter().any(Option::is_some)] {
             summary { "The cases that cost most " @if has_gpu { "GPU " } "time on the newest night" }
-            table { @for (run, case, cost) in cases.into_iter().take(LISTED) {
+            table { @for ((run, case, cost), slowdown) in cases.into_iter().zip(slowdowns) {
                 tr {
                     td { a href=(links::case_page(run, &case.suite, &case.name)) {
                         (links::case_name(&case.suite, &case.name))
-                    } }
+                    } " " (slowdown.unwrap_or_default()) }
                     td .time { (seconds(cost)) }
                     td .time { (format!("{:.1}%", 100.0 * cost.as_secs_f64() / total)) }
                 }

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 use maud::{Html, html};
-use rockrun_record::Status;
+use rockrun_record::{Status, is_much_slower};
 use rockrun_registry::Digest;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     nights::Night,
     trend::{Course, Mark, Trend},
 };
-use crate::html::layout::minute;
+use crate::{html::layout::minute, seconds};
 
 /// The columns of a grid.
 pub(super) const NIGHTS: usize = 14;
@@ -237,6 +237,21 @@ impl<'a> Window<'a> {
             }
         }
         (first, is_unsure || self.is_cut)
+    }
+
+    /// Says so if a case passed on its last two nights, and each time took much longer than it usually
+    /// did before. One slow night may be chance, or the cost of coming first in a process.
+    pub fn slowdown(&self, row: &Row) -> Option<Html> {
+        let passes = row
+            .cells
+            .iter()
+            .filter(|cell| cell.mark == Mark::Result(Status::Passed));
+        let mut earlier = Vec::from_iter(passes.filter_map(|cell| cell.duration));
+        let now = earlier.pop()?.min(earlier.pop()?);
+        earlier.sort();
+        let usual = *earlier.get(earlier.len() / 2)?;
+        is_much_slower(usual, now)
+            .then(|| html! { span .chip.warn { "slower: it took " (seconds(usual)) } })
     }
 
     pub fn trend_in_words(&self, row: &Row) -> Html {

@@ -1,5 +1,7 @@
 //! The cases that failed in an earlier run, as a selection.
 
+use std::collections::BTreeSet;
+
 use foldhash::{HashMap, HashSet};
 use rockrun_record::Record;
 use rockrun_registry::Digest;
@@ -37,6 +39,11 @@ impl Failures {
 
     pub(super) fn is_empty(&self) -> bool {
         self.cases.is_empty() && self.whole_suites.is_empty()
+    }
+
+    pub(super) fn suites(&self) -> Vec<&String> {
+        let names = BTreeSet::from_iter(self.cases.keys().chain(&self.whole_suites));
+        Vec::from_iter(names)
     }
 
     pub(super) fn has_suite(&self, suite: &str) -> bool {

@@ -227,6 +227,15 @@ impl<'a> Selector<'a> {
             && failed.is_empty()
         {
             format!("nothing failed in the run {}", failed.run.short())
+        } else if let Some(failed) = &self.selection.failed
+            && !names.iter().any(|name| failed.has_suite(name))
+        {
+            format!(
+                "this bundle has none of the suites that failed ({}), but {}; \
+                 if a rockrun.toml names them, run its folder",
+                some_of(&failed.suites()),
+                some_of(&Vec::from_iter(names))
+            )
         } else if !globs.is_empty()
             && names
                 .iter()

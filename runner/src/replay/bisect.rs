@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use rockrun_record::{Outcome, Record, Status};
+use foldhash::HashSet;
+use rockrun_record::{Case, Outcome, Record, Status};
 use rockrun_registry::Digest;
 
 use crate::{Error, ErrorKind, Result, RunOptions, Setup, run};
@@ -38,21 +39,42 @@ pub enum Bisection {
     NoneRan,
 }
 
-fn judge(digest: Digest, record: &Record) -> Probe {
+/// Cases, by the names of suite and case.
+type Cases = HashSet<(String, String)>;
+
+fn fails_outright(case: &Case) -> bool {
+    matches!(
+        case.status,
+        Status::Crashed | Status::TimedOut | Status::Failed | Status::Flaky
+    )
+}
+
+/// The cases that a search is about, given its newest run: known failures only if nothing else fails.
+fn sought_in(record: &Record) -> Cases {
+    let mut cases = Vec::from_iter(record.cases().filter(fails_outright));
+    if cases.is_empty() && record.problems.is_empty() {
+        cases.extend(
+            record
+                .cases()
+                .filter(|case| case.status == Status::KnownFailure),
+        );
+    }
+    cases
+        .iter()
+        .map(|case| (case.suite.into(), case.name.into()))
+        .collect()
+}
+
+fn judge(digest: Digest, record: &Record, sought: &Cases) -> Probe {
     let counts = record.counts();
     let in_process = record
         .problems
         .iter()
         .any(|problem| problem.process.is_some());
-    let failed = [
-        Status::Crashed,
-        Status::TimedOut,
-        Status::Failed,
-        Status::Flaky,
-        Status::KnownFailure,
-    ]
-    .iter()
-    .any(|&status| counts.of(status) > 0);
+    let is_sought = |case: &Case| sought.contains(&(case.suite.into(), case.name.into()));
+    let failed = record.cases().any(|case| {
+        fails_outright(&case) || (case.status == Status::KnownFailure && is_sought(&case))
+    });
     let passed = counts.of(Status::Passed) + counts.of(Status::UnexpectedPass) > 0;
     if record.outcome() == Outcome::CouldNotRun {
         Probe::Skipped("it could not finish".into())
@@ -74,16 +96,24 @@ pub fn bisect(
     options: &RunOptions,
     mut seen: impl FnMut(usize, &Probe),
 ) -> Result<Bisection> {
+    let mut sought = Cases::default();
+    let mut has_failed = false;
     let mut probe = |at: usize| {
         let result = run(setup, history[at], options);
         if setup.is_interrupted() {
             return Err(Error::cannot_run("interrupted"));
         }
         let probe = match result {
-            Ok(concluded) => judge(concluded.digest?, &concluded.record),
+            Ok(concluded) => {
+                if !has_failed {
+                    sought = sought_in(&concluded.record);
+                }
+                judge(concluded.digest?, &concluded.record, &sought)
+            }
             Err(error) if error.kind == ErrorKind::CannotRun => Probe::Skipped(error.message),
             Err(error) => return Err(error),
         };
+        has_failed |= matches!(probe, Probe::Bad(_));
         seen(at, &probe);
         Ok(probe)
     };

@@ -133,6 +133,11 @@ impl<'a> Replay<'a> {
         })
     }
 
+    /// How it has been made to differ from the recorded run.
+    pub fn alterations(&self) -> &[String] {
+        &self.header.altered
+    }
+
     /// The one target that `what` can work on.
     fn single(&self, what: &str) -> Result<Target> {
         if let [only] = self.targets[..] {

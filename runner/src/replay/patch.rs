@@ -200,7 +200,8 @@ impl Trees<'_> {
         Ok((side, found))
     }
 
-    /// Tries the root, the folders in it, and those that were packed from a build folder.
+    /// Tries the root, the folders in it, and those that were packed from a build folder. It also tries
+    /// the folders in `local` as the root, since an install tree often lies in the build tree.
     fn best_twins(&self, local: &Path) -> Vec<Twin<'_>> {
         let mut folders = BTreeSet::from([&b""[..]]);
         folders.extend(self.aliases.iter().map(|alias| alias.inside.as_bytes()));
@@ -213,7 +214,22 @@ impl Trees<'_> {
             .into_iter()
             .rev()
             .map(|folder| twins(&self.artifacts, folder, local));
-        matches.max_by_key(Vec::len).unwrap_or_default()
+        let mut inner = Vec::from_iter(
+            local
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .map(|entry| entry.path()),
+        );
+        inner.retain(|path| path.is_dir());
+        inner.sort();
+        let inner_matches = inner.iter().map(|inner| twins(&self.artifacts, b"", inner));
+        // Of equal matches, this takes the last.
+        inner_matches
+            .chain(matches)
+            .max_by_key(Vec::len)
+            .unwrap_or_default()
     }
 
     fn advice(&self, missing: &str) -> String {
