@@ -45,12 +45,11 @@ pub fn night(world: &World, number: u32) -> String {
 fn works_as_a_registry(mut world: World, address: &str, mirror: &str) -> World {
     world.set("ROCKRUN_REGISTRY", address);
     world.shell("ssh-keygen -q -t ed25519 -N '' -f key; echo \"ci $(cat key.pub)\" > signers");
+    world.set("CI_COMMIT_SHA", "abc");
     let nights = [1, 2].map(|number| {
-        (
-            night(&world, number),
-            world.rockrun("push t --sign key").expect(0),
-        )
-            .0
+        let bundle = night(&world, number);
+        world.rockrun("push t --sign key").expect(0);
+        bundle
     });
     let run = world
         .results("t --publish --group nightly-1")
@@ -77,7 +76,8 @@ fn works_as_a_registry(mut world: World, address: &str, mirror: &str) -> World {
 
     world.switch_store("host");
     world.set("ROCKRUN_REGISTRY", mirror);
-    world.results(&format!("{} -k x", nights[0])).expect(0);
+    let first = world.results(&format!("{} -k x", nights[0])).expect(0);
+    assert_eq!(first.json["source"]["commit"], "abc");
     world.set("ROCKRUN_ALLOWED_SIGNERS", "signers");
     assert!(
         !world

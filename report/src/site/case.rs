@@ -12,7 +12,7 @@ use super::{
     nights::target_name,
     run::Surroundings,
     trend::{Mark, Trend},
-    window::{NIGHTS, Row, Window},
+    window::{Row, Window},
 };
 use crate::{
     html::{
@@ -112,14 +112,8 @@ pub(super) fn page(catalog: &Catalog, hash: &str, query: &Query) -> Result<Conte
         detail.keyword.clone()
     };
 
-    // The history is that of the grid on which the run stands.
     let surroundings = Surroundings::of(catalog, &run);
-    let nights = &surroundings.nights;
-    let newer = surroundings
-        .position
-        .map_or(0, |position| nights.len() - 1 - position);
-    let shown = &nights[..nights.len() - newer / NIGHTS * NIGHTS];
-    let window = Window::new(catalog.site, shown, surroundings.is_cut);
+    let window = surroundings.window(catalog.site);
     let row = window.row(case);
     let case = &row.case;
     let has_run = !matches!(
@@ -144,7 +138,7 @@ pub(super) fn page(catalog: &Catalog, hash: &str, query: &Query) -> Result<Conte
         }
         @if has_run { div .card { (command(&format!("rockrun replay {}{keyword}", run.digest))) } }
         (attempts(&detail))
-        @if !shown.is_empty() { (history(&window, &row, &run)) }
+        @if !window.columns.is_empty() { (history(&window, &row, &run)) }
     };
     Ok(Content {
         title: format!("{}: {}", result.status, printable(&case.name)),

@@ -26,8 +26,8 @@ fn from_root(link: &str) -> &str {
 
 fn new_failures(catalog: &Catalog, nights: &[Night], run_page: &str) -> Html {
     let window = Window::new(catalog.site, nights, false);
-    let mut rows = window.notable_rows();
-    rows.retain(|row| window.is_new(row));
+    let notable = window.notable_rows();
+    let rows = Vec::from_iter(notable.iter().filter(|row| window.is_new(row)));
     html! {
         @if rows.is_empty() && nights.len() > 1 { div .dim { "No case is newly failing." } }
         @for row in rows.iter().take(NEW_FAILURES) {

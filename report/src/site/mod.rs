@@ -31,7 +31,7 @@ use rockrun_registry::{
 use self::{
     cache::Cache,
     catalog::{Catalog, Memory},
-    window::NIGHTS,
+    window::{KnownRows, NIGHTS, Window},
 };
 use crate::html::layout::{self, REGISTRY_SLOT};
 
@@ -44,6 +44,7 @@ const PAUSE: Duration = Duration::from_secs(30);
 pub struct Site {
     registry: Arc<dyn Remote>,
     memory: Memory,
+    rows: KnownRows,
     cache: Cache,
 }
 
@@ -89,6 +90,7 @@ impl Site {
     pub fn new(registry: Arc<dyn Remote>, store: Arc<Store>) -> Self {
         Self {
             memory: Memory::default(),
+            rows: KnownRows::default(),
             cache: Cache::new(registry.clone(), store),
             registry,
         }
@@ -147,23 +149,26 @@ impl Site {
 }
 
 fn prepare(catalog: &Catalog, prepared: &mut HashSet<Digest>) {
-    let mut runs = Vec::new();
+    let mut new_runs = Vec::new();
     for tag in catalog.tags.iter().take(PREPARED_TAGS) {
         for nights in catalog.timeline(tag, nights::HISTORY).targets.values() {
-            for night in nights.iter().rev().take(NIGHTS) {
-                runs.extend(night.runs.iter().cloned());
+            let shown = nights
+                .iter()
+                .rev()
+                .take(NIGHTS)
+                .flat_map(|night| &night.runs);
+            let new = Vec::from_iter(shown.filter(|run| prepared.insert(run.digest)).cloned());
+            if !new.is_empty() {
+                Window::new(catalog.site, nights, false).notable_rows();
             }
+            new_runs.extend(new);
         }
     }
-    runs.retain(|run| prepared.insert(run.digest));
-    runs.sort_by_key(|run| std::cmp::Reverse(run.summary.started));
-    // A grid needs all its indexes, so they go before any run's own page.
-    for run in &runs {
-        let _ = catalog.site.cache.index(run.digest);
-    }
-    // A shard is mostly merged soon, and then few look at it.
-    for run in runs.iter().filter(|run| run.summary.shard.is_none()) {
-        let _ = run::page(catalog, run);
+    // Grids go before any run's own page. A shard is mostly merged soon, and then few look at it.
+    new_runs.retain(|run| run.summary.shard.is_none());
+    new_runs.sort_by_key(|run| std::cmp::Reverse(run.summary.started));
+    for run in &new_runs {
+        let _ = run::prepare(catalog, run);
     }
 }
 

@@ -5,12 +5,12 @@ use rockrun_record::Record;
 use rockrun_registry::{Digest, IoResultExt};
 
 use super::{
-    Content, PageError, Query, Result,
+    Content, PageError, Query, Result, Site,
     catalog::{Catalog, Published},
     nights::{HISTORY, Night},
     tag::shortfall,
     trend::Trend,
-    window::{Row, Window},
+    window::{NIGHTS, Row, Window},
 };
 use crate::{
     Since, Subject,
@@ -29,10 +29,10 @@ const LISTED: usize = 10;
 #[derive(Default)]
 pub(super) struct Surroundings {
     pub tag: Option<String>,
-    pub nights: Vec<Night>,
-    pub is_cut: bool,
+    nights: Vec<Night>,
+    is_cut: bool,
     /// The position of the run's own night, or of that of the run it was merged into.
-    pub position: Option<usize>,
+    position: Option<usize>,
 }
 
 impl Surroundings {
@@ -54,6 +54,17 @@ impl Surroundings {
             is_cut: timeline.is_cut,
             nights,
         }
+    }
+
+    /// The nights of the grid on which the run stands.
+    pub fn window<'a>(&'a self, site: &'a Site) -> Window<'a> {
+        let all = self.nights.len();
+        let newer = self.position.map_or(0, |position| all - 1 - position);
+        Window::new(
+            site,
+            &self.nights[..all - newer / NIGHTS * NIGHTS],
+            self.is_cut,
+        )
     }
 
     /// The last run before this night with the same cases; or if there is none, the night before.
@@ -93,13 +104,18 @@ impl Surroundings {
 
     /// A comparison of two nights cannot tell that a case which changed between them is flaky.
     fn flaky_cases(&self, catalog: &Catalog, run: &Published) -> Html {
-        let Some(position) = self.position else {
+        let window = self.window(catalog.site);
+        let Some(own) = window
+            .columns
+            .iter()
+            .position(|column| column.night.has(run.digest))
+        else {
             return html! {};
         };
-        let window = Window::new(catalog.site, &self.nights[..=position], self.is_cut);
-        let mut rows = window.notable_rows();
+        let notable = window.notable_rows();
+        let mut rows = Vec::from_iter(notable.iter());
         rows.retain(|row| {
-            let has_changed = matches!(row.cells[..], [.., before, now]
+            let has_changed = matches!(row.cells[..=own], [.., before, now]
                 if before.mark.is_failure() != now.mark.is_failure() && now.run == Some(run.digest));
             has_changed && row.course.trend == Trend::Flaky
         });
@@ -139,6 +155,15 @@ fn report(catalog: &Catalog, run: Digest, baseline: Option<Digest>) -> Result<Ht
     Ok(Html::from_already_escaped(
         String::from_utf8_lossy(&bytes).into_owned(),
     ))
+}
+
+/// Makes the slow part of a run's page.
+pub(super) fn prepare(catalog: &Catalog, run: &Published) -> Result<Html> {
+    report(
+        catalog,
+        run.digest,
+        Surroundings::of(catalog, run).baseline(run),
+    )
 }
 
 pub(super) fn page(catalog: &Catalog, run: &Published) -> Result<Content> {

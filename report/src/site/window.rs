@@ -1,8 +1,12 @@
 //! The nights of one target that a page shows, and what each case came to on them.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use maud::{Html, html};
 use rockrun_record::{Status, is_much_slower};
 use rockrun_registry::Digest;
@@ -21,6 +25,9 @@ pub(super) const NIGHTS: usize = 14;
 
 /// Of each run before the newest night, this many failed cases are followed.
 const FOLLOWED: usize = 2_000;
+
+/// About this many rows are remembered.
+const MAX_KNOWN_ROWS: usize = 250_000;
 
 pub(super) struct Column<'a> {
     pub night: &'a Night,
@@ -54,7 +61,15 @@ impl Row {
     }
 }
 
+/// The runs of each column, and whether each can be read.
+type WindowKey = Vec<Vec<(Digest, bool)>>;
+
+/// The rows that earlier requests have found. On a night when all fails, that takes long.
+#[derive(Default)]
+pub(super) struct KnownRows(Mutex<HashMap<WindowKey, Arc<[Row]>>>);
+
 pub(super) struct Window<'a> {
+    known: &'a KnownRows,
     /// Oldest first, as are the columns.
     older: &'a [Night],
     /// There may be nights before those.
@@ -129,7 +144,7 @@ impl Column<'_> {
 
 impl<'a> Window<'a> {
     /// The last of `nights`.
-    pub fn new(site: &Site, nights: &'a [Night], is_cut: bool) -> Self {
+    pub fn new(site: &'a Site, nights: &'a [Night], is_cut: bool) -> Self {
         let (older, shown) = nights.split_at(nights.len().saturating_sub(NIGHTS));
         let column = |night: &'a Night| Column {
             night,
@@ -140,6 +155,7 @@ impl<'a> Window<'a> {
                 .collect(),
         };
         Self {
+            known: &site.rows,
             older,
             is_cut,
             columns: shown.iter().map(column).collect(),
@@ -166,7 +182,31 @@ impl<'a> Window<'a> {
 
     /// A row for each case that went wrong on some night. What fails now comes first, and of that
     /// what began to fail last.
-    pub fn notable_rows(&self) -> Vec<Row> {
+    pub fn notable_rows(&self) -> Arc<[Row]> {
+        let key = Vec::from_iter(self.columns.iter().map(|column| {
+            let runs = column.night.runs.iter().zip(&column.indexes);
+            runs.map(|(run, index)| (run.digest, index.is_some()))
+                .collect()
+        }));
+        if let Some(rows) = self.known.0.lock().unwrap().get(&key) {
+            return rows.clone();
+        }
+        let rows: Arc<[Row]> = self.find_notable_rows().into();
+        let mut known = self.known.0.lock().unwrap();
+        // An entry with no rows takes room too.
+        if known
+            .values()
+            .map(|rows| rows.len() + NIGHTS)
+            .sum::<usize>()
+            > MAX_KNOWN_ROWS
+        {
+            known.clear();
+        }
+        known.insert(key, rows.clone());
+        rows
+    }
+
+    fn find_notable_rows(&self) -> Vec<Row> {
         let latest = self.latest();
         let mut seen = HashSet::default();
         let mut rows = Vec::new();
