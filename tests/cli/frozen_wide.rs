@@ -279,7 +279,7 @@ fn old_runs_replay() {
     let world = sample();
     for line in [
         // Not `B.silent`: it prints no markers, so the output that it is given depends on timing.
-        "run-frameworks -k 'fail or crash or hang or second or check'",
+        "run-frameworks -k '(fail or crash or hang or second or check) and not pytest'",
         "run-ctest",
         "run-merged",
         "run-replay",
@@ -288,6 +288,14 @@ fn old_runs_replay() {
             .rockrun(&format!("replay {line} --expect identical"))
             .expect(0);
     }
+    // This one runs on the host's pytest, and newer releases of that also give a failure's line.
+    let pytest = world
+        .results("replay run-frameworks -k test_fails")
+        .expect(1);
+    assert_eq!(
+        pytest.field("output")["test_sample.py::test_fails"].trim(),
+        "wrong"
+    );
     for line in [
         "run-captured -k 'native or python'",
         "run-patched-base -k tool",
