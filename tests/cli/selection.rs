@@ -259,10 +259,11 @@ fn a_binary_that_a_tier_matches_nothing_of_passes_if_any_case_runs() {
     // Whether Catch2 passes depends on the system's version of it.
     world.install(&fixtures::system_catch2(), "dist/catch");
     passes_beside_a_case(&world, "../catch [absent]");
-    assert!(!passes_beside_a_case(
-        &world,
-        "../catch [absent] -w NoTests"
-    ));
+    let warning = world.shell(
+        "dist/catch -w NoTests -h >/dev/null 2>&1 && echo NoTests || echo UnmatchedTestSpec",
+    );
+    let strict = format!("../catch [absent] -w {}", warning.trim());
+    assert!(!passes_beside_a_case(&world, &strict));
 }
 
 #[test]

@@ -73,6 +73,12 @@ random.seed = noting_seed(random.seed)
 random.setstate = noting_seed(random.setstate)
 
 
+def load_numpy_random() -> None:
+    """NumPy 2 loads this module at its first use, which would take draws from whichever case came first."""
+    if "numpy.random" not in sys.modules:
+        getattr(sys.modules.get("numpy"), "random", None)
+
+
 def renew_default_seeds() -> None:
     """Seeds anew the global generators that seeded themselves when they were imported.
 
@@ -192,6 +198,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, None]
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_logstart(nodeid: str) -> None:
     if not REPORTS:
+        load_numpy_random()
         mark({"start": name_of(nodeid)})
         renew_default_seeds()
 
