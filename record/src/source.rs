@@ -23,7 +23,7 @@ fn history(registry: &dyn Remote, bundle: Digest) -> Result<Vec<(u64, Source)>> 
 }
 
 impl Source {
-    /// The source that was noted last, or at the last before `time`.
+    /// The source that was noted last. With a `time`, it is the last one noted by then, or else the first.
     pub fn of(registry: &dyn Remote, bundle: Digest, time: Option<u64>) -> Result<Option<Self>> {
         let mut entries = history(registry, bundle)?;
         if let Some(time) = time {

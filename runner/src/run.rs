@@ -95,7 +95,7 @@ pub fn run(setup: &Setup, bundle: Digest, options: &RunOptions) -> Result<Conclu
     Ok(concluded)
 }
 
-/// A run under a checker does not, since the checker changes what a case takes.
+/// Whether this run shows what cases take of a GPU. A checker changes that.
 fn measures_gpu_use(testbed: &Testbed) -> bool {
     !testbed.host.devices.is_empty() && testbed.under.is_empty()
 }

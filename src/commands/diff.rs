@@ -40,7 +40,6 @@ fn print_changes(title: &str, changes: &[(Sign, String)]) {
     );
 }
 
-/// What differs between an earlier bundle and that of `record`, with what `failures` read set apart.
 pub fn print_commits(before: Option<&Source>, after: Option<&Source>) {
     if let Some(range) = CommitRange::new(before, after) {
         let page = range.page().map(|page| format!(" {page}"));

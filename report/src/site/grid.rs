@@ -164,9 +164,7 @@ fn case_cell(night: &Night, row: &Row, Cell { mark, run, .. }: Cell) -> Html {
 }
 
 fn case_row(window: &Window, row: &Row) -> Html {
-    let page = row
-        .telling_run()
-        .map(|run| links::case_page(run, &row.case.suite, &row.case.name));
+    let page = row.page();
     html! {
         tr .case {
             th scope="row" {

@@ -32,7 +32,7 @@ fn new_failures(catalog: &Catalog, nights: &[Night], run_page: &str) -> Html {
         @if rows.is_empty() && nights.len() > 1 { div .dim { "No case is newly failing." } }
         @for row in rows.iter().take(NEW_FAILURES) {
             @let case = &row.case;
-            @let page = row.telling_run().map(|run| links::case_page(run, &case.suite, &case.name));
+            @let page = row.page();
             div {
                 span .chip.bad { "new" } " "
                 a href=[page.as_deref().map(from_root)] { (links::case_name(&case.suite, &case.name)) }

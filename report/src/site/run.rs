@@ -59,12 +59,10 @@ impl Surroundings {
     /// The nights of the grid on which the run stands.
     pub fn window<'a>(&'a self, site: &'a Site) -> Window<'a> {
         let all = self.nights.len();
-        let newer = self.position.map_or(0, |position| all - 1 - position);
-        Window::new(
-            site,
-            &self.nights[..all - newer / NIGHTS * NIGHTS],
-            self.is_cut,
-        )
+        let newer_nights = self.position.map_or(0, |position| all - 1 - position);
+        let newer_grids = newer_nights / NIGHTS;
+        let end = all - newer_grids * NIGHTS;
+        Window::new(site, &self.nights[..end], self.is_cut)
     }
 
     /// The last run before this night with the same cases; or if there is none, the night before.

@@ -22,6 +22,9 @@ const LISTED: usize = 10;
 const SUSPECT_RATIO: f64 = 2.0;
 const SUSPECT_DEVIATIONS: f64 = 3.0;
 
+/// With fewer failures than this, no GPU stands out.
+const SUSPECT_FAILURES: u64 = 3;
+
 impl GpuTally {
     fn rate(&self) -> f64 {
         self.failed as f64 / self.processes.max(1) as f64
@@ -36,7 +39,7 @@ impl GpuTally {
         let share = self.processes as f64 / all.processes.max(1) as f64;
         let expected = all.failed as f64 * share;
         let deviation = (expected * (1.0 - share)).sqrt();
-        self.failed >= 3
+        self.failed >= SUSPECT_FAILURES
             && self.rate() > SUSPECT_RATIO * peers.rate()
             && self.failed as f64 > expected + SUSPECT_DEVIATIONS * deviation
     }
@@ -90,7 +93,7 @@ fn flakiest(rows: &[Row]) -> Html {
             summary { "The most flaky cases" }
             table { @for row in flaky.iter().take(LISTED) {
                 @let case = &row.case;
-                @let page = row.telling_run().map(|run| links::case_page(run, &case.suite, &case.name));
+                @let page = row.page();
                 @let nights = row.cells.iter().filter(|cell| cell.run.is_some()).count();
                 tr {
                     td { a href=[page] { (links::case_name(&case.suite, &case.name)) } }

@@ -18,7 +18,10 @@ use super::{
     nights::Night,
     trend::{Course, Mark, Trend},
 };
-use crate::{html::layout::minute, seconds};
+use crate::{
+    html::{layout::minute, links},
+    seconds,
+};
 
 /// The columns of a grid.
 pub(super) const NIGHTS: usize = 14;
@@ -51,13 +54,17 @@ pub(super) struct Row {
 }
 
 impl Row {
-    /// The newest run in which the case went wrong, or else the newest that has it.
-    pub fn telling_run(&self) -> Option<Digest> {
+    /// The case's page in the newest run in which it went wrong, or else in the newest that has it.
+    pub fn page(&self) -> Option<String> {
         let went_wrong =
             |cell: &&Cell| cell.mark.is_failure() || cell.mark == Mark::Result(Status::Flaky);
         let cell = self.cells.iter().rfind(went_wrong);
-        cell.or(self.cells.iter().rfind(|cell| cell.run.is_some()))?
-            .run
+        let cell = cell.or(self.cells.iter().rfind(|cell| cell.run.is_some()))?;
+        Some(links::case_page(
+            cell.run?,
+            &self.case.suite,
+            &self.case.name,
+        ))
     }
 }
 
@@ -102,12 +109,21 @@ fn summary_mark(run: &Published, case: &CaseName) -> Mark {
     }
 }
 
-/// Of several runs' marks, the lowest stands.
-fn rank(mark: Mark) -> (bool, bool, Option<Status>) {
+/// Of several runs' marks, the one that ranks first stands.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Failure(Status),
+    Unknown,
+    OtherResult(Status),
+    NoResult,
+}
+
+fn rank(mark: Mark) -> Rank {
     match mark {
-        Mark::Result(status) => (false, !status.is_failure(), Some(status)),
-        Mark::Unknown => (false, true, None),
-        Mark::Absent | Mark::NoRun => (true, true, None),
+        Mark::Result(status) if status.is_failure() => Rank::Failure(status),
+        Mark::Unknown => Rank::Unknown,
+        Mark::Result(status) => Rank::OtherResult(status),
+        Mark::Absent | Mark::NoRun => Rank::NoResult,
     }
 }
 
