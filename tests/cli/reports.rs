@@ -94,6 +94,8 @@ fn the_report_groups_failures_and_draws_failed_retries() {
         "needs <b>64",
     ]);
 
+    assert_eq!(browser.texts("summary .chip")[0], "2 newly failing");
+
     world.pack_gtest("F.nap_fail", "");
     world.rockrun("t --retries 2 --html report.html").expect(1);
     browser.open(&page);

@@ -28,13 +28,13 @@ fn list<T>(title: &str, tone: &str, items: &[T], line: impl Fn(&T) -> Html) -> H
 
 fn cases(diff: &RunDiff, venue: Venue) -> Html {
     html! {
-        (list("Nnewly failing", "bad", &diff.new_failures, |case| venue.case(case)))
-        (list("Nfixed", "good", &diff.fixes, |case| venue.case(case)))
-        (list("Nflaky, and passed this time", "warn", &diff.lucky, |case| venue.case(case)))
-        (list("Nno longer run", "warn", &diff.dropped, |case| html! {
+        (list("N newly failing", "bad", &diff.new_failures, |case| venue.case(case)))
+        (list("N fixed", "good", &diff.fixes, |case| venue.case(case)))
+        (list("N flaky, and passed this time", "warn", &diff.lucky, |case| venue.case(case)))
+        (list("N no longer run", "warn", &diff.dropped, |case| html! {
             (venue.case(case)) span .dim { " " (case.status) }
         }))
-        (list("Nmuch slower", "warn", &diff.slowdowns, |(case, took)| html! {
+        (list("N much slower", "warn", &diff.slowdowns, |(case, took)| html! {
             (venue.case(case))
             span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) }
         }))
