@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import moving
 import pages
 import running
 import scale
+import sharing
 import userland
 from measure import scratch
 
 ALONE: list[Callable[[], None]] = [
     running.runner,
+    sharing.sharing,
     running.pins,
     running.policy,
     running.imports,
@@ -49,8 +52,10 @@ def main() -> None:
     arguments = parser.parse_args()
     nights = [night.resolve() for night in arguments.nights or []]
     possible = known if nights else known[: len(ALONE)]
+    if not shutil.which("nvcc"):
+        possible = [name for name in possible if name != "sharing"]
     if refused := set(arguments.names) - set(possible):
-        parser.error(f"unknown, or in need of --nights: {', '.join(sorted(refused))}")
+        parser.error(f"unknown, or in need of --nights or nvcc: {', '.join(sorted(refused))}")
     os.environ.pop("ROCKRUN_REGISTRY", None)
     benches: list[Callable[..., None]] = [*ALONE, *OF_NIGHTS]
     for bench in benches:

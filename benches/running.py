@@ -23,13 +23,17 @@ def pack(arguments: str, rules: str = "") -> str:
     return f"{Path.cwd()}/dist/cases {arguments}"
 
 
-def ctest(bare: str) -> str:
+def ctest(bare: str, jobs: int = 4) -> str:
     """A process for each case, as gtest_discover_tests arranges it."""
     names = [line.split("\t")[1] for line in Path("listed").read_text().splitlines()]
     Path("ctest").mkdir(exist_ok=True)
     tests = (f"add_test({name} {bare} --gtest_filter={name})\n" for name in names)
     Path("ctest/CTestTestfile.cmake").write_text("".join(tests))
-    return "ctest --test-dir ctest -j4"
+    return f"ctest --test-dir ctest -j{jobs}"
+
+
+def fixed_shards(bare: str, count: int) -> str:
+    return f"for i in $(seq 0 {count - 1}); do GTEST_TOTAL_SHARDS={count} GTEST_SHARD_INDEX=$i {bare} & done; wait"
 
 
 def runner() -> None:
@@ -38,8 +42,8 @@ def runner() -> None:
         ("600 cases of 3 ms, the first 20 of 300 ms, 0.1 s start-up", "600 100 3 -30 300"),
     ]:
         bare = pack(arguments)
-        shards = f"for i in 0 1 2 3; do GTEST_TOTAL_SHARDS=4 GTEST_SHARD_INDEX=$i {bare} & done; wait"
-        row(work, timed("rockrun t -j4", 3, FORGET), {"4 fixed shards": timed(shards), "ctest": timed(ctest(bare))})
+        peers = {"4 fixed shards": timed(fixed_shards(bare, 4), 3), "ctest": timed(ctest(bare))}
+        row(work, timed("rockrun t -j4", 3, FORGET), peers)
     bare = pack("2000")
     row("2,000 empty cases", timed("rockrun t -j4", 5, FORGET), {"ctest": timed(ctest(bare)), "bare": timed(bare, 5)})
     row("the same, with --no-gpu", timed("rockrun t -j4 --no-gpu", 5, FORGET))

@@ -1,9 +1,15 @@
-//! How much memory a process's cases held, and whether one failed for lack of it.
+//! What a process's cases took of a GPU, and what sharing it cost them.
+
+use std::time::Duration;
 
 use bstr::ByteSlice;
 use rockrun_sandbox::Ending;
 
 use crate::{Attempt, Consumption, MemorySample, Process, ProcessId, Record, Verdict};
+
+/// A driver sets up one process's context on a GPU at a time, and takes about this long for each.
+/// Runtimes ask for theirs in the first case, so it is not measured as start-up.
+pub const CONTEXT_TIME: Duration = Duration::from_millis(200);
 
 /// With this the kernel ends a process when the host has no memory left.
 const SIGKILL: i32 = 9;
@@ -23,6 +29,16 @@ const SIGNS_OF_EXHAUSTION: [&str; 12] = [
     "bad_alloc",
     "cannot allocate memory",
 ];
+
+impl Record {
+    /// How much of an attempt's time may have gone to setting up other processes' contexts.
+    pub fn wait_for_company(&self, attempt: &Attempt) -> Duration {
+        if attempt.order > 0 {
+            return Duration::ZERO;
+        }
+        CONTEXT_TIME * self.process(attempt.process).start.gpu_company
+    }
+}
 
 impl Consumption {
     pub fn add_sample(&mut self, sample: MemorySample) {

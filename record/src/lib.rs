@@ -39,6 +39,7 @@ pub use bundle_diff::{BundleDiff, Sign, rules_of, whole_tree};
 pub use capture::{Capture, Importance, Log};
 pub use case::Case;
 pub use compare::{Comparison, Likeness, Target, compare, failure_of};
+pub use consumption::CONTEXT_TIME;
 pub use error::{Error, Result};
 pub use event::WHERE;
 pub use expression::Expression;

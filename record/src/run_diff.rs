@@ -71,9 +71,11 @@ impl<'a> RunDiff<'a> {
                     pairs.insert(pair);
                 }
                 // The first case of a process pays for starting the GPU runtime, which is not its fault.
-                let mut excuse = Duration::ZERO;
+                let mut excuse = case
+                    .deciding_attempt()
+                    .map_or(Duration::ZERO, |attempt| after.wait_for_company(attempt));
                 if came_first(&case) && !baseline.came_first {
-                    excuse = start_costs.get(case.suite).copied().unwrap_or_default();
+                    excuse += start_costs.get(case.suite).copied().unwrap_or_default();
                 }
                 diff.note_change(baseline, case, excuse);
             } else {

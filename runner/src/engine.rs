@@ -329,6 +329,7 @@ impl Driver<'_, '_, '_> {
             devices,
             at,
             origin,
+            gpu_company: allocation.company,
         })]);
         Ok(())
     }

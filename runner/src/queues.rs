@@ -11,7 +11,7 @@ use rockrun_record::{Action, CaseFlags, CaseId, Decision, Plan};
 use crate::{
     discover::{Discovered, Listings},
     fit::{given_sharing, needs_of},
-    sharing::{Demands, Room},
+    sharing::{Demand, Demands, Room},
     testbed::Testbed,
     timings::Timings,
 };
@@ -228,7 +228,9 @@ fn sort_into_queues(
                     });
                 (queue, framework::of(suite), timings)
             });
-        let work = &mut queues[queue].work;
+        let queue = &mut queues[queue];
+        queue.makes_contexts |= queue.needs.gpus > 0 && demand.is_none_or(Demand::uses_gpu);
+        let work = &mut queue.work;
         let fixture = |id| framework.fixture(plan.name(id));
         let follows = work
             .last()

@@ -1,8 +1,10 @@
 //! What each case took of a GPU before, and how many such cases can therefore share one.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use rockrun_bundler::Bundle;
-use rockrun_record::{CaseId, End, Plan, Record, Status};
+use rockrun_record::{CONTEXT_TIME, CaseId, End, Plan, Record, Status};
 use rockrun_registry::{Digest, Store, positional::NoteFormat};
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +18,11 @@ const FORMAT: NoteFormat = NoteFormat {
 /// Cases that share take at most one part in this many of the memory that there is.
 const MARGIN: u64 = 2;
 
-/// With more than this, a driver spends more on starting and switching processes than it gains.
-const MAX_SHARERS: u32 = 6;
+/// Short work gets fewer, since a driver sets up their contexts in turn.
+const MAX_SHARERS: u32 = 16;
 
 /// The numbers of sharers that are used. They are few, since each one costs a suite some processes.
-const STEPS: [u32; 4] = [1, 2, 4, MAX_SHARERS];
+const STEPS: [u32; 5] = [1, 2, 4, 8, MAX_SHARERS];
 
 /// What the loads of a GPU's sharers may add up to, in percent. Twice the load that would just keep
 /// it at work leaves it few gaps.
@@ -70,22 +72,25 @@ fn key_of(plan: &Plan, case: CaseId) -> u64 {
 }
 
 impl Demand {
+    pub fn uses_gpu(&self) -> bool {
+        self.gpu_megabytes > 0
+    }
+
     /// How many such cases are to run on a GPU at once, when each may take `timeout`.
-    pub fn sharers(&self, room: Room, timeout: std::time::Duration) -> u32 {
+    pub fn sharers(&self, room: Room, timeout: Duration) -> u32 {
         if self.gpu_load > SATURATED || room.gpu_memory == 0 {
             return 1;
         }
         let fitting = |bytes: u64, each: u32| (bytes >> 20) / MARGIN / u64::from(each.max(1));
+        let time = Duration::from_millis(self.milliseconds.into()) + CONTEXT_TIME;
         let mut limits = vec![
             fitting(room.gpu_memory, self.gpu_megabytes),
             fitting(room.host_memory, self.host_megabytes),
             u64::from(room.cores / self.cores.max(1)),
             // At worst it takes as many times longer as there are sharers.
-            u64::try_from(timeout.as_millis()).unwrap_or(u64::MAX)
-                / MARGIN
-                / u64::from(self.milliseconds.max(1)),
+            timeout.div_duration_f64(time) as u64 / MARGIN,
         ];
-        if self.gpu_megabytes > 0 {
+        if self.uses_gpu() {
             let filling = TARGET_LOAD / self.gpu_load.max(1);
             limits.push(filling.min(MAX_SHARERS).into());
         }
@@ -179,8 +184,6 @@ impl Demands {
 
 #[test]
 fn cases_share_only_where_they_fit_and_gain() {
-    use std::time::Duration;
-
     let room = Room {
         gpu_memory: 80 << 30,
         host_memory: 128 << 30,
@@ -195,7 +198,14 @@ fn cases_share_only_where_they_fit_and_gain() {
         ..Demand::default()
     };
     let table = [
-        (light, 6),
+        (light, 16),
+        (
+            Demand {
+                gpu_load: 20,
+                ..light
+            },
+            8,
+        ),
         (
             Demand {
                 gpu_megabytes: 0,
@@ -254,4 +264,5 @@ fn cases_share_only_where_they_fit_and_gain() {
             "{demand:?}"
         );
     }
+    assert_eq!(light.sharers(room, Duration::from_secs(3)), 4);
 }

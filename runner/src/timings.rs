@@ -66,7 +66,7 @@ impl SuiteTimings {
         let notable_time: f64 = measured
             .notable
             .iter()
-            .map(|(_, time)| f64::from(*time))
+            .map(|case| f64::from(case.seconds))
             .sum();
         let usual = if measured.quick == 0 {
             notable_time / measured.notable.len() as f64
@@ -76,7 +76,12 @@ impl SuiteTimings {
         self.startup = (measured.startup / f64::from(measured.processes)) as f32;
         self.usual = usual as f32;
         self.memory = measured.memory;
-        self.notable.extend(measured.notable);
+        for case in measured.notable {
+            // Waiting for others on its GPU does not make a case a slow one.
+            let expected = self.notable.get(&case.key).copied().unwrap_or(self.usual);
+            let seconds = expected.clamp(case.seconds - case.wait, case.seconds);
+            self.notable.insert(case.key, seconds);
+        }
     }
 }
 
@@ -87,10 +92,17 @@ struct Measured {
     working: f64,
     processes: u32,
     memory: u64,
-    /// The key and the time of each attempt that was slow enough to remember.
-    notable: Vec<(u64, f32)>,
+    notable: Vec<Notable>,
     /// How many other attempts there were.
     quick: u32,
+}
+
+/// An attempt that was slow enough to remember.
+struct Notable {
+    key: u64,
+    seconds: f32,
+    /// How many of them it may have waited for others on its GPU.
+    wait: f32,
 }
 
 fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
@@ -111,9 +123,11 @@ fn measure(record: &Record) -> HashMap<SuiteId, Measured> {
             if attempt.microseconds < NOTABLE_MICROSECONDS {
                 measured.quick += 1;
             } else {
-                measured
-                    .notable
-                    .push((case_key("", case.name), attempt.microseconds as f32 / 1e6));
+                measured.notable.push(Notable {
+                    key: case_key("", case.name),
+                    seconds: attempt.microseconds as f32 / 1e6,
+                    wait: record.wait_for_company(attempt).as_secs_f32(),
+                });
             }
         }
     }
@@ -155,4 +169,22 @@ impl Timings {
         self.0.retain(|key, _| current.contains(key));
         Ok(store.write_note(&note(bundle), FORMAT, &self)?)
     }
+}
+
+#[test]
+fn a_wait_for_others_on_the_gpu_is_not_remembered_as_a_case_s_time() {
+    let mut timings = SuiteTimings::default();
+    let mut remembered_after = |seconds, wait| {
+        let key = case_key("", "a");
+        timings.learn(Measured {
+            processes: 1,
+            notable: vec![Notable { key, seconds, wait }],
+            ..Measured::default()
+        });
+        timings.of_case("a")
+    };
+    assert_eq!(remembered_after(0.5, 0.0), 0.5);
+    assert_eq!(remembered_after(3.0, 3.0), 0.5);
+    assert_eq!(remembered_after(10.0, 3.0), 7.0);
+    assert_eq!(remembered_after(0.25, 3.0), 0.25);
 }

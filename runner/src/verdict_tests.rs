@@ -147,6 +147,7 @@ fn run_shard(rng: &mut Rng, plan: &Plan, header: Header) -> ShardRun {
             devices: Vec::new(),
             at: Duration::ZERO,
             origin: None,
+            gpu_company: 0,
         };
         run.events.push(Event::Started(start));
         let results = random_results(rng, &batch);

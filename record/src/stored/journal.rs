@@ -230,6 +230,8 @@ pub struct Start {
     pub at: Duration,
     /// In a replay, the recorded process that this one repeats.
     pub origin: Option<ProcessId>,
+    /// How many other processes might be on its GPUs at once.
+    pub gpu_company: u32,
 }
 
 fields!(Start {
@@ -239,7 +241,8 @@ fields!(Start {
     3: slot,
     4: devices,
     5: at,
-    6: origin
+    6: origin,
+    7: gpu_company
 });
 
 #[derive(Clone, Debug)]

@@ -87,6 +87,19 @@ fn a_slowdown_is_large_in_ratio_and_in_time_and_not_due_to_coming_first() {
     };
     assert!(!is_slower(after_a_slow_start(), timed(9000, 0)));
     assert!(is_slower(after_a_slow_start(), timed(9600, 0)));
+
+    let beside_15_others = |order| {
+        Script {
+            milliseconds: 3000,
+            order,
+            gpu_company: 15,
+            ..Script::new(plan(&["a"]))
+        }
+        .run("a", Passed)
+        .finish()
+    };
+    assert!(!is_slower(timed(100, 0), beside_15_others(0)));
+    assert!(is_slower(timed(100, 0), beside_15_others(1)));
 }
 
 #[test]

@@ -79,6 +79,7 @@ struct Script {
     round: u32,
     milliseconds: u64,
     order: u32,
+    gpu_company: u32,
 }
 
 impl Script {
@@ -91,6 +92,7 @@ impl Script {
             round: 0,
             milliseconds: 1,
             order: 0,
+            gpu_company: 0,
         }
     }
 
@@ -111,6 +113,7 @@ impl Script {
             devices: Vec::new(),
             at: Duration::ZERO,
             origin: None,
+            gpu_company: self.gpu_company,
         }));
         self.events.push(Event::Attempt(Attempt {
             case,

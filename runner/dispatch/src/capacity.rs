@@ -44,6 +44,8 @@ pub struct Allocation {
     pub devices: Vec<DeviceId>,
     /// How much of each of them it takes.
     load: u32,
+    /// How many other such processes could be on one of them at once.
+    pub company: u32,
     /// For each resource that it asked for, in order: the id of the one that it got.
     pub resources: Vec<String>,
 }
@@ -142,6 +144,19 @@ impl Capacity {
             .clamp(1, WHOLE_GPU)
     }
 
+    fn places_on_a_gpu(&self, needs: &Needs) -> u32 {
+        WHOLE_GPU / self.load_for(needs)
+    }
+
+    /// How many such processes could run on one GPU at once.
+    pub fn sharers(&self, needs: &Needs) -> u32 {
+        if needs.may_share_gpu() {
+            self.places_on_a_gpu(needs).min(self.lanes(needs))
+        } else {
+            1
+        }
+    }
+
     pub fn usable_gpus(&self) -> u32 {
         self.loads.iter().flatten().count() as u32
     }
@@ -152,7 +167,7 @@ impl Capacity {
             return 1;
         }
         let mut lanes = self.jobs / self.slots_for(needs);
-        let gpu_places = self.usable_gpus() * (WHOLE_GPU / self.load_for(needs));
+        let gpu_places = self.usable_gpus() * self.places_on_a_gpu(needs);
         if let Some(fitting) = self.memory.checked_div(needs.memory) {
             lanes = fitting.min(lanes.into()) as u32;
         }
@@ -211,6 +226,7 @@ impl Capacity {
             slot,
             devices,
             load,
+            company: self.sharers(needs) - 1,
             resources: self
                 .pool
                 .as_mut()

@@ -49,6 +49,8 @@ pub struct Queue {
     /// How many retries its cases have had. Each retry draws other random values.
     pub retry: u32,
     pub needs: Needs,
+    /// Its cases are not known to leave their GPUs unused.
+    pub makes_contexts: bool,
     pub max_batch: usize,
     /// The seconds that each case of a batch adds to every other.
     pub cost_per_pair: f64,
@@ -64,8 +66,22 @@ pub struct Queue {
 }
 
 impl Queue {
-    fn is_spread_over(&self, lanes: u32) -> bool {
-        lanes > 1 && self.origin.is_none() && self.whole.is_none() && !self.is_trial
+    /// Its lanes' parts of this many seconds of work, if it is spread over several.
+    fn share_of(&self, seconds: f64, capacity: &Capacity) -> Option<Share> {
+        let lanes = capacity.lanes(&self.needs);
+        if lanes == 1 || self.origin.is_some() || self.whole.is_some() || self.is_trial {
+            return None;
+        }
+        let contexts = if self.makes_contexts {
+            capacity.sharers(&self.needs)
+        } else {
+            0
+        };
+        Some(Share {
+            seconds: seconds / f64::from(lanes),
+            lanes,
+            contexts,
+        })
     }
 }
 
@@ -314,11 +330,7 @@ impl Dispatcher {
         }
         let mut backlogs = Vec::new();
         for queue in &mut queues {
-            let lanes = capacity.lanes(&queue.needs);
-            let share = queue.is_spread_over(lanes).then(|| Share {
-                seconds: waiting[queue.needs.class()] / lanes as f64,
-                lanes,
-            });
+            let share = queue.share_of(waiting[queue.needs.class()], &capacity);
             backlogs.push(Backlog::new(
                 std::mem::take(&mut queue.work),
                 &pace_of(queue),
@@ -399,7 +411,6 @@ impl Dispatcher {
             whole,
             ..
         } = self.queues[at].clone();
-        let lanes = self.capacity.lanes(&needs);
         let alongside = self
             .running
             .values()
@@ -407,9 +418,8 @@ impl Dispatcher {
         let in_flight: f64 = alongside
             .map(|running| (running.expected_end - now).clamp(0.0, running.expected_work))
             .sum();
-        let share = self.queues[at]
-            .is_spread_over(lanes)
-            .then(|| (self.waiting[needs.class()] + in_flight) / lanes as f64);
+        let share =
+            self.queues[at].share_of(self.waiting[needs.class()] + in_flight, &self.capacity);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
             let work = backlog.take(pace, share, max_batch.min(pace.most_cases(cost_per_pair)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();

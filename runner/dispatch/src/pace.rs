@@ -6,7 +6,7 @@
 
 use std::{cmp::Reverse, collections::VecDeque};
 
-use rockrun_record::CaseId;
+use rockrun_record::{CONTEXT_TIME, CaseId};
 
 use super::Results;
 
@@ -63,6 +63,18 @@ pub struct Pace {
 pub(super) struct Share {
     pub seconds: f64,
     pub lanes: u32,
+    /// How many of the lanes set up their contexts on one GPU.
+    pub contexts: u32,
+}
+
+impl Share {
+    /// The seconds that a process waits for its context, when a GPU has no more processes than its
+    /// work repays. Setting up a further one then takes as long as it spares the others.
+    fn context_wait(&self) -> f64 {
+        let (each, contexts) = (CONTEXT_TIME.as_secs_f64(), f64::from(self.contexts));
+        let worth_starting = (self.seconds * contexts / each).sqrt();
+        each * worth_starting.min(contexts)
+    }
 }
 
 /// Where the times that size a batch come from.
@@ -78,6 +90,14 @@ impl Pace {
         Self {
             startup,
             ..Self::default()
+        }
+    }
+
+    /// The same, with the wait for a GPU counted as start-up.
+    fn under(&self, share: Share) -> Self {
+        Self {
+            startup: self.startup + share.context_wait(),
+            ..*self
         }
     }
 
@@ -196,24 +216,16 @@ fn lane_of(mut position: usize, lanes: usize) -> usize {
 }
 
 /// Puts the units that are known to be slow first, from the slowest, and spreads the rest evenly.
-fn spread(
-    work: &[Work],
-    pace: &Pace,
-    Share {
-        seconds: share,
-        lanes,
-    }: Share,
-    times: Times,
-) -> Vec<Work> {
+fn spread(work: &[Work], pace: &Pace, share: Share, times: Times) -> Vec<Work> {
     let mut keyed = Vec::new();
     for (at, unit) in units(work).enumerate() {
         let seconds = pace.total_seconds(unit);
-        let is_slow = times == Times::Known && seconds > share / 16.0;
+        let is_slow = times == Times::Known && seconds > share.seconds / 16.0;
         // The bits of positive floats sort as their values do.
         let slowness = is_slow.then_some(seconds.to_bits());
         let key = (
             Reverse(slowness),
-            lane_of(at, lanes as usize),
+            lane_of(at, share.lanes as usize),
             (at as u64).wrapping_mul(GOLDEN_RATIO),
         );
         keyed.push((key, unit));
@@ -277,16 +289,17 @@ impl Backlog {
     }
 
     /// How many seconds of work the next batch may take.
-    fn budget(&self, pace: &Pace, share: Option<f64>) -> f64 {
+    fn budget(&self, pace: &Pace, share: Option<Share>) -> f64 {
         let Some(share) = share else {
             return f64::INFINITY;
         };
+        let pace = pace.under(share);
         let times = if self.unknown == 0 || pace.mean().is_some() {
             Times::Known
         } else {
             Times::Guessed
         };
-        let budget = pace.budget(share, times);
+        let budget = pace.budget(share.seconds, times);
         // A small remainder is not worth a process of its own.
         let min_remainder = match times {
             Times::Known => pace.startup / 2.0,
@@ -300,7 +313,7 @@ impl Backlog {
     }
 
     /// Takes at least one case. With no `share`, it takes as many as are allowed.
-    pub fn take(&mut self, pace: &Pace, share: Option<f64>, most: usize) -> Vec<Work> {
+    pub fn take(&mut self, pace: &Pace, share: Option<Share>, most: usize) -> Vec<Work> {
         let budget = self.budget(pace, share);
         let mut taken = Vec::new();
         let mut seconds = 0.0;

@@ -212,6 +212,34 @@ fn remembered_times_balance_giants_and_spare_needless_starts() {
 }
 
 #[test]
+fn a_gpu_gets_only_as_many_processes_as_its_work_repays() {
+    let shared = Needs {
+        gpus: 1,
+        sharing: Sharing::Among(16),
+        ..Needs::default()
+    };
+    // Each case takes 0.1 s, and each context 0.2 s.
+    for (cases, makes_contexts, processes) in [
+        (2, true, 1),
+        (32, true, 4),
+        (288, true, 12),
+        (3_200, true, 16),
+        (16, false, 16),
+    ] {
+        let mut known = queue(0, 0..cases, shared.clone());
+        known.makes_contexts = makes_contexts;
+        for work in &mut known.work {
+            work.estimate = Some(0.1);
+        }
+        let capacity = Capacity::new(16, 1, u64::MAX);
+        let mut simulation =
+            Simulation::new(vec![known], vec![Stage::default()], 0.005, capacity, 0);
+        simulation.run(|_, _| (0.1, Verdict::Passed, false), |_| {});
+        assert_eq!(simulation.starts.len(), processes, "{cases} cases");
+    }
+}
+
+#[test]
 fn every_case_runs_once_and_no_limit_is_ever_exceeded() {
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
