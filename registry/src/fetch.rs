@@ -10,12 +10,14 @@ use rockrun_base::object::closure;
 
 use crate::{
     Area, Digest, Error, IoResultExt, Key, Object, Progress, Result, Signers, Store, Stored, Tag,
-    TagEntry, Tree, attachment, cache::Cache, remote::Remote, sign::add_signature, slot::Slot,
+    TagEntry, Tree, attachment,
+    cache::Cache,
+    prefix::{DIGITS, HashPrefix},
+    remote::Remote,
+    sign::add_signature,
+    slot::Slot,
     store::PackedTag,
 };
-
-/// The shortest hash prefix that names an object.
-const MIN_PREFIX: usize = 4;
 
 /// The local store, with the registry that backs it.
 #[derive(Clone, Copy)]
@@ -116,21 +118,21 @@ impl<'a> Fetcher<'a> {
             let history = self.history(&reference.parse()?)?;
             return Ok(history[history.len() - 1].digest);
         }
-        if !(MIN_PREFIX..64).contains(&reference.len()) {
+        let Some(prefix) = HashPrefix::new(reference) else {
+            let (fewest, most) = DIGITS.into_inner();
             return Err(Error::Invalid(format!(
-                "`{reference}` is not a hash: give {MIN_PREFIX} to 64 hex digits"
+                "`{reference}` is not a hash: give {fewest} to {most} hex digits"
             )));
-        }
-        let prefix = reference.to_ascii_lowercase();
+        };
         self.try_sources(
-            format!("a hash that starts with {prefix}"),
-            |source| match &source.list(Area::Objects, &prefix)?[..] {
+            format!("a hash that starts with {reference}"),
+            |source| match &prefix.objects_in(source)?[..] {
                 [] => Ok(None),
-                [only] => Ok(only.key.digest()),
+                [only] => Ok(Some(*only)),
                 many => {
-                    let names: Vec<_> = many.iter().take(5).map(|item| item.key.name()).collect();
+                    let names: Vec<_> = many.iter().take(5).map(Digest::to_string).collect();
                     Err(Error::Invalid(format!(
-                        "`{prefix}` is ambiguous: it could be {}",
+                        "`{reference}` is ambiguous: it could be {}",
                         names.join(", ")
                     )))
                 }

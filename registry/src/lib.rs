@@ -17,6 +17,7 @@ mod holding;
 mod index;
 mod origin;
 mod pack;
+mod prefix;
 mod progress;
 mod push;
 mod scan;
@@ -40,6 +41,7 @@ pub use bytecode::redate_bytecode;
 pub use checkout::Checkout;
 pub use disk_file::DiskFile;
 pub use fetch::{Fetched, Fetcher};
+pub use prefix::HashPrefix;
 pub use progress::{Progress, Silent};
 pub use push::{Check, PushOptions, Pushed, push};
 pub use rockrun_base::{

@@ -15,11 +15,23 @@ const LISTED: usize = 100;
 /// A list that matters most is unfolded, unless it is longer than this.
 const UNFOLDED: usize = 20;
 
-/// The `N` in `title` stands for the number of items.
-fn list<T>(title: &str, tone: &str, items: &[T], line: impl Fn(&T) -> Html) -> Html {
+fn count_first(words: &str) -> impl Fn(usize) -> String {
+    move |count| format!("{count} {words}")
+}
+
+fn count_last(words: &str) -> impl Fn(usize) -> String {
+    move |count| format!("{words}: {count}")
+}
+
+fn list<T>(
+    title: impl Fn(usize) -> String,
+    tone: &str,
+    items: &[T],
+    line: impl Fn(&T) -> Html,
+) -> Html {
     html! { @if !items.is_empty() {
         details .card open[tone == "bad" && items.len() <= UNFOLDED] {
-            summary { span .chip.(tone) { (title.replace('N', &items.len().to_string())) } }
+            summary { span .chip.(tone) { (title(items.len())) } }
             @for item in items.iter().take(LISTED) { div { (line(item)) } }
             (more(items.len(), LISTED))
         }
@@ -28,13 +40,13 @@ fn list<T>(title: &str, tone: &str, items: &[T], line: impl Fn(&T) -> Html) -> H
 
 fn cases(diff: &RunDiff, venue: Venue) -> Html {
     html! {
-        (list("N newly failing", "bad", &diff.new_failures, |case| venue.case(case)))
-        (list("N fixed", "good", &diff.fixes, |case| venue.case(case)))
-        (list("N flaky, and passed this time", "warn", &diff.lucky, |case| venue.case(case)))
-        (list("N no longer run", "warn", &diff.dropped, |case| html! {
+        (list(count_first("newly failing"), "bad", &diff.new_failures, |case| venue.case(case)))
+        (list(count_first("fixed"), "good", &diff.fixes, |case| venue.case(case)))
+        (list(count_first("flaky, and passed this time"), "warn", &diff.lucky, |case| venue.case(case)))
+        (list(count_first("no longer run"), "warn", &diff.dropped, |case| html! {
             (venue.case(case)) span .dim { " " (case.status) }
         }))
-        (list("N much slower", "warn", &diff.slowdowns, |(case, took)| html! {
+        (list(count_first("much slower"), "warn", &diff.slowdowns, |(case, took)| html! {
             (venue.case(case))
             span .dim { " " (seconds(*took)) " → " (seconds(case.deciding_time())) }
         }))
@@ -43,10 +55,10 @@ fn cases(diff: &RunDiff, venue: Venue) -> Html {
 
 fn surroundings(diff: &RunDiff) -> Html {
     html! {
-        (list("variables: N", "idle", &diff.variables, |changed| html! {
+        (list(count_last("variables"), "idle", &diff.variables, |changed| html! {
             code { (printable(&format!("{}: {} → {}", changed.name, changed.before, changed.after))) }
         }))
-        (list("host: N", "idle", &diff.host, |difference| html! {
+        (list(count_last("host"), "idle", &diff.host, |difference| html! {
             (printable(&difference.to_string()))
         }))
     }
@@ -55,7 +67,7 @@ fn surroundings(diff: &RunDiff) -> Html {
 fn bundles(diff: &BundleDiff) -> Html {
     let tones = ["bad", "idle", "idle", "idle"];
     html! { @for ((title, changes), tone) in diff.sections().into_iter().zip(tones) {
-        (list(&format!("{title}: N"), tone, changes, |(sign, name)| html! {
+        (list(count_last(title), tone, changes, |(sign, name)| html! {
             span .dim { (sign) } " " code { (printable(name)) }
         }))
     } }

@@ -9,13 +9,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use foldhash::HashMap;
 use rockrun_record::Record;
 use rockrun_registry::{
     Digest, Fetcher, IoResultExt, Silent, Store, Workshop, mapped, remote::Remote,
 };
 
-use super::{PageError, Result, index::RunIndex};
+use super::{PageError, Result, index::RunIndex, memo::Memo};
 use crate::{Subject, html::search};
 
 /// Past this many bytes, the files that were used longest ago are removed.
@@ -29,7 +28,7 @@ pub(super) struct Cache {
     store: Arc<Store>,
     /// Files are made one at a time, since an open run takes much memory.
     making: Mutex<()>,
-    indexes: Mutex<HashMap<Digest, Arc<RunIndex>>>,
+    indexes: Memo<Digest, Arc<RunIndex>, MAX_OPEN>,
 }
 
 impl Cache {
@@ -38,13 +37,13 @@ impl Cache {
             registry,
             store,
             making: Mutex::default(),
-            indexes: Mutex::default(),
+            indexes: Memo::default(),
         }
     }
 
     pub fn index(&self, run: Digest) -> Result<Arc<RunIndex>> {
-        if let Some(index) = self.indexes.lock().unwrap().get(&run) {
-            return Ok(index.clone());
+        if let Some(index) = self.indexes.get(&run) {
+            return Ok(index);
         }
         let name = format!("{run}.index");
         let bytes = self.file(&name, |fetcher| {
@@ -65,11 +64,7 @@ impl Cache {
             ));
         };
         let index = Arc::new(index);
-        let mut indexes = self.indexes.lock().unwrap();
-        if indexes.len() >= MAX_OPEN {
-            indexes.clear();
-        }
-        indexes.insert(run, index.clone());
+        self.indexes.insert(run, index.clone());
         Ok(index)
     }
 

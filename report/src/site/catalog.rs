@@ -1,23 +1,16 @@
 //! The tags and runs that the registry has now. What is damaged spoils nothing else.
 
-use std::{
-    cmp::Reverse,
-    sync::{Arc, Mutex},
-    time::SystemTime,
-};
+use std::{cmp::Reverse, sync::Arc, time::SystemTime};
 
 use foldhash::HashMap;
 use rayon::prelude::*;
 use rockrun_record::{Run, Summary};
-use rockrun_registry::{self as registry, Area, Digest, Key, TagEntry, remote::Item};
+use rockrun_registry::{self as registry, Area, Digest, HashPrefix, Key, TagEntry, remote::Item};
 
-use super::{PageError, Result, Site};
+use super::{PageError, Result, Site, memo::Memo};
 
 /// This many logs, and this many runs, are remembered.
 const MAX_REMEMBERED: usize = 50_000;
-
-/// The shortest hash that names an object.
-const MIN_PREFIX: usize = 4;
 
 /// A run, as far as its object tells.
 pub(super) struct Published {
@@ -39,6 +32,7 @@ impl Published {
     }
 }
 
+#[derive(Clone)]
 struct Log {
     size: u64,
     modified: SystemTime,
@@ -48,17 +42,9 @@ struct Log {
 /// What earlier requests have read.
 #[derive(Default)]
 pub(super) struct Memory {
-    logs: Mutex<HashMap<Key, Log>>,
+    logs: Memo<Key, Log, MAX_REMEMBERED>,
     /// `None` for an object that is no run.
-    runs: Mutex<HashMap<Digest, Option<Arc<Published>>>>,
-}
-
-fn remember<K: Eq + std::hash::Hash, V>(table: &Mutex<HashMap<K, V>>, key: K, value: V) {
-    let mut table = table.lock().unwrap();
-    if table.len() >= MAX_REMEMBERED {
-        table.clear();
-    }
-    table.insert(key, value);
+    runs: Memo<Digest, Option<Arc<Published>>, MAX_REMEMBERED>,
 }
 
 pub(super) struct TagLog {
@@ -106,11 +92,11 @@ impl<'a> Catalog<'a> {
     fn log(&self, item: &Item) -> registry::Result<Arc<[TagEntry]>> {
         let logs = &self.site.memory.logs;
         // Some registries list no sizes, and then no change can be seen.
-        if let Some(log) = logs.lock().unwrap().get(&item.key)
+        if let Some(log) = logs.get(&item.key)
             && (log.size, log.modified) == (item.size, item.modified)
             && item.size > 0
         {
-            return Ok(log.entries.clone());
+            return Ok(log.entries);
         }
         let entries: Arc<[TagEntry]> = self.site.registry.history(&item.key)?.into();
         let log = Log {
@@ -118,12 +104,17 @@ impl<'a> Catalog<'a> {
             modified: item.modified,
             entries: entries.clone(),
         };
-        remember(logs, item.key.clone(), log);
+        logs.insert(item.key.clone(), log);
         Ok(entries)
     }
 
-    pub fn has_runs(&self, bundle: Digest) -> bool {
-        self.run_logs.contains_key(&bundle)
+    /// `None` if the entry names a bundle.
+    pub fn tagged_run(&self, entry: &TagEntry) -> registry::Result<Option<Arc<Published>>> {
+        // Only a bundle has a log of runs, so such an object need not be read.
+        if self.run_logs.contains_key(&entry.digest) {
+            return Ok(None);
+        }
+        self.run(entry.digest)
     }
 
     /// The runs of a bundle, in the order in which they were published, and why others cannot be
@@ -148,8 +139,8 @@ impl<'a> Catalog<'a> {
     /// `None` if there is no such object, or it is no run.
     pub fn run(&self, digest: Digest) -> registry::Result<Option<Arc<Published>>> {
         let runs = &self.site.memory.runs;
-        if let Some(known) = runs.lock().unwrap().get(&digest) {
-            return Ok(known.clone());
+        if let Some(known) = runs.get(&digest) {
+            return Ok(known);
         }
         let Some(object) = self.site.registry.object(digest)? else {
             return Ok(None);
@@ -167,28 +158,17 @@ impl<'a> Catalog<'a> {
                 summary: run.summary,
             }));
         }
-        remember(runs, digest, published.clone());
+        runs.insert(digest, published.clone());
         Ok(published)
     }
 
     /// The object that a whole or a short hash names.
     pub fn resolve(&self, hash: &str) -> Result<Digest> {
         let not_found = |why: &str| PageError::NotFound(format!("`{hash}` {why}."));
-        if !(MIN_PREFIX..=64).contains(&hash.len())
-            || !hash.bytes().all(|byte| byte.is_ascii_hexdigit())
-        {
+        let Some(prefix) = HashPrefix::new(hash) else {
             return Err(not_found("is not a hash"));
-        }
-        let registry = &self.site.registry;
-        let found = match hash.parse() {
-            Ok(digest) if registry.has(&Area::Objects.key(digest))? => vec![digest],
-            Ok(_) => Vec::new(),
-            Err(_) => {
-                let items = registry.list(Area::Objects, &hash.to_ascii_lowercase())?;
-                items.iter().filter_map(|item| item.key.digest()).collect()
-            }
         };
-        match found[..] {
+        match prefix.objects_in(&*self.site.registry)?[..] {
             [only] => Ok(only),
             [] => Err(not_found(
                 "is not in this registry. It may never have been published, or clean-up has removed it",

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use indexmap::IndexMap;
 use maud::{Html, html};
 use rockrun_record::{Counts, Outcome, Status};
 use rockrun_registry::Digest;
@@ -199,36 +200,36 @@ fn suite_rows(window: &Window, name: &str, rows: &[&Row], shown: usize) -> Html 
     }
 }
 
-/// `rows` are in the order of their importance, and suites follow that order.
-pub(super) fn table(window: &Window, rows: &[Row]) -> Html {
-    let nights = || window.columns.iter().rev().map(|column| column.night);
-    let mut suites = BTreeMap::<&str, (usize, Vec<&Row>)>::new();
-    for (position, row) in rows.iter().enumerate() {
-        suites
-            .entry(&row.case.suite)
-            .or_insert((position, Vec::new()))
-            .1
-            .push(row);
+/// Each suite of the window with its rows. Those that have rows come first, in the order of the
+/// rows; then those that went wrong in another way; and then the rest.
+fn ranked_suites<'a>(window: &'a Window, rows: &'a [Row]) -> Vec<(&'a str, Vec<&'a Row>)> {
+    let mut suites = IndexMap::<&str, Vec<&Row>>::new();
+    for row in rows {
+        suites.entry(&row.case.suite).or_default().push(row);
     }
-    for run in nights().flat_map(|night| &night.runs) {
+    let mut went_wrong = BTreeMap::<&str, bool>::new();
+    for run in window.columns.iter().flat_map(|column| &column.night.runs) {
         for (name, suite) in &run.summary.suites {
-            let is_bad = suite.problems > 0
-                || suite
-                    .counts
-                    .present()
-                    .any(|(status, _)| status <= Status::NotRun);
-            let (position, _) = suites.entry(name).or_insert((usize::MAX, Vec::new()));
-            if is_bad {
-                *position = rows.len().min(*position);
-            }
+            let mut statuses = suite.counts.present().map(|(status, _)| status);
+            *went_wrong.entry(name).or_default() |=
+                suite.problems > 0 || statuses.any(|status| status <= Status::NotRun);
         }
     }
-    let mut suites = Vec::from_iter(suites);
-    suites.sort_by_key(|(_, (position, _))| *position);
+    let mut others = Vec::from_iter(went_wrong);
+    others.sort_by_key(|&(_, went_wrong)| !went_wrong);
+    for (name, _) in others {
+        suites.entry(name).or_default();
+    }
+    Vec::from_iter(suites)
+}
 
+/// `rows` are in the order of their importance.
+pub(super) fn table(window: &Window, rows: &[Row]) -> Html {
+    let nights = || window.columns.iter().rev().map(|column| column.night);
+    let suites = ranked_suites(window, rows);
     let mut room = CASES;
     let mut body = Vec::new();
-    for (name, (_, rows)) in suites.iter().take(SUITES) {
+    for (name, rows) in suites.iter().take(SUITES) {
         // Every suite shows at least its most important case.
         let shown = rows.len().min(CASES_PER_SUITE).min(room.max(1));
         room = room.saturating_sub(shown);

@@ -253,8 +253,12 @@ impl Overview {
         let cost = costs
             .iter()
             .fold(Duration::ZERO, |sum, (_, cost)| sum.saturating_add(*cost));
-        costs.sort_unstable_by_key(|&(id, cost)| (Reverse(cost), id));
-        costs.truncate(COSTLIEST);
+        let costliest_first = |&(id, cost): &(CaseId, Duration)| (Reverse(cost), id);
+        if costs.len() > COSTLIEST {
+            costs.select_nth_unstable_by_key(COSTLIEST, costliest_first);
+            costs.truncate(COSTLIEST);
+        }
+        costs.sort_unstable_by_key(costliest_first);
         Self {
             seed: record.header().seed,
             cases,

@@ -10,6 +10,7 @@ mod catalog;
 mod grid;
 mod home;
 mod index;
+mod memo;
 mod nights;
 mod run;
 mod statistics;

@@ -2,12 +2,12 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use foldhash::HashMap;
 use rayon::prelude::*;
-use rockrun_record::{Outcome, Shard, Source};
+use rockrun_record::{Outcome, Shard, Source, Summary};
 use rockrun_registry::{Digest, TagEntry};
 
 use super::catalog::{Catalog, Published, TagLog};
@@ -25,24 +25,43 @@ pub(super) struct Night {
     pub time: u64,
     /// Empty if the bundle has not run on this target.
     pub runs: Vec<Arc<Published>>,
+    missing_shards: OnceLock<Vec<Shard>>,
+}
+
+fn complement_each_other(one: &Summary, other: &Summary) -> bool {
+    if one.group.is_some() && other.group.is_some() {
+        return one.group == other.group;
+    }
+    one.selection != other.selection || one.shard != other.shard
 }
 
 impl Night {
+    fn new(bundle: Digest, time: u64, runs: Vec<Arc<Published>>) -> Self {
+        Self {
+            bundle,
+            time,
+            runs,
+            missing_shards: OnceLock::new(),
+        }
+    }
+
     /// Whether `run` adds to this night, and does not repeat it.
-    fn takes(&self, run: &Published) -> bool {
-        let new = &run.summary;
-        let is_apart = |other: &Arc<Published>| {
-            let old = &other.summary;
-            match (&old.group, &new.group) {
-                (Some(old), Some(new)) => old != new,
-                _ => old.selection == new.selection && old.shard == new.shard,
-            }
-        };
-        new.started.saturating_sub(self.time) < NIGHT_LENGTH && !self.runs.iter().any(is_apart)
+    fn is_continued_by(&self, run: &Published) -> bool {
+        let is_soon = run.summary.started.saturating_sub(self.time) < NIGHT_LENGTH;
+        is_soon
+            && self
+                .runs
+                .iter()
+                .all(|own| complement_each_other(&own.summary, &run.summary))
     }
 
     /// The shards that were not published.
-    pub fn missing_shards(&self) -> Vec<Shard> {
+    pub fn missing_shards(&self) -> &[Shard] {
+        self.missing_shards
+            .get_or_init(|| self.find_missing_shards())
+    }
+
+    fn find_missing_shards(&self) -> Vec<Shard> {
         let mut present = BTreeMap::<_, BTreeSet<u32>>::new();
         for run in &self.runs {
             if let Some(shard) = run.summary.shard {
@@ -138,14 +157,10 @@ impl Catalog<'_> {
     }
 
     fn stages(&self, entries: &[TagEntry], damage: &mut Vec<String>) -> Vec<Stage> {
-        let read = |entry: &TagEntry| {
-            if self.has_runs(entry.digest) {
-                Ok(None)
-            } else {
-                self.run(entry.digest)
-            }
-        };
-        let tagged_runs: Vec<_> = entries.par_iter().map(read).collect();
+        let tagged_runs: Vec<_> = entries
+            .par_iter()
+            .map(|entry| self.tagged_run(entry))
+            .collect();
         let mut stages: Vec<Stage> = Vec::new();
         let mut stages_of = HashMap::<Digest, Vec<usize>>::default();
         for (entry, tagged) in entries.iter().zip(tagged_runs) {
@@ -213,23 +228,15 @@ impl Timeline {
         for run in results_among(stage.runs) {
             let nights = new.entry(run.target().into()).or_default();
             match nights.last_mut() {
-                Some(night) if night.takes(&run) => night.runs.push(run),
-                _ => nights.push(Night {
-                    bundle: stage.bundle,
-                    time: run.summary.started,
-                    runs: vec![run],
-                }),
+                Some(night) if night.is_continued_by(&run) => night.runs.push(run),
+                _ => nights.push(Night::new(stage.bundle, run.summary.started, vec![run])),
             }
         }
         for (target, nights) in &mut self.targets {
             if stage.expects_runs && !new.contains_key(target) {
                 // One column stands for all the bundles in a row that have not run.
                 nights.pop_if(|last| last.runs.is_empty());
-                nights.push(Night {
-                    bundle: stage.bundle,
-                    time: stage.time,
-                    runs: Vec::new(),
-                });
+                nights.push(Night::new(stage.bundle, stage.time, Vec::new()));
             }
         }
         for (target, nights) in new {

@@ -107,7 +107,7 @@ fn history(catalog: &Catalog, tag: &TagLog, sources: &SourceTable) -> Html {
     html! {
         h2 { "History" }
         div .card { table { @for entry in tag.entries.iter().rev().take(LISTED) {
-            @let is_run = !catalog.has_runs(entry.digest) && matches!(catalog.run(entry.digest), Ok(Some(_)));
+            @let is_run = matches!(catalog.tagged_run(entry), Ok(Some(_)));
             tr {
                 td { (minute(entry.time)) " UTC" }
                 td {

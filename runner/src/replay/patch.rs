@@ -57,18 +57,18 @@ pub(super) fn with_swaps(fetcher: &Fetcher, open: &OpenBundle, swaps: &[Swap]) -
     for swap in swaps {
         let mut replacements = Vec::new();
         if swap.local.is_dir() {
-            let (side, mut twins) = trees.twins_for(swap)?;
+            let (side, mut matches) = trees.matches_for(swap)?;
             let digests = fetcher
                 .store
-                .digests_of(twins.iter().map(|twin| &twin.local))?;
+                .digests_of(matches.iter().map(|found| &found.local))?;
             let mut digests = digests.into_iter();
-            twins.retain(|twin| {
-                let differs = digests.next() != twin.entry.file().map(|(digest, _)| digest);
-                differs || items.contains_key(&in_patch(side, &twin.entry.path))
+            matches.retain(|found| {
+                let differs = digests.next() != found.entry.file().map(|(digest, _)| digest);
+                differs || items.contains_key(&in_patch(side, &found.entry.path))
             });
-            patch.alterations.push(describe(swap, &twins)?);
-            for twin in twins {
-                replacements.push((in_patch(side, &twin.entry.path), twin.local));
+            patch.alterations.push(describe(swap, &matches)?);
+            for found in matches {
+                replacements.push((in_patch(side, &found.entry.path), found.local));
             }
         } else if let Some(path) = &swap.path {
             patch.alterations.push(format!("{path} was replaced"));
@@ -98,8 +98,8 @@ fn in_patch(side: Side, path: &[u8]) -> BString {
     [side.patch_folder().as_bytes(), b"/", path].concat().into()
 }
 
-fn describe(swap: &Swap, changed: &[Twin]) -> Result<String> {
-    let names = Vec::from_iter(changed.iter().map(|twin| twin.entry.path.to_string()));
+fn describe(swap: &Swap, changed: &[FileMatch]) -> Result<String> {
+    let names = Vec::from_iter(changed.iter().map(|found| found.entry.path.to_string()));
     match &names[..] {
         [] => {
             let folder = swap.local.display();
@@ -114,25 +114,25 @@ fn describe(swap: &Swap, changed: &[Twin]) -> Result<String> {
 }
 
 /// A file of the bundle, and the local one that has its path.
-struct Twin<'a> {
+struct FileMatch<'a> {
     entry: &'a TreeEntry,
     local: PathBuf,
 }
 
-fn twins<'a>(tree: &'a Tree, folder: &[u8], local: &Path) -> Vec<Twin<'a>> {
+fn matches_in<'a>(tree: &'a Tree, folder: &[u8], local: &Path) -> Vec<FileMatch<'a>> {
     let start = if folder.is_empty() {
         0
     } else {
         folder.len() + 1
     };
-    let mut twins = Vec::new();
+    let mut matches = Vec::new();
     for entry in tree.under(folder) {
         let local = local.join(OsStr::from_bytes(&entry.path[start..]));
         if entry.file().is_some() && local.is_file() {
-            twins.push(Twin { entry, local });
+            matches.push(FileMatch { entry, local });
         }
     }
-    twins
+    matches
 }
 
 struct Trees<'a> {
@@ -175,18 +175,21 @@ impl Trees<'_> {
     }
 
     /// The files that a swap's folder has in common with the bundle. There is at least one.
-    fn twins_for(&self, swap: &Swap) -> Result<(Side, Vec<Twin<'_>>)> {
+    fn matches_for(&self, swap: &Swap) -> Result<(Side, Vec<FileMatch<'_>>)> {
         let (side, found) = match &swap.path {
             Some(path) => match self.locate(path) {
                 (side, tree, Some(real)) if tree.has_folder(&real) => {
-                    (side, twins(tree, &real, &swap.local))
+                    (side, matches_in(tree, &real, &swap.local))
                 }
                 _ => {
                     let error = Error::input(format!("the bundle has no folder {path}"));
                     return Err(error.hint(self.advice(path)));
                 }
             },
-            None => (Side::Artifacts, self.best_twins(&swap.local)),
+            None => (
+                Side::Artifacts,
+                self.matches_in_likeliest_folder(&swap.local),
+            ),
         };
         if found.is_empty() {
             let error = Error::input(format!(
@@ -202,7 +205,7 @@ impl Trees<'_> {
 
     /// Tries the root, the folders in it, and those that were packed from a build folder. It also tries
     /// the folders in `local` as the root, since an install tree often lies in the build tree.
-    fn best_twins(&self, local: &Path) -> Vec<Twin<'_>> {
+    fn matches_in_likeliest_folder(&self, local: &Path) -> Vec<FileMatch<'_>> {
         let mut folders = BTreeSet::from([&b""[..]]);
         folders.extend(self.aliases.iter().map(|alias| alias.inside.as_bytes()));
         for (name, node) in self.artifacts.children(b"") {
@@ -213,7 +216,7 @@ impl Trees<'_> {
         let matches = folders
             .into_iter()
             .rev()
-            .map(|folder| twins(&self.artifacts, folder, local));
+            .map(|folder| matches_in(&self.artifacts, folder, local));
         let mut inner = Vec::from_iter(
             local
                 .read_dir()
@@ -224,7 +227,9 @@ impl Trees<'_> {
         );
         inner.retain(|path| path.is_dir());
         inner.sort();
-        let inner_matches = inner.iter().map(|inner| twins(&self.artifacts, b"", inner));
+        let inner_matches = inner
+            .iter()
+            .map(|inner| matches_in(&self.artifacts, b"", inner));
         // Of equal matches, this takes the last.
         inner_matches
             .chain(matches)
