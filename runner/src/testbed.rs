@@ -22,7 +22,7 @@ use rockrun_sandbox::{Limit, Sandbox, Settings, Supply, Usage};
 use crate::{
     Error, Result, Setup,
     checkouts::Checkouts,
-    footprints::HostStates,
+    footprints::KnownStates,
     open::OpenBundle,
     supply::{Hints, Libraries, SuiteSupply},
 };
@@ -38,7 +38,7 @@ pub(crate) struct Testbed<'a> {
     pub checkouts: Checkouts<'a>,
     pub hints: Hints,
     pub libraries: Libraries,
-    pub host_states: HostStates,
+    pub states: KnownStates,
     /// The paths that a note has already said to be lacking.
     pub named_paths: Mutex<BTreeSet<String>>,
     pub secrets: Secrets,
@@ -87,7 +87,7 @@ impl<'a> Testbed<'a> {
                 Hints::default()
             },
             libraries: Libraries::default(),
-            host_states: HostStates::default(),
+            states: KnownStates::default(),
             named_paths: Mutex::default(),
             open,
             sandbox,

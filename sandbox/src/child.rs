@@ -15,6 +15,7 @@ use signal_hook::low_level::signal_name;
 
 use crate::{
     Ending, Observed, Stack, Touch,
+    network::Lent,
     protocol::{Reply, Request, receive, send},
     provider::Provider,
 };
@@ -28,6 +29,7 @@ pub struct Child<'a> {
     pub ancestor: u32,
     pub listener: Option<TcpListener>,
     pub(crate) pin_file: Option<PinFile>,
+    pub(crate) network: Option<Lent>,
     provider: Option<Provider<'a>>,
     waited: Duration,
     has_ended: bool,
@@ -61,6 +63,7 @@ impl<'a> Child<'a> {
             ancestor: 0,
             listener: None,
             pin_file: None,
+            network: None,
             provider,
             waited: Duration::ZERO,
             has_ended: false,
@@ -130,6 +133,7 @@ impl<'a> Child<'a> {
         let mut stacks = Vec::new();
         let mut observed = None;
         let (mut cpu_time, mut memory) = (Duration::ZERO, 0);
+        let mut is_gone = false;
         let is_stuck = loop {
             match receive(&self.socket) {
                 Ok((Reply::Ended(_), _)) => self.has_ended = true,
@@ -143,9 +147,16 @@ impl<'a> Child<'a> {
                 Ok((Reply::Stacks(taken), _)) => stacks = taken,
                 Ok((Reply::Observed(all), _)) => observed = Some(all),
                 Ok(_) => {}
-                Err(why) => break why.kind() == io::ErrorKind::WouldBlock,
+                Err(why) if why.kind() == io::ErrorKind::WouldBlock => break true,
+                Err(_) => {
+                    is_gone = true;
+                    break false;
+                }
             }
         };
+        if is_gone && let Some(network) = self.network {
+            network.give_back();
+        }
         Remains {
             stacks,
             pin_file: self.pin_file,

@@ -3,11 +3,11 @@
 //! The kernel compiles a filter anew for each process, so it is kept to a few instructions a call.
 //! It looks at the call's number first, which lets the kernel skip it for all other calls.
 
-use std::{io, mem::offset_of};
+use std::{collections::BTreeMap, io, mem::offset_of};
 
-use foldhash::HashSet;
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data,
+    BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W,
+    seccomp_data,
 };
 use seccompiler::{BpfProgram, sock_filter};
 
@@ -29,6 +29,9 @@ pub(crate) enum When {
 
 /// The filter reads 32 bits at a time, and every processor that it is built for is little-endian.
 const UPPER_HALF: usize = 4;
+
+/// The kernel tries every call's number on a new filter, so numbers are passed over this many at a time.
+const GROUP: usize = 10;
 
 const HAND_OVER: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF);
 const ALLOW: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
@@ -122,11 +125,21 @@ pub(crate) fn filter(calls: &[(i64, When)], first_unknown: Option<u32>) -> io::R
     if let Some(first) = first_unknown {
         program.extend([skip_unless(BPF_JGE, first, 1), HAND_OVER]);
     }
-    let mut listed = HashSet::default();
-    for &(call, when) in calls.iter().filter(|(call, _)| listed.insert(*call)) {
-        let decision = when.instructions();
-        program.push(skip_unless(BPF_JEQ, call as u32, decision.len()));
-        program.extend(decision);
+    let mut decisions = BTreeMap::new();
+    for &(call, when) in calls {
+        decisions.entry(call as u32).or_insert(when);
+    }
+    for group in Vec::from_iter(decisions).chunks(GROUP) {
+        let mut tests = Vec::new();
+        for &(call, when) in group {
+            let decision = when.instructions();
+            tests.push(skip_unless(BPF_JEQ, call, decision.len()));
+            tests.extend(decision);
+        }
+        tests.push(ALLOW);
+        let (highest, _) = group[group.len() - 1];
+        program.push(skip_if(BPF_JGT, highest, tests.len()));
+        program.extend(tests);
     }
     program.push(ALLOW);
     Ok(program)

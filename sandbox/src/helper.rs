@@ -2,7 +2,10 @@
 
 use std::{
     io,
-    os::{fd::AsFd, unix::net::UnixStream},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
     path::Path,
     process::ExitCode,
 };
@@ -72,21 +75,21 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     if terminal.is_none() {
         rustix::process::setsid()?;
     }
-    let mut listener = None;
+    let mut for_supervisor = Vec::new();
     if let Confinement::Namespaces(layout) = &confinement {
         mounts::join(&descriptors)?;
-        mounts::separate(layout)?;
+        let spare_network = descriptors.drain(..).nth(2);
+        for_supervisor.extend(mounts::separate(layout, spare_network)?);
         // The child is process 1, whose end takes every other process with it.
         if let Some(init) = sys::fork()? {
             rustix::process::waitpid(Some(init), WaitOptions::empty())?;
             return Ok(());
         }
-        listener = mounts::enter(layout, observer.as_mut())?;
+        for_supervisor.extend(mounts::enter(layout, observer.as_mut())?.map(OwnedFd::from));
         if terminal.is_none() {
             rustix::process::setsid()?;
         }
     }
-    drop(descriptors);
     rustix::process::set_child_subreaper(Some(getpid()))?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let allowed = if let Confinement::Landlock(allowed) = &confinement {
@@ -98,8 +101,9 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     send(
         socket,
         &Reply::Ready(own_id),
-        listener.take().as_ref().map(AsFd::as_fd).as_slice(),
+        &Vec::from_iter(for_supervisor.iter().map(AsFd::as_fd)),
     )?;
+    drop(for_supervisor);
     let Some(program) = program else {
         return send(
             socket,

@@ -21,6 +21,7 @@ mod memory;
 mod mirror;
 mod mounts;
 mod namespaces;
+mod network;
 mod observe;
 mod other_ids;
 mod permissions;

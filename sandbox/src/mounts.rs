@@ -19,7 +19,7 @@ use rustix::{
 };
 
 use crate::{
-    HOST_NAME, USER_ID,
+    HOST_NAME, USER_ID, network,
     observe::{Action, Observer, Shows},
     protocol::{Mounts, Overlay, Step},
     sys,
@@ -98,11 +98,18 @@ pub(crate) fn join(namespaces: &[OwnedFd]) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn separate(layout: &Mounts) -> io::Result<()> {
-    let mut flags =
+/// Returns the network, if the process is to have its own.
+pub(crate) fn separate(
+    layout: &Mounts,
+    spare_network: Option<OwnedFd>,
+) -> io::Result<Option<OwnedFd>> {
+    let flags =
         UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
-    flags.set(UnshareFlags::NEWNET, layout.own_network);
-    step("create namespaces", sys::unshare(flags))
+    step("create namespaces", sys::unshare(flags))?;
+    if !layout.own_network {
+        return Ok(None);
+    }
+    step("create a network", network::enter(spare_network)).map(Some)
 }
 
 pub(crate) fn mount_overlay(overlay: &Overlay) -> io::Result<()> {
@@ -235,9 +242,6 @@ pub(crate) fn enter(
     }
 
     rustix::system::sethostname(HOST_NAME.as_bytes())?;
-    if layout.own_network {
-        step("bring loopback up", sys::raise_loopback())?;
-    }
     layout
         .listen
         .map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)))

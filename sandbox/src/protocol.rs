@@ -25,6 +25,9 @@ use crate::{
     observe::{Roots, Shows},
 };
 
+/// The most that one message carries.
+const MAX_DESCRIPTORS: usize = 4;
+
 /// What the forker is asked.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ForkerRequest {
@@ -40,8 +43,8 @@ pub(crate) enum Request {
     Prepare(HostPath),
     /// Mount a tree at `merged` in the run's namespaces, for several processes to share.
     Share(Overlay),
-    /// `None` only tries the confinement out. Carries the namespaces, if any, and then the
-    /// terminal, if any.
+    /// `None` only tries the confinement out. Carries those that there are of the run's two
+    /// namespaces, a spare network, and the terminal.
     Start(Confinement, Option<Box<Program>>),
     /// The program has hung. Take its stacks, and then send it this signal.
     Interrupt(i32),
@@ -53,8 +56,8 @@ pub(crate) enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
-    /// Has the helper's process id. Carries the listener on the sandbox's own loopback, if one was
-    /// asked for.
+    /// Has the helper's process id. Carries the sandbox's own network, if it has one, and then the
+    /// listener on its loopback, if one was asked for.
     Ready(u32),
     /// The sandbox could not be made.
     Failed(String),
@@ -194,7 +197,7 @@ pub(crate) fn send_with_flags(
 ) -> io::Result<()> {
     let mut body = Vec::new();
     positional::append(&mut body, message);
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !descriptors.is_empty() {
         ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
@@ -215,7 +218,7 @@ pub(crate) fn receive<T: DeserializeOwned>(
     mut socket: &UnixStream,
 ) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut len = [0; 4];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
     let received = rustix::io::retry_on_intr(|| {

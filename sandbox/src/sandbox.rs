@@ -25,6 +25,7 @@ use crate::{
     folder::open_untrusted,
     forker::Forker,
     namespaces::{self, Namespaces},
+    network::{Lent, SpareNetworks},
     observe::{Roots, Shows},
     placeholders::Placeholders,
     protocol::{Confinement, Observation, Program, Request},
@@ -46,6 +47,7 @@ pub struct Sandbox {
     limits: Vec<Limit>,
     settings: Settings,
     namespaces: Option<Namespaces>,
+    spare_networks: SpareNetworks,
     copies: Copies,
     plain_name: Option<PlainName>,
     forker: Arc<Forker>,
@@ -147,6 +149,7 @@ impl Sandbox {
             limits,
             settings,
             namespaces,
+            spare_networks: SpareNetworks::default(),
             copies,
             plain_name,
             forker,
@@ -266,11 +269,13 @@ impl Sandbox {
             )?;
         }
         let terminal = io::stdin();
+        let spare_network = self.spare_networks.lock().unwrap().pop();
         let mut descriptors = self
             .namespaces
             .as_ref()
             .map(Namespaces::handles)
             .unwrap_or_default();
+        descriptors.extend(spare_network.as_ref().map(AsFd::as_fd));
         let output = match stdio {
             Stdio::Captured(output) => Some(output),
             Stdio::Terminal => {
@@ -285,13 +290,18 @@ impl Sandbox {
             stand_ins,
             common,
         };
-        let (mut child, mut returned) = Child::ask(
+        let (mut child, returned) = Child::ask(
             self.forker.fork(output)?,
             &request,
             &descriptors,
             Some(provider),
         )?;
-        child.listener = listener.or(returned.pop().map(TcpListener::from));
+        let mut returned = returned.into_iter();
+        child.network = returned.next().map(|network| Lent {
+            network,
+            spares: self.spare_networks.clone(),
+        });
+        child.listener = listener.or(returned.next().map(TcpListener::from));
         child.pin_file = pin_file;
         Ok(child)
     }

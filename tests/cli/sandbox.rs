@@ -307,6 +307,19 @@ fn a_test_has_its_own_loopback_shared_memory_and_terminals() {
 }
 
 #[test]
+fn a_network_goes_to_the_next_process_only_as_it_was_found() {
+    let world = World::new();
+    let looks =
+        "readlink /proc/self/ns/net >> \"$SHARED/seen\"; grep -Eq '^ *lo:( +0){16}$' /proc/net/dev";
+    let sends = format!("{looks}; echo > /dev/udp/127.0.0.1/9");
+    world.pack(&(script_suite("looks", looks) + &script_suite("sends", &sends)));
+    let options = format!("-j1 --repeat 4 --sandbox namespaces {}", world.shared());
+    world.rockrun(&format!("t -k looks {options}")).expect(0);
+    assert_eq!(world.shell("sort -u shared/seen | wc -l"), "1\n");
+    world.rockrun(&format!("t -k sends {options}")).expect(0);
+}
+
+#[test]
 fn only_the_user_grants_variables_and_folders() {
     let mut world = World::new();
     world.set("PASSED", "from-the-shell");

@@ -16,7 +16,7 @@ pub use self::unchanged::{ChangedSince, Reason};
 pub(crate) use self::{
     conditions::RunConditions,
     lacking::lacking_paths,
-    state::{HostStates, states_of},
+    state::{KnownStates, states_of},
     unchanged::Judge,
 };
 use crate::{Result, testbed::Testbed};

@@ -64,18 +64,32 @@ impl State {
 /// The state of each touch now, for a process of `suite`.
 pub(crate) fn states_of(testbed: &Testbed, suite: SuiteId, touches: &[&Touch]) -> Result<Vec<u64>> {
     let files = testbed.checkouts.files_of(suite)?;
-    let mut on_host = testbed.host_states.0.lock().unwrap();
+    let Known { on_host, in_trees } = &mut *testbed.states.0.lock().unwrap();
     let mut unknown = touches.to_vec();
     unknown.retain(|touch| touch.place == Place::Host && !on_host.contains_key(*touch));
     on_host.extend(host_states(testbed.setup.fetcher.store, unknown)?);
     let no_base = Tree::default();
     let base = files.base.as_ref().map_or(&no_base, |base| &base.tree);
-    let state_of = |touch: &&Touch| match touch.place {
-        Place::Tree => state_in(&files.tree.tree, touch),
-        Place::Base => state_in(base, touch),
-        Place::Host => on_host[*touch],
-    };
-    Ok(touches.iter().map(state_of).collect())
+    let in_tree = in_trees.entry(files.tree.path.clone()).or_default();
+    let mut states = Vec::with_capacity(touches.len());
+    for &touch in touches {
+        let state = match (touch.place, in_tree.get(touch)) {
+            (Place::Host, _) => on_host[touch],
+            (_, Some(known)) => *known,
+            (place, None) => {
+                let tree = if place == Place::Tree {
+                    &files.tree.tree
+                } else {
+                    base
+                };
+                *in_tree
+                    .entry(touch.clone())
+                    .or_insert(state_in(tree, touch))
+            }
+        };
+        states.push(state);
+    }
+    Ok(states)
 }
 
 fn state_in(tree: &Tree, Touch { path, usage, .. }: &Touch) -> u64 {
@@ -117,9 +131,17 @@ fn state_in(tree: &Tree, Touch { path, usage, .. }: &Touch) -> u64 {
     state.finish()
 }
 
-/// The states of the host's paths, each as it was when this command first asked.
+/// The states that this command has found so far.
 #[derive(Default)]
-pub(crate) struct HostStates(Mutex<HashMap<Touch, u64>>);
+pub(crate) struct KnownStates(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    /// Each as it was when it was first asked for.
+    on_host: HashMap<Touch, u64>,
+    /// By the path of a tree's checkout: those in that tree and in its base.
+    in_trees: HashMap<PathBuf, HashMap<Touch, u64>>,
+}
 
 fn host_path(touch: &Touch) -> &Path {
     Path::new(OsStr::from_bytes(&touch.path))
