@@ -27,7 +27,7 @@ pub use self::{
 use self::{
     company::Doubts,
     inquiry::{Budget, Inquiry},
-    pace::{Backlog, Share},
+    pace::{Backlog, IDLE_LANE_SPLIT, Share},
 };
 
 position! {
@@ -67,7 +67,7 @@ pub struct Queue {
 
 impl Queue {
     /// Its lanes' parts of this many seconds of work, if it is spread over several.
-    fn share_of(&self, seconds: f64, capacity: &Capacity) -> Option<Share> {
+    fn share_of(&self, seconds: f64, ready_queues: usize, capacity: &Capacity) -> Option<Share> {
         let lanes = capacity.lanes(&self.needs);
         if lanes == 1 || self.origin.is_some() || self.whole.is_some() || self.is_trial {
             return None;
@@ -81,6 +81,7 @@ impl Queue {
             seconds: seconds / f64::from(lanes),
             lanes,
             contexts,
+            has_idle_lanes: ready_queues == 1 || ready_queues <= (lanes / IDLE_LANE_SPLIT) as usize,
         })
     }
 }
@@ -329,8 +330,9 @@ impl Dispatcher {
             waiting[queue.needs.class()] += own;
         }
         let mut backlogs = Vec::new();
+        let queue_count = queues.len();
         for queue in &mut queues {
-            let share = queue.share_of(waiting[queue.needs.class()], &capacity);
+            let share = queue.share_of(waiting[queue.needs.class()], queue_count, &capacity);
             backlogs.push(Backlog::new(
                 std::mem::take(&mut queue.work),
                 &pace_of(queue),
@@ -418,8 +420,9 @@ impl Dispatcher {
         let in_flight: f64 = alongside
             .map(|running| (running.expected_end - now).clamp(0.0, running.expected_work))
             .sum();
-        let share =
-            self.queues[at].share_of(self.waiting[needs.class()] + in_flight, &self.capacity);
+        let ready_queues = self.ready.values().map(BTreeSet::len).sum();
+        let seconds = self.waiting[needs.class()] + in_flight;
+        let share = self.queues[at].share_of(seconds, ready_queues, &self.capacity);
         let (work, expected_work, startup) = self.change(at, |backlog, pace| {
             let work = backlog.take(pace, share, max_batch.min(pace.most_cases(cost_per_pair)));
             let seconds = work.iter().map(|work| pace.seconds(work)).sum();

@@ -23,6 +23,10 @@ const MANY: f64 = 64.0;
 /// Work is held back for balancing only while a further start-up costs under one part in this many.
 const NEGLIGIBLE: f64 = 100.0;
 
+/// A batch has at least as much work as its start-up takes, or one part in this many where it only
+/// takes a lane that would be idle.
+pub(super) const IDLE_LANE_SPLIT: u32 = 4;
+
 /// More cases than this are dealt in [`STRETCHES`] stretches, each of which a short filter can
 /// name.
 pub const HUGE: usize = 20_000;
@@ -65,6 +69,8 @@ pub(super) struct Share {
     pub lanes: u32,
     /// How many of the lanes set up their contexts on one GPU.
     pub contexts: u32,
+    /// So few queues are ready that cutting this one finer keeps none of them waiting.
+    pub has_idle_lanes: bool,
 }
 
 impl Share {
@@ -93,12 +99,13 @@ impl Pace {
         }
     }
 
-    /// The same, with the wait for a GPU counted as start-up.
-    fn under(&self, share: Share) -> Self {
-        Self {
-            startup: self.startup + share.context_wait(),
-            ..*self
+    /// The least work, in seconds, that is worth a process.
+    fn smallest_batch(&self, share: Share) -> f64 {
+        let mut for_startup = self.startup;
+        if share.has_idle_lanes {
+            for_startup /= f64::from(IDLE_LANE_SPLIT);
         }
+        for_startup.max(share.context_wait())
     }
 
     fn mean(&self) -> Option<f64> {
@@ -140,20 +147,21 @@ impl Pace {
         most
     }
 
-    /// How much to take, when `share` is what each lane has left to do.
-    fn budget(&self, share: f64, times: Times) -> f64 {
+    /// How many seconds of work to take.
+    fn budget(&self, share: Share, times: Times) -> f64 {
+        let startup = self.startup + share.context_wait();
         if times == Times::Known {
-            if share > NEGLIGIBLE * self.startup {
-                share / 2.0
+            if share.seconds > NEGLIGIBLE * startup {
+                share.seconds / 2.0
             } else {
-                share.max(self.startup)
+                share.seconds.max(self.smallest_batch(share))
             }
-        } else if self.startup >= SLOW_STARTUP
-            || (self.startup >= SLOW_STARTUP / 10.0 && share >= MANY * GUESS)
+        } else if startup >= SLOW_STARTUP
+            || (startup >= SLOW_STARTUP / 10.0 && share.seconds >= MANY * GUESS)
         {
-            share
+            share.seconds
         } else {
-            share / 4.0
+            share.seconds / 4.0
         }
     }
 }
@@ -170,10 +178,10 @@ pub(super) struct Backlog {
 }
 
 /// Frees the cases of each fixture that would take too much of a lane's `share` to stay together.
-fn split_slow_fixtures(work: &mut [Work], pace: &Pace, share: f64, times: Times) {
+fn split_slow_fixtures(work: &mut [Work], pace: &Pace, share: Share, times: Times) {
     let limit = match times {
-        Times::Known => (share / 16.0).max(pace.startup),
-        Times::Guessed => share / 4.0,
+        Times::Known => (share.seconds / 16.0).max(pace.smallest_batch(share)),
+        Times::Guessed => share.seconds / 4.0,
     };
     for fixture in work.chunk_by_mut(|_, next| next.follows) {
         if pace.total_seconds(fixture) > limit {
@@ -248,7 +256,7 @@ impl Backlog {
             } else {
                 Times::Guessed
             };
-            split_slow_fixtures(&mut work, pace, share.seconds, times);
+            split_slow_fixtures(&mut work, pace, share, times);
             work = spread(&work, pace, share, times);
         }
         let mut backlog = Self {
@@ -293,16 +301,15 @@ impl Backlog {
         let Some(share) = share else {
             return f64::INFINITY;
         };
-        let pace = pace.under(share);
         let times = if self.unknown == 0 || pace.mean().is_some() {
             Times::Known
         } else {
             Times::Guessed
         };
-        let budget = pace.budget(share.seconds, times);
+        let budget = pace.budget(share, times);
         // A small remainder is not worth a process of its own.
         let min_remainder = match times {
-            Times::Known => pace.startup / 2.0,
+            Times::Known => pace.smallest_batch(share) / 2.0,
             Times::Guessed => budget / 8.0,
         };
         if self.total - budget < min_remainder {

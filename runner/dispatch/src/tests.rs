@@ -212,6 +212,25 @@ fn remembered_times_balance_giants_and_spare_needless_starts() {
 }
 
 #[test]
+fn a_slow_start_is_paid_more_often_only_on_lanes_that_would_be_idle() {
+    let known = |stage: u32, cases: u32| {
+        let mut known = queue(stage, stage * 1000..stage * 1000 + cases, Needs::default());
+        for work in &mut known.work {
+            work.estimate = Some(0.25);
+        }
+        known
+    };
+    assert_eq!(simple(known(0, 128), 8.0, 16, |_| 0.25).now, 10.0);
+
+    let queues = (0..16).map(|stage| known(stage, if stage == 0 { 32 } else { 1 }));
+    let stages = vec![Stage::default(); 16];
+    let capacity = Capacity::new(16, 0, u64::MAX);
+    let mut crowded = Simulation::new(queues.collect(), stages, 8.0, capacity, 0);
+    crowded.run(|_, _| (0.25, Verdict::Passed, false), |_| {});
+    assert_eq!(crowded.starts.len(), 16);
+}
+
+#[test]
 fn a_gpu_gets_only_as_many_processes_as_its_work_repays() {
     let shared = Needs {
         gpus: 1,
