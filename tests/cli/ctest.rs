@@ -598,16 +598,18 @@ fn a_small_binary_that_ctest_runs_whole_is_split_only_once_it_proves_slow() {
 }
 
 #[test]
-#[ignore = "builds GoogleTest's own tests, which takes minutes"]
+#[ignore = "builds GoogleTest's own tests with clang, which takes a minute"]
 fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
     let world = World::plain();
+    // The targets that are cut out compile the same tests again, with other flags.
     world.shell(
         "cp -r /usr/src/googletest src
-         cmake -S src -B build -Dgtest_build_tests=ON -DBUILD_GMOCK=OFF
+         sed -i '/cxx_library(gtest_main_no_rtti/,/GTEST_LINKED_AS_SHARED/d' src/googletest/CMakeLists.txt
+         CXX=clang++ cmake -S src -B build -Dgtest_build_tests=ON -DBUILD_GMOCK=OFF
          cmake --build build -j$(nproc)",
     );
     let theirs = ctest_verdicts(&world, "build", "-j2");
-    assert!(theirs.len() >= 45, "{theirs:?}");
+    assert!(theirs.len() >= 40, "{theirs:?}");
     world.rockrun("pack build src --tag t").expect(0);
     world.shell("rm -r build src");
     // This case lets a thread go and then counts it. The thread ends while the file with the count
@@ -629,6 +631,6 @@ fn the_build_tree_of_googletest_gives_the_verdicts_that_ctest_gives() {
             .expect(0)
             .cases()
             .len()
-            > 1_000
+            > 700
     );
 }
