@@ -127,6 +127,6 @@ impl Restriction {
                 inheritable: none,
             },
         )?;
-        seccompiler::apply_filter(&self.filter).map_err(io::Error::other)
+        sys::install_filter(&self.filter, 0).map(drop)
     }
 }

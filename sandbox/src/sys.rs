@@ -200,14 +200,16 @@ pub(crate) fn landlock_version() -> u32 {
         .unwrap_or(0) as u32
 }
 
-/// Installs a seccomp filter whose calls wait for an answer through the returned descriptor.
-pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
+/// Returns what the kernel does, which is a descriptor if `flags` ask for one.
+pub(crate) fn install_filter(
+    filter: &[seccompiler::sock_filter],
+    flags: libc::c_ulong,
+) -> io::Result<i64> {
     let program = libc::sock_fprog {
         len: filter.len() as u16,
         filter: filter.as_ptr().cast_mut().cast(),
     };
     let install = |flags: libc::c_ulong| {
-        let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
         // SAFETY: both crates' `sock_filter` is the kernel's, which only reads the program.
         checked(unsafe {
             libc::syscall(
@@ -218,6 +220,14 @@ pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result
             )
         })
     };
+    // Before Linux 5.16, a filter would also limit the processor's speculation, and so make a test
+    // slower than it is outside. Some containers' kernels do not know the flag.
+    install(flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW).or_else(|_| install(flags))
+}
+
+/// Installs a seccomp filter whose calls wait for an answer through the returned descriptor.
+pub(crate) fn listen_to_calls(filter: &[seccompiler::sock_filter]) -> io::Result<OwnedFd> {
+    let install = |flags| install_filter(filter, flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
     // From Linux 5.19, a signal need not interrupt a call that is being answered.
     let listener = install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV).or_else(|_| install(0))?;
     // SAFETY: the descriptor is new, and the request takes no pointer. From Linux 6.6 it makes the two

@@ -62,8 +62,16 @@ fn a_commit_travels_beside_its_bundle_and_ends_a_diff_and_a_bisection() {
         let diff = world.rockrun(&format!("diff {pair}")).expect(0).out;
         assert!(diff.ends_with(&range(good)), "{diff}");
     }
+    world.switch_store("bisecting");
     let bisection = world.rockrun("bisect t").expect(0).out;
     assert!(bisection.ends_with(&range(good)), "{bisection}");
+    let replay = bisection
+        .lines()
+        .find_map(|line| line.strip_prefix("rockrun replay "));
+    world
+        .rockrun(&format!("report {} --json run.json", replay.unwrap()))
+        .expect(0);
+    assert!(world.read("run.json").contains(&nights[2].0));
 }
 
 #[test]

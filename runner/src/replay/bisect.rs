@@ -3,7 +3,7 @@
 use std::fmt;
 
 use foldhash::HashSet;
-use rockrun_record::{Case, Outcome, Record, Status};
+use rockrun_record::{Case, Outcome, Record, Source, Status};
 use rockrun_registry::Digest;
 
 use crate::{Error, ErrorKind, Result, RunOptions, Setup, run};
@@ -99,6 +99,7 @@ pub fn bisect(
     let mut sought = Cases::default();
     let mut has_failed = false;
     let mut probe = |at: usize| {
+        Source::refresh(&setup.fetcher, history[at]);
         let result = run(setup, history[at], options);
         if setup.is_interrupted() {
             return Err(Error::cannot_run("interrupted"));
