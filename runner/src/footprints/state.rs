@@ -64,32 +64,18 @@ impl State {
 /// The state of each touch now, for a process of `suite`.
 pub(crate) fn states_of(testbed: &Testbed, suite: SuiteId, touches: &[&Touch]) -> Result<Vec<u64>> {
     let files = testbed.checkouts.files_of(suite)?;
-    let Known { on_host, in_trees } = &mut *testbed.states.0.lock().unwrap();
+    let known = &mut *testbed.states.0.lock().unwrap();
     let mut unknown = touches.to_vec();
-    unknown.retain(|touch| touch.place == Place::Host && !on_host.contains_key(*touch));
-    on_host.extend(host_states(testbed.setup.fetcher.store, unknown)?);
-    let no_base = Tree::default();
-    let base = files.base.as_ref().map_or(&no_base, |base| &base.tree);
-    let in_tree = in_trees.entry(files.tree.path.clone()).or_default();
-    let mut states = Vec::with_capacity(touches.len());
-    for &touch in touches {
-        let state = match (touch.place, in_tree.get(touch)) {
-            (Place::Host, _) => on_host[touch],
-            (_, Some(known)) => *known,
-            (place, None) => {
-                let tree = if place == Place::Tree {
-                    &files.tree.tree
-                } else {
-                    base
-                };
-                *in_tree
-                    .entry(touch.clone())
-                    .or_insert(state_in(tree, touch))
-            }
-        };
-        states.push(state);
-    }
-    Ok(states)
+    unknown.retain(|touch| touch.place == Place::Host && !known.on_host.contains_key(*touch));
+    let store = testbed.setup.fetcher.store;
+    known.on_host.extend(host_states(store, unknown)?);
+    let state_of = |touch: &&Touch| match (touch.place, &files.base) {
+        (Place::Tree, _) => state_in(&files.tree.tree, touch),
+        (Place::Base, Some(base)) => known.state_in_base(&base.tree, touch),
+        (Place::Base, None) => state_in(&Tree::default(), touch),
+        (Place::Host, _) => known.on_host[*touch],
+    };
+    Ok(touches.iter().map(state_of).collect())
 }
 
 fn state_in(tree: &Tree, Touch { path, usage, .. }: &Touch) -> u64 {
@@ -139,8 +125,19 @@ pub(crate) struct KnownStates(Mutex<Known>);
 struct Known {
     /// Each as it was when it was first asked for.
     on_host: HashMap<Touch, u64>,
-    /// By the path of a tree's checkout: those in that tree and in its base.
-    in_trees: HashMap<PathBuf, HashMap<Touch, u64>>,
+    /// A bundle has one base, of which most processes use the same parts.
+    in_base: HashMap<Touch, u64>,
+}
+
+impl Known {
+    fn state_in_base(&mut self, base: &Tree, touch: &Touch) -> u64 {
+        if let Some(&state) = self.in_base.get(touch) {
+            return state;
+        }
+        let state = state_in(base, touch);
+        self.in_base.insert(touch.clone(), state);
+        state
+    }
 }
 
 fn host_path(touch: &Touch) -> &Path {
