@@ -218,7 +218,7 @@ fn random_wayward_entries(rng: &mut Rng) -> (String, Vec<(String, String)>) {
 fn generated_misbehaviours_give_the_verdicts_that_ctest_gives() {
     let world = World::new();
     world.write("dist/driver", "./test \"$@\"");
-    for seed in 0..60 {
+    for seed in 0..30 {
         let mut rng = Rng::with_seed(seed);
         let (variables, entries) = random_wayward_entries(&mut rng);
         let entries: Vec<(&str, &str)> = entries

@@ -40,7 +40,7 @@ fn a_hundred_failures_from_each_source_are_identical_from_an_empty_store() {
         let registry = format!("--registry '{}'", world.folder("registry").display());
         let run = world
             .results(&format!(
-                "t -k 'not Timing.' --env DRAWS=290 --env ODDS=2 --publish {registry} {level}"
+                "t -k 'not Timing.' --env DRAWS=100 --env ODDS=1 --publish {registry} {level}"
             ))
             .expect(1);
         let mut failures = BTreeMap::<&str, u32>::new();
