@@ -30,7 +30,8 @@ pub(crate) enum When {
 /// The filter reads 32 bits at a time, and every processor that it is built for is little-endian.
 const UPPER_HALF: usize = 4;
 
-/// The kernel tries every call's number on a new filter, so numbers are passed over this many at a time.
+/// Calls are tested in sorted groups of this size, and one comparison skips a whole group. That keeps
+/// a filter quick to install, since the kernel then runs it once for every call's number.
 const GROUP: usize = 10;
 
 const HAND_OVER: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF);

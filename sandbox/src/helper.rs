@@ -78,6 +78,7 @@ fn serve(socket: &UnixStream) -> io::Result<()> {
     let mut for_supervisor = Vec::new();
     if let Confinement::Namespaces(layout) = &confinement {
         mounts::join(&descriptors)?;
+        // It follows the two namespaces, which are closed here so that the program never has them.
         let spare_network = descriptors.drain(..).nth(2);
         for_supervisor.extend(mounts::separate(layout, spare_network)?);
         // The child is process 1, whose end takes every other process with it.

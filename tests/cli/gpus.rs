@@ -312,7 +312,7 @@ fn a_reset_holds_processes_back_and_retires_only_the_gpu_that_is_gone() {
     for bystander_fails in [false, true] {
         let world = World::new();
         world.amd(&[GFX942; 2]);
-        // A failure after a wait for files would run again, and on a busy machine a base's take long.
+        // On a busy machine, unpacking a base is slow, and a failure after such a wait runs again.
         world.pack(&format!("base = 'host'\n{}", suites.concat()));
         let code = i32::from(bystander_fails);
         let results = thread::scope(|scope| {
